@@ -1,0 +1,71 @@
+"""Arithmetic on factors: (size, stride) pairs, major first, that map an index to an offset."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+Factors: TypeAlias = tuple[tuple[int, int], ...]
+
+
+def merge(factors: Iterable[tuple[int, int]]) -> Factors:
+    """The one shortest spelling of the same offsets in the same order."""
+    merged: list[tuple[int, int]] = []
+    for size, stride in factors:
+        if size == 1:
+            continue
+        if merged and merged[-1][1] == size * stride:
+            size *= merged.pop()[0]
+        merged.append((size, stride))
+    return tuple(merged)
+
+
+def offsets(factors: Iterable[tuple[int, int]], start: int = 0) -> list[int]:
+    """Every offset, row-major."""
+    found = [start]
+    for size, stride in factors:
+        steps = range(0, size * stride, stride)
+        found = [base + step for base in found for step in steps]
+    return found
+
+
+def offset_at(factors: Sequence[tuple[int, int]], index: int) -> int:
+    offset = 0
+    for size, stride in reversed(factors):
+        index, digit = divmod(index, size)
+        offset += digit * stride
+    return offset
+
+
+def index_of(factors: Iterable[tuple[int, int]], position: int) -> int:
+    """The index along these factors of a position in a space that they tile."""
+    index = 0
+    for size, stride in factors:
+        index = index * size + position // stride % size
+    return index
+
+
+def compose(outer: Factors, inner: Iterable[tuple[int, int]]) -> Factors | None:
+    """Factors for `outer` taken at the offsets of `inner`, or None where inner cuts across a factor.
+
+    `outer` is merged, and each inner factor stays within it. The result is exact for inner factors that
+    tile, because no digit of an outer factor can then carry into the next.
+    """
+    composed: list[tuple[int, int]] = []
+    for size, stride in inner:
+        pieces: list[tuple[int, int]] = []
+        for outer_size, outer_stride in reversed(outer):
+            if size == 1:
+                break
+            if stride % outer_size == 0:
+                stride //= outer_size
+                continue
+            if outer_size % stride:
+                return None
+            room = outer_size // stride
+            if size % room and room % size:
+                return None
+            taken = min(size, room)
+            pieces.append((taken, stride * outer_stride))
+            size //= taken
+            stride = 1
+        composed.extend(reversed(pieces))
+    return merge(composed)

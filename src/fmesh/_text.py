@@ -1,0 +1,69 @@
+"""Phrases shared by error messages and pictures."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+_MOST_RUNS = 8
+
+
+def rank_list(ranks: Iterable[int]) -> str:
+    """Ranks in the order given, as runs, capped in length: `0-2, 5`."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and rank == runs[-1][1] + 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    shown = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:_MOST_RUNS])
+    hidden = sum(last - first + 1 for first, last in runs[_MOST_RUNS:])
+    return f"{shown} and {hidden} more" if hidden else shown
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 3` or `ranks 0-2`."""
+    ordered = sorted(ranks)
+    return f"rank{'' if len(ordered) == 1 else 's'} {rank_list(ordered)}"
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def some(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:
+    """The first few items, and a count of the rest."""
+    rest = len(items) - most
+    return separator.join(items[:most]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def did_you_mean(name: str, choices: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(choices), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def dotted(path: Iterable[object]) -> str:
+    return ".".join(map(str, path))
+
+
+def name_path(path: Sequence[object]) -> str:
+    return repr(dotted(path)) if path else "the root"
+
+
+def brief(value: object, most: int = 80) -> str:
+    text = repr(value)
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def printable(text: str) -> str:
+    """Text that cannot steer a terminal: control characters become escapes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode("ascii") for c in text)
+
+
+def byte_size(count: int) -> str:
+    if count < 1000:
+        return f"{count} B"
+    for power, unit in enumerate(("kB", "MB", "GB"), start=1):
+        if count < 1000 ** (power + 1):
+            return f"{count / 1000**power:.1f} {unit}"
+    return f"{count // 10**11 / 10:.1f} TB"

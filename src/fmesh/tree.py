@@ -1,0 +1,32 @@
+"""Paths through state dicts, and functions over their leaves.
+
+Containers are dicts (with their subclasses), lists, deques, tuples, namedtuples, and dataclass and attrs
+instances. Everything else is a leaf, None and fmesh's own values included. A rebuilt container keeps its
+class, its key types and order, and attributes such as a state dict's `_metadata`.
+"""
+
+from fmesh._tree import (
+    Path,
+    Structure,
+    flatten,
+    get,
+    leaves_with_path,
+    to_flat,
+    unflatten,
+)
+from fmesh._tree import map_leaves as map
+from fmesh._tree import map_with_path as map_with_path
+from fmesh._tree import set_path as set
+
+__all__ = [
+    "Path",
+    "Structure",
+    "flatten",
+    "get",
+    "leaves_with_path",
+    "map",
+    "map_with_path",
+    "set",
+    "to_flat",
+    "unflatten",
+]
