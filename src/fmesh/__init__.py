@@ -1,0 +1,61 @@
+"""Immutable device meshes for PyTorch.
+
+A `Mesh` is a plain value. A `Backend` owns the process groups, and `bind` joins the two.
+"""
+
+import torch as _pytorch
+
+from fmesh import tree
+from fmesh._binding.backend import Backend
+from fmesh._binding.bind import bind, device_put
+from fmesh._binding.bound import BoundMesh
+from fmesh._binding.options import GroupOptions
+from fmesh._binding.per_rank import PerRank
+from fmesh._binding.shard import LocalShard
+from fmesh._binding.unbind import unbind
+from fmesh._errors import AxisError, BindError, CheckpointError, FmeshError, LayoutError, TreeError
+from fmesh._layout import Layout
+from fmesh._mesh import Mesh, concatenate, make_mesh
+from fmesh._sharding import NamedSharding, P
+from fmesh._torch import dtensor as _dtensor
+from fmesh._torch import rank_map as _rank_map
+from fmesh._universe import Universe
+from fmesh._version import __version__ as __version__
+
+__all__ = [
+    "AxisError",
+    "Backend",
+    "BindError",
+    "BoundMesh",
+    "CheckpointError",
+    "FmeshError",
+    "GroupOptions",
+    "Layout",
+    "LayoutError",
+    "LocalShard",
+    "Mesh",
+    "NamedSharding",
+    "P",
+    "PerRank",
+    "TreeError",
+    "Universe",
+    "bind",
+    "concatenate",
+    "device_put",
+    "make_mesh",
+    "tree",
+    "unbind",
+]
+
+
+def _publish() -> None:
+    """Pickles and tracebacks name `fmesh.X`, so the private modules are free to move."""
+    classes = {name: globals()[name] for name in __all__ if isinstance(globals()[name], type)}
+    for name, value in (classes | _rank_map.PICKLED).items():
+        value.__module__, value.__qualname__ = __name__, name
+    globals().update(_rank_map.PICKLED)
+    values = [Layout, Universe, Mesh, P, NamedSharding, LocalShard, PerRank]
+    _pytorch.serialization.add_safe_globals([*values, *_rank_map.PICKLED.values(), *_dtensor.SAFE_GLOBALS])
+
+
+_publish()

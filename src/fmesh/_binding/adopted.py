@@ -1,0 +1,48 @@
+"""A DeviceMesh that torch made and a Backend serves meshes from."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+
+from fmesh._errors import BindError
+from fmesh._mesh import Mesh
+from fmesh._torch import meshes
+from fmesh._torch.bridge import Bridge, root_of
+
+
+def groups_by_axis(device_mesh: DeviceMesh, device_type: str, rank: int) -> dict[Mesh[Any], ProcessGroup]:
+    """The checked group of each axis of this mesh, of its root and of the root's flattened meshes."""
+    if meshes.is_ours(device_mesh):
+        raise BindError("adopt takes a DeviceMesh that torch made, but this one is fmesh's. Pass it to bind.")
+    if device_mesh.device_type != device_type:
+        raise BindError(f"Backend({device_type!r}) cannot adopt a DeviceMesh on {device_mesh.device_type!r}.")
+    reader, root = meshes.MeshReader(), root_of(device_mesh)
+    found: dict[Mesh[Any], ProcessGroup] = {}
+    for each in (root, device_mesh, *meshes.flattened_meshes(root)):
+        mesh, _ = reader.read(each)
+        if not mesh._holds(rank):
+            break
+        live = [group for group in meshes.live_groups(each) if group is not None]
+        if len(live) != len(mesh.axis_names):
+            raise BindError(
+                f"adopt takes a DeviceMesh with live groups, but those of {mesh._text()} do not exist in this job. "
+                "Pass a loaded DeviceMesh to bind instead."
+            )
+        for name, group in zip(mesh.axis_names, live, strict=True):
+            axis = mesh[name]
+            if dist.get_process_group_ranks(group) != list(axis.ranks(rank)):
+                raise meshes.out_of_order(axis, axis.ranks(rank))
+            found.setdefault(axis, group)
+    return found
+
+
+class AdoptedMesh:
+    def __init__(self, root: DeviceMesh, rank: int) -> None:
+        self.root = root
+        self.bridge = Bridge(root, rank, owns_root=False)
+        self.groups: dict[Mesh[Any], ProcessGroup] = {}
+
+    def serves(self, mesh: Mesh[Any]) -> bool:
+        return all(mesh[name] in self.groups for name in mesh.axis_names)

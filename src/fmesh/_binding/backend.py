@@ -1,0 +1,290 @@
+"""The one mutable object: it owns the process groups of the meshes bound to it."""
+
+import concurrent.futures
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+from typing import Any, NoReturn, Self, final
+
+import torch
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+
+from fmesh._binding import claims
+from fmesh._binding.adopted import AdoptedMesh, groups_by_axis
+from fmesh._binding.device import check_device_type, select_device
+from fmesh._binding.job import Job
+from fmesh._binding.options import GroupOptions, check_timeout
+from fmesh._binding.pool import GroupPool, check_backend
+from fmesh._binding.session import Session
+from fmesh._errors import BindError, FmeshError
+from fmesh._inputs import as_name, plain_str
+from fmesh._mesh import Mesh
+from fmesh._text import brief
+from fmesh._torch import dtensor, groups
+from fmesh._torch.bridge import Bridge, root_of
+from fmesh._torch.meshes import MeshReader
+from fmesh._torch.version import check_version
+from fmesh._universe import Universe
+
+Claims = Iterable[tuple[Mesh[Any], str]]
+
+# The job's serial starts again with each job. This one keeps the meshes of one process apart.
+_process_serials = itertools.count()
+
+
+def _checked_options(options: object, device_type: str) -> dict[str, GroupOptions]:
+    if options is None:
+        return {}
+    if not isinstance(options, Mapping) or not all(isinstance(each, GroupOptions) for each in options.values()):
+        raise TypeError(f"options must map axis names to GroupOptions, but got {brief(options)}.")
+    checked: dict[str, GroupOptions] = {plain_str(as_name(axis)): each for axis, each in options.items()}
+    for axis, each in checked.items():
+        if each.backend is not None:
+            check_backend(axis, each.backend, device_type)
+    return checked
+
+
+def refuse_pickling(kind: str) -> NoReturn:
+    raise TypeError(
+        f"a {kind} holds live process groups, which mean nothing in another job, so it cannot be pickled. "
+        "Save fmesh.unbind(value) instead, and call fmesh.bind(value, backend) after loading."
+    )
+
+
+@final
+class Backend:
+    """Owns process groups. Every rank makes its Backends in the same order, with the same arguments.
+
+    It joins the running torch.distributed job, or starts it from torchrun's variables, or with neither runs a
+    world of one. Closing it destroys only what it created.
+
+    Args:
+        device_type: "cpu" or "cuda". With "cuda" it selects the GPU: the user's choice, else LOCAL_RANK.
+        options: how to make the groups of an axis, by axis name.
+        timeout: how long a collective fmesh call waits for the other ranks. By default the job's timeout.
+            If this Backend starts the job, it is also the job's timeout.
+    """
+
+    def __init__(
+        self,
+        device_type: str,
+        *,
+        options: Mapping[Any, GroupOptions] | None = None,
+        timeout: timedelta | None = None,
+    ) -> None:
+        check_version()
+        check_timeout(timeout)
+        device_type = check_device_type(device_type)
+        checked = _checked_options(options, device_type)
+        self._device = select_device(device_type)
+        self._job = Job(device_type, timeout)
+        self._timeout = timeout or self._job.timeout
+        self._pool = GroupPool(self._job, device_type, checked)
+        self._process_serial = next(_process_serials)
+        self._adoptions: list[str] = []
+        self._bridges: dict[Universe, Bridge] = {}
+        self._adopted: dict[Universe, AdoptedMesh] = {}
+        self._bound: set[Universe] = set()
+        self._calls = itertools.count()
+        self._worker: concurrent.futures.ThreadPoolExecutor | None = None
+        self._broken = self._closed = False
+
+    @property
+    def rank(self) -> int:
+        """This process's global rank."""
+        return self._job.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._job.world_size
+
+    @property
+    def device(self) -> torch.device:
+        """Where `bind` puts shards."""
+        return self._device
+
+    def adopt(self, *groups_or_device_meshes: ProcessGroup | DeviceMesh) -> None:
+        """Lets later binds reuse groups that torch made. They are never destroyed.
+
+        A group serves any axis without options whose copy has the same ranks in the same order. A DeviceMesh
+        serves its universe, `unbind(device_mesh).universe`. The call is local; `bind` checks that the ranks
+        of each group adopted alike.
+        """
+        self._check_open()
+        for given in groups_or_device_meshes:
+            if isinstance(given, DeviceMesh):
+                self._adopt_mesh(given)
+            elif isinstance(given, ProcessGroup):
+                self._adopt_group(given)
+            elif given != torch.distributed.GroupMember.NON_GROUP_MEMBER:
+                raise TypeError(f"adopt takes process groups and DeviceMeshes, but got {brief(given)}.")
+
+    def _adopt_group(self, group: ProcessGroup) -> None:
+        if not groups.is_alive(group):
+            raise BindError("adopt takes live process groups, but this one has been destroyed.")
+        if self.device.type not in groups.backends_of(group):
+            raise BindError(
+                f"an adopted group must serve {self.device.type} tensors, but this one has only "
+                f"{groups.backends_of(group)}."
+            )
+        self._pool.adopt(group)
+        self._adoptions.append(group.group_name)
+
+    def _adopt_mesh(self, device_mesh: DeviceMesh) -> None:
+        found = groups_by_axis(device_mesh, self.device.type, self.rank)
+        root, universe = root_of(device_mesh), MeshReader().read(device_mesh)[0].universe
+        earlier = self._adopted.get(universe)
+        if earlier.root is not root if earlier else universe in self._bound:
+            raise BindError(
+                f"a Backend serves each universe from one DeviceMesh, but {universe} is already "
+                f"{'adopted from another' if earlier else 'bound'}. Adopt before the first bind, or use a second "
+                "Backend."
+            )
+        adopted = earlier or self._adopted.setdefault(universe, AdoptedMesh(root, self.rank))
+        for axis, group in found.items():
+            self._adopt_group(group)
+            adopted.groups.setdefault(axis, group)
+
+    def close(self) -> None:
+        """Waits for `save_async`, then frees the groups. Closing twice is harmless."""
+        if self._closed:
+            return
+        self._wait_for_background()
+        self._closed = True
+        for bridge in self._bridges.values():
+            bridge.close()
+        if self._bridges:
+            dtensor.clear_caches()
+        self._bridges.clear()
+        self._adopted.clear()
+        try:
+            self._pool.close()
+        finally:
+            self._job.leave()
+
+    def __enter__(self) -> Self:
+        self._check_open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        refuse_pickling("Backend")
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        state = ", closed" if self._closed else ""
+        return f"Backend({str(self.device)!r}, rank {self.rank} of {self.world_size}{state})"
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise BindError("this Backend is closed, and its groups are gone. Bind the value to an open Backend.")
+        if not self._job.is_running:
+            raise BindError(
+                "this Backend's job has ended: its default process group was destroyed. Make a new Backend."
+            )
+
+    def _session(self, verb: str, error: type[FmeshError] = BindError, *, background: bool = False) -> Session:
+        """Takes the next place in the sequence of collective calls, which is the same on every rank."""
+        self._check_open()
+        store: Any = self._job.store
+        return Session(
+            verb,
+            error,
+            # A store's client serves one call at a time, and a waiting thread would block training's.
+            store=store.clone() if background and store is not None else store,
+            number=next(self._calls),
+            rank=self.rank,
+            world_size=self.world_size,
+            timeout=self._timeout,
+        )
+
+    def _background(self) -> concurrent.futures.ThreadPoolExecutor:
+        self._worker = self._worker or concurrent.futures.ThreadPoolExecutor(1, "fmesh-save")
+        return self._worker
+
+    def _wait_for_background(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker is not None:
+            worker.shutdown()
+
+    def _bind(self, session: Session, collect: Callable[[], Claims]) -> None:
+        """Collective: agrees on the claims that `collect` gives, then makes the groups that any rank lacks."""
+        meshes: list[Mesh[Any]] = []
+        axes: dict[Mesh[Any], None] = {}
+        lacking: list[Mesh[Any]] = []
+
+        def prepare() -> dict[str, Any]:
+            if self._broken:
+                raise BindError("this Backend failed to make a group, so ranks may differ. Make a new Backend.")
+            made = set(collect())
+            meshes.extend(mesh for mesh, claim in made if claim == claims.ASKED)
+            for mesh in meshes:
+                claims.check_fits(mesh, self.world_size)
+                if self._is_adopted(mesh):
+                    made.add((mesh, "adopted its DeviceMesh"))
+                elif mesh._holds(self.rank):
+                    axes.update(dict.fromkeys(mesh[name] for name in mesh.axis_names))
+            for axis in axes:
+                if (group := self._pool.adopted_for(axis)) is not None:
+                    made.add((axis, f"adopted the group {group.group_name!r}"))
+            lacking.extend(sorted(filter(self._pool.lacks, axes), key=lambda axis: axis._plain_names))
+            if lacking:
+                groups.check_route()
+            return {
+                "settings": self._pool.settings,
+                "claims": sorted((claims.encode_mesh(mesh), claim) for mesh, claim in made),
+                "lacks": sorted(map(claims.encode_mesh, lacking)),
+            }
+
+        everyones = session.step(prepare, claims.decide)
+        if everyones is not None:
+            lacking = list(map(claims.decode_mesh, everyones))
+        if lacking:
+            # A second step reports failures, and keeps a rank from closing a group that another is still joining.
+            self._broken = True
+            session.step(lambda: self._pool.make(lacking))
+            self._broken = False
+        for axis in axes:
+            self._pool.settle(axis)
+        self._bound.update(mesh.universe for mesh in meshes)
+
+    def _is_adopted(self, mesh: Mesh[Any]) -> bool:
+        adopted = self._adopted.get(mesh.universe)
+        return adopted is not None and adopted.serves(mesh)
+
+    def _group(self, axis: Mesh[Any], adopted: bool) -> ProcessGroup:
+        self._check_open()
+        return self._adopted[axis.universe].groups[axis] if adopted else self._pool.group(axis)
+
+    def _device_mesh(self, mesh: Mesh[Any], adopted: bool) -> DeviceMesh:
+        self._check_open()
+        bridge = self._adopted[mesh.universe].bridge if adopted else self._bridge(mesh.universe)
+        made = bridge.made(mesh)
+        if made is not None:
+            return made
+        names = mesh.axis_names if mesh._holds(self.rank) else ()
+        return bridge.make(mesh, [self._group(mesh[name], adopted) for name in names])
+
+    def _bridge(self, universe: Universe) -> Bridge:
+        if universe not in self._bridges:
+            # Inductor's disk cache keys on the owner and stores group names, so the owner covers their sources.
+            naming = zlib.crc32(
+                repr((self._pool.settings, self._job.backends, self.world_size, self._adoptions)).encode()
+            )
+            owner = f"{self._job.prefix}/{self._process_serial}/{naming:08x}/rank-{self.rank}"
+            self._bridges.setdefault(universe, Bridge.create(self.device.type, universe, owner, self.rank))
+        return self._bridges[universe]
+
+
+def check_backend_argument(backend: object) -> None:
+    if not isinstance(backend, Backend):
+        raise TypeError(f"expected an fmesh.Backend, such as fmesh.Backend('cuda'), but got {brief(backend)}.")

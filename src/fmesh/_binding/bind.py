@@ -1,0 +1,134 @@
+"""Attaches values to the running job."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar, overload
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from fmesh._binding.backend import Backend, check_backend_argument
+from fmesh._binding.bound import BoundMesh, bound_mesh, device_mesh_for
+from fmesh._binding.claims import ASKED, check_fits
+from fmesh._binding.shard import LocalShard, held_box
+from fmesh._binding.tensors import flagged_like, view_key
+from fmesh._binding.unbind import Unbinder, map_state
+from fmesh._errors import BindError
+from fmesh._mesh import A, Mesh
+from fmesh._sharding import NamedSharding
+from fmesh._text import brief
+from fmesh._torch.dtensor import DTensorMaker
+from fmesh._tree import Path
+
+K = TypeVar("K")
+
+
+class _Binder:
+    """Binds one tree. All that can fail on one rank happens in `collect`, before the ranks agree."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._unbind = Unbinder()
+        self._maker = DTensorMaker()
+        self._meshes: dict[Mesh[Any], None] = {}
+        self._moved: dict[tuple[Any, ...], torch.Tensor] = {}
+        self._locals: dict[LocalShard, torch.Tensor] = {}
+        self._tensors: dict[LocalShard, DTensor] = {}
+        self._tree: object = None
+
+    def collect(self, value: object) -> list[tuple[Mesh[Any], str]]:
+        self._tree = map_state(self._note, value)
+        return [(mesh, ASKED) for mesh in self._meshes]
+
+    def _note(self, path: Path, given: object) -> object:
+        leaf = self._unbind(path, given)
+        if isinstance(leaf, Mesh | LocalShard):
+            mesh = leaf if isinstance(leaf, Mesh) else leaf.sharding.mesh
+            if mesh not in self._meshes:
+                check_fits(mesh, self._backend.world_size)
+                self._meshes[mesh] = None
+        if isinstance(leaf, LocalShard):
+            if leaf.rank != self._backend.rank:
+                raise BindError(
+                    f"a shard binds only on the rank that held it, but rank {self._backend.rank} was given one of "
+                    f"rank {leaf.rank}. Load each rank's own file, or reshard with fmesh.save and fmesh.restore."
+                )
+            self._locals[leaf] = self._on_device(leaf.data.detach())
+        return leaf
+
+    def _on_device(self, data: torch.Tensor) -> torch.Tensor:
+        if data.is_meta or data.device == self._backend.device:
+            return data
+        key = view_key(data)
+        if key not in self._moved:
+            self._moved[key] = data.to(self._backend.device)
+        return self._moved[key]
+
+    def finish(self) -> Any:
+        return map_state(self._attach, self._tree)
+
+    def _attach(self, path: Path, leaf: object) -> object:
+        if isinstance(leaf, Mesh):
+            return bound_mesh(leaf, self._backend)
+        if not isinstance(leaf, LocalShard):
+            return leaf
+        if leaf not in self._tensors:
+            device_mesh = device_mesh_for(leaf.sharding.mesh, self._backend)
+            tensor = self._maker.make(self._locals[leaf], device_mesh, leaf.sharding, leaf.shape, leaf._stride)
+            self._tensors[leaf] = flagged_like(tensor, leaf.data)
+        return self._tensors[leaf]
+
+
+@overload
+def bind(value: Mesh[A], backend: Backend) -> BoundMesh[A]: ...
+@overload
+def bind(value: BoundMesh[A], backend: Backend) -> BoundMesh[A]: ...
+@overload
+def bind(value: DeviceMesh, backend: Backend) -> BoundMesh[str]: ...
+@overload
+def bind(value: LocalShard | DTensor, backend: Backend) -> DTensor: ...
+@overload
+def bind(value: dict[K, Any], backend: Backend) -> dict[K, Any]: ...
+@overload
+def bind(value: object, backend: Backend) -> Any: ...
+def bind(value: object, backend: Backend) -> Any:
+    """The same tree with each Mesh as a BoundMesh and each LocalShard as a DTensor on the Backend's device.
+
+    Collective: every rank of the job calls it, once whatever the tree holds, and it blocks until all have.
+    Ranks may pass different trees, but all the ranks in a copy of a mesh must pass that mesh. DTensors and
+    DeviceMeshes, also ones loaded from a plain `torch.save` file, move to this Backend's groups.
+
+    Raises:
+        BindError: on every rank, if any disagrees, is late, or holds another rank's shard.
+    """
+    check_backend_argument(backend)
+    binder = _Binder(backend)
+    backend._bind(backend._session("bind"), lambda: binder.collect(value))
+    return binder.finish()
+
+
+def device_put(tensor: torch.Tensor, sharding: NamedSharding, backend: Backend) -> DTensor:
+    """A DTensor made from a whole tensor that every rank has. Each rank copies out its block; none is sent.
+
+    Collective, because it binds the sharding's mesh.
+    """
+    check_backend_argument(backend)
+    blocks: list[torch.Tensor] = []
+
+    def collect() -> Iterator[tuple[Mesh[Any], str]]:
+        if not isinstance(tensor, torch.Tensor) or isinstance(tensor, DTensor):
+            hint = " Pass its full_tensor(), or redistribute it." if isinstance(tensor, DTensor) else ""
+            raise TypeError(f"device_put takes a whole tensor, but got a {type(tensor).__name__}.{hint}")
+        if not isinstance(sharding, NamedSharding):
+            raise TypeError(f"device_put takes a NamedSharding(mesh, P(...)), but got {brief(sharding)}.")
+        box = held_box(sharding, tuple(tensor.shape), backend.rank)
+        source = tensor.detach()
+        block = source.new_empty(0) if box is None else source[tuple(slice(*span) for span in box)]
+        device = tensor.device if tensor.is_meta else backend.device
+        blocks.append(torch.empty(block.shape, dtype=block.dtype, device=device).copy_(block))
+        yield sharding.mesh, ASKED
+        yield sharding.mesh, f"put a {tensor.dtype} tensor of shape {tuple(tensor.shape)} as {sharding.spec}"
+
+    backend._bind(backend._session("device_put"), collect)
+    device_mesh = device_mesh_for(sharding.mesh, backend)
+    return flagged_like(DTensorMaker().make(blocks[0], device_mesh, sharding, tuple(tensor.shape)), tensor)

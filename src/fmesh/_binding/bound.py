@@ -1,0 +1,83 @@
+"""A mesh together with the Backend that holds its groups."""
+
+from collections.abc import Mapping
+from typing import Any, Generic, NoReturn, Self, final
+
+import attrs
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+
+from fmesh._binding.backend import Backend, refuse_pickling
+from fmesh._errors import AxisError, BindError
+from fmesh._mesh import A, Mesh
+from fmesh._value import Leaf
+
+
+@final
+@attrs.frozen(repr=False)
+class BoundMesh(Leaf, Generic[A]):
+    """What `bind` makes of a mesh: this rank's copy of it, with live groups.
+
+    Slicing is local and free. There is no flatten, which would hide a collective: bind the flattened mesh.
+    """
+
+    mesh: Mesh[A]
+    backend: Backend
+    # Slices stay with their parent's DeviceMesh, adopted or ours, so that torch can concatenate them.
+    _adopted: bool = attrs.field(default=False, alias="_adopted", kw_only=True)
+
+    @property
+    def coordinate(self) -> Mapping[A, int] | None:
+        """This rank's place along each axis, or None if it is outside the mesh."""
+        return self.mesh.coordinate(self.backend.rank)
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        """torch's DeviceMesh over the same groups, for FSDP2, tensor parallelism and the rest."""
+        self._check_member()
+        return self.backend._device_mesh(self.mesh, self._adopted)
+
+    def group(self, axis: A | None = None) -> ProcessGroup:
+        """This rank's group along `axis`, which a one-axis mesh need not name. Its ranks are in mesh order."""
+        if axis is None and len(self.mesh.axis_names) > 1:
+            raise AxisError(
+                f"mesh {self.mesh._text()} has a group for each axis, so name one, as in "
+                f"group({self.mesh._plain_names[0]!r}). For one group over all, bind mesh.flatten()."
+            )
+        name = self.mesh.axis_names[0 if axis is None else self.mesh._index(axis)]
+        self._check_member()
+        return self.backend._group(self.mesh[name], self._adopted)
+
+    def __getitem__(self, axes: A | tuple[A, ...] | list[A]) -> "BoundMesh[A]":
+        return BoundMesh(self.mesh[axes], self.backend, _adopted=self._adopted)
+
+    __iter__ = None
+
+    def _check_member(self) -> None:
+        if not self.mesh._holds(self.backend.rank):
+            raise BindError(
+                f"rank {self.backend.rank} is outside mesh {self.mesh._text()}, so it has no group there. "
+                "Check `coordinate is not None` first."
+            )
+
+    def __reduce__(self) -> NoReturn:
+        refuse_pickling("BoundMesh")
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        return f"BoundMesh({self.mesh}, {self.backend})"
+
+
+def bound_mesh(mesh: Mesh[A], backend: Backend) -> BoundMesh[A]:
+    """For a mesh that the ranks have just agreed on."""
+    return BoundMesh(mesh, backend, _adopted=backend._is_adopted(mesh))
+
+
+def device_mesh_for(mesh: Mesh[Any], backend: Backend) -> DeviceMesh:
+    """Like `device_mesh`, but also for an outsider, whose DTensors are empty as they are in torch."""
+    return backend._device_mesh(mesh, backend._is_adopted(mesh))

@@ -1,0 +1,115 @@
+"""Which groups a set of axes needs, and which c10d calls each rank makes for them. Nothing here acts."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import attrs
+
+from fmesh import _rank_order
+from fmesh._mesh import Mesh
+from fmesh._rank_order import RankOrder
+
+
+@attrs.frozen
+class Partition:
+    """Disjoint ordered groups of `size` ranks, listed one after another, sorted by their first rank.
+
+    The form is canonical, so axes of any meshes that make the same groups have equal partitions.
+    """
+
+    size: int
+    order: RankOrder
+
+    def group_of(self, rank: int) -> tuple[int, int] | None:
+        """The number of the group that holds `rank`, and the rank's place in it."""
+        position = self.order.position(rank)
+        return None if position is None else divmod(position, self.size)
+
+    def ranks(self, number: int) -> tuple[int, ...]:
+        return tuple(self.order.take(range(number * self.size, (number + 1) * self.size)))
+
+
+def everyone(world_size: int, group_size: int) -> Partition:
+    return Partition(group_size, _rank_order.strided(0, [(world_size, 1)]))
+
+
+def partition_of(axis: Mesh[Any], world_size: int) -> Partition:
+    """The groups of a one-axis mesh. All axes of size 1 share one partition, whichever ranks they cover."""
+    if axis.size == 1:
+        return everyone(world_size, 1)
+    order = axis.universe._order
+    within = axis._in_ranks(axis.layout._flat)
+    across = axis._in_ranks(axis.layout.complement(len(order))._flat)
+    if within is None or across is None:
+        return Partition(axis.size, _rank_order.listed(list(itertools.chain.from_iterable(sorted(axis.copies())))))
+    start = order[0] + sum((size - 1) * stride for size, stride in across if stride < 0)
+    ascending = sorted([(size, abs(stride)) for size, stride in across], key=lambda factor: -factor[1])
+    return Partition(axis.size, _rank_order.strided(start, [*ascending, *within]))
+
+
+@attrs.frozen
+class Recipe:
+    """`GroupOptions` with the defaults filled in, in a form that is equal on every rank."""
+
+    backend: str
+    seconds: float | None = None
+    """None for the job's timeout."""
+    options_of: str = ""
+    """The axis whose `pg_options` apply."""
+    dedicated_to: str = ""
+
+
+@attrs.frozen
+class GroupKey:
+    """Axes with equal keys share their groups."""
+
+    partition: Partition
+    recipe: Recipe
+
+    @property
+    def digest(self) -> str:
+        fields = self.partition.size, self.partition.order.state(), attrs.astuple(self.recipe)
+        return hashlib.blake2b(json.dumps(fields).encode(), digest_size=8).hexdigest()
+
+
+@attrs.frozen
+class Call:
+    """One call of torch's group helper."""
+
+    key: GroupKey
+    name: str
+    ranks: tuple[int, ...]
+    index: int | None
+    """This rank's place in `ranks`, or None if it only takes part in an NCCL split."""
+    splits: bool
+
+
+def plan_calls(keys: Iterable[GroupKey], rank: int, *, prefix: str, eager: bool) -> list[Call]:
+    """The calls of one rank, given the groups that any rank lacks.
+
+    Under eager NCCL a new group is a split of the world's communicator, which every rank must enter in the
+    same order. An outsider enters it by naming a group without itself. It must not do so for a gloo group:
+    torch 2.11 and 2.13 would split although no member does.
+    """
+    calls = []
+    for digest, key in sorted({key.digest: key for key in keys}.items()):
+        splits = eager and "nccl" in key.recipe.backend
+        place = key.partition.group_of(rank)
+        if place is not None or splits:
+            number, index = place or (0, None)
+            calls.append(Call(key, f"{prefix}-{digest}-{number}", key.partition.ranks(number), index, splits))
+    return calls
+
+
+def default_backend(device_type: str, job: Mapping[str, str]) -> tuple[str, bool]:
+    """The backend for new groups, given the job's by device type, and whether the default group has it."""
+    if device_type == "cpu":
+        return job.get("cpu", "gloo"), "cpu" in job
+    if job.get("cuda", "gloo") == "gloo":
+        return "nccl", False
+    if len(set(job.values())) == 1:
+        return job["cuda"], True
+    return ",".join(f"{device}:{name}" for device, name in job.items()), True

@@ -1,0 +1,120 @@
+"""The process groups of one Backend: made, adopted, looked up and destroyed."""
+
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from fmesh._binding.job import Job
+from fmesh._binding.options import GroupOptions
+from fmesh._binding.plan import GroupKey, Recipe, default_backend, everyone, partition_of, plan_calls
+from fmesh._errors import BindError
+from fmesh._mesh import Mesh
+from fmesh._torch import groups
+
+
+def check_backend(axis: str, backend: str, device_type: str) -> None:
+    named = groups.parse_backend(backend)
+    usable = all(name != "mpi" and dist.is_backend_available(name) for name in named.values())
+    if not usable or device_type not in named:
+        raise BindError(
+            f"the backend of axis {axis!r} must be one that this torch has for {device_type} tensors, other than "
+            f"MPI, but got {backend!r}."
+        )
+
+
+class GroupPool:
+    """Each method takes a one-axis mesh. Once an axis has a group it keeps it."""
+
+    def __init__(self, job: Job, device_type: str, options: Mapping[str, GroupOptions]) -> None:
+        self._job, self._options = job, options
+        backend, default_serves = default_backend(device_type, job.backends)
+        self._plain = Recipe(backend)
+        self._recipes = {axis: self._recipe(axis) for axis in sorted(options)}
+        self.settings = f"Backend({device_type!r}) with {self._plain.backend} groups" + "".join(
+            f", {axis}: {recipe}" for axis, recipe in self._recipes.items()
+        )
+        self._keys: dict[Mesh[Any], GroupKey] = {}
+        # Every rank records the same keys, with None where it is an outsider, so all skip the same splits.
+        self._made: dict[GroupKey, ProcessGroup | None] = {}
+        self._owned: list[ProcessGroup] = []
+        self._adopted: dict[tuple[int, ...], ProcessGroup] = {}
+        self._serving: dict[GroupKey, ProcessGroup] = {}
+        if default_serves:
+            self._made[GroupKey(everyone(job.world_size, job.world_size), self._plain)] = groups.default_group()
+
+    def _recipe(self, axis: str) -> Recipe:
+        given = self._options[axis]
+        sharing = [name for name, other in self._options.items() if other.pg_options is given.pg_options]
+        return Recipe(
+            backend=(given.backend or self._plain.backend).lower(),
+            seconds=None
+            if given.timeout is None or given.timeout == self._job.timeout
+            else given.timeout.total_seconds(),
+            options_of="" if given.pg_options is None else min(sharing),
+            dedicated_to=axis if given.dedicated else "",
+        )
+
+    def _key(self, axis: Mesh[Any]) -> GroupKey:
+        if axis not in self._keys:
+            recipe = self._recipes.get(axis.axis_names[0], self._plain)
+            self._keys[axis] = GroupKey(partition_of(axis, self._job.world_size), recipe)
+        return self._keys[axis]
+
+    def adopt(self, group: ProcessGroup) -> None:
+        self._adopted.setdefault(tuple(dist.get_process_group_ranks(group)), group)
+
+    def adopted_for(self, axis: Mesh[Any]) -> ProcessGroup | None:
+        """The adopted group that would start to serve this axis."""
+        key = self._key(axis)
+        if not self._adopted or key in self._serving or key.recipe != self._plain:
+            return None
+        return self._adopted.get(axis.ranks(self._job.rank))
+
+    def lacks(self, axis: Mesh[Any]) -> bool:
+        key = self._key(axis)
+        return key not in self._serving and key not in self._made and self.adopted_for(axis) is None
+
+    def make(self, axes: Iterable[Mesh[Any]]) -> None:
+        """Collective: every rank passes the same axes."""
+        names = {self._key(axis): axis._plain_names[0] for axis in axes}
+        device = groups.eager_device()
+        for call in plan_calls(names, self._job.rank, prefix=self._job.prefix, eager=device is not None):
+            recipe = call.key.recipe
+            group = self._made[call.key] = groups.make_group(
+                call.ranks,
+                call.index,
+                name=call.name,
+                backend=recipe.backend,
+                timeout=self._job.timeout if recipe.seconds is None else timedelta(seconds=recipe.seconds),
+                options=self._options[recipe.options_of].pg_options if recipe.options_of else None,
+                device=device if call.splits else None,
+                description=f"mesh_{names[call.key]}",
+            )
+            if group is not None:
+                self._owned.append(group)
+        for key in names:
+            self._made.setdefault(key, None)
+
+    def settle(self, axis: Mesh[Any]) -> None:
+        """Fixes the group of an axis that the ranks have agreed on."""
+        key = self._key(axis)
+        group = self.adopted_for(axis) or self._made.get(key)
+        if group is not None:
+            self._serving.setdefault(key, group)
+
+    def group(self, axis: Mesh[Any]) -> ProcessGroup:
+        group = self._serving.get(self._key(axis))
+        if group is None:
+            raise BindError(f"mesh {axis._text()} has no group in this Backend. Get it from fmesh.bind.")
+        return group
+
+    def close(self) -> None:
+        self._made.clear()
+        self._adopted.clear()
+        self._serving.clear()
+        # Newest first is the same order on every rank.
+        while self._owned:
+            groups.destroy_group(self._owned.pop())

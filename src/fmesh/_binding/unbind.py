@@ -1,0 +1,116 @@
+"""Detaches values from the running job."""
+
+import types
+from collections.abc import Callable, Mapping, Set
+from typing import Any, TypeVar, overload
+
+import torch
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from fmesh._binding.backend import Backend
+from fmesh._binding.bound import BoundMesh
+from fmesh._binding.per_rank import PerRank
+from fmesh._binding.shard import LocalShard
+from fmesh._binding.tensors import ShardReader, flagged_like
+from fmesh._errors import BindError, FmeshError
+from fmesh._mesh import A, Mesh
+from fmesh._text import name_path
+from fmesh._torch import sharded_tensor
+from fmesh._tree import MAX_DEPTH, Path, leaves_with_path, map_with_path, too_deep
+from fmesh._value import Leaf
+
+K = TypeVar("K")
+
+_INERT = (str, bytes, int, float, type(None), torch.Tensor, Leaf, type, types.ModuleType, types.FunctionType)
+
+
+def map_state(f: Callable[[Path, Any], Any], tree: object) -> Any:
+    """`tree.map_with_path` that also goes inside PerRank, and puts the path in fmesh's own errors."""
+
+    def walk(subtree: object, prefix: Path, depth: int) -> Any:
+        def visit(inner: Path, leaf: object) -> Any:
+            path = prefix + inner
+            if max(len(path), depth) > MAX_DEPTH:
+                raise too_deep(tree, path)
+            if isinstance(leaf, PerRank):
+                return PerRank(walk(leaf.value, path, depth + 1), leaf.over)
+            try:
+                return f(path, leaf)
+            except FmeshError as error:
+                raise BindError(f"at {name_path(path)}: {error}" if path else str(error)) from None
+
+        return map_with_path(visit, subtree)
+
+    return walk(tree, (), 0)
+
+
+def _hides_live_value(leaf: object, seen: set[int], depth: int = 0) -> bool:
+    """Whether an object that is no tree holds something that binding would have to replace."""
+    if isinstance(leaf, DTensor | LocalShard | DeviceMesh | BoundMesh):
+        return True
+    if isinstance(leaf, _INERT) or id(leaf) in seen or depth > 8:
+        return False
+    seen.add(id(leaf))
+    held = [getattr(leaf, "__dict__", None)]
+    if isinstance(leaf, Mapping | Set | tuple):
+        held.append(list(leaf.values() if isinstance(leaf, Mapping) else leaf))
+    try:
+        inside = leaves_with_path(held)
+    except FmeshError:
+        return False
+    return any(_hides_live_value(each, seen, depth + 1) for _, each in inside)
+
+
+class Unbinder:
+    """Converts the leaves of one tree. A DTensor that occurs twice gives one LocalShard."""
+
+    def __init__(self) -> None:
+        self._reader = ShardReader()
+        self._shards: dict[int, LocalShard] = {}
+
+    def __call__(self, path: Path, leaf: object) -> Any:
+        if isinstance(leaf, DTensor):
+            if id(leaf) not in self._shards:
+                local, placed = self._reader.split(leaf)
+                data = flagged_like(local.detach(), leaf)
+                self._shards[id(leaf)] = LocalShard._of(data, placed.sharding, placed.shape, placed.rank, placed.stride)
+            return self._shards[id(leaf)]
+        if isinstance(leaf, BoundMesh):
+            return leaf.mesh
+        if isinstance(leaf, DeviceMesh):
+            return self._reader.read(leaf)[0]
+        if sharded_tensor.is_sharded_tensor(leaf):
+            raise BindError(sharded_tensor.ADVICE)
+        if isinstance(leaf, Backend | ProcessGroup):
+            raise BindError(
+                f"a {type(leaf).__name__} belongs to this job and has no unbound form. Keep the mesh instead."
+            )
+        if not isinstance(leaf, _INERT) and _hides_live_value(leaf, set()):
+            raise BindError(
+                f"a {type(leaf).__name__} is not a tree, but holds sharded tensors or meshes. "
+                "Pass its state_dict(), or a dict or dataclass of its parts."
+            )
+        return leaf
+
+
+@overload
+def unbind(value: BoundMesh[A]) -> Mesh[A]: ...
+@overload
+def unbind(value: Mesh[A]) -> Mesh[A]: ...
+@overload
+def unbind(value: DeviceMesh) -> Mesh[str]: ...
+@overload
+def unbind(value: DTensor | LocalShard) -> LocalShard: ...
+@overload
+def unbind(value: dict[K, Any]) -> dict[K, Any]: ...
+@overload
+def unbind(value: object) -> Any: ...
+def unbind(value: object) -> Any:
+    """The same tree without live groups: the inverse of `bind`. Local, and no data is copied.
+
+    A BoundMesh or a DeviceMesh becomes a Mesh, and a DTensor a LocalShard. Those that torch made are welcome,
+    also when they were loaded from a plain `torch.save` file.
+    """
+    return map_state(Unbinder(), value)

@@ -1,0 +1,170 @@
+"""Takes DTensors apart and builds them, without communication.
+
+Offsets never come from torch: for FSDP2 over TP, `distribute_tensor` and the distributed checkpoint disagree
+with what FSDP2 holds (7 rows on 3 x 2), and `from_local` drops a custom shard order.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, _dtensor_spec, _redistribute, debug
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from fmesh._errors import BindError
+from fmesh._mesh import Mesh
+from fmesh._sharding import NamedSharding, P, Shape
+from fmesh._torch.meshes import MeshReader, check_rank_order
+
+if TYPE_CHECKING:
+    from fmesh_torch_protocols import Spec
+
+_specs: Any = _dtensor_spec
+_new_dtensor: Any = DTensor
+
+# torch 2.11 forgets to allow this in `weights_only` loads of its own files.
+SAFE_GLOBALS: list[Any] = [_StridedShard]
+
+
+def row_major_stride(shape: Sequence[int]) -> Shape:
+    return tuple([math.prod([max(size, 1) for size in shape[dim + 1 :]]) for dim in range(len(shape))])
+
+
+@attrs.frozen(eq=False)
+class Placed:
+    """Where a DTensor lies. A reader gives the same object for DTensors that lie alike."""
+
+    sharding: NamedSharding
+    shape: Shape
+    stride: Shape | None
+    """The global stride, or None if it is row-major."""
+    rank: int
+
+
+def _split_order(placements: Sequence[Any], dims: list[int], sizes: Sequence[int]) -> list[int] | None:
+    """The mesh dims that split one tensor dim, major first. A split factor counts the later dims that lead."""
+    order: list[int] = []
+    for dim in reversed(dims):
+        before = [math.prod(sizes[other] for other in order[:count]) for count in range(len(order) + 1)]
+        factor = placements[dim].split_factor if type(placements[dim]) is _StridedShard else 1
+        if factor not in before:
+            return None
+        order.insert(before.index(factor), dim)
+    return order
+
+
+def _partitions(spec: "Spec", mesh: Mesh[Any]) -> list[list[int]]:
+    shape, sizes = spec.tensor_meta.shape, mesh.axis_sizes
+    refusal = f"only shards and replicas have a P, but this DTensor is placed as {tuple(spec.placements)}"
+    split: list[list[int]] = [[] for _ in shape]
+    for dim, placement in enumerate(spec.placements):
+        if type(placement) is Shard or type(placement) is _StridedShard:
+            split[placement.dim].append(dim)
+        elif type(placement) is not Replicate:
+            raise BindError(f"{refusal}. Redistribute it to Shard or Replicate first.")
+    explicit = {entry.tensor_dim: list(entry.mesh_dims) for entry in spec.shard_order or ()}
+    for tensor_dim, dims in enumerate(split):
+        if not any(type(spec.placements[dim]) is _StridedShard for dim in dims):
+            split[tensor_dim] = explicit.get(tensor_dim, dims)
+            continue
+        order = _split_order(spec.placements, dims, sizes)
+        # A view's strided shard chunks left to right. That matches nested chunks only where sizes divide.
+        nested = spec.use_strided_shard_as_shard_order or not shape[tensor_dim] % math.prod(sizes[d] for d in dims)
+        if order is None or not nested:
+            raise BindError(
+                f"{refusal}, which gives a rank several pieces of dim {tensor_dim}. "
+                "Redistribute it to Shard or Replicate first."
+            )
+        split[tensor_dim] = order
+    return split
+
+
+class DTensorReader(MeshReader):
+    def __init__(self) -> None:
+        super().__init__()
+        self._by_spec: dict[tuple[Any, ...], Placed] = {}
+        self._by_value: dict[tuple[Any, ...], Placed] = {}
+
+    def place(self, tensor: DTensor) -> Placed:
+        spec = spec_of(tensor)
+        key = (id(spec.mesh), spec.placements, spec.tensor_meta, spec.shard_order)
+        placed = self._by_spec.get(key)
+        if placed is None:
+            placed = self._by_spec[key] = self._place(spec)
+        return placed
+
+    def _place(self, spec: "Spec") -> Placed:
+        mesh, rank = self.read(spec.mesh)
+        split = _partitions(spec, mesh)
+        check_rank_order(spec.mesh, mesh, list(itertools.chain.from_iterable(split)), rank)
+        sharding = NamedSharding(mesh, P(*[[mesh.axis_names[dim] for dim in dims] for dims in split]))
+        shape, stride = tuple(spec.tensor_meta.shape), tuple(spec.tensor_meta.stride)
+        fields = (sharding, shape, None if stride == row_major_stride(shape) else stride, rank)
+        return self._by_value.setdefault(fields, Placed(*fields))
+
+
+def spec_of(tensor: Any) -> "Spec":
+    spec: Spec = tensor._spec
+    return spec
+
+
+def local_of(tensor: Any) -> torch.Tensor:
+    """The local tensor itself, outside autograd. A pending collective is waited for."""
+    return waited(tensor._local_tensor)
+
+
+def waited(tensor: Any) -> torch.Tensor:
+    done: torch.Tensor = tensor.wait() if type(tensor) is AsyncCollectiveTensor else tensor
+    return done
+
+
+def _placements(sharding: NamedSharding) -> tuple[Any, ...]:
+    mesh = sharding.mesh
+    sizes = mesh.axis_sizes
+    placements: list[Any] = [Replicate()] * len(sizes)
+    for tensor_dim, axes in enumerate(sharding.spec.partitions):
+        dims = [mesh.axis_names.index(axis) for axis in axes]
+        for count, dim in enumerate(dims):
+            factor = math.prod(sizes[major] for major in dims[:count] if major > dim)
+            placements[dim] = Shard(tensor_dim) if factor == 1 else _StridedShard(tensor_dim, split_factor=factor)
+    return tuple(placements)
+
+
+class DTensorMaker:
+    """Works out each distinct spec once, for the length of one walk over a tree."""
+
+    def __init__(self) -> None:
+        self._specs: dict[tuple[Any, ...], Any] = {}
+
+    def make(
+        self,
+        local: torch.Tensor,
+        device_mesh: DeviceMesh,
+        sharding: NamedSharding,
+        shape: Shape,
+        stride: Shape | None = None,
+    ) -> DTensor:
+        """A DTensor around `local`, which is outside autograd."""
+        key = (id(device_mesh), sharding.spec.partitions, shape, stride, local.dtype)
+        spec = self._specs.get(key)
+        if spec is None:
+            meta = _specs.TensorMeta(torch.Size(shape), stride or row_major_stride(shape), local.dtype)
+            spec = self._specs[key] = _specs.DTensorSpec(device_mesh, _placements(sharding), tensor_meta=meta)
+        # Specs are mutable, so each tensor gets its own. Copying the fields skips torch's slow `__setattr__`.
+        own = object.__new__(type(spec))
+        vars(own).update(vars(spec))
+        tensor: DTensor = _new_dtensor.__new__(DTensor, local, own, requires_grad=False)
+        return tensor
+
+
+def clear_caches() -> None:
+    """Lets go of the meshes that DTensor's caches hold in this thread."""
+    modules: Any = debug, _redistribute
+    modules[0]._clear_sharding_prop_cache()
+    modules[1]._gen_transform_infos.cache_clear()
+    modules[1].clear_redistribute_planner_cache()

@@ -1,0 +1,140 @@
+"""Process groups under names of our own, with their ranks in mesh order.
+
+torch's public routes do not serve: `new_group` needs one call per parallel copy and sorts ranks on 2.11, and
+with `use_local_synchronization` (like `split_group`) it derives names from a per-process counter, which hangs
+once ranks have made different numbers of groups.
+"""
+
+import contextlib
+import copy
+import sys
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup, Store
+
+from fmesh._errors import BindError
+
+if TYPE_CHECKING:
+    from fmesh_torch_protocols import C10d
+
+_module: Any = sys.modules["torch.distributed.distributed_c10d"]
+# `_world` is looked up at each use, because torch's threaded test backend replaces it.
+_c10d: "C10d" = _module
+
+
+def default_group() -> ProcessGroup:
+    return _c10d._get_default_group()
+
+
+def default_store() -> Store:
+    return _c10d._get_default_store()
+
+
+def parse_backend(backend: str) -> dict[str, str]:
+    """The backend for each device type that a string such as "nccl" or "cpu:gloo,cuda:nccl" names."""
+    pairs = [part.strip().rpartition(":") for part in backend.lower().split(",")]
+    if pairs[0][0]:
+        return {device: name for device, _, name in pairs}
+    return dict.fromkeys(dist.Backend.backend_capability.get(backend.lower(), ()), backend.lower())
+
+
+def backends_of(group: ProcessGroup) -> dict[str, str]:
+    return parse_backend(dist.get_backend_config(group))
+
+
+def job_timeout() -> timedelta:
+    """The default group's timeout, which torch does not pass on to new groups."""
+    group: Any = default_group()
+    for device in group._device_types:
+        options = getattr(group._get_backend(device), "options", None)
+        if isinstance(timeout := getattr(options, "_timeout", None), timedelta):
+            return timeout
+    return dist.default_pg_timeout
+
+
+def check_route() -> None:
+    """Refuses jobs whose groups are made by code that the helper would bypass."""
+    group = default_group()
+    if "mpi" in backends_of(group).values():
+        reason = "runs on MPI, which makes its groups itself"
+    elif getattr(_module, "_use_torchcomms_enabled", bool)():
+        reason = "has TorchComms enabled"
+    elif callable(getattr(group, "new_group", None)):
+        reason = f"has a default group ({type(group).__name__}) with a `new_group` of its own"
+    else:
+        return
+    raise BindError(
+        f"fmesh cannot make process groups in this job, which {reason}. Make the groups or the DeviceMesh "
+        "with torch, and pass them to `backend.adopt` before `bind`."
+    )
+
+
+def eager_device() -> torch.device | None:
+    """The device that the job was started with. NCCL groups are then splits of the default group."""
+    device: torch.device | None = default_group().bound_device_id
+    return device
+
+
+def make_group(
+    ranks: Sequence[int],
+    index: int | None,
+    *,
+    name: str,
+    backend: str,
+    timeout: timedelta,
+    options: object,
+    device: torch.device | None,
+    description: str,
+) -> ProcessGroup | None:
+    """One c10d call. With `index` None this rank is not a member, and only takes part in the split."""
+    # NCCL writes ranks, name and timeout into its options, so each group gets its own. Gloo's cannot be copied.
+    with contextlib.suppress(TypeError):
+        options = copy.copy(options)
+    group, _ = _c10d._new_process_group_helper(
+        len(ranks),
+        index,
+        list(ranks),
+        dist.Backend(backend),
+        default_store(),
+        name,
+        backend_options=options,
+        timeout=timeout,
+        device_id=device,
+        group_desc=description,
+    )
+    if index is None:
+        return None
+    _c10d._world.pg_group_ranks[group] = dict(zip(ranks, range(len(ranks)), strict=True))
+    return group
+
+
+def is_alive(group: ProcessGroup) -> bool:
+    return group in _c10d._world.pg_map
+
+
+def destroy_group(group: ProcessGroup) -> None:
+    if not is_alive(group):
+        return
+    name = group.group_name
+    try:
+        dist.destroy_process_group(group)
+    except KeyError:
+        # The threaded backend looks up its own name in a table that torch has just removed it from.
+        _c10d._unregister_process_group(name)
+
+
+def find_group(name: str) -> ProcessGroup | None:
+    try:
+        return _c10d._resolve_process_group(name)
+    except RuntimeError:
+        return None
+
+
+def has_cuda_context(index: int) -> bool:
+    """Whether this process has selected or used that GPU, rather than only asked about it."""
+    bindings: Any = torch._C
+    return bool(bindings._cuda_hasPrimaryContext(index))

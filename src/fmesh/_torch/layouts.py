@@ -1,0 +1,44 @@
+"""torch's mesh layouts: one nested (shape, stride) pair on 2.11, and a sequence of flat axes later."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from torch.distributed import _mesh_layout
+
+from fmesh._factors import Factors
+
+_module: Any = _mesh_layout
+_NESTED = not hasattr(_module, "_FlatLayout")
+
+
+def to_torch(axes: Sequence[Factors]) -> Any:
+    """torch's layout for these axes. Only 2.11 keeps the stride of a factor of size 1."""
+    sizes = [tuple([size for size, _ in axis]) or (1,) for axis in axes]
+    strides = [tuple([stride for _, stride in axis]) or (0,) for axis in axes]
+    if _NESTED:
+        return _module._MeshLayout(
+            *(tuple(axis[0] if len(axis) == 1 else axis for axis in part) for part in (sizes, strides))
+        )
+    return _module._MeshLayout(list(map(_module._FlatLayout, sizes, strides)))
+
+
+def _ints(nested: Any) -> list[int]:
+    return [nested] if isinstance(nested, int) else [item for part in nested for item in _ints(part)]
+
+
+def from_torch(layout: object) -> list[Factors]:
+    """Reads the stored fields only, so it also serves a layout that another torch version pickled."""
+    fields = vars(layout)
+    if "axes" in fields:
+        pairs = [(vars(axis)["shape"], vars(axis)["stride"]) for axis in fields["axes"]]
+    else:
+        pairs = list(zip(fields["shape"], fields["stride"], strict=True))
+    return [tuple(zip(_ints(sizes), _ints(strides), strict=True)) for sizes, strides in pairs]
+
+
+def torch_can_slice(axes: Sequence[Factors]) -> bool:
+    """Whether torch's own slicing accepts every subsequence of these axes."""
+    strides = [stride for axis in axes for size, stride in axis if _NESTED or size > 1]
+    descending = all(a >= b for a, b in itertools.pairwise(strides))
+    return descending and not (_NESTED and any(len(axis) > 1 for axis in axes))

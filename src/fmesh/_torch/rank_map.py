@@ -1,0 +1,98 @@
+"""The tensor that torch hands from a DeviceMesh to everything derived from it, marked with its owner.
+
+DeviceMesh equality ignores groups, and DTensor's per-thread caches and compiled graphs return the first equal
+mesh that they saw. Meshes of two Backends, ranks or universes must therefore be unequal, and the rank map is
+the only thing that slicing and concatenation inherit.
+"""
+
+import sys
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fmesh._errors import AxisError
+from fmesh._factors import Factors
+from fmesh._rank_order import Strided
+from fmesh._torch import layouts
+from fmesh._universe import Universe
+
+
+class AnyOrderSlicer:
+    """Stands in for `DeviceMesh._get_slice_mesh_layout` on a mesh whose strides do not descend.
+
+    DTensor slices a mesh to see whether consecutive collectives can be merged, as in `clip_grad_norm_`, and
+    torch 2.11 to 2.16 raise there for such a mesh. Our groups are in mesh order, so any order is right.
+    """
+
+    def __init__(self, axes: dict[str, Factors]) -> None:
+        self.axes = axes
+
+    def __call__(self, names: Sequence[str]) -> Any:
+        if len(set(names)) != len(names) or not self.axes.keys() >= set(names):
+            raise AxisError(f"a slice needs distinct axes out of {tuple(self.axes)}, but got {tuple(names)}.")
+        return layouts.to_torch([self.axes[name] for name in names])
+
+
+def allow_any_order(device_mesh: Any, axes: Sequence[Factors]) -> None:
+    if device_mesh._mesh_dim_names and not layouts.torch_can_slice(axes):
+        named = dict(zip(device_mesh._mesh_dim_names, axes, strict=True))
+        device_mesh._get_slice_mesh_layout = AnyOrderSlicer(named)
+
+
+class RankMap(torch.Tensor):
+    """A universe's ranks. Operations on it give plain tensors."""
+
+    owner: str
+    universe: Universe
+    root: "weakref.ref[Any] | None"
+
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+    def tolist(self) -> list[Any]:
+        """`[owner]`, which `DeviceMesh.__init__` keeps as the mesh's identity in place of every rank.
+
+        Comparing and hashing a mesh then costs O(axes). This call is also our only contact with the meshes
+        that torch derives, such as FSDP2's concatenation of dp and tp, so it reaches them through the frame.
+        """
+        caller = sys._getframe(1)
+        if caller.f_code.co_qualname == "DeviceMesh.__init__":
+            device_mesh = caller.f_locals["self"]
+            allow_any_order(device_mesh, layouts.from_torch(device_mesh._layout))
+        elif caller.f_code.co_name == "_sym_get_coordinate":
+            # The one place where torch wants the ranks themselves, under `compile_on_one_rank`.
+            return list(self.universe.ranks)
+        return [self.owner]
+
+    def _describe(self) -> str:
+        return f"RankMap({self.owner})"
+
+    # torch's own formats what `tolist` returns as numbers.
+    __repr__: Any = _describe
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "RankMap":
+        # A copied mesh keeps the root, whose registry is where compiled code looks for groups.
+        root = self.root and self.root()
+        if root is not None:
+            memo.setdefault(id(root), root)
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return make_rank_map, (self.owner, self.universe)
+
+
+def make_rank_map(owner: str, universe: Universe) -> RankMap:
+    order = universe._order
+    if isinstance(order, Strided) and len(order.factors) == 1:
+        size, step = order.factors[0]
+        ranks = torch.arange(order.start, order.start + size * step, step, dtype=torch.int, device="cpu")
+    else:
+        ranks = torch.tensor(order.expand(), dtype=torch.int, device="cpu")
+    rank_map = ranks.as_subclass(RankMap)
+    rank_map.owner, rank_map.universe, rank_map.root = owner, universe, None
+    return rank_map
+
+
+# A raw `torch.save` of a DTensor names these two, so the names are part of the stored format.
+PICKLED: dict[str, Any] = {"_make_rank_map": make_rank_map, "_AnyOrderSlicer": AnyOrderSlicer}

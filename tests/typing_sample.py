@@ -1,0 +1,70 @@
+"""User code for test_typing.py. It is checked, never run."""
+
+import enum
+from typing import Literal, reveal_type
+
+import numpy as np
+import torch
+
+import fmesh
+
+Axis = Literal["dp", "tp", "flat"]
+
+
+class Name(enum.StrEnum):
+    DP = "dp"
+    TP = "tp"
+
+
+def literal_names(backend: fmesh.Backend) -> None:
+    mesh: fmesh.Mesh[Axis] = fmesh.make_mesh((2, 2), ("dp", "tp"))
+    reveal_type(mesh["tp", "dp"])  # is Mesh[Literal['dp'] | Literal['tp'] | Literal['flat']]
+    mesh.flatten(("dp", "tp"), "flat").unflatten("flat", (2, -1), ["dp", "tp"]).select("dp", 0)
+    mesh["tpp"]  # error
+    mesh["dp", "tpp"]  # error
+    mesh.flatten(name="undeclared")  # error
+    mesh.select("pp", 0)  # error
+    mesh.shape["tpp"]  # error
+    mesh.axis_names = ("tp", "dp")  # error
+    mesh.group("tp")  # error
+    print(mesh.device_mesh)  # error
+    bound = fmesh.bind(mesh, backend)
+    reveal_type(bound["tp"])  # is BoundMesh[Literal['dp'] | Literal['tp'] | Literal['flat']]
+    reveal_type(bound.device_mesh)  # is DeviceMesh
+    reveal_type(bound.group("dp"))  # is ProcessGroup
+    bound.group("tpp")  # error
+    bound.flatten()  # error
+    fmesh.unbind(bound)["tpp"]  # error
+
+
+def enum_names() -> None:
+    mesh = fmesh.make_mesh((2, 2), (Name.DP, Name.TP))
+    reveal_type(fmesh.concatenate(mesh[Name.DP], mesh[Name.TP]))  # is Mesh[Name]
+    reveal_type(mesh.coordinate(0))  # is Mapping[Name, int] | None
+    mesh["tpp"]  # error
+
+
+def plain_names(any_mesh: fmesh.Mesh, name: str) -> None:
+    mesh = fmesh.make_mesh(torch.Size([2, 2]), ["dp", "tp"], ranks=np.arange(4))
+    reveal_type(mesh[name].flatten(name="anything"))  # is Mesh[str]
+    any_mesh["whatever"]
+    fmesh.make_mesh((2, 2), "dp")  # error
+    fmesh.make_mesh((2.0, 2), ("dp", "tp"))  # error
+
+
+def layouts() -> None:
+    layout = fmesh.Layout(((2,), (2, 2)), ((4,), (2, 1)))
+    reveal_type(layout.sizes)  # is tuple[tuple[int, ...], ...]
+    fmesh.Layout(((2, (2, 2)),), ((4, 1),))  # error
+    fmesh.Layout((2, 2), ((2,), (1,)))  # error
+    layout.sizes = ()  # error
+
+
+def trees(backend: fmesh.Backend, shard: fmesh.LocalShard, state: dict[str, torch.Tensor]) -> None:
+    tensor = fmesh.bind(shard, backend)
+    reveal_type(tensor)  # is DTensor
+    reveal_type(fmesh.unbind(tensor))  # is LocalShard
+    reveal_type(fmesh.bind(state, backend))  # is dict[str, Any]
+    reveal_type(fmesh.tree.set(state, ("a",), tensor))  # is dict[str, Tensor]
+    reveal_type(fmesh.PerRank(3).value)  # is int
+    fmesh.bind(shard, "cuda")  # error
