@@ -34,8 +34,9 @@ def _serve(rank, world_size, job, pipe, listener, backend, timeout, limit):
             store = dist.TCPStore("127.0.0.1", port, None, rank == 0, JOB_TIMEOUT, wait_for_workers=False, **hosting)
             dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
         reply = pickle.dumps((True, job(rank)))
-    except BaseException:
-        reply = pickle.dumps((False, traceback.format_exc()))
+    except BaseException as error:
+        lines = traceback.format_exception(error)
+        reply = pickle.dumps((False, "".join(lines if len(lines) < 16 else [*lines[:6], "...\n", *lines[-8:]])))
     pipe.send_bytes(reply)
     time.sleep(limit)  # The other ranks may still need this one's sockets. The parent ends it.
 

@@ -26,6 +26,8 @@ def run_python(*arguments):
     ("name", "last_words"),
     [
         ("resume", "The losses are bit-equal."),
+        ("moe_views", "Three views took 2 new groups on each rank."),
+        ("actor_learner", "Actors and learners hold the same weights, in universes that do not mix."),
     ],
 )
 def test_an_example_runs_with_plain_python(name, last_words):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # torch quotes a group's name when it cannot find the group, so the name is our message.
 _CLOSED = "<a group of a closed fmesh.Backend: use fmesh.bind(value, backend) to move it to an open one>"
+_UNBOUND = "<an axis that has no group: use fmesh.bind(mesh.root, backend).device_mesh>"
 
 
 def fields_of(device_mesh: Any) -> "MeshFields":
@@ -60,6 +61,7 @@ class Bridge:
             stride //= size
             axes.append(((size, stride),))
         _reshape(root, Mesh._root_of(universe), axes, rank)
+        root._dim_group_names = [_UNBOUND] * len(axes)
         return cls(root, rank, owns_root=True)
 
     def made(self, mesh: Mesh[Any]) -> DeviceMesh | None:
@@ -71,8 +73,6 @@ class Bridge:
         names = [group.group_name for group in groups]
         if mesh == mesh.root:
             made = root
-            if self._owns_root:
-                root._dim_group_names = names
         else:
             made = object.__new__(DeviceMesh)
             vars(made).update(vars(root), _root_mesh=root, _flatten_mapping={}, _pg_registry={})
@@ -80,15 +80,25 @@ class Bridge:
             _reshape(made, mesh, [axis or self._unit_axes.get(name, ((1, 0),)) for name, axis in pairs], self._rank)
             made._dim_group_names = names
         if self._owns_root:
-            fields_of(root)._pg_registry.update(zip(names, groups, strict=True))
+            self._tell_root(mesh, groups)
         device_mesh: DeviceMesh = self._made.setdefault(mesh, made)
         return device_mesh
+
+    def _tell_root(self, mesh: Mesh[Any], groups: Sequence[ProcessGroup]) -> None:
+        """Compiled code finds groups in the root's registry, and torch's own slices take the root's names."""
+        root, whole = fields_of(self._root), mesh.root
+        if not groups:
+            root._dim_group_names = []
+        for axis, group in zip(mesh.axis_names, groups, strict=False):
+            root._pg_registry[group.group_name] = group
+            if axis in whole.axis_names and mesh[axis] == whole[axis]:
+                root._dim_group_names[whole.axis_names.index(axis)] = group.group_name
 
     def close(self) -> None:
         """Drops the groups, which stay open as long as anything refers to them."""
         if self._owns_root:
             fields_of(self._root)._pg_registry.clear()
-            for made in map(fields_of, self._made.values()):
+            for made in map(fields_of, (self._root, *self._made.values())):
                 made._dim_group_names = [_CLOSED] * len(made._dim_group_names)
         self._made.clear()
 
