@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.nn.functional import all_to_all_single
+from torch.distributed.tensor import DTensor, Shard
 
 import fmesh
 
@@ -36,7 +36,9 @@ def main(device_type: str) -> None:
         place = views["loading"].coordinate
         batch = torch.randn(16, 8, generator=torch.Generator().manual_seed(place["dp"]))
         tokens = shared(batch.chunk(2)[place["cp"]].to(backend.device))
-        routed = all_to_all_single(torch.empty_like(tokens), tokens, group=views["experts"].group("ep"))
+        # Each rank's first half of the tokens goes to expert 0 and its second half to expert 1.
+        by_expert = DTensor.from_local(tokens.view(2, -1, 8), views["experts"]["ep"].device_mesh, [Shard(1)])
+        routed = by_expert.redistribute(placements=[Shard(0)]).to_local().flatten(0, 1)
         expert(routed).square().mean().backward()
         norms = [layer.weight.grad.full_tensor().norm().item() for layer in (shared, expert)]
 

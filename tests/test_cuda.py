@@ -148,3 +148,24 @@ def test_nccl_groups_train_and_shards_move_to_the_gpu(start):
             assert_like_one_process(model, train(model, part=(bound.coordinate["dp"], count), device="cuda"))
 
     on_gpus(job, start)
+
+
+@pytest.mark.cuda
+def test_checkpoints_leave_and_reach_the_gpu_without_a_second_copy(tmp_path):
+    def job(rank, count):
+        with Backend("cuda") as backend:
+            mesh, whole = make_mesh((count,), ("x",)), grid(2048, 2048)
+            state = {"w": put(whole, mesh, backend, "x"), "plain": grid(3).cuda()}
+            future = fmesh.save_async(tmp_path, state, backend)
+            state["w"].zero_()
+            future.result()
+            found = fmesh.restore(tmp_path, backend)
+            assert found["w"].device == backend.device and found["w"].full_tensor().cpu().equal(whole)
+            like = {"w": put(whole * 0, mesh, backend, None, "x"), "plain": torch.zeros(3, device="cuda")}
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            fmesh.restore(tmp_path, backend, like=like, donate=True)
+            assert torch.cuda.max_memory_allocated() - before < 2 << 20
+            assert like["w"].full_tensor().cpu().equal(whole) and like["plain"].tolist() == [0, 1, 2]
+
+    on_gpus(job, "by the Backend")

@@ -7,13 +7,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from test_layers import OWN_NAMES, ROOT, private_attributes
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 import fmesh
 
 from harness import TORCH, alone, message_of, run, start_fake
-from test_layers import OWN_NAMES, ROOT, private_attributes
 
 C10D = "torch.distributed.distributed_c10d"
 MODULE_NAMES = {

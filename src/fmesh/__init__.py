@@ -13,6 +13,11 @@ from fmesh._binding.options import GroupOptions
 from fmesh._binding.per_rank import PerRank
 from fmesh._binding.shard import LocalShard
 from fmesh._binding.unbind import unbind
+from fmesh._checkpoint.export import export
+from fmesh._checkpoint.load import TensorInfo, load, metadata
+from fmesh._checkpoint.optimizer import load_optimizer_state, optimizer_state
+from fmesh._checkpoint.restore import restore
+from fmesh._checkpoint.save import save, save_async
 from fmesh._errors import AxisError, BindError, CheckpointError, FmeshError, LayoutError, TreeError
 from fmesh._layout import Layout
 from fmesh._mesh import Mesh, concatenate, make_mesh
@@ -37,12 +42,21 @@ __all__ = [
     "NamedSharding",
     "P",
     "PerRank",
+    "TensorInfo",
     "TreeError",
     "Universe",
     "bind",
     "concatenate",
     "device_put",
+    "export",
+    "load",
+    "load_optimizer_state",
     "make_mesh",
+    "metadata",
+    "optimizer_state",
+    "restore",
+    "save",
+    "save_async",
     "tree",
     "unbind",
 ]

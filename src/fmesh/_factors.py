@@ -43,6 +43,11 @@ def index_of(factors: Iterable[tuple[int, int]], position: int) -> int:
     return index
 
 
+def origin(factors: Sequence[tuple[int, int]], position: int) -> int:
+    """The first position of the copy of these factors that holds `position`."""
+    return position - offset_at(factors, index_of(factors, position))
+
+
 def compose(outer: Factors, inner: Iterable[tuple[int, int]]) -> Factors | None:
     """Factors for `outer` taken at the offsets of `inner`, or None where inner cuts across a factor.
 

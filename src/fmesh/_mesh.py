@@ -195,8 +195,8 @@ class Mesh(Value, Generic[A]):
 
     def ranks(self, rank: SupportsIndex) -> tuple[int, ...]:
         """The ranks of the copy that holds `rank`, row-major."""
-        flat, position = self.layout._flat, self._position(rank)
-        start = position - _factors.offset_at(flat, _factors.index_of(flat, position))
+        flat = self.layout._flat
+        start = _factors.origin(flat, self._position(rank))
         return tuple(self.universe._order.take(_factors.offsets(flat, start)))
 
     def coordinate(self, rank: SupportsIndex) -> Mapping[A, int] | None:
@@ -217,6 +217,10 @@ class Mesh(Value, Generic[A]):
                 f"rank {rank} is not in mesh {self._text()}, whose ranks are {self.universe._ranks_text()}."
             )
         return position
+
+    def _same_copy(self, other: int, rank: int) -> bool:
+        flat, position = self.layout._flat, self._position
+        return self._holds(other) and _factors.origin(flat, position(other)) == _factors.origin(flat, position(rank))
 
     def _flat_index(self, rank: int) -> int:
         """The row-major place of `rank` in its copy."""

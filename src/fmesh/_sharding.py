@@ -29,6 +29,10 @@ def box_shape(box: Box) -> Shape:
     return tuple([stop - start for start, stop in box])
 
 
+def slices(box: Box) -> tuple[slice, ...]:
+    return tuple([slice(start, stop) for start, stop in box])
+
+
 def overlap(first: Box, second: Box) -> Box | None:
     """The elements in both boxes, or None if there are none."""
     both = tuple([(max(a, c), min(b, d)) for (a, b), (c, d) in zip(first, second, strict=True)])
@@ -118,7 +122,7 @@ class NamedSharding(Value):
 
     def indices(self, shape: Ints, rank: SupportsIndex) -> tuple[slice, ...]:
         """The block that `rank` holds of a tensor of this shape: nested `torch.chunk`, major axis first."""
-        return tuple([slice(start, stop) for start, stop in self._box(as_shape(shape), rank)])
+        return slices(self._box(as_shape(shape), rank))
 
     @functools.cached_property
     def _splits(self) -> tuple[tuple[tuple[int, Factors], ...], ...]:
@@ -167,6 +171,13 @@ class NamedSharding(Value):
         """Which block `rank` holds, counted row-major over the cuts."""
         return _factors.index_of(self._split_factors, self.mesh._position(rank))
 
+    def _same_replica(self, other: int, rank: int) -> bool:
+        """Whether the two ranks differ only along the axes that split the tensor."""
+        position, factors = self.mesh._position, self._split_factors
+        return self.mesh._holds(other) and _factors.origin(factors, position(other)) == _factors.origin(
+            factors, position(rank)
+        )
+
     def _holders(self, shape: Shape, wanted: Box, peer: int) -> Iterator[tuple[int, Box]]:
         """The blocks that overlap `wanted`, each with the rank that holds it in the replica of `peer`.
 
@@ -174,8 +185,7 @@ class NamedSharding(Value):
         """
         if not all(start < stop for start, stop in wanted):
             return
-        position = self.mesh._position(peer)
-        base = position - _factors.offset_at(self._split_factors, self._block_index(peer))
+        base = _factors.origin(self._split_factors, self.mesh._position(peer))
         splits = self._splits + ((),) * (len(shape) - len(self._splits))
         along = [_overlapping_chunks(size, *wanted[dim], splits[dim]) for dim, size in enumerate(shape)]
         for choice in itertools.product(*along):

@@ -15,7 +15,7 @@ from fmesh._binding.tensors import flagged_like, view_key
 from fmesh._binding.unbind import Unbinder, map_state
 from fmesh._errors import BindError
 from fmesh._mesh import A, Mesh
-from fmesh._sharding import NamedSharding
+from fmesh._sharding import NamedSharding, slices
 from fmesh._text import brief
 from fmesh._torch.dtensor import DTensorMaker
 from fmesh._tree import Path
@@ -123,7 +123,7 @@ def device_put(tensor: torch.Tensor, sharding: NamedSharding, backend: Backend) 
             raise TypeError(f"device_put takes a NamedSharding(mesh, P(...)), but got {brief(sharding)}.")
         box = held_box(sharding, tuple(tensor.shape), backend.rank)
         source = tensor.detach()
-        block = source.new_empty(0) if box is None else source[tuple(slice(*span) for span in box)]
+        block = source.new_empty(0) if box is None else source[slices(box)]
         device = tensor.device if tensor.is_meta else backend.device
         blocks.append(torch.empty(block.shape, dtype=block.dtype, device=device).copy_(block))
         yield sharding.mesh, ASKED

@@ -43,6 +43,10 @@ class Session:
         self._verb, self._error, self._store, self._timeout = verb, error, store, timeout
         self._names = (f"{number}.{step}" for step in itertools.count())
 
+    @property
+    def is_simulated(self) -> bool:
+        return self._store is None and self.world_size > 1
+
     def step(self, prepare: Callable[[], Any], decide: Callable[[Votes], Any] = lambda _: None) -> Any:
         """Runs `prepare` on every rank and `decide` on rank 0, and returns the decision. Both give JSON."""
         failure: Exception | None = None

@@ -104,8 +104,10 @@ class DTensorReader(MeshReader):
         check_rank_order(spec.mesh, mesh, list(itertools.chain.from_iterable(split)), rank)
         sharding = NamedSharding(mesh, P(*[[mesh.axis_names[dim] for dim in dims] for dims in split]))
         shape, stride = tuple(spec.tensor_meta.shape), tuple(spec.tensor_meta.stride)
-        fields = (sharding, shape, None if stride == row_major_stride(shape) else stride, rank)
-        return self._by_value.setdefault(fields, Placed(*fields))
+        return self.intern(sharding, shape, None if stride == row_major_stride(shape) else stride, rank)
+
+    def intern(self, sharding: NamedSharding, shape: Shape, stride: Shape | None, rank: int) -> Placed:
+        return self._by_value.setdefault((sharding, shape, stride, rank), Placed(sharding, shape, stride, rank))
 
 
 def spec_of(tensor: Any) -> "Spec":

@@ -32,6 +32,8 @@ def from_torch(layout: object) -> list[Factors]:
     fields = vars(layout)
     if "axes" in fields:
         pairs = [(vars(axis)["shape"], vars(axis)["stride"]) for axis in fields["axes"]]
+    elif isinstance(fields["shape"], int):
+        pairs = [(fields["shape"], fields["stride"])]
     else:
         pairs = list(zip(fields["shape"], fields["stride"], strict=True))
     return [tuple(zip(_ints(sizes), _ints(strides), strict=True)) for sizes, strides in pairs]

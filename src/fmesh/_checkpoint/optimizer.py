@@ -1,0 +1,122 @@
+"""Optimizer state by parameter name, so that it survives another order, grouping or mesh."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from fmesh._binding.shard import LocalShard
+from fmesh._errors import CheckpointError
+from fmesh._text import brief, some
+from fmesh._tree import leaves_with_path
+
+_NOT_OPTIONS = ("params", "param_names")
+
+
+def _names_by_group(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> list[list[str]]:
+    if not isinstance(model, torch.nn.Module) or not hasattr(optimizer, "param_groups"):
+        raise TypeError(
+            f"expected a module and an optimizer, but got a {type(model).__name__} and a {type(optimizer).__name__}."
+        )
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    groups = [group["params"] for group in optimizer.param_groups]
+    if foreign := [str(tuple(each.shape)) for group in groups for each in group if id(each) not in names]:
+        raise CheckpointError(
+            f"the optimizer's parameters must be the model's, but those of shape {some(foreign)} are not. Make the "
+            "optimizer after sharding the model; for several modules, pass a torch.nn.ModuleDict of them."
+        )
+    return [[names[id(each)] for each in group] for group in groups]
+
+
+def optimizer_state(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """`{name: {"state": ..., "options": ...}}` for each of `model.named_parameters()`. It changes nothing.
+
+    "options" are those of the parameter's group, or None if the optimizer does not have the parameter. The
+    tensors are the optimizer's own, not copies. Restore it with `like=dict(model.named_parameters())`.
+    """
+    groups, packed = _names_by_group(model, optimizer), optimizer.state_dict()
+    entries: dict[str, Any] = {name: {"state": {}, "options": None} for name, _ in model.named_parameters()}
+    states = dict(packed["state"])
+    for names, group in zip(groups, packed["param_groups"], strict=True):
+        options = {key: value for key, value in group.items() if key not in _NOT_OPTIONS}
+        for name, index in zip(names, group["params"], strict=True):
+            entries[name] = {"state": dict(states.pop(index, {})), "options": dict(options)}
+    if unnamed := [*states, *(packed.keys() - {"state", "param_groups"})]:
+        raise CheckpointError(
+            f"this optimizer has state that belongs to no parameter ({some([repr(key) for key in unnamed])}). "
+            "Save optimizer.state_dict() instead."
+        )
+    return entries
+
+
+def _same(first: object, second: object) -> bool:
+    a, b = (
+        {path: leaf.tolist() if hasattr(leaf, "tolist") else leaf for path, leaf in leaves_with_path(each)}
+        for each in (first, second)
+    )
+    return a == b
+
+
+def _check_state(name: str, parameter: torch.Tensor, state: Mapping[str, Any]) -> None:
+    for key, value in state.items():
+        if isinstance(value, LocalShard):
+            raise CheckpointError(f"the state of {name!r} is unbound. Call fmesh.bind(state, backend) first.")
+        if isinstance(value, torch.Tensor) and value.ndim and value.shape == parameter.shape:
+            found, needed = (
+                (each.device_mesh, each.placements) if isinstance(each, DTensor) else "whole"
+                for each in (value, parameter)
+            )
+            if found != needed:
+                raise CheckpointError(
+                    f"{key!r} of {name!r} must be sharded like its parameter, {needed}, but is {found}. "
+                    "Restore the state with like=dict(model.named_parameters())."
+                )
+
+
+def load_optimizer_state(model: torch.nn.Module, optimizer: torch.optim.Optimizer, state: Mapping[str, Any]) -> None:
+    """Gives each parameter the state and each group the options that `optimizer_state` recorded under its name.
+
+    Local. The optimizer need not have stepped, and may list or group its parameters in another order.
+    """
+    groups, parameters = _names_by_group(model, optimizer), dict(model.named_parameters())
+    if not isinstance(state, Mapping) or not all(
+        isinstance(e, Mapping) and e.keys() == {"state", "options"} for e in state.values()
+    ):
+        raise TypeError(f"expected what fmesh.optimizer_state returns, but got {brief(state)}.")
+    optimized = {name for names in groups for name in names}
+    if missing := sorted(optimized - state.keys()):
+        raise CheckpointError(f"the state has no entry for the parameters {some([repr(name) for name in missing])}.")
+    if lost := [repr(name) for name, entry in state.items() if entry["state"] and name not in optimized]:
+        raise CheckpointError(
+            f"the optimizer does not have {some(lost)}, whose state would be lost. Remove those entries."
+        )
+    packed = optimizer.state_dict()
+    states = {}
+    for names, group in zip(groups, packed["param_groups"], strict=True):
+        known = [name for name in names if state[name]["options"] is not None]
+        for name in known[1:]:
+            if not _same(state[name]["options"], state[known[0]]["options"]):
+                raise CheckpointError(
+                    f"{known[0]!r} and {name!r} are in one group, but were saved with different options: "
+                    f"{state[known[0]]['options']} and {state[name]['options']}. Group the parameters as they were."
+                )
+        if known:
+            group.update(copy.deepcopy(state[known[0]]["options"]))
+        for name, index in zip(names, group["params"], strict=True):
+            _check_state(name, parameters[name], state[name]["state"])
+            if state[name]["state"]:
+                states[index] = dict(state[name]["state"])
+    optimizer.load_state_dict({**packed, "state": states})
+    # torch casts state to its parameter's dtype, which would round float32 moments of bfloat16 weights.
+    for name in optimized:
+        for key, saved in state[name]["state"].items():
+            loaded = optimizer.state[parameters[name]].get(key)
+            if (
+                isinstance(saved, torch.Tensor)
+                and isinstance(loaded, torch.Tensor)
+                and key != "step"
+                and loaded.dtype != saved.dtype
+            ):
+                optimizer.state[parameters[name]][key] = saved.to(loaded.device)

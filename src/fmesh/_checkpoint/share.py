@@ -1,0 +1,141 @@
+"""One rank's part of a save: what it writes, what it sends, and what it compares with other holders."""
+
+import hashlib
+import itertools
+import zlib
+from typing import Any
+
+from fmesh import _factors, _rank_order
+from fmesh._checkpoint import document, json_text
+from fmesh._checkpoint.memory import Data, bytes_of
+from fmesh._checkpoint.merge import IDLE, choose_anchor
+from fmesh._checkpoint.nodes import Array, Container, Marked, Node, Simple
+from fmesh._checkpoint.scan import Scanner
+from fmesh._checkpoint.writer import Item
+from fmesh._rank_order import RankOrder
+from fmesh._sharding import NamedSharding
+from fmesh._text import name_path
+from fmesh._tree import Path
+
+
+def _digest(value: object) -> str:
+    return hashlib.blake2b(json_text.dumps(value, sort_keys=True).encode(), digest_size=8).hexdigest()
+
+
+def _sharding_digest(sharding: NamedSharding) -> str:
+    return _digest([sharding.mesh.__getstate__(), sharding.spec.partitions])
+
+
+class Share:
+    """Planning touches no data; `fingerprints` does.
+
+    Leaves that the same ranks hold in the same way form a *class*, and a rank reports one digest for each
+    class. Rank 0 therefore receives classes times ranks, never tensors times ranks.
+    """
+
+    def __init__(self, scan: Scanner, instructions: dict[str, Any], rank: int, *, verified: bool) -> None:
+        self._rank, self._verified = rank, verified
+        self._writes: dict[tuple[Array, int], bool] = {}
+        self._class_of: dict[tuple[Array, int], str | None] = {}
+        self._classes: dict[str, list[tuple[Path, Node]]] = {}
+        self.items: list[Item] = []
+        self.values: list[Any] = []
+        self._marked: dict[str, Node] = {}
+
+        sets = list(map(_rank_order.from_state, instructions["sets"]))
+        own = next(
+            own for own, ranks in zip(instructions["parties"], sets, strict=False) if ranks.position(rank) is not None
+        )
+        for index, name in own["renamed"]:
+            scan.leaves[index][1].name = name
+        mixed = dict(own["mixed"])
+        numbers = itertools.chain.from_iterable(itertools.repeat(*run) for run in own["holders"])
+        for index, ((path, node), number) in enumerate(zip(scan.leaves, numbers, strict=True)):
+            if number == IDLE:
+                continue
+            form, holders = node.form, sets[number]
+            if type(form) is Array:
+                self._add_array(path, node, form, holders, number, mixed.get(index))
+            elif type(form) is Marked:
+                self._add_marked(path, node, form, holders)
+            else:
+                if holders[0] == rank:
+                    self.values.append(node.value)
+                self._compare(f"{number}" if len(holders) > 1 else None, path, node)
+
+    def _compare(self, name: str | None, path: Path, node: Node) -> None:
+        if name is not None and self._verified:
+            self._classes.setdefault(name, []).append((path, node))
+
+    def _block(self, sharding: NamedSharding | None) -> int | None:
+        """Which block this rank answers for. Replicas that a sharding declares are trusted, so they get None."""
+        if sharding is None:
+            return 0
+        replica = _factors.index_of(sharding._replica_factors, sharding.mesh._position(self._rank))
+        return None if replica else sharding._block_index(self._rank)
+
+    def _add_array(
+        self, path: Path, node: Node, form: Array, holders: RankOrder, number: int, mixed: int | None
+    ) -> None:
+        sharding = form.sharding
+        key = form, choose_anchor(holders, node.name, form, verified=self._verified)
+        if key not in self._writes:
+            self._writes[key] = key[1] == self._rank if sharding is None else sharding._same_replica(key[1], self._rank)
+        if self._writes[key]:
+            self.items.append(Item(node.name, form.element, node.data))
+        if mixed is not None:
+            block = self._block(sharding)
+            self._compare(None if block is None else f"mixed {mixed} {block}", path, node)
+            return
+        if (form, number) not in self._class_of:
+            block, name = self._block(sharding), None
+            if block is not None and len(holders) > (1 if sharding is None else sharding.mesh.size):
+                name = f"{number}" if sharding is None else f"{number} {_sharding_digest(sharding)} {block}"
+            self._class_of[form, number] = name
+        self._compare(self._class_of[form, number], path, node)
+
+    def _add_marked(self, path: Path, node: Node, form: Marked, holders: RankOrder) -> None:
+        inner: Scanner = node.data
+        over = form.over
+        is_source = over is None or over._same_copy(holders[0], self._rank)
+        prefix = f"@{len(node.name)}:{node.name}/"
+        group = None if over is None or len(holders) == over.size else f"{prefix}{over._flat_index(self._rank)}"
+        written = set()
+        for inner_path, leaf in inner.leaves:
+            if not isinstance(leaf.form, Array):
+                continue
+            sharding = leaf.form.sharding
+            # A reader finds a shard's other blocks by name, so the name says how the tensor is split.
+            split = "" if sharding is None else f"@{_digest([_sharding_digest(sharding), leaf.form.shape])}"
+            leaf.name = f"{prefix}{leaf.name}{split}"
+            if (is_source or sharding is not None) and leaf.name not in written:
+                written.add(leaf.name)
+                self.items.append(Item(leaf.name, leaf.form.element, leaf.data))
+            block = self._block(sharding)
+            self._compare(None if group is None or block is None else f"{group}{split} {block}", inner_path, leaf)
+        self._compare(group, path, Node(Simple.VALUE, value=document.encode(inner.root)))
+        if is_source:
+            for _, leaf in inner.leaves:
+                leaf.anchor = self._rank
+            self._marked[node.name] = inner.root
+
+    def per_rank_document(self) -> dict[str, Any] | None:
+        return document.encode(Node(Container("dict"), self._marked)) if self._marked else None
+
+    def fingerprints(self) -> dict[str, dict[str, list[Any]]]:
+        """For each class, each leaf's path and what stands for its contents."""
+        return {
+            name: {
+                repr(path): [name_path(path), node.value if node.data is None else _crc(node.data)]
+                for path, node in leaves
+            }
+            for name, leaves in self._classes.items()
+        }
+
+
+def _crc(data: Data) -> int:
+    return zlib.crc32(bytes_of(data))
+
+
+def class_digests(fingerprints: dict[str, dict[str, list[Any]]]) -> dict[str, str]:
+    return {name: _digest(leaves) for name, leaves in fingerprints.items()}

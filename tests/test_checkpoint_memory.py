@@ -1,0 +1,47 @@
+"""Peak memory, read from the kernel in a process of its own."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import fmesh
+from fmesh import NamedSharding, P, make_mesh, restore, save
+
+from harness import bound_run, put
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+SHARD, COUNT, BUFFERS = 40, 4, 16  # In MiB, and large enough that malloc returns each shard to the kernel.
+
+
+def extra_mib(call):
+    def read(name):
+        return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = read("VmRSS")
+    call()
+    return read("VmHWM") - before
+
+
+def test_beyond_its_result_a_call_needs_at_most_one_shard(tmp_path):
+    def job(backend):
+        mesh = make_mesh((2,), ("x",))
+        whole = torch.ones(SHARD * 128, 4096)
+        rows, columns = ([put(whole, mesh, backend, *spec) for _ in range(COUNT)] for spec in (["x"], [None, "x"]))
+        save(tmp_path / "warm", put(whole[:2], mesh, backend, None, "x"), backend)
+        restore(tmp_path / "warm", backend, like=NamedSharding(mesh, P("x")))
+        transposed = [tensor.T for tensor in columns]
+        return {
+            "save": extra_mib(lambda: save(tmp_path / "a", rows, backend)),
+            "staged": extra_mib(lambda: save(tmp_path / "b", transposed, backend)) - SHARD,
+            "async": extra_mib(lambda: fmesh.save_async(tmp_path / "c", rows, backend).result()) - COUNT * SHARD,
+            "restore": extra_mib(lambda: restore(tmp_path / "a", backend, like=columns)) - COUNT * SHARD,
+            "donate": extra_mib(lambda: restore(tmp_path / "a", backend, like=columns, donate=True)),
+            "export": extra_mib(lambda: fmesh.export(tmp_path / "a", tmp_path / f"out{backend.rank}")) - 2 * SHARD,
+        }
+
+    for extra in bound_run(2, job):
+        assert all(-BUFFERS < mib < BUFFERS for mib in extra.values()), extra
