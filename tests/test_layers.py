@@ -11,7 +11,7 @@ import fmesh
 ROOT = Path(fmesh.__file__).parent
 LAYERS = [
     {"_errors", "_text", "_inputs", "_value", "_factors", "_rank_order", "_layout", "_universe", "_mesh", "_version"},
-    {"_containers", "_tree", "tree", "_sharding"},
+    {"_collector", "_containers", "_tree", "tree", "_sharding"},
     {"_torch"},
     {"_binding"},
     {"_checkpoint"},

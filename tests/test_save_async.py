@@ -1,4 +1,6 @@
+import gc
 import threading
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -85,3 +87,19 @@ def test_one_process_needs_no_backend(tmp_path):
 def test_a_script_that_ends_at_once_still_saves(tmp_path):
     run_python("-c", f"import fmesh, torch; fmesh.save_async({str(tmp_path)!r}, torch.ones(1 << 22))")
     assert load(tmp_path).sum() == 1 << 22
+
+
+def test_the_copy_is_freed_as_soon_as_it_is_written(tmp_path):
+    def job():
+        gc.disable()
+        copies, write = [], writer.write
+
+        def watched(file, items, metadata):
+            copies.extend(weakref.ref(item.data) for item in items)
+            return write(file, items, metadata)
+
+        writer.write = watched
+        future = save_async(tmp_path, {"w": grid(2), "own": PerRank(grid(3))})
+        return future.result(), [copy() for copy in copies]
+
+    assert alone(job) == (None, [None, None])

@@ -7,13 +7,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from test_layers import OWN_NAMES, ROOT, private_attributes
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 import fmesh
 
 from harness import TORCH, alone, message_of, run, start_fake
+from test_layers import OWN_NAMES, ROOT, private_attributes
 
 C10D = "torch.distributed.distributed_c10d"
 MODULE_NAMES = {
@@ -37,7 +37,7 @@ MODULE_NAMES = {
 # Name: (module, whether this torch must have it).
 CONDITIONAL_NAMES = {
     "_FlatLayout": ("torch.distributed._mesh_layout", TORCH >= (2, 13)),
-    "_use_torchcomms_enabled": (C10D, TORCH >= (2, 13)),
+    "_use_torchcomms_enabled": (C10D, "torchcomms" in inspect.getsource(dist.distributed_c10d)),
     "_cuda_hasPrimaryContext": ("torch._C", torch.version.cuda is not None),
 }
 MESH_FIELDS = [

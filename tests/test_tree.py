@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import gc
 import typing
 
 import attrs
@@ -137,3 +138,16 @@ def test_cycles_and_depth(walk):
     walk(deep)
     with pytest.raises(TreeError, match="100 levels"):
         walk([deep])
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_walk_leaves_the_collector_as_it_was(enabled):
+    cyclic = []
+    cyclic.append(cyclic)
+    try:
+        gc.enable() if enabled else gc.disable()
+        with pytest.raises(fmesh.TreeError):
+            fmesh.tree.leaves_with_path(cyclic)
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()

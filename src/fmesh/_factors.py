@@ -22,8 +22,7 @@ def offsets(factors: Iterable[tuple[int, int]], start: int = 0) -> list[int]:
     """Every offset, row-major."""
     found = [start]
     for size, stride in factors:
-        steps = range(0, size * stride, stride)
-        found = [base + step for base in found for step in steps]
+        found = [offset for base in found for offset in range(base, base + size * stride, stride)]
     return found
 
 

@@ -1,10 +1,12 @@
 """The traversals behind `fmesh.tree`."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar, final
 
 import attrs
 
+from fmesh._collector import collector_paused
 from fmesh._containers import Kind, Shell, entries, kind_of, shell_of
 from fmesh._errors import TreeError
 from fmesh._text import brief, did_you_mean, dotted, name_path, some
@@ -114,7 +116,8 @@ def leaves_with_path(tree: object, is_leaf: IsLeaf | None = None) -> list[tuple[
             else:
                 visit(child, path + (key,))
 
-    visit(tree, ())
+    with collector_paused() if is_leaf is None else contextlib.nullcontext():
+        visit(tree, ())
     return found
 
 

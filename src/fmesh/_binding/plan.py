@@ -8,9 +8,9 @@ from typing import Any
 
 import attrs
 
-from fmesh import _rank_order
+from fmesh import _factors, _rank_order
 from fmesh._mesh import Mesh
-from fmesh._rank_order import RankOrder
+from fmesh._rank_order import RankOrder, Strided
 
 
 @attrs.frozen
@@ -29,7 +29,11 @@ class Partition:
         return None if position is None else divmod(position, self.size)
 
     def ranks(self, number: int) -> tuple[int, ...]:
-        return tuple(self.order.take(range(number * self.size, (number + 1) * self.size)))
+        order, first = self.order, number * self.size
+        within = _factors.compose(order.factors, [(self.size, 1)]) if isinstance(order, Strided) else None
+        if within is None:
+            return tuple(order.take(range(first, first + self.size)))
+        return tuple(_factors.offsets(within, order[first]))
 
 
 def everyone(world_size: int, group_size: int) -> Partition:

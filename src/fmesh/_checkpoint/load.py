@@ -19,6 +19,7 @@ from fmesh._checkpoint.paths import PathLike
 from fmesh._checkpoint.results import Builder
 from fmesh._checkpoint.save import wait_for_saves
 from fmesh._checkpoint.source import Source
+from fmesh._collector import collector_paused
 from fmesh._errors import CheckpointError
 from fmesh._inputs import as_int
 from fmesh._sharding import NamedSharding
@@ -38,7 +39,7 @@ def load(path: PathLike, *, like: object = None, rank: SupportsIndex | None = No
     """
     chosen = None if rank is None else as_int(rank, "rank")
     wait_for_saves(None)
-    with contextlib.closing(open_checkpoint(path)) as source:
+    with collector_paused(), contextlib.closing(open_checkpoint(path)) as source:
         if chosen is not None and (chosen < 0 or (like is None and chosen >= (source.world_size or chosen + 1))):
             raise CheckpointError(
                 f"there is no rank {chosen} in {source.directory}, saved by {source.world_size} ranks."
@@ -87,5 +88,5 @@ def metadata(path: PathLike) -> Any:
     Plain values are there as they are. No tensor data is read.
     """
     wait_for_saves(None)
-    with contextlib.closing(open_checkpoint(path)) as source:
+    with collector_paused(), contextlib.closing(open_checkpoint(path)) as source:
         return _outline(source, source.root)

@@ -3,7 +3,6 @@
 import math
 import os
 import struct
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 from fmesh._checkpoint import document, json_text, paths
+from fmesh._checkpoint.checksum import BLOCK, block_checksum
 from fmesh._checkpoint.document import require
 from fmesh._checkpoint.manifest import Manifest
 from fmesh._checkpoint.memory import is_dense, memory_of
 from fmesh._checkpoint.nodes import Node
-from fmesh._checkpoint.writer import BLOCK, MAX_HEADER, header_checksum
+from fmesh._checkpoint.writer import MAX_HEADER, header_checksum
 from fmesh._errors import CheckpointError
 from fmesh._sharding import Box, Shape, box_shape
 from fmesh._torch.dtensor import row_major_stride
@@ -137,7 +137,7 @@ class DataFile:
 
     def _read_block(self, entry: Entry, number: int, buffer: memoryview) -> None:
         self._descriptors.read_into(self._name, buffer, entry.offset + number * BLOCK)
-        if zlib.crc32(buffer) != self._checksums[entry.first_block + number]:
+        if block_checksum(buffer) != self._checksums[entry.first_block + number]:
             raise CheckpointError(
                 f"{self.path} is damaged: tensor {entry.name!r} fails its checksum in the block at byte "
                 f"{entry.offset + number * BLOCK:,}."

@@ -18,6 +18,7 @@ from fmesh._checkpoint.paths import NoCheckpoint, PathLike
 from fmesh._checkpoint.results import Builder, Result
 from fmesh._checkpoint.save import wait_for_saves
 from fmesh._checkpoint.source import Source
+from fmesh._collector import collector_paused
 from fmesh._errors import CheckpointError
 from fmesh._text import dotted, name_path, name_ranks, sentence, some
 from fmesh._tree import Path
@@ -45,6 +46,7 @@ class _Restore:
         self._source: Source | None = None
         self.value: Any = None
 
+    @collector_paused()
     def plan(self, path: object, like: object, skip: object, *, partial: bool, donate: bool) -> dict[str, Any]:
         backend, skips = self._backend, Skips(skip)
         if donate and like is None:
@@ -97,6 +99,7 @@ class _Restore:
             )
         return any(plan["binds"] for _, plan in votes)
 
+    @collector_paused()
     def read(self) -> None:
         # Writes that go past torch must still invalidate what autograd has saved of these tensors.
         torch.autograd.graph.increment_version(self.blocks.donated)

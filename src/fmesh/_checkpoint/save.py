@@ -19,6 +19,7 @@ from fmesh._checkpoint.nodes import Array, Marked
 from fmesh._checkpoint.paths import PathLike
 from fmesh._checkpoint.scan import Scanner
 from fmesh._checkpoint.share import Share, class_digests
+from fmesh._collector import collector_paused
 from fmesh._errors import CheckpointError
 from fmesh._text import brief
 
@@ -84,6 +85,7 @@ class _Save:
         self._transaction: Transaction | None = None
         self._fingerprints: dict[str, dict[str, list[Any]]] = {}
 
+    @collector_paused()
     def read(self, path: object, tree: object, *, snapshot: bool) -> None:
         """A failure is kept for `run`, where the other ranks can hear of it."""
         try:
@@ -100,6 +102,7 @@ class _Save:
         except Exception as error:
             self._failure = error
 
+    @collector_paused()
     def run(self) -> None:
         try:
             plan = self._session.step(self._propose, self._plan)
@@ -118,8 +121,7 @@ class _Save:
     def _propose(self) -> dict[str, Any]:
         if self._failure is not None:
             raise self._failure
-        tree = document.encode(self._scan.root, with_values=False)
-        return {"overwrite": self._overwrite, "on_mismatch": self._on_mismatch, "tree": tree}
+        return proposal(self._scan, overwrite=self._overwrite, on_mismatch=self._on_mismatch)
 
     def _plan(self, proposals: Votes) -> dict[str, Any]:
         self._coordinator = Coordinator(proposals, self._session.world_size)
@@ -172,6 +174,11 @@ class _Save:
             raise merge.mismatch(first, second, odd)
 
         self._session.step(lambda: self._fingerprints[name] if self._session.rank in (first, second) else None, compare)
+
+
+def proposal(scan: Scanner, *, overwrite: bool, on_mismatch: str) -> dict[str, Any]:
+    """What a rank tells rank 0 first. It holds no values, so ranks with one tree send one text."""
+    return {"overwrite": overwrite, "on_mismatch": on_mismatch, "tree": document.encode(scan.root, with_values=False)}
 
 
 def report(share: Share, record: FileRecord | None, fingerprints: dict[str, dict[str, list[Any]]]) -> dict[str, Any]:

@@ -5,21 +5,19 @@ import hashlib
 import math
 import os
 import struct
-import zlib
 from collections.abc import Iterable
 from json.encoder import encode_basestring_ascii
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fmesh._checkpoint import json_text
+from fmesh._checkpoint.checksum import BLOCK, block_checksum
 from fmesh._checkpoint.dtypes import Element
 from fmesh._checkpoint.manifest import FileRecord
 from fmesh._checkpoint.memory import Data, bytes_of
 from fmesh._errors import CheckpointError
 from fmesh._sharding import Shape
 
-BLOCK = 256 << 10
-"""Each tensor's bytes are checksummed in blocks of this size, so that reading a part verifies that part."""
 MAX_HEADER = 100_000_000
 """safetensors' own limit."""
 
@@ -120,7 +118,7 @@ def write(file: Path, items: list[Item], metadata: dict[str, str]) -> FileRecord
             buffer = bytes_of(item.data)
             for offset in range(0, size, BLOCK):
                 block = buffer if size <= BLOCK else buffer[offset : offset + BLOCK]
-                checksums.append(zlib.crc32(block))
+                checksums.append(block_checksum(block))
                 output.add(block)
             if size > _BATCH_BYTES:
                 output.flush()
