@@ -26,6 +26,7 @@ def run_python(*arguments):
     ("name", "last_words"),
     [
         ("resume", "The losses are bit-equal."),
+        ("reshard", "The losses agree."),
         ("moe_views", "Three views took 2 new groups on each rank."),
         ("actor_learner", "Actors and learners hold the same weights, in universes that do not mix."),
     ],

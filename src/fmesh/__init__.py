@@ -18,6 +18,8 @@ from fmesh._checkpoint.load import TensorInfo, load, metadata
 from fmesh._checkpoint.optimizer import load_optimizer_state, optimizer_state
 from fmesh._checkpoint.restore import restore
 from fmesh._checkpoint.save import save, save_async
+from fmesh._display.describe import Description, TensorRow, describe
+from fmesh._display.visualize import Picture, visualize
 from fmesh._errors import AxisError, BindError, CheckpointError, FmeshError, LayoutError, TreeError
 from fmesh._layout import Layout
 from fmesh._mesh import Mesh, concatenate, make_mesh
@@ -33,6 +35,7 @@ __all__ = [
     "BindError",
     "BoundMesh",
     "CheckpointError",
+    "Description",
     "FmeshError",
     "GroupOptions",
     "Layout",
@@ -42,11 +45,14 @@ __all__ = [
     "NamedSharding",
     "P",
     "PerRank",
+    "Picture",
     "TensorInfo",
+    "TensorRow",
     "TreeError",
     "Universe",
     "bind",
     "concatenate",
+    "describe",
     "device_put",
     "export",
     "load",
@@ -59,6 +65,7 @@ __all__ = [
     "save_async",
     "tree",
     "unbind",
+    "visualize",
 ]
 
 

@@ -25,6 +25,10 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'' if len(ordered) == 1 else 's'} {rank_list(ordered)}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
 
@@ -49,7 +53,10 @@ def name_path(path: Sequence[object]) -> str:
 
 
 def brief(value: object, most: int = 80) -> str:
-    text = repr(value)
+    try:
+        text = repr(value)
+    except ValueError:  # Python refuses to write out an int of thousands of digits.
+        text = f"<a very long {type(value).__name__}>"
     return text if len(text) <= most else text[: most - 3] + "..."
 
 

@@ -1,0 +1,3 @@
+from fmesh._cli import main
+
+raise SystemExit(main())

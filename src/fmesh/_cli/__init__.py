@@ -1,0 +1,86 @@
+"""The `fmesh` command: its arguments, errors and exit codes."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from fmesh._cli import files, inspect, show
+from fmesh._errors import FmeshError
+from fmesh._text import printable
+from fmesh._version import __version__
+
+_FAILED, _USAGE, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_USAGE, printable(f"fmesh: error: {message.rstrip('.')}. See `{self.prog} --help`.") + "\n")
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="fmesh",
+        description="Look into checkpoints and meshes. No job needs to be running.",
+        epilog="Exit codes: 0 for success, 1 for damage or another failure, 2 for wrong arguments.",
+    )
+    parser.add_argument("--version", action="version", version=f"fmesh {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        # An abbreviated flag would stop working once a later release adds a similar one.
+        added = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
+        if name != "show":
+            added.add_argument("path", metavar="PATH", help="an fmesh checkpoint, or torch's distributed checkpoint")
+        return added
+
+    command("inspect", "list a checkpoint's tree with shapes, dtypes, shardings and sizes").add_argument(
+        "--json", action="store_true", help="print JSON for other programs"
+    )
+    command("verify", "check every checksum, and list all the damage")
+    export = command("export", "write whole tensors under dotted names to one safetensors file")
+    export.add_argument("out", metavar="OUT.safetensors", help="the file to write or replace")
+    export.add_argument("--key", help="export only this subtree, such as model, and leave it out of the names")
+    mesh = command("show", "list the groups of each axis of a mesh, and which axes cross hosts")
+    mesh.add_argument("axes", metavar="NAME=SIZE", nargs="+", help="the axes, major first: pp=2,dp=4,tp=8")
+    mesh.add_argument("--ranks-per-host", type=int, default=8, metavar="N", help="8 by default")
+    mesh.add_argument("--rank", type=int, metavar="N", help="show this rank's coordinate and groups")
+    return parser
+
+
+def _run(parser: _Parser, given: argparse.Namespace) -> bool:
+    """Whether all is well."""
+    if given.command == "verify":
+        return files.verify(given.path)
+    if given.command == "export":
+        files.export(given.path, given.out, given.key)
+    elif given.command == "inspect":
+        print(inspect.report(given.path, as_json=given.json))
+    else:
+        try:
+            print(show.report(" ".join(given.axes), given.ranks_per_host, given.rank))
+        except (ValueError, FmeshError) as error:
+            parser.error(str(error))
+    return True
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    given = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        is_well = _run(parser, given)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes once more at exit, and would complain there.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except (FmeshError, OSError, MemoryError) as error:
+        print(printable(f"fmesh: error: {error or type(error).__name__}"), file=sys.stderr)
+        return _FAILED
+    return 0 if is_well else _FAILED

@@ -1,0 +1,147 @@
+"""Draws meshes and shardings. The cost follows what is drawn, not the size of the mesh."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self, final
+
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from fmesh import _factors
+from fmesh._binding.bound import BoundMesh
+from fmesh._binding.shard import LocalShard
+from fmesh._binding.unbind import unbind
+from fmesh._checkpoint.load import TensorInfo
+from fmesh._display import table
+from fmesh._inputs import Ints
+from fmesh._layout import Layout
+from fmesh._mesh import Mesh
+from fmesh._sharding import NamedSharding, Shape, as_shape
+from fmesh._text import printable
+
+_MOST_ROWS, _MOST_COLUMNS, _MOST_HOLDERS = 16, 8, 4
+_HUE_STEP = 47
+
+
+@final
+class Picture(str):
+    """What `visualize` returns: text to print, which a notebook shows as a coloured table."""
+
+    _html: str
+
+    @classmethod
+    def _of(cls, text: str, html: str) -> Self:
+        picture = cls(text)
+        picture._html = html
+        return picture
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return self._html
+
+
+def _grid(
+    title: str,
+    counts: tuple[int, int],
+    labels: tuple[Callable[[int], str], Callable[[int], str]],
+    cell: Callable[[int, int], tuple[str, int | None]],
+) -> Picture:
+    """`counts` and `labels` are for rows and columns. `cell` gives a text and the number of a colour."""
+    columns = table.shown(counts[1], _MOST_COLUMNS)
+    texts = [["", *(table.GAP if column is None else labels[1](column) for column in columns)]]
+    hues: list[list[int | None]] = [[None] * len(texts[0])]
+    for row in table.shown(counts[0], _MOST_ROWS):
+        cells = [(table.GAP, None) if row is None or column is None else cell(row, column) for column in columns]
+        texts.append([table.GAP if row is None else labels[0](row), *(text for text, _ in cells)])
+        hues.append([None, *(None if colour is None else 200 + _HUE_STEP * colour for _, colour in cells)])
+    text = table.as_text(texts, centred=True).lstrip("\n")
+    return Picture._of(f"{printable(title)}\n{text}", table.as_html(title, texts, hues))
+
+
+def _digits(index: int, sizes: Sequence[int]) -> list[int]:
+    return [index // math.prod(sizes[place + 1 :]) % size for place, size in enumerate(sizes)]
+
+
+def _draw_mesh(mesh: Mesh[Any]) -> Picture:
+    """The last axis runs across. The others, and the parallel copies, run down."""
+    order, (*names, last), (*sizes, width) = mesh.universe._order, mesh._plain_names, mesh.axis_sizes
+    factors = mesh.layout.complement(len(order))._flat + mesh.layout._flat
+    down = [f"{name}=" for name in names]
+    if mesh.num_copies > 1:
+        down, sizes = ["copy ", *down], [mesh.num_copies, *sizes]
+
+    def row_label(row: int) -> str:
+        return " ".join(f"{name}{digit}" for name, digit in zip(down, _digits(row, sizes), strict=True))
+
+    return _grid(
+        repr(mesh),
+        (math.prod(sizes), width),
+        (row_label, lambda column: f"{last}={column}"),
+        lambda row, column: (str(order[_factors.offset_at(factors, row * width + column)]), row),
+    )
+
+
+def _draw_blocks(sharding: NamedSharding, shape: Shape) -> Picture:
+    """The last dim that is split runs across, unless it is a matrix's rows. The other split dims run down."""
+    sharding._check_ndim(shape)
+    order, factors = sharding.mesh.universe._order, sharding._split_factors
+    counts = {dim: math.prod(cut) for dim, cut in enumerate(sharding._cuts) if cut}
+    down = list(counts)
+    across = [down.pop()] if down and (down[-1] or len(shape) == 1) else []
+    width = math.prod(counts[dim] for dim in across)
+    alike = Layout._of([factors]).complement(len(order))
+
+    def box(block: int) -> Sequence[tuple[int, int]]:
+        return sharding._box(shape, order[_factors.offset_at(factors, block)])
+
+    def label(block: int, dims: list[int]) -> str:
+        spans = [f"{start}:{stop}" if dim in dims else ":" for dim, (start, stop) in enumerate(box(block))]
+        return f"[{', '.join(spans)}]" if dims else ""
+
+    def cell(row: int, column: int) -> tuple[str, int | None]:
+        block, count = row * width + column, alike._size
+        first = _factors.offset_at(factors, block)
+        listed = range(count if count <= _MOST_HOLDERS else _MOST_HOLDERS - 2)
+        ranks = ", ".join(str(order[first + _factors.offset_at(alike._flat, each)]) for each in listed)
+        text = f"rank{'s' if count > 1 else ''} {ranks}" + (f" +{count - len(listed)}" if count > len(listed) else "")
+        is_empty = any(start == stop for start, stop in box(block))
+        return (f"{text} (empty)", None) if is_empty else (text, block)
+
+    return _grid(
+        f"{shape} as {sharding.spec} on {sharding.mesh}",
+        (math.prod(counts[dim] for dim in down), width),
+        (lambda row: label(row * width, down), lambda column: label(column, across)),
+        cell,
+    )
+
+
+def visualize(
+    value: Mesh[Any] | BoundMesh[Any] | DeviceMesh | DTensor | LocalShard | TensorInfo | NamedSharding,
+    shape: Ints | None = None,
+) -> Picture:
+    """A mesh as a grid of ranks, or a sharded tensor as its blocks and who holds each. Local; large ones are elided.
+
+    Args:
+        shape: the tensor's shape, if `value` is a NamedSharding.
+
+    >>> print(fmesh.visualize(fmesh.make_mesh((2, 3), ("dp", "tp"))))
+    Mesh(dp=2, tp=3)
+          tp=0  tp=1  tp=2
+    dp=0   0     1     2
+    dp=1   3     4     5
+    """
+    if isinstance(value, NamedSharding) != (shape is not None):
+        raise TypeError("a NamedSharding is drawn with a shape, visualize(sharding, (8, 4)), and nothing else is.")
+    if isinstance(value, NamedSharding):
+        return _draw_blocks(value, as_shape(shape))
+    plain = unbind(value) if isinstance(value, BoundMesh | DeviceMesh | DTensor) else value
+    if isinstance(plain, Mesh):
+        return _draw_mesh(plain)
+    if isinstance(plain, LocalShard | TensorInfo) and plain.sharding is not None:
+        return _draw_blocks(plain.sharding, plain.shape)
+    raise TypeError(
+        f"visualize draws a mesh or a sharded tensor, but got a {type(value).__name__}, which is neither. "
+        "For a whole state dict, use fmesh.describe."
+    )
