@@ -1,4 +1,5 @@
 import re
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
@@ -96,7 +97,8 @@ def sharded_tensor(rank, piece):
     """8 x 4, of which each of two ranks holds `piece`, 4 x 4."""
     places = [ShardMetadata([4 * each, 0], [4, 4], f"rank:{each}/cpu") for each in range(2)]
     metadata = ShardedTensorMetadata(places, torch.Size([8, 4]), TensorProperties(dtype=torch.float32))
-    return ShardedTensor._init_from_local_shards_and_global_metadata([Shard(piece, places[rank])], metadata)
+    with mock.patch.object(type(piece), "is_pinned", lambda self: False):  # torch 2.11 lacks it for a DTensor.
+        return ShardedTensor._init_from_local_shards_and_global_metadata([Shard(piece, places[rank])], metadata)
 
 
 def test_a_sharded_tensor_is_described_but_not_stored(tmp_path):

@@ -68,3 +68,11 @@ def trees(backend: fmesh.Backend, shard: fmesh.LocalShard, state: dict[str, torc
     reveal_type(fmesh.tree.set(state, ("a",), tensor))  # is dict[str, Tensor]
     reveal_type(fmesh.PerRank(3).value)  # is int
     fmesh.bind(shard, "cuda")  # error
+
+
+def checkpoints(backend: fmesh.Backend, state: dict[str, torch.Tensor]) -> None:
+    reveal_type(fmesh.save_async("path", state, backend))  # is Future[None]
+    reveal_type(fmesh.describe(state)[0].offset)  # is tuple[int, ...] | None
+    fmesh.restore("path", backend, like=state, skip=["a.b", ("c", 0)])
+    fmesh.save("path", state, on_mismatch="last")  # error
+    fmesh.restore("path")  # error

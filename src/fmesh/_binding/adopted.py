@@ -44,5 +44,11 @@ class AdoptedMesh:
         self.bridge = Bridge(root, rank, owns_root=False)
         self.groups: dict[Mesh[Any], ProcessGroup] = {}
 
+    def add(self, groups: dict[Mesh[Any], ProcessGroup]) -> None:
+        self.groups = groups | self.groups
+        # torch 2.11 spells the layout of a flattened mesh its own way, so one that we built would be unequal.
+        for flattened in meshes.flattened_meshes(self.root):
+            self.bridge.reuse(meshes.MeshReader().read(flattened)[0], flattened)
+
     def serves(self, mesh: Mesh[Any]) -> bool:
         return all(mesh[name] in self.groups for name in mesh.axis_names)

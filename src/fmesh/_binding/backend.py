@@ -143,9 +143,9 @@ class Backend:
                 "Backend."
             )
         adopted = earlier or self._adopted.setdefault(universe, AdoptedMesh(root, self.rank))
-        for axis, group in found.items():
+        for group in found.values():
             self._adopt_group(group)
-            adopted.groups.setdefault(axis, group)
+        adopted.add(found)
 
     def close(self) -> None:
         """Waits for `save_async`, then frees the groups. Closing twice is harmless."""

@@ -67,6 +67,9 @@ class Bridge:
     def made(self, mesh: Mesh[Any]) -> DeviceMesh | None:
         return self._made.get(mesh)
 
+    def reuse(self, mesh: Mesh[Any], device_mesh: DeviceMesh) -> None:
+        self._made.setdefault(mesh, device_mesh)
+
     def make(self, mesh: Mesh[Any], groups: Sequence[ProcessGroup]) -> DeviceMesh:
         """The DeviceMesh over one group for each axis, or over none for a rank outside the mesh."""
         root = self._root
