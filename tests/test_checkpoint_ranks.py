@@ -175,3 +175,89 @@ def test_ranks_that_share_no_file_system_are_told_so(tmp_path):
         save(tmp_path / "c", grid(2), backend)
 
     assert "rank 1: the ranks share no file system" in refusal(job, 2)
+
+
+def test_a_per_rank_is_not_dealt_along_a_mesh_that_the_job_has_left(tmp_path):
+    def job(backend):
+        tensor = put(grid(4), MESH, backend, "dp")
+        save(tmp_path, {"w": tensor, "data": PerRank(backend.rank // 2, over=MESH["dp"])}, backend)
+        assert restore(tmp_path, backend, like={"w": tensor, "data": {}})["data"].value == backend.rank // 2
+        restore(tmp_path, backend, like={"w": put(grid(4), make_mesh((4,), ("dp",)), backend, "dp"), "data": {}})
+
+    assert "'data' is a PerRank over mesh (dp=2 of dp=2, tp=2), which `like` does not use" in refusal(job)
+
+
+def test_shards_inside_a_per_rank_keep_their_paths_and_ties_and_are_written_once(tmp_path):
+    mesh = make_mesh((2, 2, 2), ("dp", "ep", "tp"))
+
+    def experts(shift):
+        return {(0, "w"): grid(1 << 16) + shift, (1, "w"): -grid(1 << 16) - shift}
+
+    def job(backend):
+        place = mesh.coordinate(backend.rank)
+        tree = {key: put(each, mesh["dp", "tp"], backend, "tp") for key, each in experts(place["ep"]).items()}
+        tree["tied"] = tree[0, "w"].detach()
+        tree = dict(reversed(tree.items())) if place["ep"] else tree
+        save(tmp_path, PerRank(tree, over=mesh["ep"]), backend)
+        found = restore(tmp_path, backend, like=PerRank(tree, over=mesh["ep"])).value
+        assert_same(found, tree)
+        assert found["tied"] is found[0, "w"]
+
+    bound_run(8, job)
+    assert sum(file.stat().st_size for file in data_files(tmp_path)) < 1.1 * 2**20
+
+
+def test_the_order_of_keys_inside_a_per_rank_may_differ(tmp_path):
+    def job(backend):
+        pairs = [((n, "w"), put(grid(4) + 10 * n, make_mesh((2,), ("x",)), backend, "x")) for n in range(2)]
+        save(tmp_path, PerRank(dict(pairs[:: -1 if backend.rank else 1])), backend)
+
+    bound_run(2, job)
+    assert all(each[n, "w"].equal(grid(4) + 10 * n) for each in load(tmp_path) for n in range(2))
+
+
+@pytest.mark.parametrize("other", [{}, {"v": None}])
+@pytest.mark.parametrize("on_mismatch", ["error", "first"])
+def test_a_shard_inside_a_per_rank_needs_its_other_blocks(other, on_mismatch, tmp_path):
+    def job(backend):
+        tensor = put(grid(4), make_mesh((2,), ("x",)), backend, "x")
+        tree = dict.fromkeys(other, tensor) if backend.rank else {"w": tensor}
+        save(tmp_path, PerRank(tree), backend, on_mismatch=on_mismatch)
+
+    assert "do not for 'w'" in refusal(job, 2)
+
+
+@pytest.mark.parametrize(
+    "keys", [["ab", "b"], ["b", "ab"], ["ab", "ba"], ["abc", "bc"], ["a", "b", "ac", "bc"]], ids="-".join
+)
+def test_ties_survive_when_stages_hold_different_parts_of_them(keys, tmp_path):
+    def job(backend):
+        tree = dict.fromkeys(keys[backend.rank], grid(3))
+        save(tmp_path, tree, backend)
+        for like in (None, tree):
+            found = restore(tmp_path, backend, like=like)
+            assert_same(found, tree)
+            assert len(set(map(id, found.values()))) == 1
+        if backend.rank == 1:
+            tree = dict.fromkeys(tree, grid(3) + 1)
+        return message_of(CheckpointError, save, tmp_path, tree, backend, overwrite=True)
+
+    assert "must save the same thing" in same_on_all(bound_run(len(keys), job))
+    assert len(set(map(id, load(tmp_path).values()))) == 1
+
+
+def test_a_tie_that_only_some_holders_have_is_not_kept(tmp_path):
+    def job(backend):
+        flat, sharding = grid(2), fmesh.NamedSharding(make_mesh((2,), ("x",)), fmesh.P("x"))
+        views = [flat[2:], flat[2:]] if backend.rank else [flat[:1], flat[1:]]
+        save(tmp_path / "a", [fmesh.LocalShard(view, sharding, (1,), backend.rank) for view in views], backend)
+        save(
+            tmp_path / "b",
+            {"x": flat + 1} if not backend.rank else {"x": flat, "y": flat},
+            backend,
+            on_mismatch="first",
+        )
+
+    bound_run(2, job)
+    assert_same(load(tmp_path / "a"), [grid(1), grid(1) + 1])
+    assert_same(load(tmp_path / "b"), {"x": grid(2) + 1, "y": grid(2)})

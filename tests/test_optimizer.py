@@ -105,3 +105,32 @@ def test_a_fresh_optimizers_state_dict_is_filled_on_the_same_mesh_and_refused_on
 
     bound_run(2, same_mesh)
     assert all("fmesh.optimizer_state" in text for text in bound_run(3, other_mesh))
+
+
+def test_nested_state_and_strings_come_back_as_saved(tmp_path):
+    model = MLP().bfloat16()
+    optimizer, fresh = torch.optim.SGD(model.parameters()), torch.optim.SGD(model.parameters())
+    state = {"factors": [torch.tensor([1001.0]), {"index": torch.tensor([1001])}], "mode": "left", "count": 3}
+    optimizer.state[model.up.weight] = state
+    through_disk(tmp_path, model, optimizer, model, fresh)
+    assert_same(fresh.state[model.up.weight], state)
+
+
+def test_moments_of_another_shape_are_refused(tmp_path):
+    model, other = MLP(hidden=8), MLP(hidden=4)
+    train(model, optimizer=(optimizer := adamw(model)))
+    with pytest.raises(CheckpointError, match=r"'up.weight' is for a parameter of shape \(8, 5\), but this one has"):
+        through_disk(tmp_path, model, optimizer, other, adamw(other))
+
+
+def test_parameters_that_a_forward_left_unsharded_get_advice_that_works():
+    def job(backend):
+        model = parallel(MLP(), bind(make_mesh((2,), ("dp",)), backend).device_mesh)
+        optimizer = adamw(model)
+        with torch.no_grad():
+            model(torch.ones(1, 5))
+        assert "model.reshard()" in message_of(CheckpointError, optimizer_state, model, optimizer)
+        model.reshard()
+        return len(optimizer_state(model, optimizer))
+
+    assert bound_run(2, job) == [4, 4]

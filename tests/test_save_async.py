@@ -1,5 +1,7 @@
 import gc
+import queue
 import threading
+import time
 import weakref
 from unittest import mock
 
@@ -103,3 +105,27 @@ def test_the_copy_is_freed_as_soon_as_it_is_written(tmp_path):
         return future.result(), [copy() for copy in copies]
 
     assert alone(job) == (None, [None, None])
+
+
+def test_a_callback_may_read_the_checkpoint(tmp_path):
+    def job():
+        release, found = held_back(), queue.Queue()
+        future = save_async(tmp_path / "a", [7, grid(1)])
+        future.add_done_callback(lambda _: found.put(fmesh.metadata(tmp_path / "a")[0]))
+        save_async(tmp_path / "b", grid(1))
+        release.set()
+        return found.get(timeout=20), load(tmp_path / "b").tolist()
+
+    assert alone(job) == (7, [0])
+
+
+def test_an_older_save_never_replaces_a_newer_one_whatever_their_backends(tmp_path):
+    def job(backend):
+        for later in (fmesh.save, save_async):
+            backend._background().submit(time.sleep, 0.3)
+            older = save_async(tmp_path, 1, backend, overwrite=True)
+            later(tmp_path, 2, overwrite=True)
+            older.result()
+            assert load(tmp_path) == 2
+
+    bound_run(1, job)

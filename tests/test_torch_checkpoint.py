@@ -176,3 +176,29 @@ def test_the_storage_reader_says_what_it_cannot_open(theirs, tmp_path):
     for path, text in [(tmp_path / "x", "does not exist"), (theirs[0], "own format"), (tmp_path / "twice", "'a.b'")]:
         with pytest.raises(CheckpointError, match=text):
             StorageReader(path)
+
+
+def test_int_keys_come_back_in_an_optimizer_and_beside_those_of_like(tmp_path):
+    model = MLP()
+    train(model, optimizer=(optimizer := adamw(model)))
+    dcp.save({"optimizer": optimizer.state_dict(), "milestones": {2: 1, 5: 1}}, checkpoint_id=tmp_path)
+    fresh = adamw(model)
+    found = load(tmp_path, like={"optimizer": fresh.state_dict(), "milestones": {2: 0}})
+    fresh.load_state_dict(found["optimizer"])
+    assert fresh.state[model.up.bias]["exp_avg"].equal(optimizer.state[model.up.bias]["exp_avg"])
+    assert found["milestones"] == {2: 1, 5: 1}
+
+
+def test_the_rest_of_a_pickled_tuple_must_be_covered_too(tmp_path):
+    dcp.save({"pair": (grid(1), grid(2))}, checkpoint_id=tmp_path)
+    (text,) = bound_run(1, lambda own: message_of(CheckpointError, restore, tmp_path, own, like={"pair": (grid(1),)}))
+    assert "holds 'pair.1', which no rank's" in text
+
+
+def test_the_two_formats_never_share_a_directory(tmp_path):
+    fmesh.save(tmp_path, {"w": grid(1)})
+    dcp.save({"w": grid(1) + 1}, checkpoint_id=tmp_path)
+    with pytest.raises(CheckpointError, match="holds both"):
+        load(tmp_path)
+    with pytest.raises(CheckpointError, match="which fmesh never deletes"):
+        fmesh.save(tmp_path, {"w": grid(1)}, overwrite=True)

@@ -19,11 +19,12 @@ from fmesh._checkpoint import paths
 from fmesh._checkpoint.blocks import Blocks
 from fmesh._checkpoint.dtypes import TORCH_DTYPES
 from fmesh._checkpoint.like import Other
-from fmesh._checkpoint.match import Matcher, Skips
+from fmesh._checkpoint.match import Matcher
 from fmesh._checkpoint.nodes import ATTRIBUTES, Array, Container, Marked, Node
+from fmesh._checkpoint.opening import open_checkpoint
 from fmesh._checkpoint.paths import PathLike
 from fmesh._checkpoint.results import Builder
-from fmesh._checkpoint.source import NativeSource
+from fmesh._checkpoint.skips import Skips
 from fmesh._errors import CheckpointError
 from fmesh._text import dotted
 from fmesh._tree import Path
@@ -71,12 +72,11 @@ class StorageReader(dcp.StorageReader):
         # torch swallows what `read_metadata` raises, so all that can fail happens here.
         if checkpoint_id is None:
             return
-        directory = paths.resolve(checkpoint_id)
-        if not self.validate_checkpoint_id(directory):
-            if paths.holds_checkpoint(directory):
-                raise CheckpointError(f"{directory} is in torch's own format. Read it with checkpoint_id=... alone.")
-            raise paths.what_is_there(directory)
-        self._source = NativeSource(directory)
+        source = open_checkpoint(checkpoint_id)
+        self._source, directory = source, source.directory
+        if source.world_size is None:
+            source.close()
+            raise CheckpointError(f"{directory} is in torch's own format. Read it with checkpoint_id=... alone.")
         self._items: dict[str, tuple[Path, Node]] = {}
         for path, node in _items(self._source.root, ()):
             if self._items.setdefault(dotted(path), (path, node))[1] is not node:

@@ -9,10 +9,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fmesh._binding.shard import LocalShard, held_box
 from fmesh._binding.tensors import view_key
+from fmesh._checkpoint.donations import Donations
 from fmesh._checkpoint.dtypes import DTYPE_NAMES
-from fmesh._checkpoint.like import Like, Target
+from fmesh._checkpoint.like import Branch, Like, Target
 from fmesh._checkpoint.nodes import Array, Node
-from fmesh._checkpoint.results import CPU, Builder, Constant, Donated, Fresh, Read, Result
+from fmesh._checkpoint.results import CPU, Builder, Constant, Donated, Filled, Fresh, Read, Result
 from fmesh._checkpoint.source import Source
 from fmesh._errors import CheckpointError, LayoutError
 from fmesh._mesh import Mesh
@@ -53,7 +54,7 @@ class Blocks:
         self.rank, self.homes = rank, homes
         self.meshes: dict[Mesh[Any], None] = {}
         """The meshes that must be bound before the result is built."""
-        self.donated: list[torch.Tensor] = []
+        self.donations = Donations()
         self._boxes: dict[tuple[int, Shape], tuple[NamedSharding | None, Box | None, Shape]] = {}
         self._by_name: dict[tuple[Any, ...], Read] = {}
         self._ties: dict[tuple[Any, ...], tuple[Result, Read, Path]] = {}
@@ -146,6 +147,8 @@ class Blocks:
         return place
 
     def kept(self, like: Like) -> Result:
+        if isinstance(like, Branch) and like.is_explicit:
+            return Filled(like.shell, list(map(self.kept, like.children)))
         return _Kept(like, self._ties) if isinstance(like, Target) else Constant(like.given)
 
     def as_target(self, target: Target, node: Node, form: Array, path: Path) -> Result:
@@ -166,8 +169,7 @@ class Blocks:
         else:
             read = self._read(node, form, sharding, device, path)
             if self._donate and not local.is_meta and local.device == device:
-                read.data = local.detach() if local.requires_grad else local
-                self.donated += (local,) if target.home is None else (local, target.given)
+                self.donations.add(read, local, target.given, path)
         if read.data is None or type(target.given) is LocalShard:
             result = self._fresh(read, form, sharding, target.home)
         else:

@@ -8,7 +8,7 @@ import secrets
 from pathlib import Path
 
 from fmesh._checkpoint import manifest
-from fmesh._checkpoint.paths import DATA_FILE, GENERATION, MANIFEST, holds_checkpoint
+from fmesh._checkpoint.paths import DATA_FILE, GENERATION, MANIFEST, TORCH_METADATA, holds_checkpoint
 from fmesh._errors import CheckpointError
 
 LOCK = ".fmesh-lock"
@@ -54,6 +54,11 @@ class Transaction:
         self._made = [each for each in (directory, *directory.parents) if not each.exists()]
         directory.mkdir(parents=True, exist_ok=True)
         self._take_lock()
+        if os.path.lexists(directory / TORCH_METADATA):
+            raise CheckpointError(
+                f"{directory} holds torch's distributed checkpoint, which fmesh never deletes and torch would go on "
+                "reading. Choose another path, or remove it first."
+            )
         if holds_checkpoint(directory) and not overwrite:
             raise CheckpointError(f"{directory} already holds a checkpoint. To replace it, pass overwrite=True.")
         # Leftovers go first, to free their space. Beside a damaged manifest they may be all that remains.

@@ -15,7 +15,6 @@ from fmesh._checkpoint.memory import memory_of
 from fmesh._checkpoint.nodes import ATTRIBUTES, Array, Node
 from fmesh._checkpoint.opening import open_checkpoint, resolved_leaves
 from fmesh._checkpoint.paths import PathLike
-from fmesh._checkpoint.save import wait_for_saves
 from fmesh._checkpoint.source import Source
 from fmesh._errors import CheckpointError
 from fmesh._sharding import whole
@@ -76,7 +75,6 @@ def write_export(
         raise CheckpointError(f"{target} is part of a checkpoint. Export to another path.")
     if target.exists() and not target.is_file():
         raise CheckpointError(f"the output must be a file, but {target} is not. Name one, such as model.safetensors.")
-    wait_for_saves(None)
     with contextlib.closing(open_checkpoint(path)) as source:
         tensors, others = _tensors(source, key)
         fills = [source.locate(node, form, whole(form.shape)) for node, form in tensors.values()]

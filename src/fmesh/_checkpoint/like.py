@@ -1,5 +1,6 @@
 """Reads `like`: which tensors a rank wants, and how they are sharded."""
 
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import attrs
@@ -116,6 +117,15 @@ class LikeReader:
             if self.homes.get(target.sharding.mesh) is None:
                 self.homes[target.sharding.mesh] = target.home
         return target
+
+
+def paths_in(like: Like, path: Path = ()) -> Iterator[Path]:
+    yield path
+    if isinstance(like, Wrapped):
+        yield from paths_in(like.inner, path)
+    elif isinstance(like, Branch):
+        for key, child in zip(like.shell.keys, like.children, strict=True):
+            yield from paths_in(child, path + (key,))
 
 
 def is_explicit(like: Like) -> bool:

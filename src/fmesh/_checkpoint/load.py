@@ -12,12 +12,12 @@ from fmesh._checkpoint import values
 from fmesh._checkpoint.blocks import Blocks
 from fmesh._checkpoint.dtypes import TORCH_DTYPES, numpy_dtype
 from fmesh._checkpoint.like import LikeReader
-from fmesh._checkpoint.match import Matcher, Skips, plain_shell
+from fmesh._checkpoint.match import Matcher, plain_shell
 from fmesh._checkpoint.nodes import ATTRIBUTES, Array, Container, Marked, Node, Simple
 from fmesh._checkpoint.opening import open_checkpoint
 from fmesh._checkpoint.paths import PathLike
 from fmesh._checkpoint.results import Builder
-from fmesh._checkpoint.save import wait_for_saves
+from fmesh._checkpoint.skips import Skips
 from fmesh._checkpoint.source import Source
 from fmesh._collector import collector_paused
 from fmesh._errors import CheckpointError
@@ -38,7 +38,6 @@ def load(path: PathLike, *, like: object = None, rank: SupportsIndex | None = No
         rank: without `like`, give what this rank saved, as LocalShards. With it, the rank that shards are for.
     """
     chosen = None if rank is None else as_int(rank, "rank")
-    wait_for_saves(None)
     with collector_paused(), contextlib.closing(open_checkpoint(path)) as source:
         if chosen is not None and (chosen < 0 or (like is None and chosen >= (source.world_size or chosen + 1))):
             raise CheckpointError(
@@ -87,6 +86,5 @@ def metadata(path: PathLike) -> Any:
 
     Plain values are there as they are. No tensor data is read.
     """
-    wait_for_saves(None)
     with collector_paused(), contextlib.closing(open_checkpoint(path)) as source:
         return _outline(source, source.root)

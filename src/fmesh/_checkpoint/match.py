@@ -1,6 +1,7 @@
 """Plans a load: walks the saved tree beside `like`, and checks everything before any memory is allocated."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -12,33 +13,18 @@ from fmesh._checkpoint.like import Branch, Like, Other, Target, Wrapped
 from fmesh._checkpoint.merge import describe
 from fmesh._checkpoint.nodes import ATTRIBUTES, CONTAINERS, FACTORIES, Array, Container, Marked, Node, Simple
 from fmesh._checkpoint.results import Bound, Constant, Filled, Own, Result
+from fmesh._checkpoint.skips import Skips
 from fmesh._checkpoint.source import Source
 from fmesh._containers import Kind, Shell
 from fmesh._errors import CheckpointError
 from fmesh._mesh import Mesh
-from fmesh._text import brief, did_you_mean, dotted, name_path, some
+from fmesh._text import did_you_mean, dotted, name_path, some
 from fmesh._tree import Path, leaves_with_path
 
 Place: TypeAlias = Callable[[Node, Array, Path], Result]
 """Decides how a saved array comes back."""
 
 _PLAIN_CLASSES = {cls for cls, _ in CONTAINERS.values()}
-
-
-class Skips:
-    """Paths as tuples of keys or as dotted strings."""
-
-    def __init__(self, skip: object = ()) -> None:
-        given: list[Any] = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
-        if not all(isinstance(each, str | tuple | list) for each in given):
-            raise TypeError(f"skip takes paths, such as ['optimizer', ('model', 'head')], but got {brief(skip)}.")
-        self._paths = {each if isinstance(each, str) else tuple(each) for each in given}
-
-    def __bool__(self) -> bool:
-        return bool(self._paths)
-
-    def __contains__(self, path: Path) -> bool:
-        return bool(self._paths) and (path in self._paths or dotted(path) in self._paths)
 
 
 class Matcher:
@@ -49,7 +35,7 @@ class Matcher:
         self._rank = blocks.rank
         self.left: list[tuple[Path, Node]] = []
         self.left_inside: list[Path] = []
-        """Uncovered paths within this rank's value of a PerRank."""
+        """Uncovered paths within this rank's value of a PerRank, or within a pickled value."""
 
     def as_saved(self) -> Result:
         """What this rank saved, or without a rank the union."""
@@ -58,7 +44,7 @@ class Matcher:
 
     def match(self, like: Like, node: Node, path: Path) -> Result:
         if node.form is Simple.PICKLE:
-            node = self._source.inside(node)
+            return self._match_inside(like, self._source.inside(node), path)
         form = node.form
         if type(like) is Target:
             if type(form) is Array and form.is_tensor:
@@ -69,7 +55,7 @@ class Matcher:
                 return self._value(node, path)
         elif type(like) is Wrapped:
             if isinstance(form, Marked):
-                return self._per_rank(node, path, like.given.over, lambda inner: self._match_inside(like, inner, path))
+                return self._per_rank(node, path, like.given.over, lambda n: self._match_inside(like.inner, n, path))
         elif type(like) is Branch and like.is_explicit:
             if node.children is not None:
                 return self._match_branch(like, node, path)
@@ -160,6 +146,9 @@ class Matcher:
             elif key in guides or not form.is_mapping:
                 results[key] = Constant(guides.get(key, Other(None)).given)
         attributes = results.pop(ATTRIBUTES, None)
+        if skips:
+            new = [key for key in guides if key not in saved and self._all_skipped(guides[key], path + (key,))]
+            results |= {key: Constant(guides[key].given) for key in new}
         if isinstance(guide, Branch):
             return self._guided(
                 guide.shell, form, dict(zip(guides, guide.shell.keys, strict=True)), results, attributes, path
@@ -182,6 +171,8 @@ class Matcher:
                     f"the checkpoint has {list(results)}. Put None there to get a plain container."
                 )
             return Filled(shell, [results[key] for key in own_keys], attributes)
+        if self._source.world_size is None and {type(key) for key in shell.keys} == {int}:
+            own_keys = {key: int(key) for key in results if re.fullmatch(r"0|-?[1-9][0-9]{0,18}", str(key))} | own_keys
         keys = tuple([own_keys.get(key, key) for key in results])
         is_subclass = shell.cls not in _PLAIN_CLASSES and (shell.kind is Kind.MAPPING) == form.is_mapping
         shell = attrs.evolve(shell, keys=keys) if is_subclass else plain_shell(form, keys)
@@ -200,15 +191,21 @@ class Matcher:
         return Bound(value.mesh)
 
     def _saved_over(self, node: Node, path: Path, *, own: bool) -> Mesh[Any] | None:
-        """The mesh of a PerRank that `like` does not name. It stands if the world is the same, or `like` has it."""
+        """The mesh of a PerRank that `like` does not name. It stands if nothing suggests that the job has changed."""
         form = node.form if self._rank is None else node.form_for(self._rank)
-        over = form.over if isinstance(form, Marked) else None
-        if own or self._world_size in (None, self._source.world_size) or over in self._blocks.homes:
+        over, homes = form.over if isinstance(form, Marked) else None, self._blocks.homes
+        if own or self._world_size is None:
             return over
+        if over is not None and homes:
+            axes = {mesh[name] for mesh in homes for name in mesh.axis_names}
+            if axes.issuperset(over[name] for name in over.axis_names):
+                return over
+        elif self._world_size == self._source.world_size:
+            return over
+        along = f"a world of {self._source.world_size}" if over is None else f"mesh {over._text()}"
         raise CheckpointError(
-            f"{name_path(path)} is a PerRank from a world of {self._source.world_size}, and this one has "
-            f"{self._world_size} ranks. Name its new mesh in `like` with PerRank(None, over=mesh). "
-            + _per_rank_cures(path)
+            f"{name_path(path)} is a PerRank over {along}, which `like` does not use. "
+            f"Name its mesh in `like` with PerRank(None, over=mesh). {_per_rank_cures(path)}"
         )
 
     def _per_rank(self, node: Node, path: Path, over: Mesh[Any] | None, take: Callable[[Node], Result]) -> Result:
@@ -232,9 +229,9 @@ class Matcher:
             raise CheckpointError(f"{name_path(path)} holds no value for rank {rank}. {_per_rank_cures(path)}")
         return Own(take(self._source.inside(node, index)), over)
 
-    def _match_inside(self, like: Wrapped, inner: Node, path: Path) -> Result:
+    def _match_inside(self, like: Like, inner: Node, path: Path) -> Result:
         before = len(self.left)
-        result = self.match(like.inner, inner, path)
+        result = self.match(like, inner, path)
         self.left_inside += [left for left, _ in self.left[before:]]
         del self.left[before:]
         return result

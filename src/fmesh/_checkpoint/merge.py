@@ -74,6 +74,23 @@ class _Leaf:
     tied_to: "_Leaf | None" = None
 
 
+@attrs.define(eq=False)
+class _Tie:
+    leaves: list[_Leaf]
+    names: dict[int, str]
+    """What each party calls the one array behind these leaves."""
+
+    def takes(self, other: "_Tie", *, verified: bool) -> bool:
+        # Unverified, each leaf is its lowest holder's, so only that party's ties mean equal values.
+        if any(self.names.get(party, name) != name for party, name in other.names.items()) or not (
+            verified or min(self.names) == min(other.names)
+        ):
+            return False
+        self.leaves += other.leaves
+        self.names |= other.names
+        return True
+
+
 class Union:
     def __init__(self, proposals: Sequence[tuple[Sequence[int], Node]], *, verified: bool) -> None:
         """`verified` says that differing holders are an error. Otherwise the lowest rank's leaf is kept."""
@@ -161,21 +178,24 @@ class Union:
             self._complete.add((parties, mesh))
 
     def _find_ties(self) -> None:
-        """A tie stands if every holder has it: on one rank alone, empty shards may only look tied."""
-        targets: dict[_Leaf, list[_Leaf | None]] = {}
+        """Leaves are tied if some party ties them and none that has both keeps them apart.
+
+        One party's word is not enough: on one rank alone, empty shards may only look tied.
+        """
+        groups: dict[_Leaf, _Tie] = {}
         for leaves in self._own_leaves:
             firsts: dict[str, Node] = {}
             for offer in leaves:
-                if (
-                    type(offer.form) is Array
-                    and firsts.setdefault(offer.name, offer) is not offer
-                    and offer in self._leaf_of
-                ):
-                    targets.setdefault(self._leaf_of[offer], []).append(self._leaf_of.get(firsts[offer.name]))
-        for leaf, found in targets.items():
-            target = found[0]
-            if target and found == [target] * len(leaf.holding) and (self._verified or target.parties == leaf.parties):
-                leaf.tied_to = target
+                if type(offer.form) is not Array or firsts.setdefault(offer.name, offer) is offer:
+                    continue
+                pair = [self._leaf_of[each] for each in (firsts[offer.name], offer) if each in self._leaf_of]
+                ties = [groups.get(leaf) or _Tie([leaf], {p: n.name for p, n in leaf.holding}) for leaf in pair]
+                if len(ties) == 2 and ties[0] is not ties[1] and ties[0].takes(ties[1], verified=self._verified):
+                    groups.update(dict.fromkeys([pair[0], *ties[1].leaves], ties[0]))
+        roots: dict[_Tie, _Leaf] = {}
+        for leaf in self._leaves if groups else ():
+            if leaf in groups and roots.setdefault(groups[leaf], leaf) is not leaf:
+                leaf.tied_to = roots[groups[leaf]]
 
     def _place_leaves(self) -> None:
         names = Names()
@@ -207,23 +227,25 @@ class Union:
         mixed: dict[_Leaf, int] = {}
         parties = []
         for party, leaves in enumerate(self._own_leaves):
-            holders, renamed, apart = [], [], []
+            holders, renamed, apart, tied = [], [], [], []
             awaiting = self._awaiting[self._members[party][0]] = []
             for index, offer in enumerate(leaves):
                 leaf = self._leaf_of.get(offer)
-                if leaf is None or leaf.tied_to is not None:
+                if leaf is None or (leaf.tied_to is not None and leaf.tied_to.parties == leaf.parties):
                     holders.append(IDLE)
                     continue
                 holders.append(sets.setdefault(leaf.parties, len(sets)))
                 if offer.form is Simple.VALUE:
                     if leaf.parties[0] == party:
                         awaiting.append(leaf.node)
+                elif leaf.tied_to is not None:
+                    tied.append(index)
                 elif offer.name != leaf.node.name:
                     renamed.append([index, leaf.node.name])
                 if len(leaf.variants) > 1:
                     apart.append([index, mixed.setdefault(leaf, len(mixed))])
             runs = [[number, len(list(run))] for number, run in itertools.groupby(holders)]
-            parties.append({"holders": runs, "renamed": renamed, "mixed": apart})
+            parties.append({"holders": runs, "renamed": renamed, "mixed": apart, "tied": tied})
         return {"sets": [self._ranks(each).state() for each in sets], "parties": parties}
 
     def fill_values(self, rank: int, sent: list[Any]) -> None:

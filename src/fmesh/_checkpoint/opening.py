@@ -3,20 +3,26 @@
 import os
 from collections.abc import Iterator
 
-from fmesh._checkpoint import paths
+from fmesh._checkpoint import paths, pending
 from fmesh._checkpoint.nodes import Node, Simple, ends
 from fmesh._checkpoint.source import NativeSource, Source
 from fmesh._checkpoint.torch_source import TorchSource
+from fmesh._errors import CheckpointError
 from fmesh._tree import Path
 
 
 def open_checkpoint(path: object) -> Source:
     directory = paths.resolve(path)
-    if os.path.lexists(directory / paths.MANIFEST):
-        return NativeSource(directory)
-    if os.path.lexists(directory / paths.TORCH_METADATA):
-        return TorchSource(directory)
-    raise paths.what_is_there(directory)
+    pending.wait_for(directory)
+    ours, torchs = (os.path.lexists(directory / name) for name in (paths.MANIFEST, paths.TORCH_METADATA))
+    if ours and torchs:
+        raise CheckpointError(
+            f"{directory} holds both an fmesh checkpoint and torch's, and either may be the newer. "
+            f"Move {paths.MANIFEST} or {paths.TORCH_METADATA} away."
+        )
+    if not (ours or torchs):
+        raise paths.what_is_there(directory)
+    return NativeSource(directory) if ours else TorchSource(directory)
 
 
 def resolved_leaves(source: Source, root: Node, prefix: Path = ()) -> Iterator[tuple[Path, Node]]:

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from fmesh._binding.shard import LocalShard
 from fmesh._errors import CheckpointError
 from fmesh._text import brief, some
-from fmesh._tree import leaves_with_path
+from fmesh._tree import leaves_with_path, map_leaves
 
 _NOT_OPTIONS = ("params", "param_names")
 
@@ -25,24 +25,28 @@ def _names_by_group(model: torch.nn.Module, optimizer: torch.optim.Optimizer) ->
     if foreign := [str(tuple(each.shape)) for group in groups for each in group if id(each) not in names]:
         raise CheckpointError(
             f"the optimizer's parameters must be the model's, but those of shape {some(foreign)} are not. Make the "
-            "optimizer after sharding the model; for several modules, pass a torch.nn.ModuleDict of them."
+            "optimizer after sharding the model; for several modules, pass a torch.nn.ModuleDict of them. Under FSDP2, "
+            "a forward without a backward leaves parameters unsharded: call model.reshard() first."
         )
     return [[names[id(each)] for each in group] for group in groups]
 
 
 def optimizer_state(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """`{name: {"state": ..., "options": ...}}` for each of `model.named_parameters()`. It changes nothing.
+    """`{name: {"shape", "state", "options"}}` for each of `model.named_parameters()`. It changes nothing.
 
     "options" are those of the parameter's group, or None if the optimizer does not have the parameter. The
     tensors are the optimizer's own, not copies. Restore it with `like=dict(model.named_parameters())`.
     """
     groups, packed = _names_by_group(model, optimizer), optimizer.state_dict()
-    entries: dict[str, Any] = {name: {"state": {}, "options": None} for name, _ in model.named_parameters()}
+    entries: dict[str, Any] = {
+        name: {"shape": tuple(parameter.shape), "state": {}, "options": None}
+        for name, parameter in model.named_parameters()
+    }
     states = dict(packed["state"])
     for names, group in zip(groups, packed["param_groups"], strict=True):
         options = {key: value for key, value in group.items() if key not in _NOT_OPTIONS}
         for name, index in zip(names, group["params"], strict=True):
-            entries[name] = {"state": dict(states.pop(index, {})), "options": dict(options)}
+            entries[name] |= {"state": dict(states.pop(index, {})), "options": dict(options)}
     if unnamed := [*states, *(packed.keys() - {"state", "param_groups"})]:
         raise CheckpointError(
             f"this optimizer has state that belongs to no parameter ({some([repr(key) for key in unnamed])}). "
@@ -59,8 +63,13 @@ def _same(first: object, second: object) -> bool:
     return a == b
 
 
-def _check_state(name: str, parameter: torch.Tensor, state: Mapping[str, Any]) -> None:
-    for key, value in state.items():
+def _check_state(name: str, parameter: torch.Tensor, entry: Mapping[str, Any]) -> None:
+    if entry["state"] and tuple(entry["shape"]) != parameter.shape:
+        raise CheckpointError(
+            f"the state of {name!r} is for a parameter of shape {tuple(entry['shape'])}, but this one has "
+            f"{tuple(parameter.shape)}. To start it afresh, set that entry's 'state' to {{}}."
+        )
+    for key, value in entry["state"].items():
         if isinstance(value, LocalShard):
             raise CheckpointError(f"the state of {name!r} is unbound. Call fmesh.bind(state, backend) first.")
         if isinstance(value, torch.Tensor) and value.ndim and value.shape == parameter.shape:
@@ -82,7 +91,7 @@ def load_optimizer_state(model: torch.nn.Module, optimizer: torch.optim.Optimize
     """
     groups, parameters = _names_by_group(model, optimizer), dict(model.named_parameters())
     if not isinstance(state, Mapping) or not all(
-        isinstance(e, Mapping) and e.keys() == {"state", "options"} for e in state.values()
+        isinstance(e, Mapping) and e.keys() == {"shape", "state", "options"} for e in state.values()
     ):
         raise TypeError(f"expected what fmesh.optimizer_state returns, but got {brief(state)}.")
     optimized = {name for names in groups for name in names}
@@ -105,18 +114,18 @@ def load_optimizer_state(model: torch.nn.Module, optimizer: torch.optim.Optimize
         if known:
             group.update(copy.deepcopy(state[known[0]]["options"]))
         for name, index in zip(names, group["params"], strict=True):
-            _check_state(name, parameters[name], state[name]["state"])
+            _check_state(name, parameters[name], state[name])
             if state[name]["state"]:
                 states[index] = dict(state[name]["state"])
     optimizer.load_state_dict({**packed, "state": states})
-    # torch casts state to its parameter's dtype, which would round float32 moments of bfloat16 weights.
     for name in optimized:
-        for key, saved in state[name]["state"].items():
-            loaded = optimizer.state[parameters[name]].get(key)
-            if (
-                isinstance(saved, torch.Tensor)
-                and isinstance(loaded, torch.Tensor)
-                and key != "step"
-                and loaded.dtype != saved.dtype
-            ):
-                optimizer.state[parameters[name]][key] = saved.to(loaded.device)
+        _undo_casts(parameters[name], state[name]["state"], optimizer.state.get(parameters[name], {}))
+
+
+def _undo_casts(parameter: torch.Tensor, saved: Mapping[str, Any], loaded: dict[str, Any]) -> None:
+    """torch casts every tensor in the state to its parameter's dtype, and rebuilds strings and containers wrongly."""
+    for key in saved.keys() & loaded.keys() - {"step"}:
+        if not isinstance(saved[key], torch.Tensor):
+            loaded[key] = map_leaves(lambda x: x.to(parameter.device) if torch.is_tensor(x) else x, saved[key])
+        elif isinstance(loaded[key], torch.Tensor) and loaded[key].dtype != saved[key].dtype:
+            loaded[key] = saved[key].to(loaded[key].device)

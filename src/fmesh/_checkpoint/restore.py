@@ -1,22 +1,20 @@
 """`restore`: every rank plans, the ranks agree, then each reads its own blocks."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
-
-import torch
 
 from fmesh._binding.backend import Backend, check_backend_argument
 from fmesh._binding.claims import ASKED
 from fmesh._binding.session import Votes
 from fmesh._checkpoint.blocks import Blocks
-from fmesh._checkpoint.like import LikeReader
-from fmesh._checkpoint.match import Matcher, Skips
-from fmesh._checkpoint.nodes import Node, ends, walk
+from fmesh._checkpoint.like import LikeReader, paths_in
+from fmesh._checkpoint.match import Matcher
+from fmesh._checkpoint.nodes import Marked, Node, Simple, ends, walk
 from fmesh._checkpoint.opening import open_checkpoint
 from fmesh._checkpoint.paths import NoCheckpoint, PathLike
 from fmesh._checkpoint.results import Builder, Result
-from fmesh._checkpoint.save import wait_for_saves
+from fmesh._checkpoint.skips import Skips
 from fmesh._checkpoint.source import Source
 from fmesh._collector import collector_paused
 from fmesh._errors import CheckpointError
@@ -35,6 +33,25 @@ def _mask(root: Node, left: Iterable[Node]) -> int:
     """One bit for each of `ends`, set if it lies in `left`."""
     below = {node for top in left for _, node in walk(top)}
     return int("".join(["1" if node in below else "0" for _, node in reversed(ends(root))]), 2) if below else 0
+
+
+def _saved_paths(source: Source, root: Node, skips: Skips, rank: int, prefix: Path = ()) -> Iterator[Path]:
+    """A PerRank or a pickled value is opened only if a skip leads into it."""
+    for path, node in walk(root, prefix):
+        yield path
+        if (node.form is Simple.PICKLE or isinstance(node.form, Marked)) and skips.reach_into(path):
+            index = rank % len(node.value) if isinstance(node.form, Marked) else 0
+            yield from _saved_paths(source, source.inside(node, index), skips, rank, path)
+
+
+def _check_skips(votes: Votes) -> None:
+    """A misspelt entry would let through what it was meant to keep out."""
+    found = {entry for _, plan in votes for entry, is_found in plan["skips"].items() if is_found}
+    if unknown := sorted({entry for _, plan in votes for entry in plan["skips"]} - found):
+        raise CheckpointError(
+            f"skip names {some(unknown)}, which is neither in the checkpoint nor in any rank's `like`. "
+            "It takes a list of paths, each a dotted string or a tuple of keys."
+        )
 
 
 class _Restore:
@@ -71,7 +88,10 @@ class _Restore:
             raise _uncovered(matcher.left_inside)
         left = 0 if partial else _mask(source.root, [node for _, node in matcher.left])
         place = {"identity": source.identity, "directory": str(source.directory)}
-        return place | {"left": f"{left:x}", "binds": bool(self.blocks.meshes)}
+        paths = itertools.chain(_saved_paths(source, source.root, skips, backend.rank), paths_in(wanted.root))
+        found = skips.found_among(paths)
+        named = {repr(entry): entry in found for entry in sorted(skips.entries, key=repr)}
+        return place | {"left": f"{left:x}", "skips": named, "binds": bool(self.blocks.meshes)}
 
     def check(self, votes: Votes) -> bool:
         """On rank 0. Returns whether any rank has a mesh to bind."""
@@ -89,6 +109,7 @@ class _Restore:
                 "every rank must restore the same checkpoint, but they were given different paths, or share no file "
                 f"system, or it was replaced meanwhile. {sentence(some(found, 4, '; '))}."
             )
+        _check_skips(votes)
         left = -1
         for _, plan in votes:
             left &= int(plan["left"], 16)
@@ -101,9 +122,8 @@ class _Restore:
 
     @collector_paused()
     def read(self) -> None:
-        # Writes that go past torch must still invalidate what autograd has saved of these tensors.
-        torch.autograd.graph.increment_version(self.blocks.donated)
-        self.value = self._result.build(Builder(self._backend))
+        with self.blocks.donations.filling():
+            self.value = self._result.build(Builder(self._backend))
 
     def close(self) -> None:
         if self._source is not None:
@@ -135,9 +155,8 @@ def restore(
     Raises:
         CheckpointError: on every rank, if anything fails on any.
     """
-    wait_for_saves(None)
     check_backend_argument(backend)
-    wait_for_saves(backend)
+    backend._wait_for_background()
     session, job = backend._session("restore", CheckpointError), _Restore(backend)
     try:
         if session.step(lambda: job.plan(path, like, skip, partial=partial, donate=donate), job.check):

@@ -1,31 +1,27 @@
 """`save` and `save_async`: propose, write, commit."""
 
+import collections
 import concurrent.futures
-import contextlib
 import functools
-import logging
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from fmesh._binding.backend import Backend, check_backend_argument
 from fmesh._binding.session import Session, Votes
-from fmesh._checkpoint import document, json_text, manifest, merge, paths, writer
+from fmesh._checkpoint import document, json_text, manifest, merge, paths, pending, writer
 from fmesh._checkpoint.directory import Transaction
 from fmesh._checkpoint.manifest import FileRecord, Manifest
 from fmesh._checkpoint.memory import Data, host_copy
 from fmesh._checkpoint.nodes import Array, Marked
 from fmesh._checkpoint.paths import PathLike
 from fmesh._checkpoint.scan import Scanner
-from fmesh._checkpoint.share import Share, class_digests
+from fmesh._checkpoint.share import WHOLE_COPY, Share, class_digests
 from fmesh._collector import collector_paused
 from fmesh._errors import CheckpointError
-from fmesh._text import brief
+from fmesh._text import brief, some
 
 OnMismatch: TypeAlias = Literal["error", "first"]
-
-_log = logging.getLogger("fmesh")
 
 
 class Coordinator:
@@ -43,13 +39,18 @@ class Coordinator:
 
     @staticmethod
     def find_mismatch(reports: Votes) -> list[Any] | None:
-        """A class of leaves, and two ranks whose digests of it differ."""
+        """A class of leaves, and two ranks whose digests of it differ; or one, if others in its mesh lack it."""
         firsts: dict[str, tuple[int, str]] = {}
+        counts: collections.Counter[str] = collections.Counter()
         for ranks, report in reports:
             for name, digest in report["digests"].items():
                 rank, expected = firsts.setdefault(name, (ranks[0], digest))
                 if digest != expected:
                     return [name, rank, ranks[0]]
+                counts[name] += len(ranks)
+        for name, count in counts.items():
+            if name.startswith(WHOLE_COPY) and count < int(name.split()[1]):
+                return [name, firsts[name][0], firsts[name][0]]
         return None
 
     def manifest(self, reports: Votes, generation: str) -> bytes:
@@ -81,6 +82,7 @@ class _Save:
 
     def __init__(self, session: Session, *, overwrite: bool, on_mismatch: str) -> None:
         self._session, self._overwrite, self._on_mismatch = session, overwrite, on_mismatch
+        self.directory: Path | None = None
         self._failure: Exception | None = None
         self._transaction: Transaction | None = None
         self._fingerprints: dict[str, dict[str, list[Any]]] = {}
@@ -89,7 +91,7 @@ class _Save:
     def read(self, path: object, tree: object, *, snapshot: bool) -> None:
         """A failure is kept for `run`, where the other ranks can hear of it."""
         try:
-            self._directory = paths.resolve(path)
+            self.directory = self._directory = paths.resolve(path)
             if self._on_mismatch not in ("error", "first"):
                 raise CheckpointError(f"on_mismatch must be 'error' or 'first', but got {brief(self._on_mismatch)}.")
             if not isinstance(self._overwrite, bool):
@@ -171,6 +173,11 @@ class _Save:
         def compare(votes: Votes) -> None:
             ours, theirs = (next(sent for ranks, sent in votes if rank in ranks) for rank in (first, second))
             odd = [leaf[0] for key, leaf in (ours | theirs).items() if repr(ours.get(key)) != repr(theirs.get(key))]
+            if name.startswith(WHOLE_COPY):
+                raise CheckpointError(
+                    "inside a PerRank, all the ranks in a tensor's mesh must save it with the same path, shape and "
+                    f"ties, but those with rank {first} do not for {some(odd or [leaf[0] for leaf in ours.values()])}."
+                )
             raise merge.mismatch(first, second, odd)
 
         self._session.step(lambda: self._fingerprints[name] if self._session.rank in (first, second) else None, compare)
@@ -187,25 +194,12 @@ def report(share: Share, record: FileRecord | None, fingerprints: dict[str, dict
     return {"file": file, "values": share.values, "digests": class_digests(fingerprints)}
 
 
-# Saves without a Backend queue here, as those with one do in their Backend.
-_local_worker = functools.cache(lambda: concurrent.futures.ThreadPoolExecutor(1, "fmesh-save"))
-os.register_at_fork(after_in_child=_local_worker.cache_clear)
-
-
-def wait_for_saves(backend: Backend | None) -> None:
-    """Earlier `save_async` calls finish first, so calls take effect in the order that they were made."""
-    if backend is not None:
-        check_backend_argument(backend)
-        backend._wait_for_background()
-    elif _local_worker.cache_info().currsize:
-        with contextlib.suppress(RuntimeError):  # At exit the worker is already joined, and takes no more.
-            _local_worker().submit(int).result()
-
-
 def _session(backend: Backend | None, *, background: bool) -> Session:
     if backend is None:
         return Session("save", CheckpointError)
     check_backend_argument(backend)
+    if not background:
+        backend._wait_for_background()
     return backend._session("save", CheckpointError, background=background)
 
 
@@ -230,9 +224,9 @@ def save(
     Raises:
         CheckpointError: on every rank, if anything fails on any.
     """
-    wait_for_saves(backend)
     job = _Save(_session(backend, background=False), overwrite=overwrite, on_mismatch=on_mismatch)
     job.read(path, tree, snapshot=False)
+    pending.wait_for(job.directory)
     job.run()
 
 
@@ -247,22 +241,8 @@ def save_async(
     """Like `save`, but returns once `tree` is copied to host memory, without waiting for other ranks.
 
     Training may then change the tensors and run collectives. Errors arrive through the future, which cannot
-    be cancelled. Later saves, `restore` and `Backend.close` wait for it.
+    be cancelled. `Backend.close` waits for it, and so do this thread's later calls on the same path.
     """
     job = _Save(_session(backend, background=True), overwrite=overwrite, on_mismatch=on_mismatch)
     job.read(path, tree, snapshot=True)
-    future: concurrent.futures.Future[None] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()  # A save that one rank cancelled would leave the others waiting.
-    worker = _local_worker() if backend is None else backend._background()
-    worker.submit(_finish, future, job.run)
-    return future
-
-
-def _finish(future: concurrent.futures.Future[None], run: Callable[[], None]) -> None:
-    try:
-        run()
-    except BaseException as error:
-        _log.error("save_async failed: %s", error)  # In case nobody looks at the future.
-        future.set_exception(error)
-    else:
-        future.set_result(None)
+    return pending.start(pending.local_worker() if backend is None else backend._background(), job.directory, job.run)

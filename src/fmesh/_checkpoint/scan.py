@@ -151,9 +151,7 @@ class Scanner:
             sharding = None if placed is None else self._own_sharding(placed)
             form = Array("parameter" if key[2] else "tensor", DTYPE_NAMES[local.dtype], shape, key[3], sharding)
             found = self._forms[key] = form, 0 if sharding is None or sharding.mesh._holds(self._rank) else OUTSIDE
-        # Inside a PerRank no coordinator compares the ties of a shard's holders, and empty views can look tied.
-        untied = placed is not None and self._inside is not None
-        node = self._array(found[0], local, None if untied else (placed, *view_key(local)), name)
+        node = self._array(found[0], local, (placed, *view_key(local)), name)
         node.anchor = found[1]
         return node
 

@@ -1,8 +1,10 @@
 """One rank's part of a save: what it writes, what it sends, and what it compares with other holders."""
 
+import functools
 import hashlib
 import itertools
 import zlib
+from operator import itemgetter
 from typing import Any
 
 from fmesh import _factors, _rank_order
@@ -16,6 +18,9 @@ from fmesh._rank_order import RankOrder
 from fmesh._sharding import NamedSharding
 from fmesh._text import name_path
 from fmesh._tree import Path
+
+WHOLE_COPY = "all "
+"""Starts the name of a class that a given number of ranks must report. Rank 0 cannot see inside a PerRank."""
 
 
 def _digest(value: object) -> str:
@@ -48,14 +53,16 @@ class Share:
         )
         for index, name in own["renamed"]:
             scan.leaves[index][1].name = name
-        mixed = dict(own["mixed"])
+        mixed, tied = dict(own["mixed"]), set(own["tied"])
         numbers = itertools.chain.from_iterable(itertools.repeat(*run) for run in own["holders"])
         for index, ((path, node), number) in enumerate(zip(scan.leaves, numbers, strict=True)):
             if number == IDLE:
                 continue
             form, holders = node.form, sets[number]
             if type(form) is Array:
-                self._add_array(path, node, form, holders, number, mixed.get(index))
+                if index not in tied and self._is_writer(node, form, holders):
+                    self.items.append(Item(node.name, form.element, node.data))
+                self._compare(self._class(form, holders, number, mixed.get(index)), path, node)
             elif type(form) is Marked:
                 self._add_marked(path, node, form, holders)
             else:
@@ -74,49 +81,60 @@ class Share:
         replica = _factors.index_of(sharding._replica_factors, sharding.mesh._position(self._rank))
         return None if replica else sharding._block_index(self._rank)
 
-    def _add_array(
-        self, path: Path, node: Node, form: Array, holders: RankOrder, number: int, mixed: int | None
-    ) -> None:
-        sharding = form.sharding
+    def _is_writer(self, node: Node, form: Array, holders: RankOrder) -> bool:
         key = form, choose_anchor(holders, node.name, form, verified=self._verified)
         if key not in self._writes:
+            sharding = form.sharding
             self._writes[key] = key[1] == self._rank if sharding is None else sharding._same_replica(key[1], self._rank)
-        if self._writes[key]:
-            self.items.append(Item(node.name, form.element, node.data))
+        return self._writes[key]
+
+    def _class(self, form: Array, holders: RankOrder, number: int, mixed: int | None) -> str | None:
+        sharding = form.sharding
         if mixed is not None:
             block = self._block(sharding)
-            self._compare(None if block is None else f"mixed {mixed} {block}", path, node)
-            return
+            return None if block is None else f"mixed {mixed} {block}"
         if (form, number) not in self._class_of:
             block, name = self._block(sharding), None
             if block is not None and len(holders) > (1 if sharding is None else sharding.mesh.size):
                 name = f"{number}" if sharding is None else f"{number} {_sharding_digest(sharding)} {block}"
             self._class_of[form, number] = name
-        self._compare(self._class_of[form, number], path, node)
+        return self._class_of[form, number]
 
     def _add_marked(self, path: Path, node: Node, form: Marked, holders: RankOrder) -> None:
         inner: Scanner = node.data
-        over = form.over
-        is_source = over is None or over._same_copy(holders[0], self._rank)
+        over, rank = form.over, self._rank
+        sources = [rank] if over is None else over.ranks(holders[0])
         prefix = f"@{len(node.name)}:{node.name}/"
-        group = None if over is None or len(holders) == over.size else f"{prefix}{over._flat_index(self._rank)}"
+        group = None if over is None or len(holders) == over.size else f"{prefix}{over._flat_index(rank)}"
+        is_source, arrays = rank in sources, [(at, leaf) for at, leaf in inner.leaves if isinstance(leaf.form, Array)]
+        # Other ranks' blocks are found by name, so a name must not depend on the order of the keys.
+        last_paths = {leaf.name: text for text, leaf in sorted(((repr(p), n) for p, n in arrays), key=itemgetter(0))}
+
+        @functools.cache
+        def place(sharding: NamedSharding | None) -> tuple[bool, str, str | None]:
+            """Whether this rank writes, a digest of the sharding, and the class of the ranks in its copy."""
+            if sharding is None:
+                return is_source, "", None
+            mesh, digest = sharding.mesh, _sharding_digest(sharding)
+            copy = f"{WHOLE_COPY}{mesh.size} {prefix}{_digest([mesh.__getstate__(), mesh.ranks(rank)[0]])}"
+            return any(sharding._same_replica(source, rank) for source in sources), digest, copy
+
         written = set()
-        for inner_path, leaf in inner.leaves:
-            if not isinstance(leaf.form, Array):
-                continue
-            sharding = leaf.form.sharding
-            # A reader finds a shard's other blocks by name, so the name says how the tensor is split.
-            split = "" if sharding is None else f"@{_digest([_sharding_digest(sharding), leaf.form.shape])}"
-            leaf.name = f"{prefix}{leaf.name}{split}"
-            if (is_source or sharding is not None) and leaf.name not in written:
+        for inner_path, leaf in arrays:
+            array: Any = leaf.form
+            writes, digest, copy = place(array.sharding)
+            leaf.name = prefix + _digest([last_paths[leaf.name], digest, array.shape, array.dtype])
+            if writes and leaf.name not in written:
                 written.add(leaf.name)
-                self.items.append(Item(leaf.name, leaf.form.element, leaf.data))
-            block = self._block(sharding)
-            self._compare(None if group is None or block is None else f"{group}{split} {block}", inner_path, leaf)
+                self.items.append(Item(leaf.name, array.element, leaf.data))
+            if copy is not None:
+                self._classes.setdefault(copy, []).append((inner_path, Node(Simple.VALUE, value=leaf.name)))
+            block = self._block(array.sharding)
+            self._compare(None if group is None or block is None else f"{group} {digest} {block}", inner_path, leaf)
         self._compare(group, path, Node(Simple.VALUE, value=document.encode(inner.root)))
         if is_source:
-            for _, leaf in inner.leaves:
-                leaf.anchor = self._rank
+            for _, leaf in arrays:
+                leaf.anchor = rank
             self._marked[node.name] = inner.root
 
     def per_rank_document(self) -> dict[str, Any] | None:

@@ -96,6 +96,22 @@ class TorchSource:
         self.identity = hashlib.sha256(raw).hexdigest()[:16]
         with _unpickling(directory / paths.TORCH_METADATA):
             self._read_metadata(pickles.load_metadata(raw).state)
+        try:
+            for _, node in walk(self.root):
+                self._renumber_optimizer(node)
+        finally:
+            self.close()
+
+    def _renumber_optimizer(self, node: Node) -> None:
+        """torch made strings of the keys of an optimizer's state, and `load_state_dict` would silently ignore those."""
+        state, groups = ((node.children or {}).get(key) for key in ("state", "param_groups"))
+        if not (state and state.children and groups and groups.children and groups.form == _LIST):
+            return
+        if all(type(key) is str and key.isdecimal() for key in state.children):
+            members = [(group.children or {}).get("params") for group in groups.children.values()]
+            lists = [self.inside(each).value for each in members if each and each.form is Simple.PICKLE]
+            numbers = {str(n): n for each in lists if type(each) is list for n in each if type(n) is int}
+            state.children = {numbers.get(key, key): child for key, child in state.children.items()}
 
     def _read_metadata(self, metadata: dict[str, Any]) -> None:
         for index, info in metadata["storage_data"].items():

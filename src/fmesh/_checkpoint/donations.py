@@ -1,0 +1,61 @@
+"""The tensors of `like` that a restore reads into."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from fmesh._checkpoint.memory import bytes_of
+from fmesh._checkpoint.results import CPU, Read
+from fmesh._errors import CheckpointError
+from fmesh._text import name_path
+from fmesh._tree import Path
+
+
+def _span(tensor: torch.Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return (
+        1 + sum([(size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)])
+    ) * tensor.itemsize
+
+
+class Donations:
+    def __init__(self) -> None:
+        self._tensors: list[torch.Tensor] = []
+        self._places: list[tuple[int, int, Read, torch.Tensor, Path]] = []
+
+    def add(self, read: Read, local: torch.Tensor, given: object, path: Path) -> None:
+        start, span = local.data_ptr(), _span(local)
+        if not local.is_contiguous() and any(n > 1 and not s for n, s in zip(local.shape, local.stride(), strict=True)):
+            raise CheckpointError(
+                f"cannot read into {name_path(path)}: it is expanded, so its elements share memory. "
+                "Clone it in `like`, or pass donate=False."
+            )
+        data = read.data = local.detach() if local.requires_grad else local
+        self._tensors += (local, given) if given is not local and isinstance(given, torch.Tensor) else (local,)
+        if span:
+            self._places.append((start, start + span, read, data, path))
+
+    def _suspects(self) -> Iterator[tuple[Read, torch.Tensor, Path]]:
+        """Those that may share memory. Column slices of one tensor do not, and `w` and `w.T` may be consistent."""
+        places, reach = sorted(self._places, key=lambda place: place[0]), 0
+        for index, (start, stop, read, data, path) in enumerate(places, start=1):
+            if start < reach or (index < len(places) and places[index][0] < stop) or stop - start < data.nbytes:
+                yield read, data, path
+            reach = max(reach, stop)
+
+    @contextlib.contextmanager
+    def filling(self) -> Iterator[None]:
+        # Writes that go past torch must still invalidate what autograd has saved of these tensors.
+        torch.autograd.graph.increment_version(self._tensors)
+        suspects = [(read.fill, data, path) for read, data, path in self._suspects() if read.fill is not None]
+        yield
+        for fill, data, path in suspects:
+            fill(saved := torch.empty(data.shape, dtype=data.dtype, device=CPU))
+            if bytes_of(saved) != bytes_of(data):
+                raise CheckpointError(
+                    f"{name_path(path)} shares memory within `like`, but was saved with values of its own, so they "
+                    "cannot all be there. Clone it in `like`, or pass donate=False."
+                )
