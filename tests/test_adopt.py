@@ -139,3 +139,43 @@ def test_a_deep_copy_compiles():
         assert size(tensor).full_tensor().equal(grid(4) * 2)
 
     bound_run(4, job)
+
+
+def test_torch_may_not_make_groups_that_would_scramble_our_mesh():
+    def job(backend):
+        permuted = make_mesh((2, 2), ("a", "b"), ranks=[2, 0, 3, 1])
+        for mesh in (permuted, make_mesh((2, 2), ("a", "b"))["b", "a"]):
+            assert "and bind that" in message_of(BindError, bind(mesh, backend).device_mesh._flatten, "ab")
+            assert put(grid(8), mesh, backend, mesh.axis_names).full_tensor().equal(grid(8))
+        flat = bind(permuted.flatten(), backend).device_mesh
+        assert "does not ascend" in message_of(BindError, flat._unflatten, 0, (2, 2), ("x", "y"))
+
+    bound_run(4, job)
+
+
+def test_a_fake_axis_of_an_adopted_mesh_serves_no_other():
+    def job(backend):
+        import torch.testing._internal.distributed.fake_pg  # noqa: F401
+
+        theirs = init_device_mesh("cpu", (2, 2), mesh_dim_names=("batch", "rest"), backend_override={"batch": "fake"})
+        assert "moves no data" in message_of(BindError, backend.adopt, theirs.get_group("batch"))
+        backend.adopt(theirs)
+        assert bind(theirs, backend).group("batch") is theirs.get_group("batch")
+        return put(grid(4), make_mesh((2, 2), ("dp", "tp")), backend, "dp").full_tensor().tolist()
+
+    assert bound_run(4, job) == [[0, 1, 2, 3]] * 4
+
+
+def test_jobs_that_adopt_other_groups_under_the_same_names_have_unequal_meshes(tmp_path):
+    mesh = make_mesh((2, 2), ("dp", "tp"))
+
+    def job(backend, order):
+        for axis in order:
+            backend.adopt(*[dist.new_group(list(copy)) for copy in mesh[axis].copies()])
+        tensor, file = put(grid(4), mesh, backend, "dp"), tmp_path / str(backend.rank)
+        if file.exists():
+            assert torch.load(file).device_mesh != tensor.device_mesh
+        torch.save(tensor, file)
+
+    bound_run(4, lambda backend: job(backend, ["dp", "tp"]))
+    bound_run(4, lambda backend: job(backend, ["tp", "dp"]))

@@ -179,3 +179,13 @@ def test_a_file_store_serves_too(tmp_path):
             return rank == 3 or message_of(BindError, bind, SQUARE, backend)
 
     assert "rank 3 did not arrive" in same_on_all(run(4, job, backend=None)[:3])
+
+
+def test_a_timeout_tells_of_the_failure_that_the_others_were_stuck_on():
+    def job(rank):
+        backend = Backend("cpu", timeout=timedelta(seconds=1))
+        trouble = OSError("too many open files") if rank else lambda *args, **options: time.sleep(2) or 1 / 0
+        mock.patch.object(dist.distributed_c10d, "_new_process_group_helper", side_effect=trouble).start()
+        return message_of(BindError, bind, make_mesh((2,), ("x",), ranks=[1, 0]), backend)
+
+    assert "it failed on rank 1: OSError: too many open files" in same_on_all(run(2, job))

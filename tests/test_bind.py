@@ -1,5 +1,6 @@
 import collections
 import copy
+import functools
 import io
 import pickle
 import pickletools
@@ -202,3 +203,17 @@ def test_live_objects_refuse_pickling_and_are_shared_by_deepcopy():
         assert not dist.is_initialized()
 
     alone(job)
+
+
+def test_dtensors_that_no_tree_reaches_are_refused():
+    class Slotted:
+        __slots__ = ("tensor",)
+
+    def job(backend):
+        tensor, slotted = put(grid(2), make_mesh((1,), ("x",)), backend, "x"), Slotted()
+        slotted.tensor = tensor
+        for hidden in ({"w": tensor}.values(), iter([tensor]), slotted, functools.partial(max, tensor), {tensor: 1}):
+            assert "at 'state" in message_of(BindError, fmesh.unbind, {"state": hidden})
+        assert "`.device_mesh`" in message_of(AttributeError, getattr, fmesh.bind(tensor.device_mesh, backend), "ndim")
+
+    bound_run(1, job)

@@ -14,7 +14,7 @@ from fmesh._binding import device
 from fmesh._binding.plan import GroupKey, Recipe, default_backend, partition_of, plan_calls
 from fmesh._torch import groups
 
-from harness import alone, free_port, grid, put, run, start_fake
+from harness import alone, free_port, grid, message_of, put, run, start_fake
 from models import MLP, assert_like_one_process, parallel, train
 
 
@@ -169,3 +169,15 @@ def test_checkpoints_leave_and_reach_the_gpu_without_a_second_copy(tmp_path):
             assert like["w"].full_tensor().cpu().equal(whole) and like["plain"].tolist() == [0, 1, 2]
 
     on_gpus(job, "by the Backend")
+
+
+def test_a_job_bound_to_another_gpu_or_to_gloo_is_refused(monkeypatch):
+    def job(rank):
+        monkeypatch.setattr(groups, "eager_device", lambda: torch.device("cuda", 0))
+        monkeypatch.setattr(groups, "TORCH", (2, 13))
+        monkeypatch.setattr(torch, "cuda", mock.Mock(is_initialized=lambda: True, current_device=lambda: 5))
+        groups.check_route(wants_nccl=False)
+        assert "Leave device_id out" in message_of(BindError, groups.check_route, wants_nccl=True)
+        assert "on cuda:0, but the current GPU is cuda:5" in message_of(BindError, device.select_device, "cuda")
+
+    run(1, job)

@@ -117,3 +117,9 @@ def test_a_sharded_tensor_is_described_but_not_stored(tmp_path):
             assert "'old'" in text and "To get DTensors instead" in text
 
     bound_run(2, job)
+
+
+@pytest.mark.parametrize("tree", [{"model": torch.nn.Linear(1, 1)}, torch.nn.Linear(1, 1).named_parameters()])
+def test_describe_does_not_pass_over_what_is_no_tree(tree):
+    with pytest.raises(TypeError, match="Pass a state_dict"):
+        describe(tree)

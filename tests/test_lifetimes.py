@@ -130,3 +130,44 @@ def test_half_a_launch_environment_is_not_taken_for_a_world_of_one():
         return message_of(BindError, Backend, "cpu")
 
     assert "lacks MASTER_ADDR, MASTER_PORT" in alone(job)
+
+
+def test_processes_from_srun_are_not_taken_for_worlds_of_one():
+    def job():
+        os.environ["SLURM_STEP_NUM_TASKS"] = "8"
+        text = message_of(BindError, Backend, "cpu")
+        os.environ["WORLD_SIZE"] = "1"
+        return text, Backend("cpu").world_size
+
+    text, world_size = alone(job)
+    assert "one of 8 processes" in text and world_size == 1
+
+
+def test_an_exception_gets_out_although_a_collective_is_pending():
+    def job(rank):
+        fmesh._binding.backend._CLOSING_AFTER_ERROR = 0.5
+        kept.append(backend := Backend("cpu"))
+        bound = bind(make_mesh((2,), ("x",), ranks=[1, 0]), backend)
+        if rank == 0:
+            with pytest.raises(ZeroDivisionError), backend:
+                work = dist.all_reduce(grid(1), group=bound.group(), async_op=True)
+                raise ZeroDivisionError
+            assert not work.is_completed()
+        dist.barrier()
+
+    kept = []
+    run(2, job)
+
+
+def test_a_tensor_saved_after_close_does_not_spoil_the_next_jobs_mesh(tmp_path):
+    def first(backend):
+        tensor = put(grid(4), SQUARE, backend, "dp")
+        backend.close()
+        torch.save(tensor, tmp_path / str(backend.rank))
+
+    def second(backend):
+        torch.load(tmp_path / str(backend.rank)) * 2
+        return doubled(put(grid(4), SQUARE, backend, "dp")).tolist()
+
+    bound_run(4, first)
+    assert bound_run(4, second) == [[0, 2, 4, 6]] * 4

@@ -38,6 +38,7 @@ MODULE_NAMES = {
 CONDITIONAL_NAMES = {
     "_FlatLayout": ("torch.distributed._mesh_layout", TORCH >= (2, 13)),
     "_use_torchcomms_enabled": (C10D, "torchcomms" in inspect.getsource(dist.distributed_c10d)),
+    "_nccl2_device": (C10D, TORCH >= (2, 16)),
     "_cuda_hasPrimaryContext": ("torch._C", torch.version.cuda is not None),
 }
 MESH_FIELDS = [
@@ -47,6 +48,7 @@ MESH_FIELDS = [
     "_flatten_rank_map",
     "_get_slice_mesh_layout",
     "_hash",
+    "_init_one_process_group",
     "_layout",
     "_mesh_dim_names",
     "_pg_registry",

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import itertools
+import threading
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
@@ -32,6 +33,7 @@ Claims = Iterable[tuple[Mesh[Any], str]]
 
 # The job's serial starts again with each job. This one keeps the meshes of one process apart.
 _process_serials = itertools.count()
+_CLOSING_AFTER_ERROR = 5.0
 
 
 def _checked_options(options: object, device_type: str) -> dict[str, GroupOptions]:
@@ -79,11 +81,11 @@ class Backend:
         device_type = check_device_type(device_type)
         checked = _checked_options(options, device_type)
         self._device = select_device(device_type)
-        self._job = Job(device_type, timeout)
+        self._job = Job(self._device, timeout)
         self._timeout = timeout or self._job.timeout
         self._pool = GroupPool(self._job, device_type, checked)
         self._process_serial = next(_process_serials)
-        self._adoptions: list[str] = []
+        self._adoptions: list[tuple[str, list[int]]] = []
         self._bridges: dict[Universe, Bridge] = {}
         self._adopted: dict[Universe, AdoptedMesh] = {}
         self._bound: set[Universe] = set()
@@ -117,11 +119,11 @@ class Backend:
             if isinstance(given, DeviceMesh):
                 self._adopt_mesh(given)
             elif isinstance(given, ProcessGroup):
-                self._adopt_group(given)
+                self._adopt_group(given, serves_any_axis=True)
             elif given != torch.distributed.GroupMember.NON_GROUP_MEMBER:
                 raise TypeError(f"adopt takes process groups and DeviceMeshes, but got {brief(given)}.")
 
-    def _adopt_group(self, group: ProcessGroup) -> None:
+    def _adopt_group(self, group: ProcessGroup, *, serves_any_axis: bool) -> None:
         if not groups.is_alive(group):
             raise BindError("adopt takes live process groups, but this one has been destroyed.")
         if self.device.type not in groups.backends_of(group):
@@ -129,8 +131,11 @@ class Backend:
                 f"an adopted group must serve {self.device.type} tensors, but this one has only "
                 f"{groups.backends_of(group)}."
             )
-        self._pool.adopt(group)
-        self._adoptions.append(group.group_name)
+        if serves_any_axis:
+            if groups.backends_of(group)[self.device.type] == "fake" and not self._job.is_fake:
+                raise BindError("a fake group moves no data, so it cannot serve a real job. Adopt its DeviceMesh.")
+            self._pool.adopt(group)
+        self._adoptions.append((group.group_name, torch.distributed.get_process_group_ranks(group)))
 
     def _adopt_mesh(self, device_mesh: DeviceMesh) -> None:
         found = groups_by_axis(device_mesh, self.device.type, self.rank)
@@ -144,13 +149,18 @@ class Backend:
             )
         adopted = earlier or self._adopted.setdefault(universe, AdoptedMesh(root, self.rank))
         for group in found.values():
-            self._adopt_group(group)
+            self._adopt_group(group, serves_any_axis=self._pool.is_like_ours(group))
         adopted.add(found)
 
     def close(self) -> None:
         """Waits for `save_async`, then frees the groups. Closing twice is harmless."""
+        if self._retire():
+            self._destroy_groups()
+
+    def _retire(self) -> bool:
+        """The part of closing that never waits for a collective. False if it was done before."""
         if self._closed:
-            return
+            return False
         self._wait_for_background()
         self._closed = True
         for bridge in self._bridges.values():
@@ -159,6 +169,9 @@ class Backend:
             dtensor.clear_caches()
         self._bridges.clear()
         self._adopted.clear()
+        return True
+
+    def _destroy_groups(self) -> None:
         try:
             self._pool.close()
         finally:
@@ -168,8 +181,14 @@ class Backend:
         self._check_open()
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object = None, *details: object) -> None:
+        if kind is None:
+            self.close()
+        elif self._retire():
+            # Destroying a group waits for its collectives, which may never end now. The exception must get out.
+            thread = threading.Thread(target=self._destroy_groups, name="fmesh-close", daemon=True)
+            thread.start()
+            thread.join(_CLOSING_AFTER_ERROR)
 
     def __reduce__(self) -> NoReturn:
         refuse_pickling("Backend")
@@ -238,7 +257,7 @@ class Backend:
                     made.add((axis, f"adopted the group {group.group_name!r}"))
             lacking.extend(sorted(filter(self._pool.lacks, axes), key=lambda axis: axis._plain_names))
             if lacking:
-                groups.check_route()
+                groups.check_route(wants_nccl=any(map(self._pool.wants_nccl, lacking)))
             return {
                 "settings": self._pool.settings,
                 "claims": sorted((claims.encode_mesh(mesh), claim) for mesh, claim in made),

@@ -47,6 +47,11 @@ class _Binder:
             if mesh not in self._meshes:
                 check_fits(mesh, self._backend.world_size)
                 self._meshes[mesh] = None
+        if isinstance(given, DeviceMesh) and (rank := self._unbind.reader.read(given)[1]) != self._backend.rank:
+            raise BindError(
+                f"this DeviceMesh was made by rank {rank}, but rank {self._backend.rank} was given it. Load each "
+                "rank's own file; if only the mesh is shared, bind fmesh.unbind(device_mesh)."
+            )
         if isinstance(leaf, LocalShard):
             if leaf.rank != self._backend.rank:
                 raise BindError(

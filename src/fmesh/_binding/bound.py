@@ -1,7 +1,7 @@
 """A mesh together with the Backend that holds its groups."""
 
 from collections.abc import Mapping
-from typing import Any, Generic, NoReturn, Self, final
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, final
 
 import attrs
 from torch.distributed import ProcessGroup
@@ -52,6 +52,13 @@ class BoundMesh(Leaf, Generic[A]):
         return BoundMesh(self.mesh[axes], self.backend, _adopted=self._adopted)
 
     __iter__ = None
+
+    if not TYPE_CHECKING:  # mypy would take this as leave to read any attribute.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            hint = " torch takes its `.device_mesh`." if hasattr(DeviceMesh, name) else ""
+            hint += f" Its Mesh has: use `.mesh.{name}`." if hasattr(Mesh, name) else ""
+            raise AttributeError(f"a BoundMesh has no attribute {name!r}.{hint}")
 
     def _check_member(self) -> None:
         if not self.mesh._holds(self.backend.rank):

@@ -57,6 +57,11 @@ def select_device(device_type: str) -> torch.device:
     chosen = None
     if running and (bound := groups.eager_device()) is not None:
         chosen = bound.index
+        if torch.cuda.is_initialized() and torch.cuda.current_device() not in (0, chosen):
+            raise BindError(
+                f"the job's NCCL group is on {bound}, but the current GPU is cuda:{torch.cuda.current_device()}. "
+                "Pass the GPU that you want as init_process_group(device_id=...)."
+            )
     elif torch.cuda.is_initialized():
         # Any CUDA query initialises device 0, so that one says nothing against LOCAL_RANK.
         chosen = torch.cuda.current_device()

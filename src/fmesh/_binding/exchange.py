@@ -30,8 +30,8 @@ class Exchange:
         self._rank, self._world_size, self._timeout = rank, world_size, timeout
         self._counters: list[str] = []
 
-    def run(self, message: str, decide: Callable[[Ballots], str], give_up: Callable[[list[int]], str]) -> str:
-        """The verdict of `decide`, or after the timeout that of `give_up`, which gets the absent ranks.
+    def run(self, message: str, decide: Callable[[Ballots], str], give_up: Callable[[list[int], Ballots], str]) -> str:
+        """The verdict of `decide`, or after the timeout that of `give_up`, which gets the absent ranks and the rest.
 
         A verdict is written once, so a rank that arrives late reads the same as the others.
         """
@@ -40,11 +40,13 @@ class Exchange:
         decides = self._rank == 0
         in_time = self._wait("full" if decides else "verdict", self._timeout)
         if (decides or not in_time) and store.add("judge", 1) == 1:
-            verdict = self._publish(decide(self._ballots()) if in_time else give_up(self._absent()))
+            verdict = self._publish(
+                decide(self._ballots(True)) if in_time else give_up(self._absent(), self._ballots(False))
+            )
         elif (in_time and not decides) or self._wait("verdict", self._timeout):
             verdict = store.get("verdict").decode()
         else:
-            verdict = self._publish(give_up([]))
+            verdict = self._publish(give_up([], []))
         if verdict == _LONG_VERDICT:
             verdict = store.get(_LONG_VERDICT).decode()
         self._leave(tidy=decides and in_time)
@@ -81,19 +83,22 @@ class Exchange:
     def _absent(self) -> list[int]:
         return sorted(set(range(self._world_size)).difference(rank for rank, _ in self._log()))
 
-    def _ballots(self) -> Ballots:
+    def _ballots(self, is_full: bool) -> Ballots:
+        """With ranks absent, a text may be missing or cut short."""
+        if not (is_full or self._store.check(["texts"])):
+            return []
         pieces: dict[str, dict[int, str]] = {}
         for line in self._store.get("texts").decode().split("\n")[:-1]:
             digest, start, piece = line.split(" ", 2)
             pieces.setdefault(digest, {})[int(start)] = piece
         texts = {digest: "".join(parts.values()) for digest, parts in pieces.items()}
-        if len(texts) == 1:
+        if len(texts) == 1 and is_full:
             return [(range(self._world_size), text) for text in texts.values()]
         self._counters = [f"seen/{digest}" for digest, text in texts.items() if len(text) > _SHORT]
         senders: dict[str, list[int]] = {}
         for rank, digest in self._log():
             senders.setdefault(digest, []).append(rank)
-        return [(ranks, texts[digest]) for digest, ranks in senders.items()]
+        return [(ranks, texts[digest]) for digest, ranks in senders.items() if digest in texts]
 
     def _publish(self, verdict: str) -> str:
         if len(verdict) > _PIECE:

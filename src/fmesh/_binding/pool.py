@@ -63,6 +63,14 @@ class GroupPool:
             self._keys[axis] = GroupKey(partition_of(axis, self._job.world_size), recipe)
         return self._keys[axis]
 
+    def wants_nccl(self, axis: Mesh[Any]) -> bool:
+        return "nccl" in self._key(axis).recipe.backend
+
+    def is_like_ours(self, group: ProcessGroup) -> bool:
+        """Whether a group has the backend that an axis without options would get."""
+        kind = self._job.device.type
+        return groups.backends_of(group).get(kind) == groups.parse_backend(self._plain.backend).get(kind)
+
     def adopt(self, group: ProcessGroup) -> None:
         self._adopted.setdefault(tuple(dist.get_process_group_ranks(group)), group)
 
@@ -80,17 +88,18 @@ class GroupPool:
     def make(self, axes: Iterable[Mesh[Any]]) -> None:
         """Collective: every rank passes the same axes."""
         names = {self._key(axis): axis._plain_names[0] for axis in axes}
-        device = groups.eager_device()
+        device, own = groups.eager_device(), groups.device_to_name(self._job.device)
         for call in plan_calls(names, self._job.rank, prefix=self._job.prefix, eager=device is not None):
             recipe = call.key.recipe
             group = self._made[call.key] = groups.make_group(
                 call.ranks,
                 call.index,
                 name=call.name,
+                store=self._job.group_store,
                 backend=recipe.backend,
                 timeout=self._job.timeout if recipe.seconds is None else timedelta(seconds=recipe.seconds),
                 options=self._options[recipe.options_of].pg_options if recipe.options_of else None,
-                device=device if call.splits else None,
+                device=device if call.splits else own if "nccl" in recipe.backend else None,
                 description=f"mesh_{names[call.key]}",
             )
             if group is not None:

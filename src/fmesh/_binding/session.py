@@ -1,5 +1,6 @@
 """One collective call, as steps in which a failure on any rank raises on all."""
 
+import contextlib
 import itertools
 import json
 from collections.abc import Callable, Sequence
@@ -102,12 +103,12 @@ class Session:
             raise self._error(f"{self._verb} failed on {failed}: {detail}")
         return votes
 
-    def _give_up(self, absent: list[int]) -> str:
+    def _give_up(self, absent: list[int], ballots: Ballots) -> str:
         who = f"{name_ranks(absent)} did not arrive" if absent else "rank 0 did not answer"
-        return _dump(
-            [
-                f"every rank must call {self._verb}, but {who} within {self._timeout.total_seconds():g} s. "
-                "Look there for a crash or a skipped call, or raise Backend(timeout=...).",
-                None,
-            ]
-        )
+        advice = "Look there for a crash or a skipped call, or raise Backend(timeout=...)."
+        for ranks, text in ballots:
+            with contextlib.suppress(ValueError):
+                if (problem := json.loads(text)[1]) is not None:
+                    advice = f"The cause may be that it failed on {name_ranks(ranks)}: {problem}"
+        seconds = self._timeout.total_seconds()
+        return _dump([f"every rank must call {self._verb}, but {who} within {seconds:g} s. {advice}", None])

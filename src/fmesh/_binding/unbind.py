@@ -1,7 +1,8 @@
 """Detaches values from the running job."""
 
+import gc
 import types
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 import torch
@@ -18,12 +19,13 @@ from fmesh._errors import BindError, FmeshError
 from fmesh._mesh import A, Mesh
 from fmesh._text import name_path
 from fmesh._torch import sharded_tensor
-from fmesh._tree import MAX_DEPTH, Path, leaves_with_path, map_with_path, too_deep
+from fmesh._tree import MAX_DEPTH, Path, map_with_path, too_deep
 from fmesh._value import Leaf
 
 K = TypeVar("K")
 
 _INERT = (str, bytes, int, float, type(None), torch.Tensor, Leaf, type, types.ModuleType, types.FunctionType)
+_HIDING_DEPTH = 16
 
 
 def map_state(f: Callable[[Path, Any], Any], tree: object) -> Any:
@@ -39,55 +41,53 @@ def map_state(f: Callable[[Path, Any], Any], tree: object) -> Any:
             try:
                 return f(path, leaf)
             except FmeshError as error:
-                raise BindError(f"at {name_path(path)}: {error}" if path else str(error)) from None
+                keys = ["<DTensor>" if type(key) is DTensor else key for key in path]
+                raise BindError(f"at {name_path(keys)}: {error}" if path else str(error)) from None
 
         return map_with_path(visit, subtree)
 
     return walk(tree, (), 0)
 
 
-def _hides_live_value(leaf: object, seen: set[int], depth: int = 0) -> bool:
-    """Whether an object that is no tree holds something that binding would have to replace."""
-    if isinstance(leaf, DTensor | LocalShard | DeviceMesh | BoundMesh):
-        return True
-    if isinstance(leaf, _INERT) or id(leaf) in seen or depth > 8:
-        return False
-    seen.add(id(leaf))
-    held = [getattr(leaf, "__dict__", None)]
-    if isinstance(leaf, Mapping | Set | tuple):
-        held.append(list(leaf.values() if isinstance(leaf, Mapping) else leaf))
-    try:
-        inside = leaves_with_path(held)
-    except FmeshError:
-        return False
-    return any(_hides_live_value(each, seen, depth + 1) for _, each in inside)
+def _hides_live_value(leaf: object) -> bool:
+    """Whether an object that is no tree holds, within a few references, something that binding would replace."""
+    level, seen = [leaf], {id(leaf)}
+    for _ in range(_HIDING_DEPTH):
+        found = {id(each): each for each in gc.get_referents(*level) if id(each) not in seen}
+        if any(issubclass(type(each), DTensor | LocalShard | DeviceMesh | BoundMesh) for each in found.values()):
+            return True
+        seen.update(found)
+        level = [each for each in found.values() if not issubclass(type(each), _INERT)]
+    return False
 
 
 class Unbinder:
     """Converts the leaves of one tree. A DTensor that occurs twice gives one LocalShard."""
 
     def __init__(self) -> None:
-        self._reader = ShardReader()
+        self.reader = ShardReader()
         self._shards: dict[int, LocalShard] = {}
 
     def __call__(self, path: Path, leaf: object) -> Any:
+        if DTensor in map(type, path):
+            raise BindError("a DTensor cannot be a key. For an optimizer's state, pass its state_dict().")
         if isinstance(leaf, DTensor):
             if id(leaf) not in self._shards:
-                local, placed = self._reader.split(leaf)
+                local, placed = self.reader.split(leaf)
                 data = flagged_like(local.detach(), leaf)
                 self._shards[id(leaf)] = LocalShard._of(data, placed.sharding, placed.shape, placed.rank, placed.stride)
             return self._shards[id(leaf)]
         if isinstance(leaf, BoundMesh):
             return leaf.mesh
         if isinstance(leaf, DeviceMesh):
-            return self._reader.read(leaf)[0]
+            return self.reader.read(leaf)[0]
         if sharded_tensor.is_sharded_tensor(leaf):
             raise BindError(sharded_tensor.ADVICE)
         if isinstance(leaf, Backend | ProcessGroup):
             raise BindError(
                 f"a {type(leaf).__name__} belongs to this job and has no unbound form. Keep the mesh instead."
             )
-        if not isinstance(leaf, _INERT) and _hides_live_value(leaf, set()):
+        if not isinstance(leaf, _INERT) and _hides_live_value(leaf):
             raise BindError(
                 f"a {type(leaf).__name__} is not a tree, but holds sharded tensors or meshes. "
                 "Pass its state_dict(), or a dict or dataclass of its parts."

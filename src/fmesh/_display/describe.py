@@ -1,6 +1,6 @@
 """Lists the tensors of a live tree, and which part of each this rank holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, MappingView
 from typing import Any, final
 
 import attrs
@@ -75,8 +75,6 @@ def describe(tree: object) -> Description:
     path       shape  dtype    sharding  offset  local shape
     head.bias  (3,)   float32  whole     (0,)    (3,)
     """
-    if isinstance(tree, torch.nn.Module | torch.optim.Optimizer):
-        raise TypeError(f"describe takes a tree, but got a {type(tree).__name__}. Pass its state_dict().")
     rows: list[TensorRow] = []
     unbind = Unbinder()
 
@@ -88,6 +86,8 @@ def describe(tree: object) -> Description:
             shape, dtype, sharding = shard.shape, shard.data.dtype, shard.sharding
         elif isinstance(leaf, torch.Tensor):
             kind, shape, dtype, sharding = "Tensor", tuple(leaf.shape), leaf.dtype, None
+        elif isinstance(leaf, torch.nn.Module | torch.optim.Optimizer | Iterator | MappingView):
+            raise TypeError(f"describe takes a tree, but got a {type(leaf).__name__}. Pass a state_dict() or a dict.")
         else:
             return
         blocks: list[tuple[Shape | None, Shape | None]] = list(_blocks(leaf, unbind))

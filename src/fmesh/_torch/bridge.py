@@ -100,8 +100,11 @@ class Bridge:
     def close(self) -> None:
         """Drops the groups, which stay open as long as anything refers to them."""
         if self._owns_root:
-            fields_of(self._root)._pg_registry.clear()
-            for made in map(fields_of, (self._root, *self._made.values())):
+            self._root._pg_registry.clear()
+            # If one of these is pickled, it must not equal a live mesh in the job that loads it.
+            self._root._rank_map.owner = owner = f"closed/{self._root._rank_map.owner}"
+            for made in (self._root, *self._made.values()):
+                made._flatten_rank_map, made._hash = (owner,), None
                 made._dim_group_names = [_CLOSED] * len(made._dim_group_names)
         self._made.clear()
 

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
 from fmesh._errors import BindError
+from fmesh._torch.version import TORCH
 
 if TYPE_CHECKING:
     from fmesh_torch_protocols import C10d
@@ -56,13 +57,18 @@ def job_timeout() -> timedelta:
     return dist.default_pg_timeout
 
 
-def check_route() -> None:
+def check_route(*, wants_nccl: bool) -> None:
     """Refuses jobs whose groups are made by code that the helper would bypass."""
     group = default_group()
     if "mpi" in backends_of(group).values():
         reason = "runs on MPI, which makes its groups itself"
     elif getattr(_module, "_use_torchcomms_enabled", bool)():
         reason = "has TorchComms enabled"
+    elif wants_nccl and TORCH < (2, 16) and eager_device() and backends_of(group).get("cuda") == "gloo":
+        raise BindError(
+            "this torch cannot make NCCL groups in a job that was started on gloo with a device_id: it tries to split "
+            "them from the gloo group. Leave device_id out, or start the job on 'cpu:gloo,cuda:nccl'."
+        )
     elif callable(getattr(group, "new_group", None)):
         reason = f"has a default group ({type(group).__name__}) with a `new_group` of its own"
     else:
@@ -79,11 +85,17 @@ def eager_device() -> torch.device | None:
     return device
 
 
+def device_to_name(device: torch.device) -> torch.device | None:
+    """The `device_id` for a new NCCL group. Without one, 2.16 takes LOCAL_RANK's GPU, whichever is current."""
+    return device if device.type == "cuda" and hasattr(_module, "_nccl2_device") else None
+
+
 def make_group(
     ranks: Sequence[int],
     index: int | None,
     *,
     name: str,
+    store: Store,
     backend: str,
     timeout: timedelta,
     options: object,
@@ -99,7 +111,7 @@ def make_group(
         index,
         list(ranks),
         dist.Backend(backend),
-        default_store(),
+        store,
         name,
         backend_options=options,
         timeout=timeout,

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fmesh._errors import AxisError
+from fmesh._errors import AxisError, BindError
 from fmesh._factors import Factors
 from fmesh._rank_order import Strided
 from fmesh._torch import layouts
@@ -64,6 +64,22 @@ class RankMap(torch.Tensor):
             # The one place where torch wants the ranks themselves, under `compile_on_one_rank`.
             return list(self.universe.ranks)
         return [self.owner]
+
+    def as_strided(self, size: Any, stride: Any, storage_offset: Any = None) -> torch.Tensor:
+        """Refuses to let torch's `_flatten` and `_unflatten` make groups whose ranks it would reorder.
+
+        torch sorts them, and then uses such a group for every collective that it can merge, which scrambles data.
+        """
+        ranks = torch.as_strided(self, size, stride, storage_offset)
+        caller = sys._getframe(1).f_back
+        if caller is not None and caller.f_code.co_name == "_init_one_process_group":
+            members = ranks.reshape(-1, caller.f_locals["sub_layout"].numel())
+            if (members.diff() < 0).any():
+                raise BindError(
+                    f"torch sorts the ranks of the groups that it makes, but axis {caller.f_locals['dim_name']!r} "
+                    "does not ascend. Flatten or unflatten the fmesh Mesh, and bind that."
+                )
+        return ranks
 
     def _describe(self) -> str:
         return f"RankMap({self.owner})"
