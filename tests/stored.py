@@ -57,9 +57,19 @@ def sharded(backend):
     }
 
 
+def stepped():
+    """A model and its optimizer, with values that are exact in binary."""
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.25, momentum=0.5)
+    model(grid(1, 2)).sum().backward()
+    optimizer.step()
+    return model, optimizer
+
+
 def write_ours(backend):
     folder, state = FIXTURES / f"version-{VERSION}", sharded(backend)
     fmesh.save(folder / "checkpoint", {"plain": plain(), "sharded": state}, backend)
+    fmesh.save(folder / "optimizer", fmesh.optimizer_state(*stepped()), backend)
     unbound = {"sharded": fmesh.unbind(state), "values": [*meshes(), MESH.layout, MESH.universe]}
     torch.save(unbound, folder / f"unbound-{backend.rank}.pt")
     reordered = put(grid(3, 2), MESH["tp", "dp"], backend, "tp")

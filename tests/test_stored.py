@@ -9,7 +9,7 @@ from fmesh import BindError, bind, make_mesh, unbind
 
 from compare import assert_same
 from harness import TORCH, bound_run, grid, message_of, run, same_on_all
-from stored import FIXTURES, MESH, meshes, plain, sharded, write_torchs
+from stored import FIXTURES, MESH, meshes, plain, sharded, stepped, write_torchs
 
 VERSION_1 = FIXTURES / "version-1"
 
@@ -28,6 +28,14 @@ def test_a_version_1_checkpoint_opens_in_one_process():
     assert found["sharded"]["fsdp over tp"].equal(grid(7, 2))
     assert_same(found["sharded"]["along dp"], (grid(3, 2), grid(3, 2) + 1))
     assert found["plain"]["meshes"][0].universe.id == "37ea84db2cc8068cfe2635f1fa0597d2"
+
+
+def test_version_1_optimizer_state_loads():
+    model, expected = stepped()
+    fresh = torch.optim.SGD(model.parameters())
+    fmesh.load_optimizer_state(model, fresh, fmesh.load(VERSION_1 / "optimizer"))
+    assert_same(fresh.state_dict()["state"], expected.state_dict()["state"])
+    assert (fresh.param_groups[0]["lr"], fresh.param_groups[0]["momentum"]) == (0.25, 0.5)
 
 
 def test_version_1_files_open_in_a_job():
@@ -63,6 +71,7 @@ def test_plain_torch_save_files_are_attached_to_new_groups(old_files):
         assert state.pop("mesh").mesh == make_mesh((2, 2), ("dp", "tp"))["tp"]
         assert len(state) == 4 and all((tensor * 2).full_tensor().equal(grid(6, 2) * 2) for tensor in state.values())
         neighbours = torch.load(old_files / f"rank{backend.rank ^ 1 if backend.rank > 1 else backend.rank}.pt")
+        assert "was made by rank" in message_of(BindError, bind, neighbours.pop("mesh"), backend)
         return message_of(BindError, bind, neighbours, backend)
 
     text = same_on_all(bound_run(4, job))
