@@ -29,7 +29,7 @@ class Strided:
     def __getitem__(self, position: int) -> int:
         return self.start + _factors.offset_at(self.factors, position)
 
-    @property
+    @functools.cached_property
     def lowest(self) -> int:
         return self.start + sum([(size - 1) * stride for size, stride in self.factors if stride < 0])
 

@@ -1,6 +1,7 @@
 """The tensors of `like` that a restore reads into."""
 
 import contextlib
+import operator
 from collections.abc import Iterator
 
 import torch
@@ -12,13 +13,15 @@ from fmesh._text import name_path
 from fmesh._tree import Path
 
 
-def _span(tensor: torch.Tensor) -> int:
+def _span(tensor: torch.Tensor, path: Path) -> int:
     """The bytes from a tensor's first element to the end of its last."""
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    return (
-        1 + sum([(size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)])
-    ) * tensor.itemsize
+    steps = [(size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    if 0 in steps:
+        raise CheckpointError(
+            f"cannot read into {name_path(path)}: it is expanded, so its elements share memory. "
+            "Clone it in `like`, or pass donate=False."
+        )
+    return (1 + sum(steps)) * tensor.itemsize
 
 
 class Donations:
@@ -27,12 +30,7 @@ class Donations:
         self._places: list[tuple[int, int, Read, torch.Tensor, Path]] = []
 
     def add(self, read: Read, local: torch.Tensor, given: object, path: Path) -> None:
-        start, span = local.data_ptr(), _span(local)
-        if not local.is_contiguous() and any(n > 1 and not s for n, s in zip(local.shape, local.stride(), strict=True)):
-            raise CheckpointError(
-                f"cannot read into {name_path(path)}: it is expanded, so its elements share memory. "
-                "Clone it in `like`, or pass donate=False."
-            )
+        start, span = local.data_ptr(), local.nbytes if local.is_contiguous() else _span(local, path)
         data = read.data = local.detach() if local.requires_grad else local
         self._tensors += (local, given) if given is not local and isinstance(given, torch.Tensor) else (local,)
         if span:
@@ -40,7 +38,7 @@ class Donations:
 
     def _suspects(self) -> Iterator[tuple[Read, torch.Tensor, Path]]:
         """Those that may share memory. Column slices of one tensor do not, and `w` and `w.T` may be consistent."""
-        places, reach = sorted(self._places, key=lambda place: place[0]), 0
+        places, reach = sorted(self._places, key=operator.itemgetter(0)), 0
         for index, (start, stop, read, data, path) in enumerate(places, start=1):
             if start < reach or (index < len(places) and places[index][0] < stop) or stop - start < data.nbytes:
                 yield read, data, path

@@ -31,14 +31,14 @@ CURES = (
     "If it is meant to differ, wrap it in fmesh.PerRank(value, over=...) or give each its own key; "
     "to keep the lowest rank's, pass on_mismatch='first'."
 )
-_SPREAD_FROM = 1 << 20
+SPREAD_FROM = 1 << 20
 
 
 def choose_anchor(holders: RankOrder, name: str, form: Array, *, verified: bool) -> int:
     """Large replicated arrays are spread over their holders. Small ones stay together, so readers open few files."""
-    if verified and form.nbytes >= _SPREAD_FROM:
+    if verified and form.nbytes >= SPREAD_FROM:
         return holders[zlib.crc32(name.encode()) % len(holders)]
-    return holders[0]
+    return holders.lowest
 
 
 def _comparable(first: Node, second: Node) -> bool:

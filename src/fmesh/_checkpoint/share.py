@@ -10,7 +10,7 @@ from typing import Any
 from fmesh import _factors, _rank_order
 from fmesh._checkpoint import document, json_text
 from fmesh._checkpoint.memory import Data, bytes_of
-from fmesh._checkpoint.merge import IDLE, choose_anchor
+from fmesh._checkpoint.merge import IDLE, SPREAD_FROM, choose_anchor
 from fmesh._checkpoint.nodes import Array, Container, Marked, Node, Simple
 from fmesh._checkpoint.scan import Scanner
 from fmesh._checkpoint.writer import Item
@@ -40,8 +40,6 @@ class Share:
 
     def __init__(self, scan: Scanner, instructions: dict[str, Any], rank: int, *, verified: bool) -> None:
         self._rank, self._verified = rank, verified
-        self._writes: dict[tuple[Array, int], bool] = {}
-        self._class_of: dict[tuple[Array, int], str | None] = {}
         self._classes: dict[str, list[tuple[Path, Node]]] = {}
         self.items: list[Item] = []
         self.values: list[Any] = []
@@ -54,15 +52,21 @@ class Share:
         for index, name in own["renamed"]:
             scan.leaves[index][1].name = name
         mixed, tied = dict(own["mixed"]), set(own["tied"])
+        roles: dict[tuple[Array, int, int | None], tuple[bool, str | None]] = {}
         numbers = itertools.chain.from_iterable(itertools.repeat(*run) for run in own["holders"])
         for index, ((path, node), number) in enumerate(zip(scan.leaves, numbers, strict=True)):
             if number == IDLE:
                 continue
             form, holders = node.form, sets[number]
             if type(form) is Array:
-                if index not in tied and self._is_writer(node, form, holders):
+                key = form, number, mixed.get(index)
+                if (role := roles.get(key)) is None:
+                    role = roles[key] = self._writes(node, form, holders), self._class(form, holders, *key[1:])
+                writes = self._writes(node, form, holders) if form.nbytes >= SPREAD_FROM else role[0]
+                if writes and index not in tied:
                     self.items.append(Item(node.name, form.element, node.data))
-                self._compare(self._class(form, holders, number, mixed.get(index)), path, node)
+                if role[1] is not None:
+                    self._compare(role[1], path, node)
             elif type(form) is Marked:
                 self._add_marked(path, node, form, holders)
             else:
@@ -81,24 +85,19 @@ class Share:
         replica = _factors.index_of(sharding._replica_factors, sharding.mesh._position(self._rank))
         return None if replica else sharding._block_index(self._rank)
 
-    def _is_writer(self, node: Node, form: Array, holders: RankOrder) -> bool:
-        key = form, choose_anchor(holders, node.name, form, verified=self._verified)
-        if key not in self._writes:
-            sharding = form.sharding
-            self._writes[key] = key[1] == self._rank if sharding is None else sharding._same_replica(key[1], self._rank)
-        return self._writes[key]
+    def _writes(self, node: Node, form: Array, holders: RankOrder) -> bool:
+        anchor = choose_anchor(holders, node.name, form, verified=self._verified)
+        return anchor == self._rank if form.sharding is None else form.sharding._same_replica(anchor, self._rank)
 
     def _class(self, form: Array, holders: RankOrder, number: int, mixed: int | None) -> str | None:
-        sharding = form.sharding
+        sharding, block = form.sharding, self._block(form.sharding)
+        if block is None:
+            return None
         if mixed is not None:
-            block = self._block(sharding)
-            return None if block is None else f"mixed {mixed} {block}"
-        if (form, number) not in self._class_of:
-            block, name = self._block(sharding), None
-            if block is not None and len(holders) > (1 if sharding is None else sharding.mesh.size):
-                name = f"{number}" if sharding is None else f"{number} {_sharding_digest(sharding)} {block}"
-            self._class_of[form, number] = name
-        return self._class_of[form, number]
+            return f"mixed {mixed} {block}"
+        if len(holders) <= (1 if sharding is None else sharding.mesh.size):
+            return None
+        return f"{number}" if sharding is None else f"{number} {_sharding_digest(sharding)} {block}"
 
     def _add_marked(self, path: Path, node: Node, form: Marked, holders: RankOrder) -> None:
         inner: Scanner = node.data
