@@ -1,7 +1,9 @@
 """Peak memory, read from the kernel in a process of its own."""
 
+import gc
 import re
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -45,3 +47,29 @@ def test_beyond_its_result_a_call_needs_at_most_one_shard(tmp_path):
 
     for extra in bound_run(2, job):
         assert all(-BUFFERS < mib < BUFFERS for mib in extra.values()), extra
+
+
+def test_no_call_keeps_tensors_alive_until_the_next_garbage_collection(tmp_path):
+    def job(backend):
+        calls = {
+            "flatten": lambda state: fmesh.tree.unflatten(*fmesh.tree.flatten(state)[::-1]),
+            "paths": fmesh.tree.to_flat,
+            "map": lambda state: fmesh.tree.map(lambda leaf: leaf, state),
+            "set": lambda state: fmesh.tree.set({}, ["all"], state),
+            "bind": lambda state: fmesh.bind(fmesh.unbind(state), backend),
+            "describe": lambda state: fmesh.describe(state) and state,
+            "save": lambda state: save(tmp_path, state, backend) or state,
+            "restore": lambda state: restore(tmp_path, backend, like=state, skip=["plain"]),
+            "donate": lambda state: restore(tmp_path, backend, like=state, donate=True),
+            "load": lambda state: fmesh.load(tmp_path),
+        }
+        gc.disable()
+        for name, call in calls.items():
+            state = {"w": put(torch.ones(2), make_mesh((1,), ("x",)), backend, "x"), "plain": torch.ones(2)}
+            state["own"] = fmesh.PerRank(torch.ones(1))
+            leaves = fmesh.tree.flatten([state, call(state)])[0]
+            watched = [weakref.ref(leaf) for leaf in [*leaves, state["own"].value] if torch.is_tensor(leaf)]
+            del state, leaves
+            assert len(watched) > 3 and all(leaf() is None for leaf in watched), name
+
+    bound_run(1, job)

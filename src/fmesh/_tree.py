@@ -1,4 +1,8 @@
-"""The traversals behind `fmesh.tree`."""
+"""The traversals behind `fmesh.tree`.
+
+None is a recursive closure. Such a closure refers to itself, so it would keep the tree's tensors alive until the
+next garbage collection, which training loops often put off.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -49,26 +53,33 @@ class Structure(Leaf):
         return f"Structure({self.num_leaves} leaves)"
 
 
+def _flatten(
+    node: Any, path: Path, root: object, is_leaf: IsLeaf | None, leaves: list[Any], nodes: list[Shell | None]
+) -> None:
+    kind = None if is_leaf is not None and is_leaf(node) else kind_of(node)
+    if kind is None:
+        leaves.append(node)
+        nodes.append(None)
+        return
+    if len(path) >= MAX_DEPTH:
+        raise too_deep(root, path)
+    keys, children = entries(node, kind)
+    nodes.append(shell_of(node, kind, keys))
+    for key, child in zip(keys, children, strict=True):
+        _flatten(child, path + (key,), root, is_leaf, leaves, nodes)
+
+
 def flatten(tree: object, is_leaf: IsLeaf | None = None) -> tuple[list[Any], Structure]:
     """The leaves in order, and what `unflatten` needs to put them back."""
     leaves: list[Any] = []
     nodes: list[Shell | None] = []
-
-    def visit(node: Any, path: Path) -> None:
-        kind = None if is_leaf is not None and is_leaf(node) else kind_of(node)
-        if kind is None:
-            leaves.append(node)
-            nodes.append(None)
-            return
-        if len(path) >= MAX_DEPTH:
-            raise too_deep(tree, path)
-        keys, children = entries(node, kind)
-        nodes.append(shell_of(node, kind, keys))
-        for key, child in zip(keys, children, strict=True):
-            visit(child, path + (key,))
-
-    visit(tree, ())
+    _flatten(tree, (), tree, is_leaf, leaves, nodes)
     return leaves, Structure(tuple(nodes), len(leaves))
+
+
+def _build(nodes: Iterator[Shell | None], leaves: Iterator[Any]) -> Any:
+    shell = next(nodes)
+    return next(leaves) if shell is None else shell.fill([_build(nodes, leaves) for _ in shell.keys])
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -78,12 +89,31 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     given = list(leaves)
     if len(given) != structure.num_leaves:
         raise TreeError(f"this structure has {structure.num_leaves} leaves, but got {len(given)}.")
+    return _build(iter(structure._nodes), iter(given))
 
-    def build(nodes: Iterator[Shell | None], left: Iterator[Any]) -> Any:
-        shell = next(nodes)
-        return next(left) if shell is None else shell.fill([build(nodes, left) for _ in shell.keys])
 
-    return build(iter(structure._nodes), iter(given))
+def _collect(
+    node: Any, path: Path, root: object, is_leaf: IsLeaf | None, found: list[tuple[Path, Any]], leaf_types: set[type]
+) -> None:
+    if is_leaf is not None and is_leaf(node):
+        found.append((path, node))
+        return
+    if type(node) is dict:
+        items: Iterable[tuple[Any, Any]] = node.items()
+    elif (kind := kind_of(node)) is not None:
+        items = zip(*entries(node, kind), strict=True)
+    else:
+        if is_leaf is None:
+            leaf_types.add(type(node))
+        found.append((path, node))
+        return
+    if len(path) >= MAX_DEPTH:
+        raise too_deep(root, path)
+    for key, child in items:
+        if type(child) in leaf_types:
+            found.append((path + (key,), child))
+        else:
+            _collect(child, path + (key,), root, is_leaf, found, leaf_types)
 
 
 def leaves_with_path(tree: object, is_leaf: IsLeaf | None = None) -> list[tuple[Path, Any]]:
@@ -93,54 +123,33 @@ def leaves_with_path(tree: object, is_leaf: IsLeaf | None = None) -> list[tuple[
     [(('a', 0), 1), (('a', 1), None)]
     """
     found: list[tuple[Path, Any]] = []
-    leaf_types: set[type] = set()
-
-    def visit(node: Any, path: Path) -> None:
-        if is_leaf is not None and is_leaf(node):
-            found.append((path, node))
-            return
-        if type(node) is dict:
-            items: Iterable[tuple[Any, Any]] = node.items()
-        elif (kind := kind_of(node)) is not None:
-            items = zip(*entries(node, kind), strict=True)
-        else:
-            if is_leaf is None:
-                leaf_types.add(type(node))
-            found.append((path, node))
-            return
-        if len(path) >= MAX_DEPTH:
-            raise too_deep(tree, path)
-        for key, child in items:
-            if type(child) in leaf_types:
-                found.append((path + (key,), child))
-            else:
-                visit(child, path + (key,))
-
     with collector_paused() if is_leaf is None else contextlib.nullcontext():
-        visit(tree, ())
+        _collect(tree, (), tree, is_leaf, found, set())
     return found
+
+
+def _map(
+    node: Any, others: Sequence[Any], path: Path, root: object, f: Callable[..., Any], is_leaf: IsLeaf | None
+) -> Any:
+    kind = None if is_leaf is not None and is_leaf(node) else kind_of(node)
+    if kind is None:
+        try:
+            return f(path, node, *others)
+        except Exception as error:
+            if name_path(path) not in str(error):
+                error.add_note(f"while at {name_path(path)} in the tree")
+            raise
+    if len(path) >= MAX_DEPTH:
+        raise too_deep(root, path)
+    keys, children = entries(node, kind)
+    columns = [_matching_children(other, kind, list(keys), path) for other in others]
+    rows = zip(keys, children, *columns, strict=True)
+    return shell_of(node, kind, keys).fill([_map(row[1], row[2:], path + row[:1], root, f, is_leaf) for row in rows])
 
 
 def map_with_path(f: Callable[..., Any], tree: object, *rest: object, is_leaf: IsLeaf | None = None) -> Any:
     """A new tree of `f(path, leaf, *others)`, where `others` are what each of `rest` has at that path."""
-
-    def visit(node: Any, others: Sequence[Any], path: Path) -> Any:
-        kind = None if is_leaf is not None and is_leaf(node) else kind_of(node)
-        if kind is None:
-            try:
-                return f(path, node, *others)
-            except Exception as error:
-                if name_path(path) not in str(error):
-                    error.add_note(f"while at {name_path(path)} in the tree")
-                raise
-        if len(path) >= MAX_DEPTH:
-            raise too_deep(tree, path)
-        keys, children = entries(node, kind)
-        columns = [_matching_children(other, kind, list(keys), path) for other in others]
-        rows = zip(keys, children, *columns, strict=True)
-        return shell_of(node, kind, keys).fill([visit(row[1], row[2:], path + row[:1]) for row in rows])
-
-    return visit(tree, rest, ())
+    return _map(tree, rest, (), tree, f, is_leaf)
 
 
 def _matching_children(other: Any, kind: Kind, keys: list[Any], path: Path) -> list[Any]:
@@ -221,25 +230,24 @@ def set_path(tree: T, path: Sequence[Any], value: Any) -> T:
     >>> fmesh.tree.set({"a": (1, 2)}, ("a", 0), "x")
     {'a': ('x', 2)}
     """
-    keys = _as_path(path)
-
-    def visit(node: Any, depth: int) -> Any:
-        if depth == len(keys):
-            return value
-        kind = kind_of(node)
-        place = None if kind is None else _place(node, kind, keys[depth])
-        if kind is None or (place is None and (kind is not Kind.MAPPING or depth + 1 < len(keys))):
-            raise _no_such_key(node, keys[: depth + 1])
-        names, children = map(list, entries(node, kind))
-        if place is None:
-            names.append(keys[depth])
-            children.append(value)
-        else:
-            children[place] = visit(children[place], depth + 1)
-        return shell_of(node, kind, names).fill(children)
-
-    result: T = visit(tree, 0)
+    result: T = _replace(tree, _as_path(path), 0, value)
     return result
+
+
+def _replace(node: Any, keys: Path, depth: int, value: Any) -> Any:
+    if depth == len(keys):
+        return value
+    kind = kind_of(node)
+    place = None if kind is None else _place(node, kind, keys[depth])
+    if kind is None or (place is None and (kind is not Kind.MAPPING or depth + 1 < len(keys))):
+        raise _no_such_key(node, keys[: depth + 1])
+    names, children = map(list, entries(node, kind))
+    if place is None:
+        names.append(keys[depth])
+        children.append(value)
+    else:
+        children[place] = _replace(children[place], keys, depth + 1, value)
+    return shell_of(node, kind, names).fill(children)
 
 
 def to_flat(tree: object) -> dict[str, Any]:

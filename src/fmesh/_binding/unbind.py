@@ -30,23 +30,23 @@ _HIDING_DEPTH = 16
 
 def map_state(f: Callable[[Path, Any], Any], tree: object) -> Any:
     """`tree.map_with_path` that also goes inside PerRank, and puts the path in fmesh's own errors."""
+    return _map_below(f, tree, tree, (), 0)
 
-    def walk(subtree: object, prefix: Path, depth: int) -> Any:
-        def visit(inner: Path, leaf: object) -> Any:
-            path = prefix + inner
-            if max(len(path), depth) > MAX_DEPTH:
-                raise too_deep(tree, path)
-            if isinstance(leaf, PerRank):
-                return PerRank(walk(leaf.value, path, depth + 1), leaf.over)
-            try:
-                return f(path, leaf)
-            except FmeshError as error:
-                keys = ["<DTensor>" if type(key) is DTensor else key for key in path]
-                raise BindError(f"at {name_path(keys)}: {error}" if path else str(error)) from None
 
-        return map_with_path(visit, subtree)
+def _map_below(f: Callable[[Path, Any], Any], root: object, subtree: object, prefix: Path, depth: int) -> Any:
+    def visit(inner: Path, leaf: object) -> Any:
+        path = prefix + inner
+        if max(len(path), depth) > MAX_DEPTH:
+            raise too_deep(root, path)
+        if isinstance(leaf, PerRank):
+            return PerRank(_map_below(f, root, leaf.value, path, depth + 1), leaf.over)
+        try:
+            return f(path, leaf)
+        except FmeshError as error:
+            keys = ["<DTensor>" if type(key) is DTensor else key for key in path]
+            raise BindError(f"at {name_path(keys)}: {error}" if path else str(error)) from None
 
-    return walk(tree, (), 0)
+    return map_with_path(visit, subtree)
 
 
 def _hides_live_value(leaf: object) -> bool:

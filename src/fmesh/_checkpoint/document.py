@@ -55,8 +55,9 @@ def encode(root: Node, *, with_values: bool = True) -> dict[str, Any]:
     forms: dict[Form, int] = {}
     sets: dict[RankOrder, int] = {}
     rows: list[list[Any]] = []
-
-    def visit(key: Any, node: Node, usual: str | None) -> None:
+    stack: list[tuple[Any, Node, str | None]] = [(None, root, None)]
+    while stack:
+        key, node, usual = stack.pop()
         form, children = node.form, node.children
         extra: dict[str, Any] = {}
         if children is not None:
@@ -77,10 +78,7 @@ def encode(root: Node, *, with_values: bool = True) -> dict[str, Any]:
         row = [key, forms.setdefault(form, len(forms)), node.ranks and _number(sets, node.ranks), datum]
         rows.append([*row, extra] if extra else row)
         if children:
-            for each, child in children.items():
-                visit(each, child, child_name(usual, each))
-
-    visit(None, root, None)
+            stack += [(each, child, child_name(usual, each)) for each, child in reversed(children.items())]
     meshes: dict[Mesh[Any], int] = {}
     described = [_form_to_json(form, meshes) for form in forms]
     return {

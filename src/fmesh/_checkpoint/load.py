@@ -26,6 +26,7 @@ from fmesh._sharding import NamedSharding
 from fmesh._value import Leaf
 
 
+@collector_paused()
 def load(path: PathLike, *, like: object = None, rank: SupportsIndex | None = None) -> Any:
     """Reads a checkpoint in this process alone. Nothing in the result is bound.
 
@@ -38,7 +39,7 @@ def load(path: PathLike, *, like: object = None, rank: SupportsIndex | None = No
         rank: without `like`, give what this rank saved, as LocalShards. With it, the rank that shards are for.
     """
     chosen = None if rank is None else as_int(rank, "rank")
-    with collector_paused(), contextlib.closing(open_checkpoint(path)) as source:
+    with contextlib.closing(open_checkpoint(path)) as source:
         if chosen is not None and (chosen < 0 or (like is None and chosen >= (source.world_size or chosen + 1))):
             raise CheckpointError(
                 f"there is no rank {chosen} in {source.directory}, saved by {source.world_size} ranks."
@@ -81,10 +82,11 @@ def _outline(source: Source, node: Node) -> Any:
     return value.mesh if isinstance(value, values.ToBind) else value
 
 
+@collector_paused()
 def metadata(path: PathLike) -> Any:
     """The saved tree with a TensorInfo for each tensor, and `PerRank(None, over)` for each PerRank.
 
     Plain values are there as they are. No tensor data is read.
     """
-    with collector_paused(), contextlib.closing(open_checkpoint(path)) as source:
+    with contextlib.closing(open_checkpoint(path)) as source:
         return _outline(source, source.root)

@@ -74,7 +74,7 @@ class Scratch:
 
     def __init__(self) -> None:
         self.block = memoryview(bytearray(BLOCK))
-        self.holds: tuple[object, int] | None = None
+        self.holds: tuple[str, int] | None = None
         self.slab = torch.empty(_SLAB, dtype=torch.uint8, device="cpu")
 
 
@@ -154,10 +154,10 @@ class DataFile:
             if start <= low and high <= stop:
                 self._read_block(entry, number, out[low - start : high - start])
                 continue
-            if scratch.holds != (self, entry.first_block + number):
+            if scratch.holds != (self._name, entry.first_block + number):
                 scratch.holds = None
                 self._read_block(entry, number, scratch.block[: high - low])
-                scratch.holds = self, entry.first_block + number
+                scratch.holds = self._name, entry.first_block + number
             first, last = max(low, start), min(high, stop)
             out[first - start : last - start] = scratch.block[first - low : last - low]
 

@@ -63,7 +63,6 @@ class _Restore:
         self._source: Source | None = None
         self.value: Any = None
 
-    @collector_paused()
     def plan(self, path: object, like: object, skip: object, *, partial: bool, donate: bool) -> dict[str, Any]:
         backend, skips = self._backend, Skips(skip)
         if donate and like is None:
@@ -120,7 +119,6 @@ class _Restore:
             )
         return any(plan["binds"] for _, plan in votes)
 
-    @collector_paused()
     def read(self) -> None:
         with self.blocks.donations.filling():
             self.value = self._result.build(Builder(self._backend))
@@ -130,6 +128,7 @@ class _Restore:
             self._source.close()
 
 
+@collector_paused()
 def restore(
     path: PathLike,
     backend: Backend,

@@ -87,7 +87,6 @@ class _Save:
         self._transaction: Transaction | None = None
         self._fingerprints: dict[str, dict[str, list[Any]]] = {}
 
-    @collector_paused()
     def read(self, path: object, tree: object, *, snapshot: bool) -> None:
         """A failure is kept for `run`, where the other ranks can hear of it."""
         try:
@@ -104,7 +103,6 @@ class _Save:
         except Exception as error:
             self._failure = error
 
-    @collector_paused()
     def run(self) -> None:
         try:
             plan = self._session.step(self._propose, self._plan)
@@ -203,6 +201,7 @@ def _session(backend: Backend | None, *, background: bool) -> Session:
     return backend._session("save", CheckpointError, background=background)
 
 
+@collector_paused()
 def save(
     path: PathLike,
     tree: object,
@@ -230,6 +229,7 @@ def save(
     job.run()
 
 
+@collector_paused()
 def save_async(
     path: PathLike,
     tree: object,
