@@ -218,10 +218,6 @@ class Mesh(Value, Generic[A]):
             )
         return position
 
-    def _same_copy(self, other: int, rank: int) -> bool:
-        flat, position = self.layout._flat, self._position
-        return self._holds(other) and _factors.origin(flat, position(other)) == _factors.origin(flat, position(rank))
-
     def _flat_index(self, rank: int) -> int:
         """The row-major place of `rank` in its copy."""
         return _factors.index_of(self.layout._flat, self._position(rank))

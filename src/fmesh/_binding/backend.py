@@ -6,7 +6,7 @@ import threading
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
-from typing import Any, NoReturn, Self, final
+from typing import Any, Self, final
 
 import torch
 from torch.distributed import ProcessGroup
@@ -16,6 +16,7 @@ from fmesh._binding import claims
 from fmesh._binding.adopted import AdoptedMesh, groups_by_axis
 from fmesh._binding.device import check_device_type, select_device
 from fmesh._binding.job import Job
+from fmesh._binding.live import Live
 from fmesh._binding.options import GroupOptions, check_timeout
 from fmesh._binding.pool import GroupPool, check_backend
 from fmesh._binding.session import Session
@@ -48,15 +49,8 @@ def _checked_options(options: object, device_type: str) -> dict[str, GroupOption
     return checked
 
 
-def refuse_pickling(kind: str) -> NoReturn:
-    raise TypeError(
-        f"a {kind} holds live process groups, which mean nothing in another job, so it cannot be pickled. "
-        "Save fmesh.unbind(value) instead, and call fmesh.bind(value, backend) after loading."
-    )
-
-
 @final
-class Backend:
+class Backend(Live):
     """Owns process groups. Every rank makes its Backends in the same order, with the same arguments.
 
     It joins the running torch.distributed job, or starts it from torchrun's variables, or with neither runs a
@@ -80,10 +74,9 @@ class Backend:
         check_timeout(timeout)
         device_type = check_device_type(device_type)
         checked = _checked_options(options, device_type)
-        self._device = select_device(device_type)
-        self._job = Job(self._device, timeout)
+        self._job = Job(select_device(device_type), timeout)
         self._timeout = timeout or self._job.timeout
-        self._pool = GroupPool(self._job, device_type, checked)
+        self._pool = GroupPool(self._job, checked)
         self._process_serial = next(_process_serials)
         self._adoptions: list[tuple[str, list[int]]] = []
         self._bridges: dict[Universe, Bridge] = {}
@@ -105,7 +98,7 @@ class Backend:
     @property
     def device(self) -> torch.device:
         """Where `bind` puts shards."""
-        return self._device
+        return self._job.device
 
     def adopt(self, *groups_or_device_meshes: ProcessGroup | DeviceMesh) -> None:
         """Lets later binds reuse groups that torch made. They are never destroyed.
@@ -189,15 +182,6 @@ class Backend:
             thread = threading.Thread(target=self._destroy_groups, name="fmesh-close", daemon=True)
             thread.start()
             thread.join(_CLOSING_AFTER_ERROR)
-
-    def __reduce__(self) -> NoReturn:
-        refuse_pickling("Backend")
-
-    def __copy__(self) -> Self:
-        return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
 
     def __repr__(self) -> str:
         state = ", closed" if self._closed else ""

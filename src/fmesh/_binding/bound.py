@@ -1,13 +1,14 @@
 """A mesh together with the Backend that holds its groups."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, final
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, final
 
 import attrs
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from fmesh._binding.backend import Backend, refuse_pickling
+from fmesh._binding.backend import Backend
+from fmesh._binding.live import Live
 from fmesh._errors import AxisError, BindError
 from fmesh._mesh import A, Mesh
 from fmesh._value import Leaf
@@ -15,7 +16,7 @@ from fmesh._value import Leaf
 
 @final
 @attrs.frozen(repr=False)
-class BoundMesh(Leaf, Generic[A]):
+class BoundMesh(Live, Leaf, Generic[A]):
     """What `bind` makes of a mesh: this rank's copy of it, with live groups.
 
     Slicing is local and free. There is no flatten, which would hide a collective: bind the flattened mesh.
@@ -66,15 +67,6 @@ class BoundMesh(Leaf, Generic[A]):
                 f"rank {self.backend.rank} is outside mesh {self.mesh._text()}, so it has no group there. "
                 "Check `coordinate is not None` first."
             )
-
-    def __reduce__(self) -> NoReturn:
-        refuse_pickling("BoundMesh")
-
-    def __copy__(self) -> Self:
-        return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
 
     def __repr__(self) -> str:
         return f"BoundMesh({self.mesh}, {self.backend})"

@@ -28,8 +28,9 @@ def check_backend(axis: str, backend: str, device_type: str) -> None:
 class GroupPool:
     """Each method takes a one-axis mesh. Once an axis has a group it keeps it."""
 
-    def __init__(self, job: Job, device_type: str, options: Mapping[str, GroupOptions]) -> None:
+    def __init__(self, job: Job, options: Mapping[str, GroupOptions]) -> None:
         self._job, self._options = job, options
+        device_type = job.device.type
         backend, default_serves = default_backend(device_type, job.backends)
         self._plain = Recipe(backend)
         self._recipes = {axis: self._recipe(axis) for axis in sorted(options)}

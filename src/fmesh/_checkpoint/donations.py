@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from fmesh._checkpoint.memory import bytes_of
-from fmesh._checkpoint.results import CPU, Read
+from fmesh._checkpoint.results import Read
 from fmesh._errors import CheckpointError
 from fmesh._text import name_path
 from fmesh._tree import Path
@@ -36,23 +35,22 @@ class Donations:
         if span:
             self._places.append((start, start + span, read, data, path))
 
-    def _suspects(self) -> Iterator[tuple[Read, torch.Tensor, Path]]:
+    def _suspects(self) -> Iterator[tuple[Read, Path]]:
         """Those that may share memory. Column slices of one tensor do not, and `w` and `w.T` may be consistent."""
         places, reach = sorted(self._places, key=operator.itemgetter(0)), 0
         for index, (start, stop, read, data, path) in enumerate(places, start=1):
             if start < reach or (index < len(places) and places[index][0] < stop) or stop - start < data.nbytes:
-                yield read, data, path
+                yield read, path
             reach = max(reach, stop)
 
     @contextlib.contextmanager
     def filling(self) -> Iterator[None]:
         # Writes that go past torch must still invalidate what autograd has saved of these tensors.
         torch.autograd.graph.increment_version(self._tensors)
-        suspects = [(read.fill, data, path) for read, data, path in self._suspects() if read.fill is not None]
+        suspects = [(read, read.fill, path) for read, path in self._suspects() if read.fill is not None]
         yield
-        for fill, data, path in suspects:
-            fill(saved := torch.empty(data.shape, dtype=data.dtype, device=CPU))
-            if bytes_of(saved) != bytes_of(data):
+        for read, fill, path in suspects:
+            if not read.holds(fill):
                 raise CheckpointError(
                     f"{name_path(path)} shares memory within `like`, but was saved with values of its own, so they "
                     "cannot all be there. Clone it in `like`, or pass donate=False."

@@ -50,10 +50,14 @@ class Read:
             self.fill(data)
             self.fill = None
             for fill, complaint in self.twins:
-                fill(twin := self._allocate(CPU))
-                if bytes_of(twin) != bytes_of(data):
+                if not self.holds(fill):
                     raise CheckpointError(complaint)
         return data
+
+    def holds(self, fill: Fill) -> bool:
+        """Whether the block's memory now has the very bytes that `fill` reads."""
+        fill(saved := self._allocate(CPU))
+        return self.data is not None and bytes_of(saved) == bytes_of(self.data)
 
 
 class Builder:

@@ -74,7 +74,7 @@ def _snapshot(scan: Scanner) -> None:
 
 
 class _Save:
-    """One rank's save. Making it reads the tree; `run` talks to the other ranks and may run in another thread."""
+    """One rank's save. `read` scans the tree; `run` talks to the other ranks and may run in another thread."""
 
     _directory: Path
     _scan: Scanner
