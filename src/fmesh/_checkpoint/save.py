@@ -56,7 +56,8 @@ class Coordinator:
     def manifest(self, reports: Votes, generation: str) -> bytes:
         files = {}
         for ranks, report in reports:
-            self.union.fill_values(ranks[0], report["values"])
+            for rank in ranks:  # Ranks with equal reports may hold different paths.
+                self.union.fill_values(rank, report["values"])
             if report["file"]:
                 files[ranks[0]] = FileRecord(*report["file"])
         return manifest.encode(Manifest(generation, self._world_size, files, self.union.root))
