@@ -5,6 +5,9 @@ python tests/stored.py torch     # plain torch.save files from the installed tor
 """
 
 import collections
+import difflib
+import pickle
+import pstats
 import sys
 from pathlib import Path
 
@@ -66,6 +69,18 @@ def stepped():
     return model, optimizer
 
 
+def nested():
+    """A tree with each kind of container that a `tree.Structure` records, in classes that any process can import."""
+    module = collections.OrderedDict(weight=1)
+    module._metadata = {"": {"version": 1}}
+    return {
+        "module": module,
+        2: [(2,), collections.deque([3], 5), collections.defaultdict(list, a=4), {}],
+        "namedtuple": difflib.Match(5, 6, 7),
+        "fields": pstats.StatsProfile(8, 9),
+    }
+
+
 def write_ours(backend):
     folder, state = FIXTURES / f"version-{VERSION}", sharded(backend)
     fmesh.save(folder / "checkpoint", {"plain": plain(), "sharded": state}, backend)
@@ -74,6 +89,8 @@ def write_ours(backend):
     torch.save(unbound, folder / f"unbound-{backend.rank}.pt")
     reordered = put(grid(3, 2), MESH["tp", "dp"], backend, "tp")
     torch.save(reordered, folder / f"raw-{backend.rank}.pt")
+    if backend.rank == 0:
+        (folder / "structure.pickle").write_bytes(pickle.dumps(fmesh.tree.flatten(nested())[1]))
 
 
 def write_torchs(folder, rank):

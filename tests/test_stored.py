@@ -1,5 +1,7 @@
 """Files that earlier releases of fmesh and of torch wrote. Every later release must open them."""
 
+import pickle
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,7 +11,7 @@ from fmesh import BindError, bind, make_mesh, unbind
 
 from compare import assert_same
 from harness import TORCH, bound_run, grid, message_of, run, same_on_all
-from stored import FIXTURES, MESH, meshes, plain, sharded, stepped, write_torchs
+from stored import FIXTURES, MESH, meshes, nested, plain, sharded, stepped, write_torchs
 
 VERSION_1 = FIXTURES / "version-1"
 
@@ -36,6 +38,13 @@ def test_version_1_optimizer_state_loads():
     fmesh.load_optimizer_state(model, fresh, fmesh.load(VERSION_1 / "optimizer"))
     assert_same(fresh.state_dict()["state"], expected.state_dict()["state"])
     assert (fresh.param_groups[0]["lr"], fresh.param_groups[0]["momentum"]) == (0.25, 0.5)
+
+
+def test_a_version_1_structure_rebuilds_its_tree_and_is_still_pickled_the_same():
+    stored, (leaves, structure) = (VERSION_1 / "structure.pickle").read_bytes(), fmesh.tree.flatten(nested())
+    assert pickle.loads(stored) == structure
+    assert_same(fmesh.tree.unflatten(pickle.loads(stored), leaves), nested())
+    assert pickle.dumps(structure, protocol=4) == stored
 
 
 def test_version_1_files_open_in_a_job():
