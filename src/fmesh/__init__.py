@@ -7,26 +7,27 @@ import torch as _pytorch
 
 from fmesh import tree
 from fmesh._binding.backend import Backend
-from fmesh._binding.bind import bind, device_put
+from fmesh._binding.bind import bind
 from fmesh._binding.bound import BoundMesh
 from fmesh._binding.options import GroupOptions
-from fmesh._binding.per_rank import PerRank
-from fmesh._binding.shard import LocalShard
 from fmesh._binding.unbind import unbind
 from fmesh._checkpoint.export import export
-from fmesh._checkpoint.load import TensorInfo, load, metadata
+from fmesh._checkpoint.loading.load import TensorInfo, load, metadata
+from fmesh._checkpoint.loading.restore import restore
 from fmesh._checkpoint.optimizer import load_optimizer_state, optimizer_state
-from fmesh._checkpoint.restore import restore
-from fmesh._checkpoint.save import save, save_async
+from fmesh._checkpoint.saving.save import save, save_async
+from fmesh._core.errors import AxisError, BindError, CheckpointError, FmeshError, LayoutError, TreeError
 from fmesh._display.describe import Description, TensorRow, describe
 from fmesh._display.visualize import Picture, visualize
-from fmesh._errors import AxisError, BindError, CheckpointError, FmeshError, LayoutError, TreeError
-from fmesh._layout import Layout
-from fmesh._mesh import Mesh, concatenate, make_mesh
-from fmesh._sharding import NamedSharding, P
+from fmesh._mesh.layout import Layout
+from fmesh._mesh.mesh import Mesh, concatenate, make_mesh
+from fmesh._mesh.universe import Universe
+from fmesh._sharding.spec import NamedSharding, P
+from fmesh._tensors.per_rank import PerRank
+from fmesh._tensors.shard import LocalShard
 from fmesh._torch import dtensor as _dtensor
 from fmesh._torch import rank_map as _rank_map
-from fmesh._universe import Universe
+from fmesh._transfer.device_put import device_put
 from fmesh._version import __version__ as __version__
 
 __all__ = [
@@ -70,9 +71,9 @@ __all__ = [
 
 
 def _publish() -> None:
-    """Pickles and tracebacks name `fmesh.X`, so the private modules are free to move."""
-    classes = {name: globals()[name] for name in __all__ if isinstance(globals()[name], type)}
-    for name, value in (classes | _rank_map.PICKLED).items():
+    """Pickles and tracebacks name `fmesh.X`. Public classes other than errors get that from their metaclass."""
+    errors = {name: globals()[name] for name in __all__ if type(globals()[name]) is type}
+    for name, value in (errors | _rank_map.PICKLED).items():
         value.__module__, value.__qualname__ = __name__, name
     globals().update(_rank_map.PICKLED)
     values = [Layout, Universe, Mesh, P, NamedSharding, LocalShard, PerRank]

@@ -15,19 +15,19 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
-from fmesh._checkpoint import paths
-from fmesh._checkpoint.blocks import Blocks
-from fmesh._checkpoint.dtypes import TORCH_DTYPES
-from fmesh._checkpoint.like import Other
-from fmesh._checkpoint.match import Matcher
-from fmesh._checkpoint.nodes import ATTRIBUTES, Array, Container, Marked, Node
-from fmesh._checkpoint.opening import open_checkpoint
-from fmesh._checkpoint.paths import PathLike
-from fmesh._checkpoint.results import Builder
-from fmesh._checkpoint.skips import Skips
-from fmesh._errors import CheckpointError
-from fmesh._text import dotted
-from fmesh._tree import Path
+from fmesh._checkpoint.formats.opening import open_checkpoint
+from fmesh._core.errors import CheckpointError
+from fmesh._core.text import dotted
+from fmesh._state.build import Builder
+from fmesh._state.like import Other
+from fmesh._state.match import Matcher
+from fmesh._state.outline import ATTRIBUTES, Array, Container, Marked, Node
+from fmesh._state.placement import Blocks
+from fmesh._storage import locations as paths
+from fmesh._storage.locations import PathLike
+from fmesh._tensors.dtypes import TORCH_DTYPES
+from fmesh._tree.selection import Skips
+from fmesh._tree.traversal import Path
 
 __all__ = ["StorageReader"]
 

@@ -1,1 +1,1 @@
-"""Everything that touches the running job: groups, agreement between ranks, `bind` and `unbind`."""
+"""The Backend and its process groups, `bind` and `unbind`."""

@@ -6,8 +6,9 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from fmesh._errors import BindError
-from fmesh._mesh import Mesh
+from fmesh._core.errors import BindError
+from fmesh._mesh.mesh import Mesh
+from fmesh._mesh.queries import holds, mesh_text
 from fmesh._torch import meshes
 from fmesh._torch.bridge import Bridge, root_of
 
@@ -22,12 +23,12 @@ def groups_by_axis(device_mesh: DeviceMesh, device_type: str, rank: int) -> dict
     found: dict[Mesh[Any], ProcessGroup] = {}
     for each in (root, device_mesh, *meshes.flattened_meshes(root)):
         mesh, _ = reader.read(each)
-        if not mesh._holds(rank):
+        if not holds(mesh, rank):
             break
         live = [group for group in meshes.live_groups(each) if group is not None]
         if len(live) != len(mesh.axis_names):
             raise BindError(
-                f"adopt takes a DeviceMesh with live groups, but those of {mesh._text()} do not exist in this job. "
+                f"adopt takes a DeviceMesh with live groups, but those of {mesh_text(mesh)} do not exist in this job. "
                 "Pass a loaded DeviceMesh to bind instead."
             )
         for name, group in zip(mesh.axis_names, live, strict=True):

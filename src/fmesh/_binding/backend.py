@@ -14,21 +14,23 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fmesh._binding import claims
 from fmesh._binding.adopted import AdoptedMesh, groups_by_axis
-from fmesh._binding.device import check_device_type, select_device
-from fmesh._binding.job import Job
 from fmesh._binding.live import Live
 from fmesh._binding.options import GroupOptions, check_timeout
 from fmesh._binding.pool import GroupPool, check_backend
-from fmesh._binding.session import Session
-from fmesh._errors import BindError, FmeshError
-from fmesh._inputs import as_name, plain_str
-from fmesh._mesh import Mesh
-from fmesh._text import brief
+from fmesh._core.errors import BindError, FmeshError
+from fmesh._core.inputs import as_name, plain_str
+from fmesh._core.public import Public
+from fmesh._core.text import brief
+from fmesh._job.device import check_device_type, select_device
+from fmesh._job.launch import Job
+from fmesh._job.session import Session
+from fmesh._mesh.mesh import Mesh
+from fmesh._mesh.queries import holds, plain_names
+from fmesh._mesh.universe import Universe
 from fmesh._torch import dtensor, groups
 from fmesh._torch.bridge import Bridge, root_of
 from fmesh._torch.meshes import MeshReader
 from fmesh._torch.version import check_version
-from fmesh._universe import Universe
 
 Claims = Iterable[tuple[Mesh[Any], str]]
 
@@ -50,7 +52,7 @@ def _checked_options(options: object, device_type: str) -> dict[str, GroupOption
 
 
 @final
-class Backend(Live):
+class Backend(Live, metaclass=Public):
     """Owns process groups. Every rank makes its Backends in the same order, with the same arguments.
 
     It joins the running torch.distributed job, or starts it from torchrun's variables, or with neither runs a
@@ -234,12 +236,12 @@ class Backend(Live):
                 claims.check_fits(mesh, self.world_size)
                 if self._is_adopted(mesh):
                     made.add((mesh, "adopted its DeviceMesh"))
-                elif mesh._holds(self.rank):
+                elif holds(mesh, self.rank):
                     axes.update(dict.fromkeys(mesh[name] for name in mesh.axis_names))
             for axis in axes:
                 if (group := self._pool.adopted_for(axis)) is not None:
                     made.add((axis, f"adopted the group {group.group_name!r}"))
-            lacking.extend(sorted(filter(self._pool.lacks, axes), key=lambda axis: axis._plain_names))
+            lacking.extend(sorted(filter(self._pool.lacks, axes), key=lambda axis: plain_names(axis)))
             if lacking:
                 groups.check_route(wants_nccl=any(map(self._pool.wants_nccl, lacking)))
             return {
@@ -274,7 +276,7 @@ class Backend(Live):
         made = bridge.made(mesh)
         if made is not None:
             return made
-        names = mesh.axis_names if mesh._holds(self.rank) else ()
+        names = mesh.axis_names if holds(mesh, self.rank) else ()
         return bridge.make(mesh, [self._group(mesh[name], adopted) for name in names])
 
     def _bridge(self, universe: Universe) -> Bridge:

@@ -1,6 +1,5 @@
 """Attaches values to the running job."""
 
-from collections.abc import Iterator
 from typing import Any, TypeVar, overload
 
 import torch
@@ -10,15 +9,13 @@ from torch.distributed.tensor import DTensor
 from fmesh._binding.backend import Backend, check_backend_argument
 from fmesh._binding.bound import BoundMesh, bound_mesh, device_mesh_for
 from fmesh._binding.claims import ASKED, check_fits
-from fmesh._binding.shard import LocalShard, held_box
-from fmesh._binding.tensors import flagged_like, view_key
 from fmesh._binding.unbind import Unbinder, map_state
-from fmesh._errors import BindError
-from fmesh._mesh import A, Mesh
-from fmesh._sharding import NamedSharding, slices
-from fmesh._text import brief
+from fmesh._core.errors import BindError
+from fmesh._mesh.mesh import A, Mesh
+from fmesh._tensors.shard import LocalShard, global_stride
+from fmesh._tensors.views import flagged_like, view_key
 from fmesh._torch.dtensor import DTensorMaker
-from fmesh._tree import Path
+from fmesh._tree.traversal import Path
 
 K = TypeVar("K")
 
@@ -79,7 +76,7 @@ class _Binder:
             return leaf
         if leaf not in self._tensors:
             device_mesh = device_mesh_for(leaf.sharding.mesh, self._backend)
-            tensor = self._maker.make(self._locals[leaf], device_mesh, leaf.sharding, leaf.shape, leaf._stride)
+            tensor = self._maker.make(self._locals[leaf], device_mesh, leaf.sharding, leaf.shape, global_stride(leaf))
             self._tensors[leaf] = flagged_like(tensor, leaf.data)
         return self._tensors[leaf]
 
@@ -110,30 +107,3 @@ def bind(value: object, backend: Backend) -> Any:
     binder = _Binder(backend)
     backend._bind(backend._session("bind"), lambda: binder.collect(value))
     return binder.finish()
-
-
-def device_put(tensor: torch.Tensor, sharding: NamedSharding, backend: Backend) -> DTensor:
-    """A DTensor made from a whole tensor that every rank has. Each rank copies out its block; none is sent.
-
-    Collective, because it binds the sharding's mesh.
-    """
-    check_backend_argument(backend)
-    blocks: list[torch.Tensor] = []
-
-    def collect() -> Iterator[tuple[Mesh[Any], str]]:
-        if not isinstance(tensor, torch.Tensor) or isinstance(tensor, DTensor):
-            hint = " Pass its full_tensor(), or redistribute it." if isinstance(tensor, DTensor) else ""
-            raise TypeError(f"device_put takes a whole tensor, but got a {type(tensor).__name__}.{hint}")
-        if not isinstance(sharding, NamedSharding):
-            raise TypeError(f"device_put takes a NamedSharding(mesh, P(...)), but got {brief(sharding)}.")
-        box = held_box(sharding, tuple(tensor.shape), backend.rank)
-        source = tensor.detach()
-        block = source.new_empty(0) if box is None else source[slices(box)]
-        device = tensor.device if tensor.is_meta else backend.device
-        blocks.append(torch.empty(block.shape, dtype=block.dtype, device=device).copy_(block))
-        yield sharding.mesh, ASKED
-        yield sharding.mesh, f"put a {tensor.dtype} tensor of shape {tuple(tensor.shape)} as {sharding.spec}"
-
-    backend._bind(backend._session("device_put"), collect)
-    device_mesh = device_mesh_for(sharding.mesh, backend)
-    return flagged_like(DTensorMaker().make(blocks[0], device_mesh, sharding, tuple(tensor.shape)), tensor)

@@ -9,14 +9,16 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fmesh._binding.backend import Backend
 from fmesh._binding.live import Live
-from fmesh._errors import AxisError, BindError
-from fmesh._mesh import A, Mesh
-from fmesh._value import Leaf
+from fmesh._core.errors import AxisError, BindError
+from fmesh._core.public import Public
+from fmesh._core.value import Leaf
+from fmesh._mesh.mesh import A, HasMesh, Mesh
+from fmesh._mesh.queries import axis_number, holds, mesh_text, plain_names
 
 
 @final
 @attrs.frozen(repr=False)
-class BoundMesh(Live, Leaf, Generic[A]):
+class BoundMesh(Live, Leaf, HasMesh, Generic[A], metaclass=Public):
     """What `bind` makes of a mesh: this rank's copy of it, with live groups.
 
     Slicing is local and free. There is no flatten, which would hide a collective: bind the flattened mesh.
@@ -42,10 +44,10 @@ class BoundMesh(Live, Leaf, Generic[A]):
         """This rank's group along `axis`, which a one-axis mesh need not name. Its ranks are in mesh order."""
         if axis is None and len(self.mesh.axis_names) > 1:
             raise AxisError(
-                f"mesh {self.mesh._text()} has a group for each axis, so name one, as in "
-                f"group({self.mesh._plain_names[0]!r}). For one group over all, bind mesh.flatten()."
+                f"mesh {mesh_text(self.mesh)} has a group for each axis, so name one, as in "
+                f"group({plain_names(self.mesh)[0]!r}). For one group over all, bind mesh.flatten()."
             )
-        name = self.mesh.axis_names[0 if axis is None else self.mesh._index(axis)]
+        name = self.mesh.axis_names[0 if axis is None else axis_number(self.mesh, axis)]
         self._check_member()
         return self.backend._group(self.mesh[name], self._adopted)
 
@@ -62,9 +64,9 @@ class BoundMesh(Live, Leaf, Generic[A]):
             raise AttributeError(f"a BoundMesh has no attribute {name!r}.{hint}")
 
     def _check_member(self) -> None:
-        if not self.mesh._holds(self.backend.rank):
+        if not holds(self.mesh, self.backend.rank):
             raise BindError(
-                f"rank {self.backend.rank} is outside mesh {self.mesh._text()}, so it has no group there. "
+                f"rank {self.backend.rank} is outside mesh {mesh_text(self.mesh)}, so it has no group there. "
                 "Check `coordinate is not None` first."
             )
 

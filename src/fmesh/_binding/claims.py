@@ -7,28 +7,30 @@ import json
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
-from fmesh._binding.session import Votes
-from fmesh._errors import BindError
-from fmesh._mesh import Mesh
-from fmesh._text import name_ranks, sentence, some
+from fmesh._core.errors import BindError
+from fmesh._core.text import name_ranks, sentence, some
+from fmesh._job.session import Votes
+from fmesh._mesh.encoding import mesh_from_json, mesh_to_json
+from fmesh._mesh.mesh import Mesh
+from fmesh._mesh.queries import mesh_text, ranks_of
 
 ASKED = ""
 """The claim of a rank that binds the mesh."""
 
 
 def encode_mesh(mesh: Mesh[Any]) -> str:
-    return json.dumps(mesh.__getstate__(), separators=(",", ":"))
+    return json.dumps(mesh_to_json(mesh), separators=(",", ":"))
 
 
 def decode_mesh(text: str) -> Mesh[Any]:
-    return Mesh._from_state(tuple(json.loads(text)))
+    return mesh_from_json(json.loads(text))
 
 
 def check_fits(mesh: Mesh[Any], world_size: int) -> None:
-    highest = mesh.universe._order.highest
+    highest = ranks_of(mesh).highest
     if highest >= world_size:
         raise BindError(
-            f"a mesh must fit in the job, but {mesh._text()} reaches rank {highest} and the world size is "
+            f"a mesh must fit in the job, but {mesh_text(mesh)} reaches rank {highest} and the world size is "
             f"{world_size}. To move state to another world, use fmesh.save and fmesh.restore."
         )
 
@@ -48,7 +50,7 @@ def _who(groups: Iterable[tuple[str, Sequence[int]]], verb: str) -> str:
 
 
 def _asked_for(claims: list[list[str]]) -> str:
-    return some([decode_mesh(mesh)._text() for mesh, claim in claims if claim == ASKED], 4, " and ") or "no mesh"
+    return some([mesh_text(decode_mesh(mesh)) for mesh, claim in claims if claim == ASKED], 4, " and ") or "no mesh"
 
 
 def _check_claims(votes: Votes) -> None:
@@ -67,7 +69,7 @@ def _check_claims(votes: Votes) -> None:
             raise BindError(f"every rank in a mesh must bind it. {asked}.")
         if absent:
             raise BindError(
-                f"the ranks in mesh {mesh._text()} must do the same, but {name_ranks(present)} {claim}, "
+                f"the ranks in mesh {mesh_text(mesh)} must do the same, but {name_ranks(present)} {claim}, "
                 f"and {name_ranks(absent)} did not."
             )
 

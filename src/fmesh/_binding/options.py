@@ -5,9 +5,10 @@ from typing import final
 
 import attrs
 
-from fmesh._errors import BindError
-from fmesh._text import brief
-from fmesh._value import Leaf
+from fmesh._core.errors import BindError
+from fmesh._core.public import Public
+from fmesh._core.text import brief
+from fmesh._core.value import Leaf
 
 
 def check_timeout(timeout: object) -> None:
@@ -19,7 +20,7 @@ def check_timeout(timeout: object) -> None:
 
 @final
 @attrs.frozen(kw_only=True)
-class GroupOptions(Leaf):
+class GroupOptions(Leaf, metaclass=Public):
     """How the groups of one axis are made. Pass them by axis name to `Backend(options=...)`.
 
     Attributes:

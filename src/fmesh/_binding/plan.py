@@ -8,9 +8,11 @@ from typing import Any
 
 import attrs
 
-from fmesh import _factors, _rank_order
-from fmesh._mesh import Mesh
-from fmesh._rank_order import RankOrder, Strided
+from fmesh._mesh import factors as algebra
+from fmesh._mesh import rank_order
+from fmesh._mesh.mesh import Mesh
+from fmesh._mesh.queries import copy_factors, flat_factors, in_ranks, ranks_of
+from fmesh._mesh.rank_order import RankOrder, Strided
 
 
 @attrs.frozen
@@ -30,28 +32,28 @@ class Partition:
 
     def ranks(self, number: int) -> tuple[int, ...]:
         order, first = self.order, number * self.size
-        within = _factors.compose(order.factors, [(self.size, 1)]) if isinstance(order, Strided) else None
+        within = algebra.compose(order.factors, [(self.size, 1)]) if isinstance(order, Strided) else None
         if within is None:
             return tuple(order.take(range(first, first + self.size)))
-        return tuple(_factors.offsets(within, order[first]))
+        return tuple(algebra.offsets(within, order[first]))
 
 
 def everyone(world_size: int, group_size: int) -> Partition:
-    return Partition(group_size, _rank_order.strided(0, [(world_size, 1)]))
+    return Partition(group_size, rank_order.strided(0, [(world_size, 1)]))
 
 
 def partition_of(axis: Mesh[Any], world_size: int) -> Partition:
     """The groups of a one-axis mesh. All axes of size 1 share one partition, whichever ranks they cover."""
     if axis.size == 1:
         return everyone(world_size, 1)
-    order = axis.universe._order
-    within = axis._in_ranks(axis.layout._flat)
-    across = axis._in_ranks(axis.layout.complement(len(order))._flat)
+    order = ranks_of(axis)
+    within = in_ranks(axis, flat_factors(axis.layout))
+    across = in_ranks(axis, copy_factors(axis))
     if within is None or across is None:
-        return Partition(axis.size, _rank_order.listed(list(itertools.chain.from_iterable(sorted(axis.copies())))))
+        return Partition(axis.size, rank_order.listed(list(itertools.chain.from_iterable(sorted(axis.copies())))))
     start = order[0] + sum((size - 1) * stride for size, stride in across if stride < 0)
     ascending = sorted([(size, abs(stride)) for size, stride in across], key=lambda factor: -factor[1])
-    return Partition(axis.size, _rank_order.strided(start, [*ascending, *within]))
+    return Partition(axis.size, rank_order.strided(start, [*ascending, *within]))
 
 
 @attrs.frozen

@@ -7,11 +7,12 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from fmesh._binding.job import Job
 from fmesh._binding.options import GroupOptions
 from fmesh._binding.plan import GroupKey, Recipe, default_backend, everyone, partition_of, plan_calls
-from fmesh._errors import BindError
-from fmesh._mesh import Mesh
+from fmesh._core.errors import BindError
+from fmesh._job.launch import Job
+from fmesh._mesh.mesh import Mesh
+from fmesh._mesh.queries import mesh_text, plain_names
 from fmesh._torch import groups
 
 
@@ -88,7 +89,7 @@ class GroupPool:
 
     def make(self, axes: Iterable[Mesh[Any]]) -> None:
         """Collective: every rank passes the same axes."""
-        names = {self._key(axis): axis._plain_names[0] for axis in axes}
+        names = {self._key(axis): plain_names(axis)[0] for axis in axes}
         device, own = groups.eager_device(), groups.device_to_name(self._job.device)
         for call in plan_calls(names, self._job.rank, prefix=self._job.prefix, eager=device is not None):
             recipe = call.key.recipe
@@ -118,7 +119,7 @@ class GroupPool:
     def group(self, axis: Mesh[Any]) -> ProcessGroup:
         group = self._serving.get(self._key(axis))
         if group is None:
-            raise BindError(f"mesh {axis._text()} has no group in this Backend. Get it from fmesh.bind.")
+            raise BindError(f"mesh {mesh_text(axis)} has no group in this Backend. Get it from fmesh.bind.")
         return group
 
     def close(self) -> None:

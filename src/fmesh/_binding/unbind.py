@@ -12,15 +12,15 @@ from torch.distributed.tensor import DTensor
 
 from fmesh._binding.backend import Backend
 from fmesh._binding.bound import BoundMesh
-from fmesh._binding.per_rank import PerRank
-from fmesh._binding.shard import LocalShard
-from fmesh._binding.tensors import ShardReader, flagged_like
-from fmesh._errors import BindError, FmeshError
-from fmesh._mesh import A, Mesh
-from fmesh._text import name_path
+from fmesh._core.errors import BindError, FmeshError
+from fmesh._core.text import name_path
+from fmesh._core.value import Leaf
+from fmesh._mesh.mesh import A, Mesh
+from fmesh._tensors.per_rank import PerRank
+from fmesh._tensors.shard import LocalShard, trusted_shard
+from fmesh._tensors.views import ShardReader, flagged_like
 from fmesh._torch import sharded_tensor
-from fmesh._tree import MAX_DEPTH, Path, map_with_path, too_deep
-from fmesh._value import Leaf
+from fmesh._tree.traversal import MAX_DEPTH, Path, map_with_path, too_deep
 
 K = TypeVar("K")
 
@@ -75,7 +75,7 @@ class Unbinder:
             if id(leaf) not in self._shards:
                 local, placed = self.reader.split(leaf)
                 data = flagged_like(local.detach(), leaf)
-                self._shards[id(leaf)] = LocalShard._of(data, placed.sharding, placed.shape, placed.rank, placed.stride)
+                self._shards[id(leaf)] = trusted_shard(data, placed.sharding, placed.shape, placed.rank, placed.stride)
             return self._shards[id(leaf)]
         if isinstance(leaf, BoundMesh):
             return leaf.mesh

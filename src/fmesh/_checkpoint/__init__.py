@@ -1,1 +1,1 @@
-"""Checkpoints. docs/format.md specifies the files, and docs/architecture.md maps these modules."""
+"""Checkpoints: the formats, then saving and loading, then the tools built on those."""

@@ -8,18 +8,19 @@ from typing import Any, TypeAlias
 
 import torch
 
-from fmesh._checkpoint import paths, writer
-from fmesh._checkpoint.directory import sync_directory
-from fmesh._checkpoint.dtypes import SAFETENSORS_CODES, TORCH_DTYPES, Element
-from fmesh._checkpoint.memory import memory_of
-from fmesh._checkpoint.nodes import ATTRIBUTES, Array, Node
-from fmesh._checkpoint.opening import open_checkpoint, resolved_leaves
-from fmesh._checkpoint.paths import PathLike
-from fmesh._checkpoint.source import Source
-from fmesh._errors import CheckpointError
-from fmesh._sharding import whole
-from fmesh._text import brief, did_you_mean, dotted, some
-from fmesh._tree import Path
+from fmesh._checkpoint.formats.native import writer
+from fmesh._checkpoint.formats.native.source import Source
+from fmesh._checkpoint.formats.native.transaction import sync_directory
+from fmesh._checkpoint.formats.opening import open_checkpoint, resolved_leaves
+from fmesh._core.errors import CheckpointError
+from fmesh._core.text import brief, did_you_mean, dotted, some
+from fmesh._sharding.boxes import whole
+from fmesh._state.outline import ATTRIBUTES, Array, Node
+from fmesh._storage import locations as paths
+from fmesh._storage.locations import PathLike
+from fmesh._tensors.dtypes import SAFETENSORS_CODES, TORCH_DTYPES, Element
+from fmesh._tensors.memory import memory_of
+from fmesh._tree.traversal import Path
 
 Progress: TypeAlias = Callable[[int, int], None]
 """Takes the bytes just done and the total."""

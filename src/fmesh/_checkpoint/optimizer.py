@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from fmesh._binding.shard import LocalShard
-from fmesh._errors import CheckpointError
-from fmesh._text import brief, some
-from fmesh._tree import leaves_with_path, map_leaves
+from fmesh._core.errors import CheckpointError
+from fmesh._core.text import brief, some
+from fmesh._tensors.shard import LocalShard
+from fmesh._tree.traversal import leaves_with_path, map_leaves
 
 _NOT_OPTIONS = ("params", "param_names")
 

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterator
 
 from fmesh._checkpoint.export import Progress
-from fmesh._checkpoint.nodes import Array, Marked, Node, Simple, walk
-from fmesh._checkpoint.results import CPU, Read
-from fmesh._checkpoint.source import NativeSource, Source
-from fmesh._errors import CheckpointError
-from fmesh._sharding import whole
+from fmesh._checkpoint.formats.native.source import NativeSource, Source
+from fmesh._core.errors import CheckpointError
+from fmesh._sharding.boxes import whole
+from fmesh._state.build import CPU, Read
+from fmesh._state.outline import Array, Marked, Node, Simple, walk
 
 
 @contextlib.contextmanager

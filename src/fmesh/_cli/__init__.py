@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from fmesh._cli import files, inspect, show
-from fmesh._errors import FmeshError
-from fmesh._text import printable
+from fmesh._core.errors import FmeshError
+from fmesh._core.text import printable
 from fmesh._version import __version__
 
 _FAILED, _USAGE, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141

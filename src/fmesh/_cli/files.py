@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import tqdm
 
 from fmesh._checkpoint.export import Progress, write_export
-from fmesh._checkpoint.opening import open_checkpoint
+from fmesh._checkpoint.formats.opening import open_checkpoint
 from fmesh._checkpoint.verify import find_damage
-from fmesh._text import counted, printable, some
+from fmesh._core.text import counted, printable, some
 
 
 @contextlib.contextmanager

@@ -5,16 +5,17 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from fmesh._checkpoint import values
-from fmesh._checkpoint.nodes import Array, Container, Marked, Node, Simple, ends
-from fmesh._checkpoint.opening import open_checkpoint
-from fmesh._checkpoint.source import Source
+from fmesh._checkpoint.formats.native.source import Source
+from fmesh._checkpoint.formats.opening import open_checkpoint
+from fmesh._core.errors import CheckpointError
+from fmesh._core.text import brief, byte_size, counted, dotted, printable
 from fmesh._display import table
 from fmesh._display.describe import sharding_text
-from fmesh._errors import CheckpointError
-from fmesh._mesh import Mesh
-from fmesh._text import brief, byte_size, counted, dotted, printable
-from fmesh._tree import Path
+from fmesh._mesh.mesh import Mesh
+from fmesh._mesh.queries import mesh_text
+from fmesh._state import values
+from fmesh._state.outline import Array, Container, Marked, Node, Simple, ends
+from fmesh._tree.traversal import Path
 
 Record = dict[str, Any]
 
@@ -37,7 +38,7 @@ def _other(node: Node) -> tuple[Record, str]:
     form = node.form
     if isinstance(form, Marked):
         record = {"kind": "per_rank", "count": len(node.value), "over": form.over and _mesh_record(form.over)}
-        along = f" along {form.over._text()}" if form.over else ""
+        along = f" along {mesh_text(form.over)}" if form.over else ""
         return record, f"PerRank, {counted(len(node.value), 'value')}{along}"
     if isinstance(form, Container):
         return {"kind": "empty", "type": form.kind}, f"empty {form.kind}"

@@ -3,10 +3,11 @@
 import re
 from typing import Any
 
-from fmesh import _factors
+from fmesh._core.text import counted, printable
 from fmesh._display import table
-from fmesh._mesh import Mesh, make_mesh
-from fmesh._text import counted, printable
+from fmesh._mesh import factors as algebra
+from fmesh._mesh.mesh import Mesh, make_mesh
+from fmesh._mesh.queries import copy_factors, flat_factors
 
 _MOST_GROUPS, _SAMPLE, _MOST_RANKS = 64, 6, 16
 
@@ -28,17 +29,17 @@ def _group(first: int, size: int, stride: int) -> str:
 
 
 def _axis_lines(axis: Mesh[Any], per_host: int, rank: int | None) -> list[str]:
-    ((size, stride),) = axis.layout._flat or ((1, 1),)
+    ((size, stride),) = flat_factors(axis.layout) or ((1, 1),)
     world_size = size * axis.num_copies
     # The groups interleave within blocks of size * stride ranks, so one crosses if a host ends inside a block.
     crosses = world_size > per_host and per_host % (size * stride) != 0
     hosts = "crosses hosts" if crosses else "stays within a host"
     lines = [f"{axis.axis_names[0]}: {counted(axis.num_copies, 'group')} of {size}, {hosts}"]
     if rank is not None:
-        return [*lines, f"  {_group(_factors.origin(axis.layout._flat, rank), size, stride)}"]
-    starts = axis.layout.complement(world_size)._flat
+        return [*lines, f"  {_group(algebra.origin(flat_factors(axis.layout), rank), size, stride)}"]
+    starts = copy_factors(axis)
     for number in table.shown(axis.num_copies, _MOST_GROUPS if axis.num_copies <= _MOST_GROUPS else _SAMPLE):
-        group = table.GAP if number is None else _group(_factors.offset_at(starts, number), size, stride)
+        group = table.GAP if number is None else _group(algebra.offset_at(starts, number), size, stride)
         if len(lines) > 1 and len(lines[-1]) + len(group) < 100:
             lines[-1] += f" {group}"
         else:

@@ -7,18 +7,22 @@ import attrs
 import torch
 from torch.distributed.tensor import DTensor
 
-from fmesh._binding.shard import LocalShard, held_box
 from fmesh._binding.unbind import Unbinder, map_state
+from fmesh._core.public import Public
+from fmesh._core.text import dotted
 from fmesh._display import table
-from fmesh._sharding import NamedSharding, Shape
-from fmesh._text import dotted
+from fmesh._mesh.queries import mesh_text
+from fmesh._sharding.boxes import Shape
+from fmesh._sharding.holders import held_box
+from fmesh._sharding.spec import NamedSharding
+from fmesh._tensors.shard import LocalShard
 from fmesh._torch import sharded_tensor
-from fmesh._tree import Path
+from fmesh._tree.traversal import Path
 
 
 @final
 @attrs.frozen
-class TensorRow:
+class TensorRow(metaclass=Public):
     """One block that this rank holds. `offset` and `local_shape` are None if it holds no part of the tensor.
 
     `kind` is "DTensor", "LocalShard", "ShardedTensor" or "Tensor". Only the first two have a `sharding`.
@@ -34,11 +38,11 @@ class TensorRow:
 
 
 def sharding_text(sharding: NamedSharding) -> str:
-    return f"{sharding.spec} on {sharding.mesh._text()}"
+    return f"{sharding.spec} on {mesh_text(sharding.mesh)}"
 
 
 @final
-class Description(tuple[TensorRow, ...]):
+class Description(tuple[TensorRow, ...], metaclass=Public):
     """What `describe` returns: a tuple of rows that prints as a table."""
 
     def _cells(self) -> list[list[str]]:

@@ -4,7 +4,7 @@ import html
 import unicodedata
 from collections.abc import Sequence
 
-from fmesh._text import printable
+from fmesh._core.text import printable
 
 GAP = "..."
 

@@ -7,24 +7,27 @@ from typing import Any, Self, final
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from fmesh import _factors
 from fmesh._binding.bound import BoundMesh
-from fmesh._binding.shard import LocalShard
 from fmesh._binding.unbind import unbind
-from fmesh._checkpoint.load import TensorInfo
+from fmesh._checkpoint.loading.load import TensorInfo
+from fmesh._core.inputs import Ints
+from fmesh._core.public import Public
+from fmesh._core.text import printable
 from fmesh._display import table
-from fmesh._inputs import Ints
-from fmesh._layout import Layout
-from fmesh._mesh import Mesh
-from fmesh._sharding import NamedSharding, Shape, as_shape
-from fmesh._text import printable
+from fmesh._mesh import factors as algebra
+from fmesh._mesh.mesh import Mesh
+from fmesh._mesh.queries import copy_factors, flat_factors, layout_of, plain_names, ranks_of
+from fmesh._sharding.boxes import Shape, as_shape
+from fmesh._sharding.holders import box_of, check_ndim, cuts, split_factors
+from fmesh._sharding.spec import NamedSharding
+from fmesh._tensors.shard import LocalShard
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_HOLDERS = 16, 8, 4
 _HUE_STEP = 47
 
 
 @final
-class Picture(str):
+class Picture(str, metaclass=Public):
     """What `visualize` returns: text to print, which a notebook shows as a coloured table."""
 
     _html: str
@@ -66,8 +69,8 @@ def _digits(index: int, sizes: Sequence[int]) -> list[int]:
 
 def _draw_mesh(mesh: Mesh[Any]) -> Picture:
     """The last axis runs across. The others, and the parallel copies, run down."""
-    order, (*names, last), (*sizes, width) = mesh.universe._order, mesh._plain_names, mesh.axis_sizes
-    factors = mesh.layout.complement(len(order))._flat + mesh.layout._flat
+    order, (*names, last), (*sizes, width) = ranks_of(mesh), plain_names(mesh), mesh.axis_sizes
+    factors = copy_factors(mesh) + flat_factors(mesh.layout)
     down = [f"{name}=" for name in names]
     if mesh.num_copies > 1:
         down, sizes = ["copy ", *down], [mesh.num_copies, *sizes]
@@ -79,32 +82,32 @@ def _draw_mesh(mesh: Mesh[Any]) -> Picture:
         repr(mesh),
         (math.prod(sizes), width),
         (row_label, lambda column: f"{last}={column}"),
-        lambda row, column: (str(order[_factors.offset_at(factors, row * width + column)]), row),
+        lambda row, column: (str(order[algebra.offset_at(factors, row * width + column)]), row),
     )
 
 
 def _draw_blocks(sharding: NamedSharding, shape: Shape) -> Picture:
     """The last dim that is split runs across, unless it is a matrix's rows. The other split dims run down."""
-    sharding._check_ndim(shape)
-    order, factors = sharding.mesh.universe._order, sharding._split_factors
-    counts = {dim: math.prod(cut) for dim, cut in enumerate(sharding._cuts) if cut}
+    check_ndim(sharding, shape)
+    order, factors = ranks_of(sharding.mesh), split_factors(sharding)
+    counts = {dim: math.prod(cut) for dim, cut in enumerate(cuts(sharding)) if cut}
     down = list(counts)
     across = [down.pop()] if down and (down[-1] or len(shape) == 1) else []
     width = math.prod(counts[dim] for dim in across)
-    alike = Layout._of([factors]).complement(len(order))
+    alike = layout_of([factors]).complement(len(order))
 
     def box(block: int) -> Sequence[tuple[int, int]]:
-        return sharding._box(shape, order[_factors.offset_at(factors, block)])
+        return box_of(sharding, shape, order[algebra.offset_at(factors, block)])
 
     def label(block: int, dims: list[int]) -> str:
         spans = [f"{start}:{stop}" if dim in dims else ":" for dim, (start, stop) in enumerate(box(block))]
         return f"[{', '.join(spans)}]" if dims else ""
 
     def cell(row: int, column: int) -> tuple[str, int | None]:
-        block, count = row * width + column, alike._size
-        first = _factors.offset_at(factors, block)
+        block, count = row * width + column, math.prod(alike.sizes[0])
+        first = algebra.offset_at(factors, block)
         listed = range(count if count <= _MOST_HOLDERS else _MOST_HOLDERS - 2)
-        ranks = ", ".join(str(order[first + _factors.offset_at(alike._flat, each)]) for each in listed)
+        ranks = ", ".join(str(order[first + algebra.offset_at(flat_factors(alike), each)]) for each in listed)
         text = f"rank{'s' if count > 1 else ''} {ranks}" + (f" +{count - len(listed)}" if count > len(listed) else "")
         is_empty = any(start == stop for start, stop in box(block))
         return (f"{text} (empty)", None) if is_empty else (text, block)

@@ -8,11 +8,12 @@ import torch
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from fmesh._factors import Factors
-from fmesh._mesh import Mesh
+from fmesh._mesh.factors import Factors
+from fmesh._mesh.mesh import Mesh
+from fmesh._mesh.queries import axis_factors, plain_names, root_mesh
+from fmesh._mesh.universe import Universe
 from fmesh._torch import layouts
 from fmesh._torch.rank_map import allow_any_order, make_rank_map
-from fmesh._universe import Universe
 
 if TYPE_CHECKING:
     from fmesh_torch_protocols import MeshFields
@@ -56,11 +57,12 @@ class Bridge:
         rank_map.root = weakref.ref(root)
         root._rank_map, root._flatten_rank_map = rank_map, (rank_map.owner,)
         axes: list[Factors] = []
-        stride = len(universe._order)
-        for size in universe._sizes:
+        mesh = root_mesh(universe)
+        stride = mesh.size
+        for size in mesh.axis_sizes:
             stride //= size
             axes.append(((size, stride),))
-        _reshape(root, Mesh._root_of(universe), axes, rank)
+        _reshape(root, mesh, axes, rank)
         root._dim_group_names = [_UNBOUND] * len(axes)
         return cls(root, rank, owns_root=True)
 
@@ -79,7 +81,7 @@ class Bridge:
         else:
             made = object.__new__(DeviceMesh)
             vars(made).update(vars(root), _root_mesh=root, _flatten_mapping={}, _pg_registry={})
-            pairs = zip(mesh.axis_names, mesh.layout._axes, strict=True)
+            pairs = zip(mesh.axis_names, axis_factors(mesh), strict=True)
             _reshape(made, mesh, [axis or self._unit_axes.get(name, ((1, 0),)) for name, axis in pairs], self._rank)
             made._dim_group_names = names
         if self._owns_root:
@@ -112,7 +114,7 @@ class Bridge:
 def _reshape(device_mesh: Any, mesh: Mesh[Any], axes: Sequence[Factors], rank: int) -> None:
     coordinate = mesh.coordinate(rank)
     device_mesh._layout = layouts.to_torch(axes)
-    device_mesh._mesh_dim_names = mesh._plain_names
+    device_mesh._mesh_dim_names = plain_names(mesh)
     device_mesh._coordinate_on_dim = None if coordinate is None else tuple(coordinate.values())
     device_mesh._hash = None
     allow_any_order(device_mesh, axes)

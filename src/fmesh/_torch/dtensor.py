@@ -16,9 +16,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, _dtensor_spec, _redistribute, debug
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from fmesh._errors import BindError
-from fmesh._mesh import Mesh
-from fmesh._sharding import NamedSharding, P, Shape
+from fmesh._core.errors import BindError
+from fmesh._mesh.mesh import Mesh
+from fmesh._sharding.boxes import Shape, row_major_stride
+from fmesh._sharding.spec import NamedSharding, P
 from fmesh._torch.meshes import MeshReader, check_rank_order
 
 if TYPE_CHECKING:
@@ -29,10 +30,6 @@ _new_dtensor: Any = DTensor
 
 # torch 2.11 forgets to allow this in `weights_only` loads of its own files.
 SAFE_GLOBALS: list[Any] = [_StridedShard]
-
-
-def row_major_stride(shape: Sequence[int]) -> Shape:
-    return tuple([math.prod([max(size, 1) for size in shape[dim + 1 :]]) for dim in range(len(shape))])
 
 
 @attrs.frozen(eq=False)

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
-from fmesh._errors import BindError
+from fmesh._core.errors import BindError
 from fmesh._torch.version import TORCH
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.distributed import _mesh_layout
 
-from fmesh._factors import Factors
+from fmesh._mesh.factors import Factors
 
 _module: Any = _mesh_layout
 _NESTED = not hasattr(_module, "_FlatLayout")

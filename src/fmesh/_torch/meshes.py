@@ -4,20 +4,22 @@ Only stored fields are read. An unpickled mesh carries another job's group names
 layout class, so calling its methods may raise or hang.
 """
 
+import math
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from fmesh._errors import BindError
-from fmesh._layout import Layout
-from fmesh._mesh import Mesh
-from fmesh._text import rank_list
+from fmesh._core.errors import BindError
+from fmesh._core.text import rank_list
+from fmesh._mesh import factors as algebra
+from fmesh._mesh.mesh import Mesh
+from fmesh._mesh.queries import flat_factors, holds, layout_of, plain_names
+from fmesh._mesh.universe import Universe
 from fmesh._torch import groups, layouts
 from fmesh._torch.bridge import fields_of, root_of
 from fmesh._torch.rank_map import RankMap
-from fmesh._universe import Universe
 
 
 def is_ours(device_mesh: DeviceMesh) -> bool:
@@ -32,9 +34,9 @@ def _universe_of(root: DeviceMesh) -> Universe:
     rank_map = fields_of(root)._rank_map
     if isinstance(rank_map, RankMap):
         return rank_map.universe
-    layout = Layout._of(layouts.from_torch(fields_of(root)._layout))
-    sizes = layout._axis_sizes
-    if layout != Layout._row_major(sizes):
+    layout = layout_of(layouts.from_torch(fields_of(root)._layout))
+    sizes = tuple(map(math.prod, layout.sizes))
+    if flat_factors(layout) != algebra.merge([(math.prod(sizes), 1)]):
         raise BindError(f"a root DeviceMesh must list its ranks row-major, but this one has {layout}.")
     return Universe(sizes, _names(root, len(sizes)), ranks=rank_map.tolist())
 
@@ -59,7 +61,7 @@ class MeshReader:
         if id(root) not in self._universes:
             self._universes[id(root)] = root, _universe_of(root)
         axes = layouts.from_torch(fields._layout)
-        mesh: Mesh[Any] = Mesh(Layout._of(axes), _names(device_mesh, len(axes)), self._universes[id(root)][1])
+        mesh: Mesh[Any] = Mesh(layout_of(axes), _names(device_mesh, len(axes)), self._universes[id(root)][1])
         stored, expected = fields._coordinate_on_dim, mesh.coordinate(fields._rank)
         if (None if stored is None else list(stored)) != (None if expected is None else list(expected.values())):
             raise BindError(
@@ -80,7 +82,7 @@ def flattened_meshes(root: DeviceMesh) -> list[DeviceMesh]:
 
 def out_of_order(axis: Mesh[Any], ranks: tuple[int, ...]) -> BindError:
     return BindError(
-        f"a mesh's groups must list their ranks in the mesh's order, but axis {axis._plain_names[0]!r} of this "
+        f"a mesh's groups must list their ranks in the mesh's order, but axis {plain_names(axis)[0]!r} of this "
         f"DeviceMesh runs {rank_list(ranks)} and its group does not. torch sorts a group's ranks, so which rank "
         "holds which shard is not defined. Make the mesh with fmesh.make_mesh(..., ranks=...) and bind it."
     )
@@ -88,7 +90,7 @@ def out_of_order(axis: Mesh[Any], ranks: tuple[int, ...]) -> BindError:
 
 def check_rank_order(device_mesh: DeviceMesh, mesh: Mesh[Any], dims: list[int], rank: int) -> None:
     """Refuses data split along a permuted axis of torch's own mesh, unless its group is permuted alike."""
-    if is_ours(device_mesh) or getattr(device_mesh, "_preserve_rank_order", False) or not mesh._holds(rank):
+    if is_ours(device_mesh) or getattr(device_mesh, "_preserve_rank_order", False) or not holds(mesh, rank):
         return
     for dim in dims:
         axis = mesh[mesh.axis_names[dim]]

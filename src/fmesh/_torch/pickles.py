@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fmesh._errors import CheckpointError
+from fmesh._core.errors import CheckpointError
 
 _METADATA = "torch.distributed.checkpoint.metadata"
 _RECORDS = [

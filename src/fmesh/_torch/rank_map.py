@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from fmesh._errors import AxisError, BindError
-from fmesh._factors import Factors
-from fmesh._rank_order import Strided
+from fmesh._core.errors import AxisError, BindError
+from fmesh._mesh.factors import Factors
+from fmesh._mesh.queries import ranks_of, root_mesh
+from fmesh._mesh.rank_order import Strided
+from fmesh._mesh.universe import Universe
 from fmesh._torch import layouts
-from fmesh._universe import Universe
 
 
 class AnyOrderSlicer:
@@ -99,7 +100,7 @@ class RankMap(torch.Tensor):
 
 
 def make_rank_map(owner: str, universe: Universe) -> RankMap:
-    order = universe._order
+    order = ranks_of(root_mesh(universe))
     if isinstance(order, Strided) and len(order.factors) == 1:
         size, step = order.factors[0]
         ranks = torch.arange(order.start, order.start + size * step, step, dtype=torch.int, device="cpu")

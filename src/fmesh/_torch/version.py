@@ -2,7 +2,7 @@
 
 import torch
 
-from fmesh._errors import BindError
+from fmesh._core.errors import BindError
 
 OLDEST, NEWEST = (2, 11), (2, 16)
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])

@@ -1,0 +1,17 @@
+"""What other packages need of a Backend to make a collective call on it."""
+
+from collections.abc import Callable
+
+from fmesh._binding.backend import Backend, Claims
+from fmesh._core.errors import BindError, FmeshError
+from fmesh._job.session import Session
+
+
+def begin_call(backend: Backend, verb: str, error: type[FmeshError] = BindError) -> Session:
+    """Takes the next place in the Backend's sequence of collective calls, which is the same on every rank."""
+    return backend._session(verb, error)
+
+
+def bind_meshes(backend: Backend, session: Session, collect: Callable[[], Claims]) -> None:
+    """Collective: agrees on the claims that `collect` gives, then makes the groups that any rank lacks."""
+    backend._bind(session, collect)

@@ -1,0 +1,1 @@
+"""torch's distributed checkpoint, for reading."""

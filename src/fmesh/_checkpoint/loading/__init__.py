@@ -1,0 +1,1 @@
+"""A load: plan, locate, read, build. `restore` adds agreement between the ranks."""

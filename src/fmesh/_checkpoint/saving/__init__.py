@@ -1,0 +1,1 @@
+"""A save: what the ranks tell each other, who writes what, and how copies are compared."""

@@ -1,0 +1,1 @@
+"""The running job: joining it, agreement between its ranks, and work in the background."""

@@ -1,0 +1,116 @@
+"""Joins the running torch.distributed job, or starts one and ends it with its last user."""
+
+import collections
+import itertools
+import os
+import threading
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed import PrefixStore, ProcessGroup, Store
+
+from fmesh._core.errors import BindError
+from fmesh._job.attempt import namespace
+from fmesh._torch import groups
+
+_LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_OTHER_LAUNCHERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+
+_lock = threading.RLock()
+_fake_serials = itertools.count(1)
+# The store outlives each job that we start over it. Reconnecting could reach the server that rank 0 is closing.
+_stores: dict[tuple[str | None, ...], tuple[Store, int, int]] = {}
+_users: collections.Counter[ProcessGroup] = collections.Counter()
+_started_over: dict[ProcessGroup, Store] = {}
+
+
+def _connect(timeout: timedelta) -> tuple[Store, int, int]:
+    values = tuple(os.environ.get(name) or None for name in _LAUNCH_VARIABLES)
+    if values in _stores:
+        return _stores[values]
+    missing = [name for name, value in zip(_LAUNCH_VARIABLES, values, strict=True) if value is None]
+    if not missing:
+        try:
+            _stores[values] = next(dist.rendezvous("env://", timeout=timeout))
+        except (RuntimeError, ValueError) as error:
+            found = ", ".join(f"{name}={value}" for name, value in zip(_LAUNCH_VARIABLES, values, strict=True))
+            raise BindError(f"could not join the job that the environment describes ({found}): {error}") from error
+    elif values[1] is None and (peers := [name for name in _OTHER_LAUNCHERS if os.environ.get(name, "1") != "1"]):
+        raise BindError(
+            f"{peers[0]} says that this is one of {os.environ[peers[0]]} processes, but torch's variables are not set. "
+            f"Set {', '.join(_LAUNCH_VARIABLES)}, or WORLD_SIZE=1 if each process is a job of its own."
+        )
+    elif values[0] in (None, "0") and values[1] in (None, "1"):
+        _stores[values] = dist.HashStore(), 0, 1
+    else:
+        raise BindError(
+            f"the environment describes a job of several ranks, but lacks {', '.join(missing)}. "
+            "Launch with torchrun, or call torch.distributed.init_process_group first."
+        )
+    return _stores[values]
+
+
+def _start(device: torch.device, timeout: timedelta | None) -> None:
+    patience = timeout or dist.default_pg_timeout
+    store, rank, world_size = _connect(patience)
+    own = PrefixStore(namespace(store, rank, world_size, patience), store)
+    # A store prefix is never used twice: gloo would find the addresses of the last job under it.
+    number = own.add(f"jobs/{rank}", 1)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+        store=PrefixStore(f"job-{number}", own),
+        rank=rank,
+        world_size=world_size,
+        timeout=timeout,
+        device_id=groups.device_to_name(device),
+    )
+    _started_over[groups.default_group()] = store
+
+
+class Job:
+    """One Backend's hold on the job."""
+
+    def __init__(self, device: torch.device, timeout: timedelta | None) -> None:
+        with _lock:
+            if not dist.is_initialized():
+                _start(device, timeout)
+            group = groups.default_group()
+        self.device = device
+        self.rank: int = dist.get_rank()
+        self.world_size: int = dist.get_world_size()
+        self.backends = groups.backends_of(group)
+        self.timeout = groups.job_timeout()
+        self.is_fake = set(self.backends.values()) == {"fake"}
+        # The store counts each rank's Backends, since the ranks of the threaded backend share one process.
+        self.store: Store | None = None
+        self.group_store = groups.default_store()
+        if self.is_fake:
+            self.serial = next(_fake_serials)
+        else:
+            store = _started_over.get(group) or self.group_store
+            self.group_store = own = PrefixStore(namespace(store, self.rank, self.world_size, self.timeout), store)
+            self.serial = own.add(f"backends/{self.rank}", 1)
+            if self.world_size > 1:
+                self.store = PrefixStore(f"backend-{self.serial}", own)
+        # Group names leave out the attempt, so that a restarted job finds its compiled graphs in the cache.
+        self.prefix = f"fmesh-{self.serial}"
+        self._group: ProcessGroup | None = group
+        with _lock:
+            _users[group] += 1
+
+    @property
+    def is_running(self) -> bool:
+        return self._group is not None and groups.is_alive(self._group)
+
+    def leave(self) -> None:
+        group, self._group, self.store = self._group, None, None
+        if group is None:
+            return
+        del self.group_store
+        with _lock:
+            _users[group] -= 1
+            if not _users[group]:
+                del _users[group]
+                if _started_over.pop(group, None) is not None and groups.is_alive(group):
+                    dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""Meshes as values, and the rank arithmetic behind them. No torch."""

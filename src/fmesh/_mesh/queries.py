@@ -1,0 +1,73 @@
+"""What other packages may ask of a mesh beyond its public methods, which are few because each is kept for good."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from fmesh._mesh import factors as algebra
+from fmesh._mesh.factors import Factors
+from fmesh._mesh.layout import Layout
+from fmesh._mesh.mesh import Mesh
+from fmesh._mesh.rank_order import RankOrder
+from fmesh._mesh.universe import Universe
+
+
+def ranks_of(mesh: Mesh[Any]) -> RankOrder:
+    """The ranks of all copies, in the universe's order."""
+    return mesh.universe._order
+
+
+def holds(mesh: Mesh[Any], rank: int) -> bool:
+    """Whether `rank` lies in any copy."""
+    return rank in mesh.universe._order
+
+
+def position_of(mesh: Mesh[Any], rank: int) -> int:
+    """The place of `rank` in the universe. A rank outside it is a LayoutError."""
+    return mesh._position(rank)
+
+
+def flat_index(mesh: Mesh[Any], rank: int) -> int:
+    """The row-major place of `rank` in its copy."""
+    return algebra.index_of(mesh.layout._flat, mesh._position(rank))
+
+
+def axis_number(mesh: Mesh[Any], axis: object) -> int:
+    """The place of an axis among `axis_names`. An unknown name is an AxisError."""
+    return mesh._index(axis)
+
+
+def plain_names(mesh: Mesh[Any]) -> tuple[str, ...]:
+    """The axis names as plain strings, where `axis_names` may hold enum members."""
+    return mesh._plain_names
+
+
+def mesh_text(mesh: Mesh[Any]) -> str:
+    """How messages name a mesh: `(dp=2, tp=4)`."""
+    return mesh._text()
+
+
+def axis_factors(mesh: Mesh[Any]) -> list[Factors]:
+    return mesh.layout._axes
+
+
+def flat_factors(layout: Layout) -> Factors:
+    """All axes as one."""
+    return layout._flat
+
+
+def copy_factors(mesh: Mesh[Any]) -> Factors:
+    """Factors over the first position of each copy."""
+    return mesh.layout.complement(len(mesh.universe._order))._flat
+
+
+def in_ranks(mesh: Mesh[Any], factors: Factors) -> Factors | None:
+    """Factors over positions as factors over ranks, or None if the universe is too irregular."""
+    return mesh._in_ranks(factors)
+
+
+def layout_of(axes: Iterable[Factors]) -> Layout:
+    return Layout._of(axes)
+
+
+def root_mesh(universe: Universe) -> Mesh[Any]:
+    return Mesh._root_of(universe)

@@ -1,0 +1,52 @@
+"""Shapes, and boxes within them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from fmesh._core.errors import LayoutError
+from fmesh._core.inputs import as_ints
+
+Shape: TypeAlias = tuple[int, ...]
+Box: TypeAlias = tuple[tuple[int, int], ...]
+"""A part of a tensor: (start, stop) for each dim."""
+
+
+def whole(shape: Iterable[int]) -> Box:
+    return tuple([(0, size) for size in shape])
+
+
+def box_shape(box: Box) -> Shape:
+    return tuple([stop - start for start, stop in box])
+
+
+def slices(box: Box) -> tuple[slice, ...]:
+    return tuple([slice(start, stop) for start, stop in box])
+
+
+def overlap(first: Box, second: Box) -> Box | None:
+    """The elements in both boxes, or None if there are none."""
+    both = tuple([(max(a, c), min(b, d)) for (a, b), (c, d) in zip(first, second, strict=True)])
+    return both if all(start < stop for start, stop in both) else None
+
+
+def relative(box: Box, within: Box) -> Box:
+    """`box` counted from the corner of `within`."""
+    return tuple([(start - origin, stop - origin) for (start, stop), (origin, _) in zip(box, within, strict=True)])
+
+
+def row_major_stride(shape: Sequence[int]) -> Shape:
+    return tuple([math.prod([max(size, 1) for size in shape[dim + 1 :]]) for dim in range(len(shape))])
+
+
+def as_shape(shape: object) -> Shape:
+    sizes = as_ints(shape, "the tensor's shape")
+    if any(size < 0 for size in sizes):
+        raise LayoutError(f"a tensor's shape must not be negative, but got {sizes}.")
+    return sizes
+
+
+def chunk(start: int, stop: int, count: int, index: int) -> tuple[int, int]:
+    """`torch.chunk`'s piece number `index` of `count`. The last pieces may be short or empty."""
+    step = -((start - stop) // count)
+    return min(start + index * step, stop), min(start + (index + 1) * step, stop)

@@ -1,0 +1,57 @@
+"""Who holds which box under a sharding.
+
+A *replica* is a set of ranks that holds the whole tensor once: they differ only along the axes that split it.
+"""
+
+from collections.abc import Sequence
+
+from fmesh._mesh import factors as algebra
+from fmesh._mesh.factors import Factors
+from fmesh._mesh.queries import holds, position_of
+from fmesh._sharding.boxes import Box
+from fmesh._sharding.spec import NamedSharding
+
+
+def check_ndim(sharding: NamedSharding, shape: Sequence[int]) -> None:
+    sharding._check_ndim(shape)
+
+
+def box_of(sharding: NamedSharding, shape: Sequence[int], rank: int) -> Box:
+    return sharding._box(shape, rank)
+
+
+def held_box(sharding: NamedSharding, shape: Sequence[int], rank: int) -> Box | None:
+    """The box that `rank` holds, or None if it is outside the mesh."""
+    sharding._check_ndim(shape)
+    return sharding._box(shape, rank) if holds(sharding.mesh, rank) else None
+
+
+def cuts(sharding: NamedSharding) -> tuple[tuple[int, ...], ...]:
+    """Into how many chunks each dim is cut, axis by axis. Equal cuts make equal boxes, whatever the meshes."""
+    found = [tuple(size for size, _ in axes if size > 1) for axes in sharding._splits]
+    while found and not found[-1]:
+        found.pop()
+    return tuple(found)
+
+
+def split_factors(sharding: NamedSharding) -> Factors:
+    """Factors over the positions of one replica, in the order of their shards."""
+    return sharding._split_factors
+
+
+def shard_index(sharding: NamedSharding, rank: int) -> int:
+    """Which shard `rank` holds, counted row-major over the cuts."""
+    return algebra.index_of(sharding._split_factors, position_of(sharding.mesh, rank))
+
+
+def replica_index(sharding: NamedSharding, rank: int) -> int:
+    """Which of the replicas in its copy of the mesh `rank` belongs to."""
+    return algebra.index_of(sharding._replica_factors, position_of(sharding.mesh, rank))
+
+
+def same_replica(sharding: NamedSharding, other: int, rank: int) -> bool:
+    """Whether `other` is in the replica of `rank`, which must be in the mesh."""
+    mesh, factors = sharding.mesh, sharding._split_factors
+    if not holds(mesh, other):
+        return False
+    return algebra.origin(factors, position_of(mesh, other)) == algebra.origin(factors, position_of(mesh, rank))

@@ -1,0 +1,1 @@
+"""Live trees to outlines and back. Nothing here touches a file."""

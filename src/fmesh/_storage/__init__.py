@@ -1,0 +1,1 @@
+"""Named bytes. Nothing else in fmesh calls the file system. No torch."""

@@ -1,0 +1,1 @@
+"""Tensors apart from any job: shards as values, per-rank values, ties, dtypes and host memory."""

@@ -1,0 +1,67 @@
+"""How each element type is named in a manifest and laid out in a safetensors file."""
+
+import functools
+import re
+
+import attrs
+import numpy as np
+import torch
+
+from fmesh._sharding.boxes import Shape
+
+SAFETENSORS_CODES = {
+    "bool": "BOOL",
+    "uint8": "U8",
+    "int8": "I8",
+    "uint16": "U16",
+    "int16": "I16",
+    "uint32": "U32",
+    "int32": "I32",
+    "uint64": "U64",
+    "int64": "I64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float32": "F32",
+    "float64": "F64",
+}
+# Not every safetensors release knows these, so they are stored with a last dim of parts or of bytes.
+_PAIRS = {"complex32": "F16", "complex64": "F32", "complex128": "F64"}
+_RAW = ("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2")
+
+TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in (*SAFETENSORS_CODES, *_PAIRS, *_RAW)}
+DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+
+_NUMPY = re.compile(r"[<>|][biufcSUmM][1-9]\d{0,7}(\[\d{0,9}[A-Za-z]{1,2}\])?")
+
+
+def numpy_dtype(text: str) -> np.dtype[np.generic]:
+    """A dtype whose elements are plain bytes. Objects and records are not."""
+    if not _NUMPY.fullmatch(text):
+        raise ValueError(f"the numpy dtype {text!r} does not hold plain numbers, times or text")
+    return np.dtype(text)
+
+
+@attrs.frozen
+class Element:
+    size: int
+    code: str
+    last_dim: Shape = ()
+
+    @property
+    def alignment(self) -> int:
+        return self.size // self.last_dim[0] if self.last_dim else self.size
+
+
+@functools.lru_cache(maxsize=256)
+def element(dtype: str) -> Element:
+    """For torch's name of a dtype, or numpy's `dtype.str`."""
+    if dtype in TORCH_DTYPES:
+        name, size = dtype, TORCH_DTYPES[dtype].itemsize
+    else:
+        found = numpy_dtype(dtype)
+        name, size = "" if dtype[0] == ">" else found.name, found.itemsize
+    if name in SAFETENSORS_CODES:
+        return Element(size, SAFETENSORS_CODES[name])
+    return Element(size, _PAIRS[name], (2,)) if name in _PAIRS else Element(size, "U8", (size,))

@@ -1,0 +1,1 @@
+"""Putting tensors on meshes."""

@@ -1,0 +1,46 @@
+"""`device_put`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from fmesh._binding.backend import Backend, check_backend_argument
+from fmesh._binding.bound import device_mesh_for
+from fmesh._binding.calls import begin_call, bind_meshes
+from fmesh._binding.claims import ASKED
+from fmesh._core.text import brief
+from fmesh._mesh.mesh import Mesh
+from fmesh._sharding.boxes import slices
+from fmesh._sharding.holders import held_box
+from fmesh._sharding.spec import NamedSharding
+from fmesh._tensors.views import flagged_like
+from fmesh._torch.dtensor import DTensorMaker
+
+
+def device_put(tensor: torch.Tensor, sharding: NamedSharding, backend: Backend) -> DTensor:
+    """A DTensor made from a whole tensor that every rank has. Each rank copies out its block; none is sent.
+
+    Collective, because it binds the sharding's mesh.
+    """
+    check_backend_argument(backend)
+    blocks: list[torch.Tensor] = []
+
+    def collect() -> Iterator[tuple[Mesh[Any], str]]:
+        if not isinstance(tensor, torch.Tensor) or isinstance(tensor, DTensor):
+            hint = " Pass its full_tensor(), or redistribute it." if isinstance(tensor, DTensor) else ""
+            raise TypeError(f"device_put takes a whole tensor, but got a {type(tensor).__name__}.{hint}")
+        if not isinstance(sharding, NamedSharding):
+            raise TypeError(f"device_put takes a NamedSharding(mesh, P(...)), but got {brief(sharding)}.")
+        box = held_box(sharding, tuple(tensor.shape), backend.rank)
+        source = tensor.detach()
+        block = source.new_empty(0) if box is None else source[slices(box)]
+        device = tensor.device if tensor.is_meta else backend.device
+        blocks.append(torch.empty(block.shape, dtype=block.dtype, device=device).copy_(block))
+        yield sharding.mesh, ASKED
+        yield sharding.mesh, f"put a {tensor.dtype} tensor of shape {tuple(tensor.shape)} as {sharding.spec}"
+
+    bind_meshes(backend, begin_call(backend, "device_put"), collect)
+    device_mesh = device_mesh_for(sharding.mesh, backend)
+    return flagged_like(DTensorMaker().make(blocks[0], device_mesh, sharding, tuple(tensor.shape)), tensor)

@@ -1,0 +1,133 @@
+"""How each kind of container is taken apart and put together again."""
+
+import collections
+import dataclasses
+import enum
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import attrs
+
+from fmesh._core.value import Leaf
+
+_ATTRS_HASH = "_attrs_cached_hash"
+
+
+class Kind(enum.Enum):
+    MAPPING = enum.auto()
+    SEQUENCE = enum.auto()
+    NAMEDTUPLE = enum.auto()
+    FIELDS = enum.auto()
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind_of(cls: type) -> Kind | None:
+    if issubclass(cls, Leaf):
+        return None
+    if issubclass(cls, dict):
+        return Kind.MAPPING
+    if issubclass(cls, tuple):
+        # Other tuple classes, torch.Size for one, have constructors and invariants of their own.
+        return Kind.SEQUENCE if cls is tuple else Kind.NAMEDTUPLE if hasattr(cls, "_fields") else None
+    if issubclass(cls, list | collections.deque):
+        return Kind.SEQUENCE
+    if issubclass(cls, enum.Enum):
+        return None
+    return Kind.FIELDS if dataclasses.is_dataclass(cls) or attrs.has(cls) else None
+
+
+def kind_of(node: object) -> Kind | None:
+    """The kind of container that `node` is, or None for a leaf."""
+    cls: Any = type(node)
+    return _kind_of(cls)
+
+
+def _field_names(node: Any) -> list[str]:
+    fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else attrs.fields(type(node))
+    return [field.name for field in fields if hasattr(node, field.name)]
+
+
+def entries(node: Any, kind: Kind) -> tuple[Collection[Any], Collection[Any]]:
+    """The keys and the children of a container, in its own order."""
+    if kind is Kind.MAPPING:
+        return node.keys(), node.values()
+    if kind is Kind.SEQUENCE:
+        return range(len(node)), node
+    if kind is Kind.NAMEDTUPLE:
+        return node._fields, node
+    names = _field_names(node)
+    return names, [getattr(node, name) for name in names]
+
+
+@attrs.frozen
+class Shell:
+    """A container without its children. Two are equal if they have the same class and keys."""
+
+    cls: Any
+    kind: Kind
+    keys: tuple[Any, ...]
+    setting: Any = attrs.field(default=None, eq=False)
+    """A defaultdict's factory or a deque's maxlen."""
+    attributes: dict[str, Any] | None = attrs.field(default=None, eq=False)
+    """Instance attributes that are not children, such as a state dict's `_metadata`."""
+    mirrored: Collection[str] | None = attrs.field(default=(), eq=False)
+    """Keys of a mapping that are attributes too. None if the mapping is its own `__dict__`."""
+
+    def fill(self, children: Sequence[Any]) -> Any:
+        """A new container of the same class. No `__init__` runs: it may reject or rework the children."""
+        cls = self.cls
+        if cls is dict:
+            return dict(zip(self.keys, children, strict=True))
+        if cls is list or cls is tuple:
+            return cls(children)
+        node = tuple.__new__(cls, children) if self.kind is Kind.NAMEDTUPLE else cls.__new__(cls)
+        if self.attributes:
+            vars(node).update(self.attributes)
+        if self.kind is Kind.MAPPING:
+            self._fill_mapping(node, children)
+        elif self.kind is Kind.FIELDS:
+            for name, child in zip(self.keys, children, strict=True):
+                object.__setattr__(node, name, child)
+            if attrs.has(cls) and (hasattr(cls, _ATTRS_HASH) or _ATTRS_HASH in (self.attributes or ())):
+                object.__setattr__(node, _ATTRS_HASH, None)
+        elif isinstance(node, collections.deque):
+            collections.deque.__init__(node, children, self.setting)
+        elif isinstance(node, list):
+            list.extend(node, children)
+        return node
+
+    def _fill_mapping(self, node: Any, children: Sequence[Any]) -> None:
+        base: Any = collections.OrderedDict if isinstance(node, collections.OrderedDict) else dict
+        for key, child in zip(self.keys, children, strict=True):
+            base.__setitem__(node, key, child)
+        if isinstance(node, collections.defaultdict):
+            node.default_factory = self.setting
+        if self.mirrored is None:
+            object.__setattr__(node, "__dict__", node)
+        elif self.mirrored:
+            vars(node).update({key: node[key] for key in self.mirrored if key in node})
+
+
+# Stored pickles name this module. They also rest on the order of Shell's fields and on the numbers of Kind.
+Kind.__module__ = Shell.__module__ = "fmesh._containers"
+
+
+def shell_of(node: Any, kind: Kind, keys: Collection[Any]) -> Shell:
+    cls = type(node)
+    if cls is dict or cls is list or cls is tuple:
+        return Shell(cls, kind, tuple(keys))
+    setting: Any = None
+    if isinstance(node, collections.defaultdict):
+        setting = node.default_factory
+    elif isinstance(node, collections.deque):
+        setting = node.maxlen
+    state = getattr(node, "__dict__", {})
+    if state is node:
+        return Shell(cls, kind, tuple(keys), setting, None, None)
+    mirrored: Collection[str] = ()
+    if kind is Kind.MAPPING:
+        mirrored = [name for name in state if name in node and node[name] is state[name]]
+    own = keys if kind is Kind.FIELDS else mirrored
+    attributes = {name: value for name, value in state.items() if name not in own}
+    return Shell(cls, kind, tuple(keys), setting, attributes, mirrored)

@@ -1,0 +1,85 @@
+"""Runs the code in the README, the docs and the docstrings."""
+
+import ast
+import doctest
+import inspect
+import operator
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+
+import fmesh
+import fmesh.dcp
+from fmesh._cli import main
+
+from harness import run
+from repository import ROOT, blocks
+from stored import FIXTURES
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def check_examples(test):
+    complaints = []
+    doctest.DocTestRunner().run(test, out=complaints.append, clear_globs=False)
+    assert not complaints, "".join(complaints)
+
+
+def execute(page):
+    names = {}
+    for language, code in blocks(page, "python", "pycon"):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        else:
+            check_examples(test := doctest.DocTestParser().get_doctest(code, names, page.name, None, 0))
+            names.update(test.globs)
+    return names
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python", "pycon")], ids=lambda page: page.name
+)
+def test_a_pages_code_runs_on_four_ranks(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    run(4, lambda rank: bool(execute(page)))
+    for _, session in blocks(page, "console"):
+        command, expected = session.split("\n", 1)
+        assert main(shlex.split(command.removeprefix("$ fmesh "))) == 0
+        assert capsys.readouterr().out.replace(str(tmp_path.resolve()), "...") == expected
+
+
+def test_the_docstrings_examples():
+    trees = [ast.parse(file.read_text()) for file in Path(fmesh.__file__).parent.rglob("*.py")]
+    owners = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    examples = [(node.name, text) for node in owners if ">>>" in (text := ast.get_docstring(node) or "")]
+    assert len(examples) > 10
+    for name, text in examples:
+        check_examples(doctest.DocTestParser().get_doctest(text, {"fmesh": fmesh, "torch": torch}, name, None, 0))
+
+
+def test_the_formats_own_verifier_accepts_what_we_write(tmp_path):
+    verify = execute(ROOT / "docs" / "format.md")["verify"]
+    verify(FIXTURES / "version-1" / "checkpoint")
+    fmesh.save(tmp_path, [torch.randint(256, (size,), dtype=torch.uint8) for size in (1, 32767, 32768, 600_001)])
+    verify(tmp_path)
+
+
+def test_the_api_page_has_every_name_with_its_real_signature():
+    page = (ROOT / "docs" / "api.md").read_text()
+    for name in [*fmesh.__all__, *(f"tree.{name}" for name in fmesh.tree.__all__)]:
+        assert re.search(rf"`(fmesh\.)?{name}[`(]", page), name
+    for name, written in re.findall(r"`([\w.]+)(\(.*?\))`", page):
+        if name != "get":  # Its default has no spelling.
+            parameters = inspect.signature(operator.attrgetter(name)(fmesh)).parameters.values()
+            bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+            assert str(inspect.Signature(bare)) == written, name
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
+            assert (page.parent / file).exists(), (page.name, file)
+            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / file).read_text().lower()

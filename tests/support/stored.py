@@ -1,0 +1,116 @@
+"""What the files in tests/fixtures hold, and how they were written.
+
+python tests/support/stored.py fmesh     # for a new format version only: a released fixture is never rewritten
+python tests/support/stored.py torch     # plain torch.save files from the installed torch
+"""
+
+import collections
+import difflib
+import pickle
+import pstats
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+import fmesh
+from fmesh._checkpoint.formats.native.manifest import VERSION
+
+from harness import TORCH, bound_run, grid, put, run
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+MESH = fmesh.make_mesh((2, 2), ("dp", "tp"), ranks=[2, 0, 3, 1], universe="stored")
+
+
+def meshes():
+    irregular = fmesh.make_mesh((4,), ("x",), ranks=[0, 3, 1, 2])
+    spec = fmesh.P(None, ("tp", "dp"))
+    return [MESH, MESH["tp"], MESH.flatten(("tp", "dp")), irregular, spec, fmesh.NamedSharding(MESH, spec)]
+
+
+def plain():
+    """One of each kind of container and leaf in version 1."""
+    module = collections.OrderedDict(weight=grid(2, dtype=torch.bfloat16))
+    module._metadata = collections.OrderedDict({"": {"version": 1}})
+    return {
+        "module": module,
+        "containers": [collections.Counter({2: 1}), collections.defaultdict(list), collections.deque([1], 3), (), {}],
+        "keys": {1: "int", "1": "str", (None, b"k"): "tuple", "a.b": grid(1), "a": {"b": grid(2)}},
+        "values": [None, True, 2**125, 0.1, float("inf"), 1j, "é", b"\0", np.float64(0.5), torch.Size([2])],
+        "arrays": [np.arange(3, dtype="<i2"), grid(2) * 1j, grid(2).bool(), grid(2).to(torch.float8_e4m3fn)],
+        "two blocks": (torch.arange(300_001) % 251).to(torch.uint8),
+        "meshes": meshes(),
+    }
+
+
+def sharded(backend):
+    tied = put(grid(3, 2), MESH["tp"], backend, "tp")
+    return {
+        "fsdp over tp": torch.nn.Parameter(put(grid(7, 2), MESH, backend, ("tp", "dp"))),
+        "tied": (tied, tied),
+        "bound": fmesh.bind(MESH["dp"], backend),
+        "own": fmesh.PerRank({"rank": backend.rank, "rng": grid(2) + backend.rank}),
+        "along dp": fmesh.PerRank(tied + MESH.coordinate(backend.rank)["dp"], over=MESH["dp"]),
+        f"rank {backend.rank}": backend.rank,
+    }
+
+
+def stepped():
+    """A model and its optimizer, with values that are exact in binary."""
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.25, momentum=0.5)
+    model(grid(1, 2)).sum().backward()
+    optimizer.step()
+    return model, optimizer
+
+
+def nested():
+    """A tree with each kind of container that a `tree.Structure` records, in classes that any process can import."""
+    module = collections.OrderedDict(weight=1)
+    module._metadata = {"": {"version": 1}}
+    return {
+        "module": module,
+        2: [(2,), collections.deque([3], 5), collections.defaultdict(list, a=4), {}],
+        "namedtuple": difflib.Match(5, 6, 7),
+        "fields": pstats.StatsProfile(8, 9),
+    }
+
+
+def write_ours(backend):
+    folder, state = FIXTURES / f"version-{VERSION}", sharded(backend)
+    fmesh.save(folder / "checkpoint", {"plain": plain(), "sharded": state}, backend)
+    fmesh.save(folder / "optimizer", fmesh.optimizer_state(*stepped()), backend)
+    unbound = {"sharded": fmesh.unbind(state), "values": [*meshes(), MESH.layout, MESH.universe]}
+    torch.save(unbound, folder / f"unbound-{backend.rank}.pt")
+    reordered = put(grid(3, 2), MESH["tp", "dp"], backend, "tp")
+    torch.save(reordered, folder / f"raw-{backend.rank}.pt")
+    if backend.rank == 0:
+        (folder / "structure.pickle").write_bytes(pickle.dumps(fmesh.tree.flatten(nested())[1]))
+
+
+def write_torchs(folder, rank):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    layer = torch.nn.Linear(2, 6, bias=False)
+    layer.weight.data = grid(6, 2)
+    fully_shard(parallelize_module(layer, mesh["tp"], ColwiseParallel()), mesh=mesh["dp"])
+    state = {
+        "mesh": mesh["tp"],
+        "fsdp over tp": layer.state_dict()["weight"],
+        "slice": distribute_tensor(grid(6, 2), mesh["dp"], [Shard(1)]),
+        "flattened": distribute_tensor(grid(6, 2), mesh._flatten("all"), [Shard(0)]),
+        "unnamed": distribute_tensor(grid(6, 2), init_device_mesh("cpu", (1, 4)), [Replicate(), Shard(0)]),
+    }
+    folder.mkdir(exist_ok=True)
+    torch.save(state, folder / f"rank{rank}.pt")
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "fmesh":
+        bound_run(4, write_ours)
+    else:
+        run(4, lambda rank: write_torchs(FIXTURES / f"torch-{TORCH[0]}.{TORCH[1]}", rank))

@@ -1,0 +1,140 @@
+"""Every private torch name and behaviour that fmesh relies on. A new torch should fail here first."""
+
+import importlib
+import inspect
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Shard
+
+import fmesh
+
+from harness import TORCH, alone, message_of, run, start_fake
+from repository import OWN_NAMES, SOURCE, private_attributes
+
+C10D = "torch.distributed.distributed_c10d"
+MODULE_NAMES = {
+    C10D: [
+        "_world",
+        "_get_default_group",
+        "_get_default_store",
+        "_new_process_group_helper",
+        "_resolve_process_group",
+        "_unregister_process_group",
+    ],
+    "torch._C": ["_disabled_torch_function_impl"],
+    "torch.distributed._functional_collectives": ["AsyncCollectiveTensor"],
+    "torch.distributed._mesh_layout": ["_MeshLayout"],
+    "torch.distributed._shard.sharded_tensor.api": ["ShardedTensorBase"],
+    "torch.distributed.tensor._dtensor_spec": ["DTensorSpec", "TensorMeta"],
+    "torch.distributed.tensor._redistribute": ["_gen_transform_infos", "clear_redistribute_planner_cache"],
+    "torch.distributed.tensor.debug": ["_clear_sharding_prop_cache"],
+    "torch.distributed.tensor.placement_types": ["_StridedShard"],
+}
+# Name: (module, whether this torch must have it).
+CONDITIONAL_NAMES = {
+    "_FlatLayout": ("torch.distributed._mesh_layout", TORCH >= (2, 13)),
+    "_use_torchcomms_enabled": (C10D, "torchcomms" in inspect.getsource(dist.distributed_c10d)),
+    "_nccl2_device": (C10D, TORCH >= (2, 16)),
+    "_cuda_hasPrimaryContext": ("torch._C", torch.version.cuda is not None),
+}
+MESH_FIELDS = [
+    "_coordinate_on_dim",
+    "_dim_group_names",
+    "_flatten_mapping",
+    "_flatten_rank_map",
+    "_get_slice_mesh_layout",
+    "_hash",
+    "_init_one_process_group",
+    "_layout",
+    "_mesh_dim_names",
+    "_pg_registry",
+    "_rank",
+    "_rank_map",
+    "_root_mesh",
+    "_sym_get_coordinate",
+]
+NEWER_MESH_FIELDS = ["_preserve_rank_order"]
+DTENSOR_FIELDS = ["_local_tensor", "_spec"]
+SPEC_FIELDS = ["mesh", "placements", "tensor_meta", "shard_order", "use_strided_shard_as_shard_order"]
+GROUP_FIELDS = ["_device_types", "_get_backend", "bound_device_id"]
+OPTIONS_FIELDS = ["_timeout"]
+
+
+def test_the_lists_cover_the_source():
+    listed = {part for module, names in MODULE_NAMES.items() for part in (*module.split("."), *names)}
+    listed.update(CONDITIONAL_NAMES, MESH_FIELDS, NEWER_MESH_FIELDS, DTENSOR_FIELDS, GROUP_FIELDS, OPTIONS_FIELDS)
+    used = set().union(*map(private_attributes, (SOURCE / "_torch").glob("*.py")))
+    assert used - OWN_NAMES <= listed
+
+
+def test_the_names_exist():
+    wanted = [(module, name) for module, names in MODULE_NAMES.items() for name in names]
+    wanted += [(module, name) for name, (module, needed) in CONDITIONAL_NAMES.items() if needed]
+    assert [pair for pair in wanted if not hasattr(importlib.import_module(pair[0]), pair[1])] == []
+    parameters = list(inspect.signature(dist.distributed_c10d._new_process_group_helper).parameters)
+    assert parameters[:6] == ["group_size", "group_rank", "global_ranks_in_group", "backend", "store", "group_name"]
+    assert {"backend_options", "timeout", "device_id", "group_desc"} < set(parameters)
+
+
+def test_the_fields_exist():
+    def job(rank):
+        mesh = init_device_mesh("cpu", (1,), mesh_dim_names=("x",))
+        tensor = DTensor.from_local(torch.ones(1), mesh, [Shard(0)])
+        hash(mesh)
+        group = mesh.get_group()
+        owners = [
+            (mesh, MESH_FIELDS + (NEWER_MESH_FIELDS if TORCH >= (2, 16) else [])),
+            (tensor, DTENSOR_FIELDS),
+            (tensor._spec, SPEC_FIELDS),
+            (group, GROUP_FIELDS),
+            (group._get_backend(torch.device("cpu")).options, OPTIONS_FIELDS),
+        ]
+        return [name for owner, names in owners for name in names if not hasattr(owner, name)]
+
+    assert run(1, job) == [[]]
+
+
+def test_a_mesh_that_torch_derives_has_the_fields_of_one_that_we_build():
+    """Fails if DeviceMesh stops taking its identity from `tolist`, or gains a field that depends on its shape."""
+
+    def job():
+        start_fake(8, rank=5)
+        bound = fmesh.bind(fmesh.make_mesh((2, 2, 2), ("a", "b", "c")), fmesh.Backend("cpu"))
+        joined = DeviceMesh._concatenate([bound["c"].device_mesh, bound["a"].device_mesh])
+        for theirs, ours in [(bound.device_mesh["a", "c"], bound["a", "c"]), (joined, bound["c", "a"])]:
+            assert theirs == ours.device_mesh and hash(theirs) == hash(ours.device_mesh)
+            assert len(theirs._flatten_rank_map) == 1
+            assert vars(theirs).keys() == vars(ours.device_mesh).keys()
+            for name in vars(theirs).keys() - {"_rank_map", "_get_slice_mesh_layout"}:
+                assert getattr(theirs, name) == getattr(ours.device_mesh, name), name
+
+    alone(job)
+
+
+def test_only_two_places_in_torch_list_a_rank_map():
+    source = inspect.getsource(DeviceMesh)
+    assert source.count("_rank_map.tolist()") == sum(
+        "_rank_map.tolist()" in inspect.getsource(method)
+        for method in (DeviceMesh.__init__, DeviceMesh._sym_get_coordinate)
+    )
+
+
+def test_torch_still_cannot_merge_collectives_on_a_reordered_mesh():
+    """When this fails on every supported torch, AnyOrderSlicer can go."""
+
+    def job():
+        start_fake(4)
+        with mock.patch("fmesh._torch.layouts.torch_can_slice", lambda axes: True):
+            mesh = fmesh.bind(fmesh.make_mesh((2, 2), ("a", "b"))["b", "a"], fmesh.Backend("cpu")).device_mesh
+        return message_of(KeyError, DTensor.from_local(torch.ones(()), mesh, [Partial()] * 2).full_tensor)
+
+    assert "ascending order" in alone(job)
+
+
+@pytest.mark.parametrize("name", ["_make_rank_map", "_AnyOrderSlicer"])
+def test_the_names_in_raw_pickles_stay(name):
+    assert getattr(fmesh, name) in torch.serialization.get_safe_globals()
