@@ -12,17 +12,28 @@ from fmesh._binding.bound import BoundMesh
 from fmesh._binding.options import GroupOptions
 from fmesh._binding.unbind import unbind
 from fmesh._checkpoint.export import export
-from fmesh._checkpoint.loading.load import TensorInfo, load, metadata
+from fmesh._checkpoint.loading.load import load
+from fmesh._checkpoint.loading.metadata import metadata
 from fmesh._checkpoint.loading.restore import restore
 from fmesh._checkpoint.optimizer import load_optimizer_state, optimizer_state
 from fmesh._checkpoint.saving.save import save, save_async
-from fmesh._core.errors import AxisError, BindError, CheckpointError, FmeshError, LayoutError, TreeError
+from fmesh._core.errors import (
+    AxisError,
+    BindError,
+    CheckpointDamaged,
+    CheckpointError,
+    CheckpointNotFound,
+    FmeshError,
+    LayoutError,
+    TreeError,
+)
 from fmesh._display.describe import Description, TensorRow, describe
 from fmesh._display.visualize import Picture, visualize
 from fmesh._mesh.layout import Layout
 from fmesh._mesh.mesh import Mesh, concatenate, make_mesh
 from fmesh._mesh.universe import Universe
 from fmesh._sharding.spec import NamedSharding, P
+from fmesh._tensors.info import TensorInfo
 from fmesh._tensors.per_rank import PerRank
 from fmesh._tensors.shard import LocalShard
 from fmesh._torch import dtensor as _dtensor
@@ -35,7 +46,9 @@ __all__ = [
     "Backend",
     "BindError",
     "BoundMesh",
+    "CheckpointDamaged",
     "CheckpointError",
+    "CheckpointNotFound",
     "Description",
     "FmeshError",
     "GroupOptions",

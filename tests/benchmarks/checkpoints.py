@@ -4,12 +4,14 @@ CPU time is the sum over all ranks and their threads. Files go to the directory 
 default the temporary one, and are read back from the page cache on both sides.
 """
 
+import functools
 import os
 import shutil
 import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -58,11 +60,11 @@ def saving(save, path, clock=time.process_time):
     return call
 
 
-def reading(read, like, expected):
+def reading(read, like, expected, clock=time.process_time):
     def call():
         for tensor in like.values():
             tensor.to_local().zero_()
-        seconds, found = over_ranks(read)
+        seconds, found = over_ranks(read, clock)
         assert all((found or like)[name].to_local().equal(tensor.to_local()) for name, tensor in expected.items())
         return seconds
 
@@ -100,6 +102,23 @@ def compare_with_raw_writes(backend, folder):
     return best([ours, saving(raw, folder / "raw", time.perf_counter)], 20)
 
 
+def compare_with_slow_reads(backend, folder):
+    """Wall time of a restore as it is, and with 10 ms added to each read as on a network file system."""
+    expected, like, preadv = state(backend, LARGE), state(backend, LARGE, scale=0), os.preadv
+
+    def restore(delay):
+        def slow(*args):
+            time.sleep(delay)
+            return preadv(*args)
+
+        with mock.patch.object(os, "preadv", slow if delay else preadv):
+            return fmesh.restore(folder / "slow", backend, like=like, donate=True)
+
+    fmesh.save(folder / "slow", expected, backend, overwrite=True)
+    reads = [functools.partial(restore, delay) for delay in (0, 0.01)]
+    return best([reading(read, like, expected, time.perf_counter) for read in reads], 9)
+
+
 def main(folder):
     def on(ranks, job, *args, **options):
         return bound_run(ranks, lambda backend: job(backend, folder, *args, **options), limit=900)[0]
@@ -115,6 +134,10 @@ def main(folder):
     heading("Work, wall time", "fmesh", "Raw write and fsync", "Ratio")
     ours, raw = on(4, compare_with_raw_writes)
     row("400 MB: save", duration(ours), duration(raw), f"{ours / raw:.2f}")
+    heading("Work, wall time", "As it is", "With 10 ms for each read", "Ratio")
+    for ranks in (4, 1):
+        fast, slow = on(ranks, compare_with_slow_reads)
+        row(f"400 MB: restore with `donate`, world of {ranks}", duration(fast), duration(slow), f"{slow / fast:.2f}")
 
 
 if __name__ == "__main__":

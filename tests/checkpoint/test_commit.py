@@ -19,7 +19,7 @@ from fmesh._checkpoint.formats.native import writer
 from compare import assert_same, data_files
 from harness import DIED, alone, bound_run, grid, message_of, put, run, same_on_all
 
-FILE_CALLS = ("mkdir", "pwritev", "fsync", "replace", "unlink", "rmdir")
+FILE_CALLS = ("mkdir", "write", "fsync", "link", "replace", "unlink", "rmdir")
 
 
 def whole(version):
@@ -103,16 +103,17 @@ def test_a_full_disk_on_one_rank_raises_on_all_and_keeps_the_old_checkpoint(tmp_
     assert_tidy(tmp_path)
 
 
-def test_data_is_synced_before_the_manifest_is_replaced(tmp_path):
-    events, fsync, replace = [], os.fsync, os.replace
-    with mock.patch.multiple(
-        os,
-        fsync=lambda descriptor: events.append(os.fstat(descriptor).st_ino) or fsync(descriptor),
-        replace=lambda *args: events.append("replace") or replace(*args),
+@pytest.mark.parametrize(("overwrite", "call"), [(True, "replace"), (False, "link")])
+def test_data_is_synced_before_the_manifest_is_put_in_place(overwrite, call, tmp_path):
+    events, fsync, put_in_place = [], os.fsync, getattr(os, call)
+    with (
+        mock.patch.object(os, "fsync", lambda fd: events.append(os.fstat(fd).st_ino) or fsync(fd)),
+        mock.patch.object(os, call, lambda *args: events.append("commit") or put_in_place(*args)),
+        mock.patch.object(os, "unlink"),  # The writer's mark stays, so that it can be told from the other files.
     ):
-        save(tmp_path / "c", whole(1))
-    (file,), commit = data_files(tmp_path / "c"), events.index("replace")
-    before = [file, file.parent, tmp_path / "c" / "fmesh-manifest.json", tmp_path / "c", tmp_path]
+        save(tmp_path / "c", whole(1), overwrite=overwrite)
+    (file,), (mark,), commit = data_files(tmp_path / "c"), (tmp_path / "c").glob("*.writer"), events.index("commit")
+    before = [mark, file, file.parent, tmp_path / "c" / "fmesh-manifest.json", tmp_path / "c", tmp_path]
     assert set(events[:commit]) == {each.stat().st_ino for each in before}
     assert events[commit + 1 :] == [(tmp_path / "c").stat().st_ino]
 

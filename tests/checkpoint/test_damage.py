@@ -14,9 +14,9 @@ import torch
 
 import fmesh
 from fmesh import CheckpointError, NamedSharding, P, PerRank, load, make_mesh, save
-from fmesh._checkpoint.formats.native import manifest, writer
+from fmesh._checkpoint.formats.native import checksums, manifest
 
-from compare import assert_same, data_files
+from compare import assert_same, damage_last_array, data_files, split_file
 from harness import bound_run, grid, put
 
 MANIFEST = "fmesh-manifest.json"
@@ -58,20 +58,17 @@ def forge(path, body):
     (path / MANIFEST).write_text(json.dumps(body | {"checksum": manifest.checksum(body)}))
 
 
-def split(file):
-    raw = file.read_bytes()
-    end = 8 + struct.unpack_from("<Q", raw)[0]
-    return json.loads(raw[8:end]), raw[end:]
-
-
-def forge_file(path, body, rank, header, data):
+def forge_file(path, body, rank, header, data, original):
+    """Writes a data file with this header, and with checksums that are right for the `original` header's arrays."""
     text = json.dumps(header).encode()
-    head = struct.pack("<Q", len(text)) + text
+    head, table = struct.pack("<Q", len(text)) + text, []
+    spans = [entry["data_offsets"] for name, entry in original.items() if name not in ("__metadata__", "@checksums")]
+    for start, stop in spans:
+        table.append(checksums.block_checksum(data[start:stop], checksums.file_seed(head), len(head) + start))
+    data = data[: spans[-1][1]] + checksums.encode_table(table)
     data_files(path)[rank].write_bytes(head + data)
-    files = [
-        [rank, len(head + data), writer.header_checksum(head)] if each[0] == rank else each for each in body["files"]
-    ]
-    forge(path, body | {"files": files})
+    record = [rank, len(head + data), checksums.header_checksum(head), len(head), 8 * len(table)]
+    forge(path, body | {"files": [record if each[0] == rank else each for each in body["files"]]})
 
 
 def test_every_flipped_bit_is_found(path):
@@ -89,13 +86,13 @@ def test_every_flipped_bit_is_found(path):
 def test_a_partial_read_is_verified_and_names_the_tensor(tmp_path):
     save(tmp_path, {"model": {"w": grid(4, 1 << 16)}})
     (file,) = data_files(tmp_path)
-    file.write_bytes(file.read_bytes()[:-1] + b"\1")
+    damage_last_array(file)
     mesh = make_mesh((4,), ("x",))
     assert load(tmp_path, like={"model": {"w": NamedSharding(mesh, P("x"))}}, rank=0)["model"]["w"].data.equal(
         grid(1, 1 << 16)
     )
     for spec in (P("x"), P(None, "x")):
-        with pytest.raises(CheckpointError, match=rf"{file.name} is damaged: tensor 'model\.w'"):
+        with pytest.raises(fmesh.CheckpointDamaged, match=rf"{file.name} is damaged: tensor 'model\.w'"):
             load(tmp_path, like={"model": {"w": NamedSharding(mesh, spec)}}, rank=3)
 
 
@@ -112,7 +109,9 @@ def test_a_cut_missing_swapped_or_foreign_file_is_named(path, tmp_path):
         (None, "missing"),
     ]:
         second.unlink() if contents is None else second.write_bytes(contents)
-        with pytest.raises(CheckpointError, match=f"tensor 'w'.*{second.name}.*({text})"):
+        with pytest.raises(fmesh.CheckpointDamaged, match=f"tensor 'w'.*{second.name}.*({text})"):
+            load(path, like={"w": None})
+        with pytest.raises(fmesh.CheckpointDamaged, match=f"PerRank 'own'.*{second.name}.*({text})"):
             load(path)
 
 
@@ -148,7 +147,7 @@ def test_sizes_are_checked_before_memory_is_allocated(path, monkeypatch):
 
 
 def test_a_newer_version_says_to_upgrade(path):
-    (path / MANIFEST).write_text(json.dumps({"format": "fmesh-checkpoint", "version": 2}))
+    (path / MANIFEST).write_text(json.dumps({"format": "fmesh-checkpoint", "version": manifest.VERSION + 1}))
     with pytest.raises(CheckpointError, match="upgrade fmesh"):
         load(path)
 
@@ -200,13 +199,13 @@ def test_fuzzed_manifests_give_only_checkpoint_errors(path):
 
 
 def test_fuzzed_headers_give_only_checkpoint_errors(path):
-    rng, body, (header, data), count = random.Random(2), body_of(path), split(data_files(path)[1]), 0
+    rng, body, (header, data), count = random.Random(2), body_of(path), split_file(data_files(path)[1]), 0
     own = json.loads(header["__metadata__"]["per_rank"])
-    forge_file(path, body, 1, header, data)
+    forge_file(path, body, 1, header, data, header)
     assert refusals(path) == 0
     for _ in range(500):
         inner = header["__metadata__"] | {"per_rank": json.dumps(mutated(own, rng))}
         for changed in (mutated(header, rng), header | {"__metadata__": inner}):
-            forge_file(path, body, 1, changed, data)
+            forge_file(path, body, 1, changed, data, header)
             count += refusals(path)
     assert count > 1000

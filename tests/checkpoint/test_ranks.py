@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,8 +10,9 @@ import torch
 
 import fmesh
 from fmesh import CheckpointError, PerRank, load, make_mesh, restore, save
+from fmesh._storage.posix import Directory
 
-from compare import assert_same, data_files
+from compare import assert_same, damage_last_array, data_files
 from harness import bound_run, grid, message_of, put, run, same_on_all
 
 MESH = make_mesh((2, 2), ("dp", "tp"))
@@ -136,7 +138,7 @@ def test_a_failure_on_one_rank_raises_on_all_and_the_next_call_works(tmp_path):
         texts.append(message_of(CheckpointError, restore, tmp_path, backend, like=like))
         if odd:
             file = data_files(tmp_path)[2]
-            file.write_bytes(file.read_bytes()[:-1] + b"\1")
+            damage_last_array(file)
         return [*texts, message_of(CheckpointError, restore, tmp_path, backend)]
 
     texts = same_on_all(bound_run(4, job))
@@ -171,7 +173,7 @@ def test_two_spellings_of_one_path_are_fine(tmp_path):
 def test_ranks_that_share_no_file_system_are_told_so(tmp_path):
     def job(backend):
         if backend.rank:
-            os.path.isdir = lambda path: False
+            mock.patch.object(Directory, "exists", return_value=False).start()
         save(tmp_path / "c", grid(2), backend)
 
     assert "rank 1: the ranks share no file system" in refusal(job, 2)

@@ -1,6 +1,7 @@
 """Training that stops on one mesh goes on with the same losses on another."""
 
 import itertools
+import os
 from unittest import mock
 
 import pytest
@@ -11,7 +12,6 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import fmesh
 from fmesh import CheckpointError, NamedSharding, P, bind, load, make_mesh, restore, save
-from fmesh._storage import locations as paths
 
 from compare import assert_same, data_files
 from harness import alone, bound_run, grid, message_of, put
@@ -150,9 +150,9 @@ def test_nothing_is_gathered_and_a_rank_opens_only_the_files_that_it_needs(tmp_p
         assert group._get_sequence_number_for_group() > before
 
     def read(backend):
-        with mock.patch.object(paths, "open_inside", wraps=paths.open_inside) as opened:
+        with mock.patch.object(os, "open", wraps=os.open) as opened:
             restore(tmp_path, backend, like={"w": NamedSharding(make_mesh((2,), ("y",)), P("y"))})
-        return [call.args[1][-13:-12] for call in opened.call_args_list if call.args[1].endswith("safetensors")]
+        return sorted({call.args[0][-13:-12] for call in opened.call_args_list if call.args[0].endswith("safetensors")})
 
     bound_run(4, write)
     assert bound_run(2, read) == [["0", "1"], ["2", "3"]]

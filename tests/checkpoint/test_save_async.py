@@ -95,9 +95,9 @@ def test_the_copy_is_freed_as_soon_as_it_is_written(tmp_path):
         gc.disable()
         copies, write = [], writer.write
 
-        def watched(file, items, metadata):
+        def watched(storage, generation, rank, items, per_rank):
             copies.extend(weakref.ref(item.data) for item in items)
-            return write(file, items, metadata)
+            return write(storage, generation, rank, items, per_rank)
 
         writer.write = watched
         future = save_async(tmp_path, {"w": grid(2), "own": PerRank(grid(3))})
@@ -121,7 +121,7 @@ def test_a_callback_may_read_the_checkpoint(tmp_path):
 def test_an_older_save_never_replaces_a_newer_one_whatever_their_backends(tmp_path):
     def job(backend):
         for later in (fmesh.save, save_async):
-            backend._background().submit(time.sleep, 0.3)
+            backend._background.start([], lambda: time.sleep(0.3))
             older = save_async(tmp_path, 1, backend, overwrite=True)
             later(tmp_path, 2, overwrite=True)
             older.result()

@@ -15,7 +15,7 @@ import fmesh
 from fmesh import CheckpointError, make_mesh
 from fmesh._cli import main
 
-from compare import assert_same, data_files
+from compare import assert_same, damage_last_array, data_files
 from harness import bound_run, grid, put
 
 EVIL = "a\x1b]0;x\x07\x9b\r\u202eb"
@@ -95,7 +95,7 @@ def test_a_failed_export_leaves_the_old_file(path, tmp_path):
     out = tmp_path / "out" / "model.safetensors"
     fmesh.export(path, out)
     before, file = out.read_bytes(), data_files(path)[1]
-    file.write_bytes(file.read_bytes()[:-1] + b"\1")
+    damage_last_array(file)
     fmesh.save(tmp_path / "twice", {"a.b": grid(1), "a": {"b": grid(1)}})
     for source, target, text in [(path, out, "damaged"), (tmp_path / "twice", out, "twice"), (path, file, "part of")]:
         with pytest.raises(CheckpointError, match=text):

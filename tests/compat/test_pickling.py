@@ -23,6 +23,7 @@ SOURCE = """[
     fmesh.PerRank((1, 2), fmesh.make_mesh((4,), ("x",))),
 ]"""
 VALUES = eval(SOURCE)
+CLASSES = [name for name in fmesh.__all__ if isinstance(getattr(fmesh, name), type)]
 
 
 def test_values_round_trip_through_a_process_with_another_hash_seed():
@@ -50,7 +51,7 @@ def test_a_pickle_names_only_public_classes_and_loads_with_weights_only(value):
         assert pickle.loads(pickle.dumps(value, protocol)) == value
 
 
-@pytest.mark.parametrize("name", [name for name in fmesh.__all__ if name[0].isupper() and "Error" not in name])
+@pytest.mark.parametrize("name", [name for name in CLASSES if not issubclass(getattr(fmesh, name), Exception)])
 def test_a_public_class_pickles_by_its_public_name_and_inspect_finds_its_source(name):
     cls = getattr(fmesh, name)
     assert pickle.dumps(cls, 2) == f"\x80\x02cfmesh\n{name}\nq\x00.".encode("latin1")

@@ -1,6 +1,7 @@
 """Equality that also looks at types, order, dtypes and bits."""
 
 import collections
+import json
 
 import numpy as np
 import torch
@@ -42,3 +43,17 @@ def assert_same(found, expected, path=()):
 
 def data_files(directory):
     return sorted(directory.glob("fmesh-data-*/*.safetensors"))
+
+
+def split_file(file):
+    """A data file's header as JSON, and what follows it."""
+    raw = file.read_bytes()
+    end = 8 + int.from_bytes(raw[:8], "little")
+    return json.loads(raw[8:end]), raw[end:]
+
+
+def damage_last_array(file):
+    """Flips a bit in the last byte before the checksums."""
+    raw, (first, last) = bytearray(file.read_bytes()), split_file(file)[0]["@checksums"]["data_offsets"]
+    raw[first - last - 1] ^= 1
+    file.write_bytes(raw)

@@ -1,6 +1,5 @@
 """The one mutable object: it owns the process groups of the meshes bound to it."""
 
-import concurrent.futures
 import itertools
 import threading
 import zlib
@@ -21,18 +20,19 @@ from fmesh._core.errors import BindError, FmeshError
 from fmesh._core.inputs import as_name, plain_str
 from fmesh._core.public import Public
 from fmesh._core.text import brief
+from fmesh._job.background import BackgroundQueue
 from fmesh._job.device import check_device_type, select_device
+from fmesh._job.exchange import StorePeers
 from fmesh._job.launch import Job
+from fmesh._job.peers import OneProcess, Peers
 from fmesh._job.session import Session
 from fmesh._mesh.mesh import Mesh
-from fmesh._mesh.queries import holds, plain_names
+from fmesh._mesh.queries import holds, mesh_text
 from fmesh._mesh.universe import Universe
 from fmesh._torch import dtensor, groups
 from fmesh._torch.bridge import Bridge, root_of
 from fmesh._torch.meshes import MeshReader
 from fmesh._torch.version import check_version
-
-Claims = Iterable[tuple[Mesh[Any], str]]
 
 # The job's serial starts again with each job. This one keeps the meshes of one process apart.
 _process_serials = itertools.count()
@@ -85,7 +85,7 @@ class Backend(Live, metaclass=Public):
         self._adopted: dict[Universe, AdoptedMesh] = {}
         self._bound: set[Universe] = set()
         self._calls = itertools.count()
-        self._worker: concurrent.futures.ThreadPoolExecutor | None = None
+        self._background = BackgroundQueue()
         self._broken = self._closed = False
 
     @property
@@ -156,7 +156,7 @@ class Backend(Live, metaclass=Public):
         """The part of closing that never waits for a collective. False if it was done before."""
         if self._closed:
             return False
-        self._wait_for_background()
+        self._background.drain()
         self._closed = True
         for bridge in self._bridges.values():
             bridge.close()
@@ -200,63 +200,42 @@ class Backend(Live, metaclass=Public):
     def _session(self, verb: str, error: type[FmeshError] = BindError, *, background: bool = False) -> Session:
         """Takes the next place in the sequence of collective calls, which is the same on every rank."""
         self._check_open()
+        peers: Peers = OneProcess(self.rank, self.world_size)
         store: Any = self._job.store
-        return Session(
-            verb,
-            error,
+        if store is not None:
             # A store's client serves one call at a time, and a waiting thread would block training's.
-            store=store.clone() if background and store is not None else store,
-            number=next(self._calls),
-            rank=self.rank,
-            world_size=self.world_size,
-            timeout=self._timeout,
-        )
+            peers = StorePeers(store.clone() if background else store, self.rank, self.world_size, self._timeout)
+        return Session(verb, error, peers, next(self._calls))
 
-    def _background(self) -> concurrent.futures.ThreadPoolExecutor:
-        self._worker = self._worker or concurrent.futures.ThreadPoolExecutor(1, "fmesh-save")
-        return self._worker
-
-    def _wait_for_background(self) -> None:
-        worker, self._worker = self._worker, None
-        if worker is not None:
-            worker.shutdown()
-
-    def _bind(self, session: Session, collect: Callable[[], Claims]) -> None:
+    def _bind(self, session: Session, collect: Callable[[], Iterable[claims.Claim]]) -> None:
         """Collective: agrees on the claims that `collect` gives, then makes the groups that any rank lacks."""
         meshes: list[Mesh[Any]] = []
         axes: dict[Mesh[Any], None] = {}
-        lacking: list[Mesh[Any]] = []
 
-        def prepare() -> dict[str, Any]:
+        def prepare() -> claims.Request:
             if self._broken:
                 raise BindError("this Backend failed to make a group, so ranks may differ. Make a new Backend.")
             made = set(collect())
-            meshes.extend(mesh for mesh, claim in made if claim == claims.ASKED)
+            meshes.extend(claim.mesh for claim in made if isinstance(claim, claims.Binds))
             for mesh in meshes:
                 claims.check_fits(mesh, self.world_size)
                 if self._is_adopted(mesh):
-                    made.add((mesh, "adopted its DeviceMesh"))
+                    made.add(claims.Does(mesh, "adopted its DeviceMesh"))
                 elif holds(mesh, self.rank):
                     axes.update(dict.fromkeys(mesh[name] for name in mesh.axis_names))
             for axis in axes:
                 if (group := self._pool.adopted_for(axis)) is not None:
-                    made.add((axis, f"adopted the group {group.group_name!r}"))
-            lacking.extend(sorted(filter(self._pool.lacks, axes), key=lambda axis: plain_names(axis)))
+                    made.add(claims.Does(axis, f"adopted the group {group.group_name!r}"))
+            lacking = sorted(filter(self._pool.lacks, axes), key=mesh_text)
             if lacking:
                 groups.check_route(wants_nccl=any(map(self._pool.wants_nccl, lacking)))
-            return {
-                "settings": self._pool.settings,
-                "claims": sorted((claims.encode_mesh(mesh), claim) for mesh, claim in made),
-                "lacks": sorted(map(claims.encode_mesh, lacking)),
-            }
+            return claims.Request(self._pool.settings, claims.in_order(made), lacking)
 
-        everyones = session.step(prepare, claims.decide)
-        if everyones is not None:
-            lacking = list(map(claims.decode_mesh, everyones))
-        if lacking:
+        missing = session.step(prepare, claims.decide)
+        if missing:
             # A second step reports failures, and keeps a rank from closing a group that another is still joining.
             self._broken = True
-            session.step(lambda: self._pool.make(lacking))
+            session.run(lambda: self._pool.make(missing))
             self._broken = False
         for axis in axes:
             self._pool.settle(axis)

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from fmesh._binding.backend import Backend, check_backend_argument
 from fmesh._binding.bound import BoundMesh, bound_mesh, device_mesh_for
-from fmesh._binding.claims import ASKED, check_fits
+from fmesh._binding.claims import Binds, check_fits
 from fmesh._binding.unbind import Unbinder, map_state
 from fmesh._core.errors import BindError
 from fmesh._mesh.mesh import A, Mesh
@@ -33,9 +33,9 @@ class _Binder:
         self._tensors: dict[LocalShard, DTensor] = {}
         self._tree: object = None
 
-    def collect(self, value: object) -> list[tuple[Mesh[Any], str]]:
+    def collect(self, value: object) -> list[Binds]:
         self._tree = map_state(self._note, value)
-        return [(mesh, ASKED) for mesh in self._meshes]
+        return [Binds(mesh) for mesh in self._meshes]
 
     def _note(self, path: Path, given: object) -> object:
         leaf = self._unbind(path, given)

@@ -1,29 +1,54 @@
 """What the ranks must agree on before any group is made. Nothing here acts.
 
-A claim is a mesh and a sentence. Every rank in the claimant's copy of that mesh must make the same claim.
+A *claim* is something that a rank does with a mesh. Every rank in its copy of that mesh must make the same claim.
 """
 
-import json
-from collections.abc import Container, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import attrs
 
 from fmesh._core.errors import BindError
 from fmesh._core.text import name_ranks, sentence, some
-from fmesh._job.session import Votes
-from fmesh._mesh.encoding import mesh_from_json, mesh_to_json
+from fmesh._job import messages
+from fmesh._job.messages import message
+from fmesh._job.session import Vote
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import mesh_text, ranks_of
 
-ASKED = ""
-"""The claim of a rank that binds the mesh."""
+
+@message
+@attrs.frozen
+class Binds:
+    mesh: Mesh[Any]
 
 
-def encode_mesh(mesh: Mesh[Any]) -> str:
-    return json.dumps(mesh_to_json(mesh), separators=(",", ":"))
+@message
+@attrs.frozen
+class Does:
+    mesh: Mesh[Any]
+    what: str
+    """Completes "rank 3 ...", and says all that must be equal."""
 
 
-def decode_mesh(text: str) -> Mesh[Any]:
-    return mesh_from_json(json.loads(text))
+Claim: TypeAlias = Binds | Does
+
+
+@message
+@attrs.frozen
+class Request:
+    """What a rank sends to bind."""
+
+    settings: str
+    """The Backend's arguments, in words."""
+    claims: Sequence[Claim]
+    lacks: Sequence[Mesh[Any]]
+    """The axes that it has no group for."""
+
+
+def in_order(claims: Iterable[Claim]) -> list[Claim]:
+    """An order that is the same on every rank, with Binds first."""
+    return sorted(claims, key=messages.encode)
 
 
 def check_fits(mesh: Mesh[Any], world_size: int) -> None:
@@ -35,8 +60,9 @@ def check_fits(mesh: Mesh[Any], world_size: int) -> None:
         )
 
 
-def absent_from_copies(mesh: Mesh[Any], present: Container[int]) -> list[int]:
-    """The ranks that are not `present`, though another rank in their copy is."""
+def absent_from_copies(mesh: Mesh[Any], ranks: Iterable[int]) -> list[int]:
+    """The ranks that are not among `ranks`, though another rank in their copy is."""
+    present = set(ranks)
     copies = [copy for copy in mesh.copies() if any(rank in present for rank in copy)]
     return [rank for copy in copies for rank in copy if rank not in present]
 
@@ -49,37 +75,35 @@ def _who(groups: Iterable[tuple[str, Sequence[int]]], verb: str) -> str:
     return sentence(some(parts, 6, "; "))
 
 
-def _asked_for(claims: list[list[str]]) -> str:
-    return some([mesh_text(decode_mesh(mesh)) for mesh, claim in claims if claim == ASKED], 4, " and ") or "no mesh"
+def _asked_for(request: Request) -> str:
+    return (
+        some([mesh_text(claim.mesh) for claim in request.claims if isinstance(claim, Binds)], 4, " and ") or "no mesh"
+    )
 
 
-def _check_claims(votes: Votes) -> None:
-    claimants: dict[tuple[str, str], list[Sequence[int]]] = {}
-    for ranks, message in votes:
-        for mesh, claim in message["claims"]:
-            claimants.setdefault((claim, mesh), []).append(ranks)
-    for (claim, encoded), lists in sorted(claimants.items()):
-        if len(lists) == len(votes):
-            continue
-        mesh = decode_mesh(encoded)
-        present = {rank for ranks in lists for rank in ranks}
-        absent = absent_from_copies(mesh, present)
-        if absent and claim == ASKED:
-            asked = _who([(_asked_for(message["claims"]), ranks) for ranks, message in votes], "asked for")
-            raise BindError(f"every rank in a mesh must bind it. {asked}.")
-        if absent:
+def _check_claims(votes: Sequence[Vote[Request]]) -> None:
+    claimants: dict[Claim, list[Sequence[int]]] = {}
+    for ranks, request in votes:
+        for claim in request.claims:
+            claimants.setdefault(claim, []).append(ranks)
+    for claim in in_order(claim for claim, lists in claimants.items() if len(lists) < len(votes)):
+        present = {rank for ranks in claimants[claim] for rank in ranks}
+        absent = absent_from_copies(claim.mesh, present)
+        if absent and isinstance(claim, Does):
             raise BindError(
-                f"the ranks in mesh {mesh_text(mesh)} must do the same, but {name_ranks(present)} {claim}, "
-                f"and {name_ranks(absent)} did not."
+                f"the ranks in mesh {mesh_text(claim.mesh)} must do the same, but {name_ranks(present)} {claim.what}, "
+                f"and {name_ranks(absent)} did not.",
+                ranks=absent,
             )
+        if absent:
+            asked = _who([(_asked_for(request), ranks) for ranks, request in votes], "asked for")
+            raise BindError(f"every rank in a mesh must bind it. {asked}.", ranks=absent)
 
 
-def decide(votes: Votes) -> list[str] | None:
-    """The axes for which any rank lacks a group, or None if each rank's own list is complete."""
-    if len(votes) == 1:
-        return None
-    if len({message["settings"] for _, message in votes}) > 1:
-        settings = _who([(message["settings"], ranks) for ranks, message in votes], "made")
-        raise BindError(f"every rank must make its Backend with the same arguments. {settings}.")
+def decide(votes: Sequence[Vote[Request]]) -> Sequence[Mesh[Any]]:
+    """The axes for which any rank lacks a group."""
+    if odd := [rank for ranks, request in votes if request.settings != votes[0].message.settings for rank in ranks]:
+        settings = _who([(request.settings, ranks) for ranks, request in votes], "made")
+        raise BindError(f"every rank must make its Backend with the same arguments. {settings}.", ranks=odd)
     _check_claims(votes)
-    return sorted({axis for _, message in votes for axis in message["lacks"]})
+    return sorted({axis for _, request in votes for axis in request.lacks}, key=messages.encode)

@@ -44,7 +44,7 @@ def _map_below(f: Callable[[Path, Any], Any], root: object, subtree: object, pre
             return f(path, leaf)
         except FmeshError as error:
             keys = ["<DTensor>" if type(key) is DTensor else key for key in path]
-            raise BindError(f"at {name_path(keys)}: {error}" if path else str(error)) from None
+            raise BindError(f"at {name_path(keys)}: {error}" if path else str(error), path=tuple(keys)) from None
 
     return map_with_path(visit, subtree)
 

@@ -1,111 +1,122 @@
 """Whole tensors in one safetensors file."""
 
-import contextlib
-import os
 import secrets
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+import warnings
+from collections.abc import Sequence
+from typing import Any
 
-import torch
+import attrs
 
-from fmesh._checkpoint.formats.native import writer
-from fmesh._checkpoint.formats.native.source import Source
-from fmesh._checkpoint.formats.native.transaction import sync_directory
-from fmesh._checkpoint.formats.opening import open_checkpoint, resolved_leaves
+from fmesh._checkpoint.formats.file_names import GENERATION, MANIFEST, TORCH_METADATA
+from fmesh._checkpoint.formats.filling import fill, whole_array
+from fmesh._checkpoint.formats.opening import open_source
+from fmesh._checkpoint.formats.safetensors_header import encode_header
+from fmesh._checkpoint.formats.source import Progress, Source, opened_ends
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import brief, did_you_mean, dotted, some
-from fmesh._sharding.boxes import whole
-from fmesh._state.outline import ATTRIBUTES, Array, Node
-from fmesh._storage import locations as paths
+from fmesh._state.build import allocate
+from fmesh._state.outline import ArrayNode, ContainerNode, Node
+from fmesh._state.plan import Wanted
+from fmesh._storage import locations
+from fmesh._storage.interface import Storage, where
 from fmesh._storage.locations import PathLike
-from fmesh._tensors.dtypes import SAFETENSORS_CODES, TORCH_DTYPES, Element
+from fmesh._tensors.dtypes import SAFETENSORS_CODES, Element
 from fmesh._tensors.memory import memory_of
+from fmesh._tree.selection import Selection
 from fmesh._tree.traversal import Path
 
-Progress: TypeAlias = Callable[[int, int], None]
-"""Takes the bytes just done and the total."""
-
 _CODES = SAFETENSORS_CODES | {"complex64": "C64", "float8_e8m0fnu": "F8_E8M0"}
+_ROOT: Path = ()
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
-def _subtree(root: Node, key: str | Sequence[Any]) -> Node:
+@attrs.frozen
+class Exported:
+    names: Sequence[str]
+    left_out: Sequence[str]
+    """The leaves that are not tensors."""
+
+    @property
+    def warning(self) -> str | None:
+        wrapped = [name for name in self.names if any(f".{wrapper}." in f".{name}" for wrapper in _WRAPPERS)]
+        if not wrapped:
+            return None
+        return (
+            f"the names {some(list(map(repr, wrapped)), 3)} come from a wrapper such as torch.compile. A model without "
+            "it has other names, and `from_pretrained` would keep random weights there. Save the state dict from "
+            "torch.distributed.checkpoint.state_dict.get_model_state_dict, whose names are free of wrappers."
+        )
+
+
+def _subtree(root: Node, key: str | Sequence[Any]) -> tuple[Path, Node]:
     """A dotted key may cross levels whose own keys hold dots."""
     if not isinstance(key, str | tuple | list):
         raise TypeError(f"key must be a dotted string or a tuple of keys, but got {brief(key)}.")
-    wanted = key if isinstance(key, str) else dotted(key)
-    frontier: list[tuple[Path, Node]] = [((), root)]
-    nearest = frontier[0]
+    text = key if isinstance(key, str) else dotted(key)
+    wanted, frontier = Selection([text]), [(_ROOT, root)]
+    choices: list[str] = []
     while frontier:
-        path, node = nearest = frontier.pop()
-        if dotted(path) == wanted:
-            return node
-        below = [(path + (each,), child) for each, child in (node.children or {}).items()]
-        frontier += [pair for pair in below if f"{wanted}.".startswith(f"{dotted(pair[0])}.")]
-    choices = [dotted(nearest[0] + (each,)) for each in nearest[1].children or () if each is not ATTRIBUTES]
+        path, node = frontier.pop()
+        if wanted.names_exactly(path):
+            return path, node
+        children = node.without_attributes() if isinstance(node, ContainerNode) else {}
+        below = [((*path, each), child) for each, child in children.items()]
+        frontier += [pair for pair in below if wanted.names_exactly(pair[0]) or wanted.reaches_into(pair[0])]
+        choices = [dotted(place) for place, _ in below]
     raise CheckpointError(
-        f"the checkpoint has no {wanted!r}, only {some(choices) or 'leaves'}.{did_you_mean(wanted, choices)}"
+        f"the checkpoint has no {text!r}, only {some(choices) or 'leaves'}.{did_you_mean(text, choices)}"
     )
 
 
-def _tensors(source: Source, key: str | Sequence[Any] | None) -> tuple[dict[str, tuple[Node, Array]], list[str]]:
-    found: dict[str, tuple[Node, Array]] = {}
+def _tensors(source: Source, key: str | Sequence[Any] | None) -> tuple[dict[str, Wanted], list[str]]:
+    """By name, with the widest elements first so that all are aligned. And the names of the other leaves."""
+    prefix, root = ((), source.root) if key is None else _subtree(source.root, key)
+    found: dict[str, Wanted] = {}
     others = []
-    for path, node in resolved_leaves(source, source.root if key is None else _subtree(source.root, key)):
-        name = dotted(path) or (key if isinstance(key, str) else dotted(key or ["tensor"]))
-        if not (isinstance(node.form, Array) and node.form.is_tensor):
+    for path, node in opened_ends(source, root, prefix):
+        name = dotted(path[len(prefix) :]) or dotted(prefix) or "tensor"
+        if isinstance(node, CheckpointError):
+            raise node
+        if not (isinstance(node, ArrayNode) and node.form.is_tensor):
             others.append(name)
         elif name in found or name == "__metadata__":
-            raise CheckpointError(f"cannot export: the name {name!r} would occur twice. Pass a narrower key.")
+            raise CheckpointError(
+                f"cannot export: the name {name!r} would occur twice. Pass a narrower key.", path=path
+            )
         elif node.form.dtype not in _CODES:
-            raise CheckpointError(f"cannot export {name!r}: safetensors has no dtype {node.form.dtype}.")
+            raise CheckpointError(f"cannot export {name!r}: safetensors has no dtype {node.form.dtype}.", path=path)
         else:
-            found[name] = node, node.form
+            found[name] = whole_array(node, path)
     if not found:
-        raise CheckpointError(
-            f"there are no tensors to export in {source.directory}" + (f" under {key!r}." if key else ".")
-        )
-    return dict(sorted(found.items(), key=lambda item: -item[1][1].element.size)), others
+        under = f" under {key!r}" if key else ""
+        raise CheckpointError(f"there are no tensors to export in {source.storage.location}{under}.")
+    return dict(sorted(found.items(), key=lambda item: -item[1].array.form.element.size)), others
 
 
-def write_export(
-    path: PathLike, out: PathLike, key: str | Sequence[Any] | None, progress: Progress
-) -> tuple[int, list[str]]:
-    """Returns the number of tensors written, and the names of the leaves that are not tensors."""
-    target = paths.resolve(out)
-    if target.name in (paths.MANIFEST, paths.TORCH_METADATA) or paths.GENERATION.fullmatch(target.parent.name):
-        raise CheckpointError(f"{target} is part of a checkpoint. Export to another path.")
-    if target.exists() and not target.is_file():
-        raise CheckpointError(f"the output must be a file, but {target} is not. Name one, such as model.safetensors.")
-    with contextlib.closing(open_checkpoint(path)) as source:
-        tensors, others = _tensors(source, key)
-        fills = [source.locate(node, form, whole(form.shape)) for node, form in tensors.values()]
-        members, sizes = writer.table(
-            [(name, Element(f.element.size, _CODES[f.dtype]), f.shape) for name, (_, f) in tensors.items()]
-        )
-        draft, total = target.with_name(f".fmesh-{secrets.token_hex(8)}.tmp"), sum(sizes)
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with open(draft, "xb") as file:
-                output = writer.Output(file.fileno())
-                # Hugging Face's loaders look for this entry.
-                output.add(memoryview(writer.header({"format": "pt"}, members)))
-                for (_, form), fill in zip(tensors.values(), fills, strict=True):
-                    if form.nbytes:
-                        tensor = torch.empty(form.shape, dtype=TORCH_DTYPES[form.dtype], device="cpu")
-                        fill(tensor)
-                        output.add(memory_of(tensor))
-                        del tensor
-                        progress(form.nbytes, total)
-                output.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, target)
-            sync_directory(target.parent)
-        except OSError as error:
-            raise CheckpointError(f"cannot write {target}: {error.strerror}.") from error
-        finally:
-            with contextlib.suppress(OSError):
-                draft.unlink()
-    return len(tensors), others
+def _output_place(out: PathLike) -> tuple[Storage, str]:
+    folder, name = locations.storage_at(out).split()
+    if name in (MANIFEST, TORCH_METADATA) or GENERATION.fullmatch(folder.split()[1]):
+        raise CheckpointError(f"{where(folder, name)} is part of a checkpoint. Export to another path.")
+    return folder, name
+
+
+def write_export(path: PathLike, out: PathLike, key: str | Sequence[Any] | None, progress: Progress) -> Exported:
+    folder, name = _output_place(out)
+    source = open_source(path)
+    tensors, others = _tensors(source, key)
+    located = source.locate(list(tensors.values()))
+    forms = {each: wanted.array.form for each, wanted in tensors.items()}
+    entries = [(each, Element(form.element.size, _CODES[form.dtype]), form.shape) for each, form in forms.items()]
+    total = sum(form.nbytes for form in forms.values())
+    with folder.publish(name, draft=f".fmesh-{secrets.token_hex(8)}.tmp", replace=True) as output:
+        output.write(encode_header({"format": "pt"}, entries))  # Hugging Face's loaders look for this entry.
+        for wanted, parts in zip(tensors.values(), located, strict=True):
+            tensor = allocate(wanted)
+            fill(source, [wanted], [parts], [tensor])
+            output.write(memory_of(tensor))
+            del tensor
+            progress(wanted.array.form.nbytes, total)
+    return Exported(list(tensors), others)
 
 
 def export(path: PathLike, out: PathLike, *, key: str | Sequence[Any] | None = None) -> None:
@@ -117,4 +128,5 @@ def export(path: PathLike, out: PathLike, *, key: str | Sequence[Any] | None = N
     Args:
         key: export only this subtree, such as "model", and leave it out of the names.
     """
-    write_export(path, out, key, lambda done, total: None)
+    if warning := write_export(path, out, key, lambda done, total: None).warning:
+        warnings.warn(warning, stacklevel=2)

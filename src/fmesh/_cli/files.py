@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import tqdm
 
-from fmesh._checkpoint.export import Progress, write_export
-from fmesh._checkpoint.formats.opening import open_checkpoint
+from fmesh._checkpoint.export import write_export
+from fmesh._checkpoint.formats.opening import open_source
+from fmesh._checkpoint.formats.source import Progress
 from fmesh._checkpoint.verify import find_damage
 from fmesh._core.text import counted, printable, some
 
@@ -24,18 +25,19 @@ def _progress(verb: str) -> Iterator[Progress]:
 
 
 def verify(path: str) -> bool:
-    with contextlib.closing(open_checkpoint(path)) as source, _progress("verifying") as progress:
+    source = open_source(path)
+    with _progress("verifying") as progress:
         damage = find_damage(source, progress)
-    verdict = f"has {counted(len(damage), 'problem')}." if damage else "is intact."
-    if not damage and source.world_size is None:
-        verdict += " torch's format has no checksum for its metadata."
-    for line in (*damage, f"{source.directory} {verdict}"):
+    verdict = f"has {counted(len(damage), 'problem')}." if damage else f"is intact. {source.format.caveat}".strip()
+    for line in (*map(str, damage), f"{source.storage.location} {verdict}"):
         print(printable(line))
     return not damage
 
 
 def export(path: str, out: str, key: str | None) -> None:
     with _progress("exporting") as progress:
-        count, others = write_export(path, out, key, progress)
-    left = f" Left out, since they are not tensors: {some(others)}." if others else ""
-    print(printable(f"Wrote {counted(count, 'tensor')} to {out}.{left}"))
+        done = write_export(path, out, key, progress)
+    left = f" Left out, since they are not tensors: {some(done.left_out)}." if done.left_out else ""
+    print(printable(f"Wrote {counted(len(done.names), 'tensor')} to {out}.{left}"))
+    if done.warning:
+        print(printable(f"fmesh: warning: {done.warning}"), file=sys.stderr)

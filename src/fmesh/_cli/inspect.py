@@ -1,20 +1,18 @@
 """`fmesh inspect`."""
 
-import contextlib
 import json
-from collections.abc import Iterator
 from typing import Any
 
-from fmesh._checkpoint.formats.native.source import Source
-from fmesh._checkpoint.formats.opening import open_checkpoint
-from fmesh._core.errors import CheckpointError
+from fmesh._checkpoint.formats.opening import open_source
+from fmesh._checkpoint.formats.source import opened_ends
 from fmesh._core.text import brief, byte_size, counted, dotted, printable
 from fmesh._display import table
 from fmesh._display.describe import sharding_text
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import mesh_text
 from fmesh._state import values
-from fmesh._state.outline import Array, Container, Marked, Node, Simple, ends
+from fmesh._state.forms import ArrayForm
+from fmesh._state.outline import ArrayNode, ContainerNode, PerRankNode, ValueNode
 from fmesh._tree.traversal import Path
 
 Record = dict[str, Any]
@@ -24,7 +22,7 @@ def _mesh_record(mesh: Mesh[Any]) -> Record:
     return {"axes": dict(mesh.shape), "copies": mesh.num_copies, "universe": mesh.universe.id}
 
 
-def _array(form: Array, tied_to: str | None) -> tuple[Record, list[str]]:
+def _array(form: ArrayForm, tied_to: str | None) -> tuple[Record, list[str]]:
     sharding = form.sharding
     record: Record = {"kind": form.kind, "shape": form.shape, "dtype": form.dtype, "bytes": form.nbytes}
     record["sharding"] = sharding and {"mesh": _mesh_record(sharding.mesh), "spec": sharding.spec.partitions}
@@ -34,57 +32,46 @@ def _array(form: Array, tied_to: str | None) -> tuple[Record, list[str]]:
     return record | {"tied_to": tied_to}, cells
 
 
-def _other(node: Node) -> tuple[Record, str]:
-    form = node.form
-    if isinstance(form, Marked):
-        record = {"kind": "per_rank", "count": len(node.value), "over": form.over and _mesh_record(form.over)}
-        along = f" along {mesh_text(form.over)}" if form.over else ""
-        return record, f"PerRank, {counted(len(node.value), 'value')}{along}"
-    if isinstance(form, Container):
-        return {"kind": "empty", "type": form.kind}, f"empty {form.kind}"
-    value = values.decode(node.value)
-    text = f"= {value.mesh}, bound" if isinstance(value, values.ToBind) else f"= {brief(value)}"
+def _other(node: PerRankNode | ContainerNode | ValueNode) -> tuple[Record, str]:
+    if isinstance(node, PerRankNode):
+        over, count = node.form.over, len(node.writers)
+        along = f" along {mesh_text(over)}" if over else ""
+        record = {"kind": "per_rank", "count": count, "over": over and _mesh_record(over)}
+        return record, f"PerRank, {counted(count, 'value')}{along}"
+    if isinstance(node, ContainerNode):
+        return {"kind": "empty", "type": node.form.kind}, f"empty {node.form.kind}"
+    value = values.decode(node.encoded)
+    text = f"{value.mesh}, bound" if isinstance(value, values.ToBind) else brief(value)
     try:
         plain = json.loads(json.dumps(value, allow_nan=False))
     except (TypeError, ValueError):
-        return {"kind": "value", "repr": text[2:]}, text
-    return {"kind": "value", "value": plain}, text
-
-
-def _leaves(source: Source, root: Node, prefix: Path = ()) -> Iterator[tuple[Path, Node | CheckpointError]]:
-    """One pickled value that is refused must not hide the rest of the tree."""
-    for path, node in ends(root):
-        try:
-            is_pickle = node.form is Simple.PICKLE
-            yield from _leaves(source, source.inside(node), prefix + path) if is_pickle else [(prefix + path, node)]
-        except CheckpointError as error:
-            yield prefix + path, error
+        return {"kind": "value", "repr": text}, f"= {text}"
+    return {"kind": "value", "value": plain}, f"= {text}"
 
 
 def report(path: str, *, as_json: bool) -> str:
+    source = open_source(path)
     records, rows = [], [["path", "shape", "dtype", "size", "sharding or value"]]
     firsts: dict[str, Path] = {}
     tensors = total = 0
-    with contextlib.closing(open_checkpoint(path)) as source:
-        for keys, node in _leaves(source, source.root):
-            if isinstance(node, CheckpointError):
-                record: Record = {"kind": "unreadable", "error": str(node)}
-                cells = ["", "", "", str(node)]
-            elif isinstance(node.form, Array):
-                first = firsts.setdefault(node.name, keys)
-                record, cells = _array(node.form, None if first is keys else dotted(first))
-                tensors += node.form.is_tensor
-                total += node.form.nbytes if first is keys else 0
-            else:
-                record, text = _other(node)
-                cells = ["", "", "", text]
-            plain_keys = [key if type(key) in (str, int) else brief(key) for key in keys]
-            records.append({"path": plain_keys, "name": dotted(keys)} | record)
-            rows.append([dotted(keys) or "(root)", *cells])
-    world_size = source.world_size
+    for keys, node in opened_ends(source, source.root):
+        if isinstance(node, ArrayNode):
+            first = firsts.setdefault(node.name, keys)
+            record, cells = _array(node.form, None if first is keys else dotted(first))
+            tensors += node.form.is_tensor
+            total += node.form.nbytes if first is keys else 0
+        elif isinstance(node, PerRankNode | ContainerNode | ValueNode):
+            record, text = _other(node)
+            cells = ["", "", "", text]
+        else:
+            record, cells = {"kind": "unreadable", "error": str(node)}, ["", "", "", str(node)]
+        plain_keys = [key if type(key) in (str, int) else brief(key) for key in keys]
+        records.append({"path": plain_keys, "name": dotted(keys)} | record)
+        rows.append([dotted(keys) or "(root)", *cells])
+    location, world_size = source.storage.location, source.world_size if source.keeps.ranks else None
     if as_json:
-        head = {"directory": str(source.directory), "format": "torch" if world_size is None else "fmesh"}
-        return json.dumps(head | {"world_size": world_size, "bytes": total, "leaves": records}, indent=2)
-    origin = "torch's distributed checkpoint" if world_size is None else f"saved by {counted(world_size, 'rank')}"
-    title = printable(f"{source.directory}: {origin}, {counted(tensors, 'tensor')}, {byte_size(total)}")
+        head = {"directory": location, "format": source.format.name, "world_size": world_size}
+        return json.dumps(head | {"bytes": total, "leaves": records}, indent=2)
+    origin = f"saved by {counted(source.world_size, 'rank')}" if source.keeps.ranks else source.format.title
+    title = printable(f"{location}: {origin}, {counted(tensors, 'tensor')}, {byte_size(total)}")
     return f"{title}\n{table.as_text(rows)}"

@@ -1,8 +1,21 @@
 """The errors that fmesh raises. A value of the wrong Python type is a plain TypeError."""
 
+from collections.abc import Iterable
+from typing import Any
+
 
 class FmeshError(Exception):
-    """Base of every error that fmesh defines."""
+    """Base of every error that fmesh defines.
+
+    Attributes:
+        path: the keys that lead to the place in a tree that it is about, or None if it is about no one place.
+        ranks: in a collective call, the ranks that failed, disagreed or were absent, ascending.
+    """
+
+    def __init__(self, *args: object, path: tuple[Any, ...] | None = None, ranks: Iterable[int] = ()) -> None:
+        super().__init__(*args)
+        self.path = path
+        self.ranks = tuple(sorted(set(ranks)))
 
 
 class LayoutError(FmeshError, ValueError):
@@ -27,3 +40,11 @@ class BindError(FmeshError, RuntimeError):
 
 class CheckpointError(FmeshError, RuntimeError):
     """Stored data that cannot be written, or cannot be read as asked."""
+
+
+class CheckpointNotFound(CheckpointError):
+    """The path holds no checkpoint."""
+
+
+class CheckpointDamaged(CheckpointError):
+    """A checkpoint's files are not as they were written: changed, cut short, swapped or missing."""

@@ -1,9 +1,12 @@
 """Phrases shared by error messages and pictures."""
 
 import difflib
+import heapq
+import itertools
 from collections.abc import Iterable, Sequence
 
 _MOST_RUNS = 8
+_MOST_CHOICES = 200
 
 
 def rank_list(ranks: Iterable[int]) -> str:
@@ -40,7 +43,12 @@ def some(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name, list(choices), n=1)
+    def shared_ends(choice: str) -> int:
+        pairs = zip(name, choice, strict=False), zip(reversed(name), reversed(choice), strict=False)
+        return sum(len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], each))) for each in pairs)
+
+    # difflib would take seconds over the keys of a large model.
+    close = difflib.get_close_matches(name, heapq.nlargest(_MOST_CHOICES, choices, key=shared_ends), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 

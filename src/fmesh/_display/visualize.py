@@ -9,7 +9,6 @@ from torch.distributed.tensor import DTensor
 
 from fmesh._binding.bound import BoundMesh
 from fmesh._binding.unbind import unbind
-from fmesh._checkpoint.loading.load import TensorInfo
 from fmesh._core.inputs import Ints
 from fmesh._core.public import Public
 from fmesh._core.text import printable
@@ -20,6 +19,7 @@ from fmesh._mesh.queries import copy_factors, flat_factors, layout_of, plain_nam
 from fmesh._sharding.boxes import Shape, as_shape
 from fmesh._sharding.holders import box_of, check_ndim, cuts, split_factors
 from fmesh._sharding.spec import NamedSharding
+from fmesh._tensors.info import TensorInfo
 from fmesh._tensors.shard import LocalShard
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_HOLDERS = 16, 8, 4

@@ -1,12 +1,10 @@
-"""The saves that run in the background, so that one thread's calls on one path take effect in their order."""
+"""Work in the background, kept in order: one thread's calls on one location take effect in the order they were made."""
 
 import concurrent.futures
-import functools
 import logging
 import os
 import threading
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 _log = logging.getLogger("fmesh")
 
@@ -15,48 +13,63 @@ class _Started(threading.local):
     """For each thread: a future's callback runs on the worker, and must not wait for what is queued behind it."""
 
     def __init__(self) -> None:
-        self.saves: list[tuple[Path | None, concurrent.futures.Future[None]]] = []
+        self.work: list[tuple[Sequence[str], concurrent.futures.Future[None]]] = []
 
 
 _started = _Started()
-# Saves without a Backend queue here, as those with one do in their Backend.
-local_worker = functools.cache(lambda: concurrent.futures.ThreadPoolExecutor(1, "fmesh-save"))
 
 
-def _forget() -> None:
-    local_worker.cache_clear()
-    _started.saves.clear()
+def _unfinished_at(locations: Sequence[str]) -> list[concurrent.futures.Future[None]]:
+    _started.work = [pair for pair in _started.work if not pair[1].done()]
+    return [future for places, future in _started.work if any(place in locations for place in places)]
 
 
-os.register_at_fork(after_in_child=_forget)
+def wait_for(location: str) -> None:
+    """Waits for what this thread has started there, in any queue."""
+    concurrent.futures.wait(_unfinished_at([location]))
 
 
-def _saves_to(directory: Path | None) -> list[concurrent.futures.Future[None]]:
-    _started.saves = [pair for pair in _started.saves if not pair[1].done()]
-    return [future for place, future in _started.saves if place == directory]
+class BackgroundQueue:
+    """Runs one piece of work at a time, in order. Each Backend has one, and `without_backend` serves the rest."""
+
+    def __init__(self) -> None:
+        self._worker: concurrent.futures.ThreadPoolExecutor | None = None
+
+    def start(self, locations: Sequence[str], run: Callable[[], None]) -> concurrent.futures.Future[None]:
+        future: concurrent.futures.Future[None] = concurrent.futures.Future()
+        future.set_running_or_notify_cancel()  # A save that one rank cancelled would leave the others waiting.
+        earlier = _unfinished_at(locations)
+
+        def finish() -> None:
+            try:
+                concurrent.futures.wait(earlier)
+                run()
+            except BaseException as error:
+                _log.error("save_async failed: %s", error)  # In case nobody looks at the future.
+                future.set_exception(error)
+            else:
+                future.set_result(None)
+
+        self._worker = self._worker or concurrent.futures.ThreadPoolExecutor(1, "fmesh-save")
+        self._worker.submit(finish)
+        _started.work.append((locations, future))
+        return future
+
+    def drain(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker is not None:
+            worker.shutdown()
+
+    def forget(self) -> None:
+        self._worker = None
 
 
-def wait_for(directory: Path | None) -> None:
-    concurrent.futures.wait(_saves_to(directory))
+without_backend = BackgroundQueue()
 
 
-def start(
-    worker: concurrent.futures.Executor, directory: Path | None, run: Callable[[], None]
-) -> concurrent.futures.Future[None]:
-    future: concurrent.futures.Future[None] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()  # A save that one rank cancelled would leave the others waiting.
-    earlier = _saves_to(directory)
+def _forget_in_child() -> None:
+    without_backend.forget()
+    _started.work.clear()
 
-    def finish() -> None:
-        try:
-            concurrent.futures.wait(earlier)
-            run()
-        except BaseException as error:
-            _log.error("save_async failed: %s", error)  # In case nobody looks at the future.
-            future.set_exception(error)
-        else:
-            future.set_result(None)
 
-    worker.submit(finish)
-    _started.saves.append((directory, future))
-    return future
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -6,20 +6,39 @@ The store needs no process group, so a round can run before any group exists and
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any
 
+import attrs
 from torch.distributed import PrefixStore, Store
 
-Ballots: TypeAlias = list[tuple[Sequence[int], str]]
-"""Each distinct message with the ranks that sent it, ordered by lowest rank."""
+from fmesh._job.peers import Ballots, GiveUp, Judge, StoreLost
 
 _PIECE = 4 << 20  # A TCPStore drops a request of more than 8 MiB.
 _SHORT = 1024  # A shorter message is cheaper to send again than to look up.
 _LONG_VERDICT = "long"
 _LEAVING = timedelta(seconds=10)
 _KEYS = ("first", "texts", "log", "arrived", "full", "judge", "verdict", _LONG_VERDICT, "left", "empty")
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+
+
+@attrs.frozen
+class StorePeers:
+    store: Store
+    rank: int
+    world_size: int
+    timeout: timedelta
+    is_one_process = False
+
+    def exchange(self, name: str, ballot: str, judge: Judge, give_up: GiveUp) -> str:
+        try:
+            return Exchange(self.store, name, self.rank, self.world_size, self.timeout).run(ballot, judge, give_up)
+        except RuntimeError as error:
+            raise StoreLost(str(error)) from error
 
 
 class Exchange:
@@ -54,7 +73,7 @@ class Exchange:
 
     def _send(self, message: str) -> None:
         store = self._store
-        digest = hashlib.blake2b(message.encode(), digest_size=12).hexdigest()
+        digest = _digest(message)
         mine = f"{self._rank} {digest}"
         first = store.compare_set("first", "", mine).decode()
         if first.endswith(digest):
@@ -92,6 +111,7 @@ class Exchange:
             digest, start, piece = line.split(" ", 2)
             pieces.setdefault(digest, {})[int(start)] = piece
         texts = {digest: "".join(parts.values()) for digest, parts in pieces.items()}
+        texts = {digest: text for digest, text in texts.items() if is_full or _digest(text) == digest}
         if len(texts) == 1 and is_full:
             return [(range(self._world_size), text) for text in texts.values()]
         self._counters = [f"seen/{digest}" for digest, text in texts.items() if len(text) > _SHORT]

@@ -1,114 +1,108 @@
 """One collective call, as steps in which a failure on any rank raises on all."""
 
-import contextlib
 import itertools
-import json
 from collections.abc import Callable, Sequence
-from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
-from torch.distributed import Store
+import attrs
 
 from fmesh._core.errors import BindError, FmeshError
-from fmesh._core.text import name_ranks, sentence, some
-from fmesh._job.exchange import Ballots, Exchange
+from fmesh._core.text import name_ranks, sentence
+from fmesh._job import messages
+from fmesh._job.failures import Failure, combined
+from fmesh._job.messages import message
+from fmesh._job.peers import Ballots, Peers, StoreLost
 
-Votes: TypeAlias = list[tuple[Sequence[int], Any]]
-"""Each distinct message with the ranks that sent it, ordered by lowest rank."""
+M = TypeVar("M")
+D = TypeVar("D")
 
 
-def _dump(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"))
+class Vote(NamedTuple, Generic[M]):
+    """One distinct message, and the ranks that sent it. A step's votes are ordered by lowest rank."""
+
+    ranks: Sequence[int]
+    message: M
 
 
-def _explain(error: Exception) -> str:
-    text = str(error) if isinstance(error, FmeshError) else f"{type(error).__name__}: {error}"
-    return " ".join([text, *(f"({note})" for note in getattr(error, "__notes__", ()))])
+@message
+@attrs.frozen
+class Ballot:
+    verb: str
+    content: Any
+    """What the rank prepared, or its Failure."""
 
 
 class Session:
-    """Without a store there are no peers: a world of one, or the fake backend, whose ranks all agree."""
-
-    def __init__(
-        self,
-        verb: str,
-        error: type[FmeshError] = BindError,
-        *,
-        store: Store | None = None,
-        number: int = 0,
-        rank: int = 0,
-        world_size: int = 1,
-        timeout: timedelta = timedelta.max,
-    ) -> None:
-        self.rank, self.world_size = rank, world_size
-        self._verb, self._error, self._store, self._timeout = verb, error, store, timeout
+    def __init__(self, verb: str, error: type[FmeshError], peers: Peers, number: int = 0) -> None:
+        """`number` is the call's place in the sequence that all ranks share."""
+        self.peers, self.rank, self.world_size = peers, peers.rank, peers.world_size
+        self._verb, self._error = verb, error
         self._names = (f"{number}.{step}" for step in itertools.count())
 
-    @property
-    def is_simulated(self) -> bool:
-        return self._store is None and self.world_size > 1
-
-    def step(self, prepare: Callable[[], Any], decide: Callable[[Votes], Any] = lambda _: None) -> Any:
-        """Runs `prepare` on every rank and `decide` on rank 0, and returns the decision. Both give JSON."""
-        failure: Exception | None = None
+    def step(self, prepare: Callable[[], M], decide: Callable[[Sequence[Vote[M]]], D]) -> D:
+        """Runs `prepare` on every rank and `decide` on rank 0, and returns the decision. Both give messages."""
+        cause: Exception | None = None
         try:
-            message = _dump([self._verb, None, prepare()])
+            ballot = messages.encode(Ballot(self._verb, prepare()))
         except Exception as error:
-            failure = error
-            message = _dump([self._verb, _explain(error), None])
+            cause = error
+            ballot = messages.encode(Ballot(self._verb, Failure.of(error)))
 
         def judge(ballots: Ballots) -> str:
-            nonlocal failure
+            nonlocal cause
+            votes = [Vote(ranks, messages.decode(text)) for ranks, text in ballots]
             try:
-                return _dump([None, decide(self._votes(ballots))])
+                failure = self._find_failure(votes)
+                return messages.encode(failure or decide([Vote(ranks, sent.content) for ranks, sent in votes]))
             except Exception as error:
-                failure = failure or error
-                return _dump([_explain(error), None])
+                cause = cause or error
+                return messages.encode(Failure.of(error))
 
-        if self._store is None:
-            problem, decision = json.loads(judge([(range(self.world_size), message)]))
-        else:
-            exchange = Exchange(self._store, next(self._names), self.rank, self.world_size, self._timeout)
-            try:
-                problem, decision = json.loads(exchange.run(message, judge, self._give_up))
-            except RuntimeError as error:
-                problem = f"{self._verb} lost the job's store, so the process that hosts it has likely ended: {error}"
-                failure = failure or error
-        if problem is None:
-            return decision
+        try:
+            verdict: D | Failure = messages.decode(self.peers.exchange(next(self._names), ballot, judge, self._give_up))
+        except StoreLost as error:
+            verdict = Failure(
+                f"{self._verb} lost the job's store, so the process that hosts it has likely ended: {error}"
+            )
+            cause = cause or error
+        if not isinstance(verdict, Failure):
+            return verdict
         # A caller's own mistake keeps its type on the rank that made it.
-        if isinstance(failure, TypeError | FmeshError) and not isinstance(failure, self._error | BindError):
-            raise failure
-        raise self._error(problem) from failure
+        if isinstance(cause, TypeError | FmeshError) and not isinstance(cause, self._error | BindError):
+            raise cause
+        raise verdict.as_error(self._error) from cause
 
-    def _votes(self, ballots: Ballots) -> Votes:
-        verbs: dict[str, list[Sequence[int]]] = {}
-        problems: dict[str, list[Sequence[int]]] = {}
-        votes: Votes = []
-        for ranks, text in ballots:
-            verb, problem, message = json.loads(text)
-            verbs.setdefault(verb, []).append(ranks)
-            if problem is not None:
-                problems.setdefault(problem, []).append(ranks)
-            votes.append((ranks, message))
-        if len(verbs) > 1:
-            calls = [f"{name_ranks(itertools.chain(*ranks))} called {verb}" for verb, ranks in verbs.items()]
-            raise self._error(f"every rank must make the same collective call. {sentence('; '.join(calls))}.")
-        if problems and self._store is None:
-            raise self._error(next(iter(problems)))
-        if problems:
-            failed = name_ranks(rank for lists in problems.values() for rank in itertools.chain(*lists))
-            causes = [f"{sentence(name_ranks(itertools.chain(*r)))}: {text}" for text, r in problems.items()]
-            detail = next(iter(problems)) if len(problems) == 1 else "\n" + some(causes, 4, "\n")
-            raise self._error(f"{self._verb} failed on {failed}: {detail}")
-        return votes
+    def run(self, action: Callable[[], None]) -> None:
+        """A step with nothing to decide."""
+        self.step(action, lambda votes: None)
+
+    def fail(self, error: Exception) -> NoReturn:
+        """Takes this rank's part in the next step with a failure, so that the other ranks hear of it."""
+
+        def prepare() -> None:
+            raise error
+
+        self.run(prepare)
+        raise error
+
+    def _find_failure(self, votes: Sequence[Vote[Ballot]]) -> Failure | None:
+        verbs: dict[str, list[int]] = {}
+        if len({ballot.verb for _, ballot in votes}) > 1:
+            for ranks, ballot in votes:
+                verbs.setdefault(ballot.verb, []).extend(ranks)
+            calls = sentence("; ".join(f"{name_ranks(ranks)} called {verb}" for verb, ranks in verbs.items()))
+            others = [rank for verb, ranks in verbs.items() if verb != self._verb for rank in ranks]
+            return Failure(f"every rank must make the same collective call. {calls}.", ranks=others)
+        failures = [(ranks, ballot.content) for ranks, ballot in votes if isinstance(ballot.content, Failure)]
+        if not failures:
+            return None
+        return failures[0][1] if self.peers.is_one_process else combined(self._verb, failures)
 
     def _give_up(self, absent: list[int], ballots: Ballots) -> str:
         who = f"{name_ranks(absent)} did not arrive" if absent else "rank 0 did not answer"
         advice = "Look there for a crash or a skipped call, or raise Backend(timeout=...)."
         for ranks, text in ballots:
-            with contextlib.suppress(ValueError):
-                if (problem := json.loads(text)[1]) is not None:
-                    advice = f"The cause may be that it failed on {name_ranks(ranks)}: {problem}"
-        seconds = self._timeout.total_seconds()
-        return _dump([f"every rank must call {self._verb}, but {who} within {seconds:g} s. {advice}", None])
+            if isinstance(content := messages.decode(text).content, Failure):
+                advice = f"The cause may be that it failed on {name_ranks(ranks)}: {content.text}"
+        text = f"every rank must call {self._verb}, but {who} within {self.peers.timeout.total_seconds():g} s. {advice}"
+        return messages.encode(Failure(text, ranks=absent or [0]))

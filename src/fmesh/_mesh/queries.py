@@ -31,6 +31,12 @@ def flat_index(mesh: Mesh[Any], rank: int) -> int:
     return algebra.index_of(mesh.layout._flat, mesh._position(rank))
 
 
+def rank_in_copy(mesh: Mesh[Any], peer: int, index: int) -> int:
+    """`mesh.ranks(peer)[index]`, at a cost that does not grow with the mesh."""
+    flat = mesh.layout._flat
+    return mesh.universe._order[algebra.origin(flat, mesh._position(peer)) + algebra.offset_at(flat, index)]
+
+
 def axis_number(mesh: Mesh[Any], axis: object) -> int:
     """The place of an axis among `axis_names`. An unknown name is an AxisError."""
     return mesh._index(axis)

@@ -1,5 +1,6 @@
-"""The planned result of a load: which blocks to read, and how to build the tree around them."""
+"""Builds a plan's result around the boxes that were read."""
 
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -8,154 +9,122 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fmesh._binding.backend import Backend
 from fmesh._binding.bound import bound_mesh, device_mesh_for
-from fmesh._checkpoint.formats.native.source import Fill
-from fmesh._core.errors import CheckpointError
 from fmesh._mesh.mesh import Mesh
-from fmesh._sharding.boxes import Shape
 from fmesh._sharding.spec import NamedSharding
-from fmesh._state.outline import Array
+from fmesh._state.forms import ArrayForm
+from fmesh._state.plan import (
+    CPU,
+    Constant,
+    KeptTensor,
+    MeshToBind,
+    NewArray,
+    NewContainer,
+    NewPerRank,
+    Plan,
+    Result,
+    Wanted,
+)
 from fmesh._tensors.dtypes import TORCH_DTYPES, numpy_dtype
-from fmesh._tensors.memory import bytes_of
 from fmesh._tensors.per_rank import PerRank
 from fmesh._tensors.shard import trusted_shard
 from fmesh._tensors.views import with_flags
 from fmesh._torch.dtensor import DTensorMaker
-from fmesh._tree.containers import Shell
-
-CPU = torch.device("cpu")
 
 
-@attrs.define(eq=False)
-class Read:
-    """One block of one array. Tied leaves share a Read."""
-
-    name: str
-    form: Array
-    fill: Fill | None
-    """None on a rank outside the mesh."""
-    shape: Shape
-    device: torch.device
-    data: torch.Tensor | None = None
-    """Set beforehand if the block goes into donated memory."""
-    twins: tuple[tuple[Fill, str], ...] = ()
-    """Other saved arrays that must be equal to this one, each with the error if it is not."""
-
-    def _allocate(self, device: torch.device) -> torch.Tensor:
-        if self.form.is_tensor:
-            return torch.empty(self.shape, dtype=TORCH_DTYPES[self.form.dtype], device=device)
-        return torch.empty(self.form.nbytes, dtype=torch.uint8, device=CPU)
-
-    def run(self) -> torch.Tensor:
-        data = self.data = self._allocate(self.device) if self.data is None else self.data
-        if self.fill is not None:
-            self.fill(data)
-            self.fill = None
-            for fill, complaint in self.twins:
-                if not self.holds(fill):
-                    raise CheckpointError(complaint)
-        return data
-
-    def holds(self, fill: Fill) -> bool:
-        """Whether the block's memory now has the very bytes that `fill` reads."""
-        fill(saved := self._allocate(CPU))
-        return self.data is not None and bytes_of(saved) == bytes_of(self.data)
+def allocate(wanted: Wanted) -> torch.Tensor:
+    """Room for a box: a tensor of its shape and dtype, or for an ndarray or bytes a flat one of uint8."""
+    form = wanted.array.form
+    if form.is_tensor:
+        return torch.empty(wanted.shape, dtype=TORCH_DTYPES[form.dtype], device=wanted.device)
+    return torch.empty(form.nbytes, dtype=torch.uint8, device=CPU)
 
 
-class Builder:
-    """With a Backend, sharded tensors become DTensors and meshes are bound. Without, they stay unbound."""
-
-    def __init__(self, backend: Backend | None) -> None:
-        self.backend = backend
-        self.maker = DTensorMaker()
-        self.built: dict[tuple[Any, ...], Any] = {}
-        self._homes: dict[int, DeviceMesh] = {}
-
-    def home(self, mesh: Mesh[Any], backend: Backend) -> DeviceMesh:
-        if id(mesh) not in self._homes:
-            self._homes[id(mesh)] = device_mesh_for(mesh, backend)
-        return self._homes[id(mesh)]
+def _flagged(tensor: torch.Tensor, form: ArrayForm) -> torch.Tensor:
+    return with_flags(tensor, parameter=form.kind == "parameter", requires_grad=form.requires_grad)
 
 
-class Result(Protocol):
-    def build(self, builder: Builder) -> Any: ...
+class Finish(Protocol):
+    """What becomes of shards and meshes."""
+
+    def shard(self, data: torch.Tensor, form: ArrayForm, sharding: NamedSharding, on: DeviceMesh | None) -> object: ...
+
+    def mesh(self, mesh: Mesh[Any]) -> object: ...
 
 
-@attrs.define
-class Constant:
-    value: Any
+@attrs.frozen
+class Unbound:
+    """LocalShards of one rank, and plain meshes."""
 
-    def build(self, builder: Builder) -> Any:
-        return self.value
-
-
-@attrs.define
-class Donated:
-    read: Read
-    given: Any
-
-    def build(self, builder: Builder) -> Any:
-        self.read.run()
-        return self.given
-
-
-@attrs.define
-class Fresh:
-    read: Read
-    form: Array
-    sharding: NamedSharding | None
     rank: int
-    home: DeviceMesh | None
 
-    def build(self, builder: Builder) -> Any:
-        key = self.read, self.form.kind, self.form.requires_grad
-        built = builder.built.get(key)
-        if built is None:
-            built = builder.built[key] = self._wrap(self.read.run(), builder)
-        return built
+    def shard(self, data: torch.Tensor, form: ArrayForm, sharding: NamedSharding, on: DeviceMesh | None) -> object:
+        return trusted_shard(_flagged(data, form), sharding, form.shape, self.rank)
 
-    def _wrap(self, data: torch.Tensor, builder: Builder) -> Any:
-        form, sharding, backend = self.form, self.sharding, builder.backend
+    def mesh(self, mesh: Mesh[Any]) -> object:
+        return mesh
+
+
+class Bound:
+    """DTensors and BoundMeshes. The plan's meshes must have been bound."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._maker = DTensorMaker()
+        self._device_meshes: dict[int, DeviceMesh] = {}
+
+    def shard(self, data: torch.Tensor, form: ArrayForm, sharding: NamedSharding, on: DeviceMesh | None) -> object:
+        if on is None and (on := self._device_meshes.get(id(sharding.mesh))) is None:
+            on = self._device_meshes[id(sharding.mesh)] = device_mesh_for(sharding.mesh, self._backend)
+        return _flagged(self._maker.make(data, on, sharding, form.shape), form)
+
+    def mesh(self, mesh: Mesh[Any]) -> object:
+        return bound_mesh(mesh, self._backend)
+
+
+def build(plan: Plan, data: Sequence[torch.Tensor], finish: Finish) -> Any:
+    """`data` has a filled tensor for each wanted box."""
+    return _Builder(plan, data, finish).build(plan.result)
+
+
+class _Builder:
+    def __init__(self, plan: Plan, data: Sequence[torch.Tensor], finish: Finish) -> None:
+        self._ties, self._data, self._finish = plan.ties, data, finish
+        self._arrays: dict[Hashable, object] = {}
+
+    def build(self, result: Result) -> Any:
+        if type(result) is Constant:
+            return result.value
+        if type(result) is NewArray:
+            key = result.wanted, result.form.kind, result.form.requires_grad
+            built = self._arrays.get(key)
+            if built is None:
+                built = self._arrays[key] = self._array(result)
+            return built
+        match result:
+            case NewContainer():
+                return self._container(result)
+            case KeptTensor():
+                return self.build(self._ties.get(result.tie, Constant(result.given)))
+            case MeshToBind():
+                return self._finish.mesh(result.mesh)
+            case NewPerRank():
+                return PerRank(self.build(result.inner), result.over)
+
+    def _array(self, result: NewArray) -> object:
+        form, data = result.form, self._data[result.wanted]
+        if result.sharding is not None:
+            return self._finish.shard(data, form, result.sharding, result.device_mesh)
         if form.kind == "bytes":
             return data.numpy().tobytes()
         if form.kind == "ndarray":
             return data.numpy().view(numpy_dtype(form.dtype)).reshape(form.shape)
-        if sharding is not None and backend is not None:
-            home = builder.home(sharding.mesh, backend) if self.home is None else self.home
-            data = builder.maker.make(data, home, sharding, form.shape)
-        data = with_flags(data, parameter=form.kind == "parameter", requires_grad=form.requires_grad)
-        if sharding is not None and backend is None:
-            return trusted_shard(data, sharding, form.shape, self.rank, None)
-        return data
+        return _flagged(data, form)
 
-
-@attrs.define
-class Bound:
-    mesh: Mesh[Any]
-
-    def build(self, builder: Builder) -> Any:
-        return self.mesh if builder.backend is None else bound_mesh(self.mesh, builder.backend)
-
-
-@attrs.define
-class Own:
-    inner: Result
-    over: Mesh[Any] | None
-
-    def build(self, builder: Builder) -> Any:
-        return PerRank(self.inner.build(builder), self.over)
-
-
-@attrs.define
-class Filled:
-    shell: Shell
-    children: list[Result]
-    attributes: Result | None = None
-
-    def build(self, builder: Builder) -> Any:
-        shell, children = self.shell, [child.build(builder) for child in self.children]
-        if self.attributes is None or (shell.attributes is None and shell.cls is not dict):
+    def _container(self, result: NewContainer) -> Any:
+        shell, children = result.shell, [self.build(child) for child in result.children]
+        if result.attributes is None or (shell.attributes is None and shell.cls is not dict):
             return shell.fill(children)
-        attributes = self.attributes.build(builder)
+        attributes = self.build(result.attributes)
         if shell.cls is dict:
             return shell.fill(children) | attributes
         return attrs.evolve(shell, attributes=attributes).fill(children)

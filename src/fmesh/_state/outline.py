@@ -1,143 +1,152 @@
-"""The tree that a checkpoint describes. A node's form says what it is, and is shared by all nodes alike."""
+"""An *outline* is a tree without its data, in typed nodes. Nodes compare by identity."""
 
-import collections
 import enum
-import functools
-import math
-from collections.abc import Iterator
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar
 
 import attrs
 
-from fmesh._mesh.mesh import Mesh
+from fmesh._mesh.queries import mesh_text
 from fmesh._mesh.rank_order import RankOrder
-from fmesh._sharding.boxes import Shape
-from fmesh._sharding.holders import cuts
-from fmesh._sharding.spec import NamedSharding
-from fmesh._tensors.dtypes import Element, element
-from fmesh._tree.containers import Kind
+from fmesh._state.forms import VALUE, ArrayForm, ContainerForm, PerRankForm, ValueForm
 from fmesh._tree.traversal import Path
 
+F = TypeVar("F")
 
-class Special(enum.Enum):
+
+class SpecialKey(enum.Enum):
     ATTRIBUTES = "attributes"
 
     def __str__(self) -> str:
         return "__dict__"
 
 
-ATTRIBUTES = Special.ATTRIBUTES
+ATTRIBUTES = SpecialKey.ATTRIBUTES
 """The key of a container's instance attributes, such as a state dict's `_metadata`."""
 
-# What each stored container comes back as, when `like` has no class for it.
-CONTAINERS: dict[str, tuple[type, Kind]] = {
-    "dict": (dict, Kind.MAPPING),
-    "OrderedDict": (collections.OrderedDict, Kind.MAPPING),
-    "Counter": (collections.Counter, Kind.MAPPING),
-    "defaultdict": (collections.defaultdict, Kind.MAPPING),
-    "fields": (dict, Kind.MAPPING),
-    "list": (list, Kind.SEQUENCE),
-    "tuple": (tuple, Kind.SEQUENCE),
-    "deque": (collections.deque, Kind.SEQUENCE),
-    "namedtuple": (tuple, Kind.SEQUENCE),
-}
-FACTORIES = {factory.__name__: factory for factory in (bool, dict, float, int, list, set, str, tuple)}
+
+def is_attribute_name(name: object) -> bool:
+    """Whether loading may set this on an instance. Python's own hooks, such as `__deepcopy__`, are not data."""
+    return type(name) is str and not name.startswith("__")
 
 
-@attrs.frozen(cache_hash=True)
-class Container:
-    kind: str
-    setting: str | int | None = None
-    """The name of a defaultdict's factory, or a deque's maxlen."""
-
-    @property
-    def is_mapping(self) -> bool:
-        return CONTAINERS[self.kind][1] is Kind.MAPPING
+class AllRanks:
+    def __contains__(self, rank: int) -> bool:
+        return True
 
 
-@attrs.frozen(cache_hash=True)
-class Array:
-    kind: str
-    """One of tensor, parameter, ndarray and bytes."""
-    dtype: str
-    shape: Shape
-    requires_grad: bool = False
-    sharding: NamedSharding | None = None
-    chunked: bool = False
-    """Saved in pieces by torch's distributed checkpoint, which records no mesh."""
+ALL_RANKS = AllRanks()
+RankSet: TypeAlias = RankOrder | AllRanks
 
-    @property
-    def is_tensor(self) -> bool:
-        return self.kind in ("tensor", "parameter")
 
-    @functools.cached_property
-    def element(self) -> Element:
-        return element(self.dtype)
+@attrs.frozen(eq=False)
+class ArrayNode:
+    """A tensor, a numpy array or bytes."""
 
-    @functools.cached_property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.element.size
+    form: ArrayForm
+    name: str
+    """Its key in the data files. Tied arrays have the same name."""
+    writer: int = 0
+    """A rank that wrote it. The other shards were written by the rest of that rank's replica."""
+    saved_by: RankSet = ALL_RANKS
+    other_forms: Sequence[tuple[RankOrder, ArrayForm]] = ()
+    """Ranks that had it on another mesh."""
 
-    @functools.cached_property
-    def cuts(self) -> tuple[tuple[int, ...], ...]:
-        return () if self.sharding is None else cuts(self.sharding)
+
+@attrs.frozen(eq=False)
+class ValueNode:
+    """A plain value."""
+
+    encoded: Any
+    """As `values.encode` gives it. Each load decodes it anew, so results share no mutable list."""
+    saved_by: RankSet = ALL_RANKS
+    form: ClassVar[ValueForm] = VALUE
+
+
+@attrs.frozen(eq=False)
+class PerRankNode:
+    """A PerRank. Each of its values has an outline of its own, which is read when it is asked for."""
+
+    form: PerRankForm
+    name: str
+    writers: RankOrder
+    """The rank that wrote each value."""
+    saved_by: RankSet = ALL_RANKS
+    other_forms: Sequence[tuple[RankOrder, PerRankForm]] = ()
+
+
+@attrs.frozen(eq=False)
+class PickleNode:
+    """A subtree that a foreign format stored as one pickle. Its outline is read when it is asked for."""
+
+    name: str
+    saved_by: ClassVar[RankSet] = ALL_RANKS
 
 
 @attrs.frozen
-class Marked:
-    """A PerRank. Its values are in the data files."""
+class KeyOrder:
+    """These ranks had these keys of a container at these places, ascending. Their other keys lay in between."""
 
-    over: Mesh[Any] | None
-
-
-class Simple(enum.Enum):
-    VALUE = "value"
-    PICKLE = "pickle"
-    """A value in torch's distributed checkpoint, which is read only when asked for."""
+    ranks: RankOrder
+    keys: Sequence[Any]
+    places: Sequence[int]
 
 
-Form: TypeAlias = Container | Array | Marked | Simple
+@attrs.frozen(eq=False)
+class ContainerNode:
+    form: ContainerForm
+    children: Mapping[Any, "Node"]
+    saved_by: RankSet = ALL_RANKS
+    key_orders: Sequence[KeyOrder] = ()
 
-
-def mesh_of(form: Form) -> Mesh[Any] | None:
-    if isinstance(form, Array) and form.sharding is not None:
-        return form.sharding.mesh
-    return form.over if isinstance(form, Marked) else None
-
-
-@attrs.define(eq=False)
-class Node:
-    form: Form
-    children: dict[Any, "Node"] | None = None
-    value: Any = None
-    """A value as JSON, or for a PerRank the ranks whose files hold its values, in order."""
-    name: str = ""
-    """An array's key in the data files. Tied arrays have the same name."""
-    anchor: int = 0
-    """A rank that wrote the array. The other writers are those of the same replica."""
-    ranks: RankOrder | None = None
-    """The ranks that saved this node, or None for all."""
-    others: tuple[tuple[RankOrder, Form], ...] = ()
-    """Ranks that saved it on another mesh."""
-    orders: tuple[tuple[RankOrder, list[Any]], ...] = ()
-    """Ranks that had the keys in another order."""
-    data: Any = None
-    """What lies behind the node while it is being saved."""
-
-    def form_for(self, rank: int) -> Form:
-        return next((form for ranks, form in self.others if ranks.position(rank) is not None), self.form)
+    def without_attributes(self) -> dict[Any, "Node"]:
+        return {key: child for key, child in self.children.items() if key is not ATTRIBUTES}
 
     def children_for(self, rank: int) -> dict[Any, "Node"]:
         """The children that `rank` saved, in its own order."""
-        children = self.children or {}
-        for ranks, keys in self.orders:
-            if ranks.position(rank) is not None:
-                return {key: children[key] for key in keys}
-        return {
-            key: child
-            for key, child in children.items()
-            if child.ranks is None or child.ranks.position(rank) is not None
-        }
+        orders = [order for order in self.key_orders if rank in order.ranks]
+        placed = {key for order in orders for key in order.keys}
+        keys = [key for key, child in self.children.items() if rank in child.saved_by and key not in placed]
+        for order in orders:
+            for place, key in zip(order.places, order.keys, strict=True):
+                keys.insert(place, key)
+        return {key: self.children[key] for key in keys}
+
+
+Node: TypeAlias = ArrayNode | ValueNode | PerRankNode | PickleNode | ContainerNode
+
+
+@attrs.frozen(kw_only=True)
+class Keeps:
+    """What a format keeps of a tree. Where it keeps less, matching has to make allowances."""
+
+    ranks: bool
+    """Who saved what, and on which mesh. If not, it reads as if one process had saved it all."""
+    key_types: bool
+    """If not, every key of a mapping has become a string."""
+    empty_containers: bool
+    ties: bool
+    """If not, a tied tensor is stored under each of its names."""
+
+
+class Outline(Protocol):
+    """All that planning needs of what was saved."""
+
+    @property
+    def root(self) -> Node: ...
+    @property
+    def keeps(self) -> Keeps: ...
+    @property
+    def world_size(self) -> int: ...
+
+    def per_rank_values(self, node: PerRankNode, indices: Sequence[int], path: Path) -> list[Node]: ...
+
+    def unpickled(self, node: PickleNode) -> Node: ...
+
+
+def form_for(rank: int, usual: F, others: Sequence[tuple[RankOrder, F]]) -> F:
+    """The form in which `rank` saved a node."""
+    return next((form for ranks, form in others if rank in ranks), usual)
 
 
 def walk(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
@@ -146,35 +155,44 @@ def walk(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
     while stack:
         path, node = pair = stack.pop()
         yield pair
-        if node.children:
-            stack += [(path + (key,), child) for key, child in reversed(node.children.items())]
+        if type(node) is ContainerNode:
+            stack += [(path + (key,), child) for key, child in node.children.items()][::-1]
 
 
-def ends(root: Node) -> list[tuple[Path, Node]]:
+def leaf_nodes(root: Node) -> list[Node]:
+    """Every node that is no container, in order."""
+    found, stack = [], [root]
+    while stack:
+        node = stack.pop()
+        if type(node) is ContainerNode:
+            stack += list(node.children.values())[::-1]
+        else:
+            found.append(node)
+    return found
+
+
+def map_arrays(root: Node, replacements: Mapping[ArrayNode, ArrayNode]) -> Node:
+    if isinstance(root, ContainerNode):
+        children = {key: map_arrays(child, replacements) for key, child in root.children.items()}
+        return attrs.evolve(root, children=children)
+    return replacements[root] if isinstance(root, ArrayNode) else root
+
+
+def ends(root: Node, prefix: Path = ()) -> list[tuple[Path, Node]]:
     """The leaves and the empty containers, in order. Attributes go with their container, so they are not listed."""
-    visible = (pair for pair in walk(root) if ATTRIBUTES not in pair[0])
-    return [(path, node) for path, node in visible if all(key is ATTRIBUTES for key in node.children or ())]
+    visible = (pair for pair in walk(root, prefix) if ATTRIBUTES not in pair[0])
+    return [pair for pair in visible if type(node := pair[1]) is not ContainerNode or not node.without_attributes()]
 
 
-def child_name(prefix: str | None, key: object) -> str:
-    """An array's usual name is its dotted path, with `_` for a key that is neither a str nor an int."""
-    text = key if type(key) is str else str(key) if type(key) is int and abs(key) < 1 << 53 else "_"
-    return text if prefix is None else f"{prefix}.{text}"
-
-
-class Names:
-    """Hands out names that are distinct, and that safetensors accepts. `@` starts those inside a PerRank."""
-
-    def __init__(self) -> None:
-        self._taken: set[str] = set()
-
-    def take(self, usual: str | None) -> str:
-        name = usual or "_"
-        if not name.isascii():
-            name = name.encode(errors="backslashreplace").decode()
-        if name[0] == "@" or name == "__metadata__":
-            name = f"_{name}"
-        while name in self._taken:
-            name = f"{name}#{len(self._taken)}"
-        self._taken.add(name)
-        return name
+def describe(node: Node) -> str:
+    """A phrase for messages."""
+    if isinstance(node, ArrayNode):
+        form = node.form
+        grad = " that requires grad" if form.requires_grad else ""
+        split = f" as {form.sharding}" if form.sharding else ""
+        return f"a {form.dtype} {form.kind} of shape {form.shape}{grad}{split}"
+    if isinstance(node, ContainerNode):
+        return f"a {node.form.kind} of {len(node.children)}"
+    if isinstance(node, PerRankNode):
+        return f"a PerRank over {'all ranks' if node.form.over is None else f'mesh {mesh_text(node.form.over)}'}"
+    return "a plain value"

@@ -1,13 +1,11 @@
-"""Decides which block of a saved array a rank gets, where it goes, and what it is tied to."""
+"""Decides which box of a saved array a rank gets, where it goes, and what it is tied to."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
-import attrs
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from fmesh._checkpoint.formats.native.source import Source
 from fmesh._core.errors import CheckpointError, LayoutError
 from fmesh._core.text import name_path
 from fmesh._mesh.mesh import Mesh
@@ -15,180 +13,195 @@ from fmesh._mesh.queries import mesh_text
 from fmesh._sharding.boxes import Box, Shape, box_shape, whole
 from fmesh._sharding.holders import held_box
 from fmesh._sharding.spec import NamedSharding, P
-from fmesh._state.build import CPU, Builder, Constant, Donated, Filled, Fresh, Read, Result
-from fmesh._state.donations import Donations
-from fmesh._state.like import Branch, Like, Target
-from fmesh._state.outline import Array, Node
+from fmesh._state.like import Like, LikeContainer, LikeInfo, LikeTensor, Template, unusable
+from fmesh._state.outline import ArrayNode, Keeps, form_for
+from fmesh._state.plan import (
+    CPU,
+    NO_BOX,
+    Constant,
+    Donation,
+    EqualityCheck,
+    JobRank,
+    KeptTensor,
+    NewArray,
+    NewContainer,
+    NoRank,
+    Result,
+    Wanted,
+)
 from fmesh._tensors.dtypes import DTYPE_NAMES
 from fmesh._tensors.shard import LocalShard
 from fmesh._tensors.views import view_key
 from fmesh._tree.traversal import Path
 
 
-@attrs.define
-class _Kept:
-    """A skipped leaf of `like`. If it is tied to one that is restored, it follows that one."""
-
-    target: Target
-    ties: dict[tuple[Any, ...], tuple[Result, Read, Path]]
-
-    def build(self, builder: Builder) -> Any:
-        tie = None if self.target.local is None else self.ties.get(_tie_key(self.target, self.target.local))
-        return self.target.given if tie is None else tie[0].build(builder)
+class _Tie(NamedTuple):
+    wanted: int
+    is_donated: bool
 
 
-def _tie_key(target: Target, local: torch.Tensor) -> tuple[Any, ...]:
-    return (target.shape, target.sharding and target.sharding.spec.partitions, *view_key(local))
+def _tie_key(like: LikeTensor) -> Hashable:
+    return (like.shape, like.sharding and like.sharding.spec.partitions, *view_key(like.local))
 
 
-class Blocks:
-    """`device` is the Backend's, or None for `load`. `homes` are the meshes that occur in `like`."""
+def saved_untied(path: Path, first: Path) -> CheckpointError:
+    return CheckpointError(
+        f"`like` ties {name_path(path)} to {name_path(first)}, but they were saved untied, so one would be lost. "
+        "Untie them, or skip one.",
+        path=path,
+    )
 
-    def __init__(
-        self,
-        source: Source,
-        rank: int | None,
-        device: torch.device | None,
-        homes: dict[Mesh[Any], DeviceMesh | None],
-        *,
-        donate: bool = False,
-    ) -> None:
-        self._source, self._device, self._donate = source, device, donate
-        self.rank, self.homes = rank, homes
+
+def _misfit(node: ArrayNode, dtype: object, shape: Shape, path: Path) -> CheckpointError:
+    return CheckpointError(
+        f"{name_path(path)} was saved as {node.form.dtype} {node.form.shape}, but `like` has "
+        f"{str(dtype).removeprefix('torch.')} {shape}. Restore it as it was saved, then convert it.",
+        path=path,
+    )
+
+
+class Placement:
+    """Each public method gives the result for one saved array, and adds to the lists that make up the plan."""
+
+    def __init__(self, template: Template, keeps: Keeps, *, donate: bool) -> None:
+        self._reader, self._like_meshes, self._keeps, self._donate = template.reader, template.meshes, keeps, donate
+        self.wanted: list[Wanted] = []
+        self.donations: list[Donation] = []
+        self.equality_checks: list[EqualityCheck] = []
         self.meshes: dict[Mesh[Any], None] = {}
-        """The meshes that must be bound before the result is built."""
-        self.donations = Donations()
-        self._boxes: dict[tuple[int, Shape], tuple[NamedSharding | None, Box | None, Shape]] = {}
-        self._by_name: dict[tuple[Any, ...], Read] = {}
-        self._ties: dict[tuple[Any, ...], tuple[Result, Read, Path]] = {}
+        self.tied_results: dict[Hashable, Result] = {}
+        self._boxes: dict[tuple[int, Shape], tuple[Box, Shape, NamedSharding | None]] = {}
+        self._by_name: dict[Hashable, int] = {}
+        self._ties: dict[Hashable, _Tie] = {}
 
-    def _box(self, sharding: NamedSharding | None, shape: Shape, path: Path) -> tuple[Box | None, Shape]:
-        found = self._boxes.get((id(sharding), shape))
-        if found is None:
-            if sharding is None:
-                box: Box | None = whole(shape)
-            elif self.rank is None:
-                raise CheckpointError(f"`like` asks for a shard of {name_path(path)}, so say whose: pass rank=...")
+    def as_saved(self, node: ArrayNode, path: Path) -> Result:
+        """As the reader's rank had it."""
+        reader = self._reader
+        sharding = None if isinstance(reader, NoRank) else form_for(reader.rank, node.form, node.other_forms).sharding
+        return self.on_sharding(sharding, node, path)
+
+    def unasked(self, node: ArrayNode, path: Path) -> Result:
+        """An array in a part of `like` that has no tensors."""
+        reader = self._reader
+        own = None if isinstance(reader, NoRank) else form_for(reader.rank, node.form, node.other_forms).sharding
+        if isinstance(reader, NoRank) or (own is None and not node.form.chunked):
+            return self.on_sharding(None, node, path)
+        for sharding in (own, node.form.sharding, *(form.sharding for _, form in node.other_forms)):
+            if sharding is not None and sharding.mesh in self._like_meshes:
+                return self._tied_as_saved(node, path, sharding, reader.device, self._like_meshes[sharding.mesh])
+        how = "in pieces" if own is None else f"on mesh {mesh_text(own.mesh)}, which `like` does not use"
+        raise CheckpointError(
+            f"{name_path(path)} was saved {how}, and `like` has no tensor there to say how to shard it now. "
+            "Put a tensor or a NamedSharding there. For an optimizer, save fmesh.optimizer_state(model, optimizer) "
+            "and restore it with like=dict(model.named_parameters()).",
+            path=path,
+        )
+
+    def on_sharding(self, sharding: NamedSharding | None, node: ArrayNode, path: Path) -> Result:
+        return self._tied_as_saved(node, path, sharding, CPU if sharding is None else self._reader.device, None)
+
+    def as_info(self, like: LikeInfo, node: ArrayNode, path: Path) -> Result:
+        dtype, saved = like.given.dtype, node.form.live_dtype
+        if like.shape != node.form.shape or type(dtype) is not type(saved) or dtype != saved:
+            raise _misfit(node, dtype, like.shape, path)
+        if like.sharding is not None and not node.form.is_tensor:
+            raise unusable(path, ValueError(f"only a tensor can be sharded, but {node.form.kind} was saved there"))
+        return self.on_sharding(like.sharding, node, path)
+
+    def beside(self, like: LikeTensor, node: ArrayNode, path: Path) -> Result:
+        """An array in a subtree for which `like` has one tensor, such as one parameter's optimizer state."""
+        form, sharding, device = node.form, like.sharding, self._device_of(like)
+        is_split = form.sharding is not None or form.chunked
+        if form.is_tensor and form.shape == like.shape and (form.shape or is_split):
+            return self._tied_as_saved(node, path, sharding, device, like.device_mesh)
+        if is_split and form.shape:
+            replicated = sharding and NamedSharding(sharding.mesh, P())
+            return self._tied_as_saved(node, path, replicated, device, like.device_mesh)
+        return self.on_sharding(None, node, path)
+
+    def as_tensor(self, like: LikeTensor, node: ArrayNode, path: Path) -> Result:
+        local, form = like.local, node.form
+        if like.shape != form.shape or DTYPE_NAMES[local.dtype] != form.dtype:
+            raise _misfit(node, local.dtype, like.shape, path)
+        key, wanted = _tie_key(like), self._want(node, path, like.sharding, self._device_of(like))
+        tie = earlier = self._ties.get(key)
+        if earlier is not None and (first := self.wanted[earlier.wanted]).array.name != node.name:
+            if not local.numel():
+                tie = None  # Empty shards may only look tied.
+            elif self._keeps.ties:
+                raise saved_untied(path, first.path)
             else:
-                try:
-                    box = held_box(sharding, shape, self.rank)
-                except LayoutError as error:
-                    raise CheckpointError(f"`like` cannot be used at {name_path(path)}: {error}") from None
-            found = self._boxes[id(sharding), shape] = sharding, box, (0,) if box is None else box_shape(box)
-        return found[1], found[2]
+                self.equality_checks.append(EqualityCheck(earlier.wanted, wanted))
+        if tie is None:
+            tie = _Tie(len(self.wanted), self._donate and not local.is_meta and local.device == wanted.device)
+            self.wanted.append(wanted)
+            if tie.is_donated:
+                self.donations.append(Donation(tie.wanted, local, like.given))
+        result: Result
+        if tie.is_donated and type(like.given) is not LocalShard:
+            result = Constant(like.given)
+        else:
+            result = self._new_array(tie.wanted, node, like.sharding, like.device_mesh)
+        if earlier is None:
+            self._ties[key], self.tied_results[key] = tie, result
+        return result
 
-    def _read(self, node: Node, form: Array, sharding: NamedSharding | None, device: torch.device, path: Path) -> Read:
-        box, shape = self._box(sharding, form.shape, path)
-        return Read(node.name, form, None if box is None else self._source.locate(node, form, box), shape, device)
+    def kept(self, like: Like) -> Result:
+        """A skipped part of `like`."""
+        if isinstance(like, LikeContainer) and like.is_explicit:
+            return NewContainer(like.shell, list(map(self.kept, like.children)))
+        return KeptTensor(like.given, _tie_key(like)) if isinstance(like, LikeTensor) else Constant(like.given)
 
-    def _fresh(self, read: Read, form: Array, sharding: NamedSharding | None, home: DeviceMesh | None) -> Result:
-        if sharding is not None and home is None:
-            self.meshes[sharding.mesh] = None
-        return Fresh(read, form, sharding, self.rank or 0, home)
+    def _device_of(self, like: LikeTensor) -> torch.device:
+        """A tensor stays where its `like` is. A shard that has no place yet, or no job, goes to the reader's device."""
+        if like.sharding is None:
+            return CPU if like.local.is_meta else like.local.device
+        if like.local.is_meta or type(like.given) is LocalShard or not isinstance(self._reader, JobRank):
+            return self._reader.device
+        return like.local.device
+
+    def _want(self, node: ArrayNode, path: Path, sharding: NamedSharding | None, device: torch.device) -> Wanted:
+        key = id(sharding), node.form.shape
+        found = self._boxes.get(key)
+        if found is None:
+            box = self._box(sharding, node.form.shape, path)
+            found = self._boxes[key] = (
+                box,
+                box_shape(box),
+                sharding,
+            )  # The sharding is kept so that its id stays its own.
+        return Wanted(node, found[0], found[1], device, path)
+
+    def _box(self, sharding: NamedSharding | None, shape: Shape, path: Path) -> Box:
+        if sharding is None:
+            return whole(shape)
+        if isinstance(self._reader, NoRank):
+            text = f"`like` asks for a shard of {name_path(path)}, so say whose: pass rank=..."
+            raise CheckpointError(text, path=path)
+        try:
+            box = held_box(sharding, shape, self._reader.rank)
+        except LayoutError as error:
+            raise unusable(path, error) from None
+        return NO_BOX if box is None else box
 
     def _tied_as_saved(
         self,
-        node: Node,
-        form: Array,
+        node: ArrayNode,
         path: Path,
         sharding: NamedSharding | None,
         device: torch.device,
-        home: DeviceMesh | None = None,
+        device_mesh: DeviceMesh | None,
     ) -> Result:
-        key = node.name, node.anchor, form.dtype, form.shape, form.is_tensor, sharding, device
-        read = self._by_name.get(key)
-        if read is None:
-            read = self._by_name[key] = self._read(node, form, sharding, device, path)
-        return self._fresh(read, form, sharding, home)
+        form = node.form
+        key = node.name, node.writer, form.dtype, form.shape, form.is_tensor, sharding, device
+        index = self._by_name.setdefault(key, len(self.wanted))
+        if index == len(self.wanted):
+            self.wanted.append(self._want(node, path, sharding, device))
+        return self._new_array(index, node, sharding, device_mesh)
 
-    def as_saved(self, node: Node, form: Array, path: Path) -> Result:
-        own = form if self.rank is None or not node.others else node.form_for(self.rank)
-        if self.rank is None or not isinstance(own, Array) or own.sharding is None:
-            return self._tied_as_saved(node, form, path, None, CPU)
-        return self._tied_as_saved(node, form, path, own.sharding, self._device or CPU)
-
-    def unasked(self, node: Node, form: Array, path: Path) -> Result:
-        """An array in a part of `like` that has no tensors."""
-        forms = [form if self.rank is None else node.form_for(self.rank), form, *(other for _, other in node.others)]
-        shardings = [each.sharding for each in forms if isinstance(each, Array)]
-        if (shardings[0] is None and not form.chunked) or self.rank is None:
-            return self._tied_as_saved(node, form, path, None, CPU)
-        for sharding in shardings:
-            if sharding is not None and sharding.mesh in self.homes:
-                return self._tied_as_saved(node, form, path, sharding, self._device or CPU, self.homes[sharding.mesh])
-        where = (
-            "in pieces"
-            if shardings[0] is None
-            else f"on mesh {mesh_text(shardings[0].mesh)}, which `like` does not use"
-        )
-        raise CheckpointError(
-            f"{name_path(path)} was saved {where}, and `like` has no tensor there to say how to shard it now. "
-            "Put a tensor or a NamedSharding there. For an optimizer, save fmesh.optimizer_state(model, optimizer) "
-            "and restore it with like=dict(model.named_parameters())."
-        )
-
-    def _device_of(self, target: Target) -> torch.device:
-        """A DTensor or a plain tensor stays where its `like` is. What `restore` binds goes to the Backend's device."""
-        if self._device is None and target.sharding is not None:
-            return CPU
-        if target.local is None or target.local.is_meta or type(target.given) is LocalShard:
-            return CPU if target.sharding is None else self._device or CPU
-        return target.local.device
-
-    def around(self, target: Target) -> Callable[[Node, Array, Path], Result]:
-        """For a tensor in `like` where the checkpoint has a subtree, such as one parameter's optimizer state."""
-        device, sharding = self._device_of(target), target.sharding
-
-        def place(node: Node, form: Array, path: Path) -> Result:
-            is_split = form.sharding is not None or form.chunked
-            if form.is_tensor and form.shape == target.shape and (form.shape or is_split):
-                return self._tied_as_saved(node, form, path, sharding, device, target.home)
-            if is_split and form.shape:
-                return self._tied_as_saved(
-                    node, form, path, sharding and NamedSharding(sharding.mesh, P()), device, target.home
-                )
-            return self._tied_as_saved(node, form, path, None, CPU)
-
-        return place
-
-    def kept(self, like: Like) -> Result:
-        if isinstance(like, Branch) and like.is_explicit:
-            return Filled(like.shell, list(map(self.kept, like.children)))
-        return _Kept(like, self._ties) if isinstance(like, Target) else Constant(like.given)
-
-    def as_target(self, target: Target, node: Node, form: Array, path: Path) -> Result:
-        local, sharding, device = target.local, target.sharding, self._device_of(target)
-        if local is None:
-            return self._tied_as_saved(node, form, path, sharding, device)
-        if target.shape != form.shape or DTYPE_NAMES[local.dtype] != form.dtype:
-            raise CheckpointError(
-                f"{name_path(path)} was saved as {form.dtype} {form.shape}, but `like` has {DTYPE_NAMES[local.dtype]} "
-                f"{target.shape}. Restore it as it was saved, then convert it."
-            )
-        key = _tie_key(target, local)
-        tie = self._ties.get(key)
-        if tie is not None and (tie[1].name == node.name or local.numel()):
-            read = tie[1]
-            if read.name != node.name:
-                self._tie_untied(read, tie[2], self._read(node, form, sharding, device, path), path)
-        else:
-            read = self._read(node, form, sharding, device, path)
-            if self._donate and not local.is_meta and local.device == device:
-                self.donations.add(read, local, target.given, path)
-        if read.data is None or type(target.given) is LocalShard:
-            result = self._fresh(read, form, sharding, target.home)
-        else:
-            result = Donated(read, target.given)
-        if tie is None:
-            self._ties[key] = result, read, path
-        return result
-
-    def _tie_untied(self, read: Read, first: Path, other: Read, path: Path) -> None:
-        complaint = (
-            f"`like` ties {name_path(path)} to {name_path(first)}, but they were saved untied, so one would be lost. "
-            "Untie them, or skip one."
-        )
-        # torch's format stores tied tensors twice, so there only the values can tell.
-        if self._source.world_size is not None or other.fill is None:
-            raise CheckpointError(complaint)
-        read.twins += ((other.fill, complaint),)
+    def _new_array(
+        self, wanted: int, node: ArrayNode, sharding: NamedSharding | None, device_mesh: DeviceMesh | None
+    ) -> Result:
+        if sharding is not None and device_mesh is None:
+            self.meshes[sharding.mesh] = None
+        return NewArray(wanted, node.form, sharding, device_mesh)

@@ -1,273 +1,213 @@
-"""Rank 0's part of a save: the union of the trees that ranks propose, and who holds each leaf. Nothing here acts.
+"""The union of the ranks' trees, and who holds each leaf. Nothing here acts.
 
-Ranks with equal trees are one *party*, so the work follows the number of distinct trees, not of ranks.
+Ranks with equal trees make one *offer*, so the work follows the number of distinct trees and not of ranks. A rank may
+be in two offers, each with a part of its tree, if they meet only in mappings.
 """
 
 import itertools
-import zlib
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 
 from fmesh._binding.claims import absent_from_copies
-from fmesh._checkpoint.formats.native.document import OUTSIDE
 from fmesh._core.errors import CheckpointError
-from fmesh._core.text import name_path, name_ranks, some
+from fmesh._core.text import name_path, name_ranks
 from fmesh._mesh import rank_order
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import mesh_text
 from fmesh._mesh.rank_order import RankOrder
-from fmesh._state.outline import Array, Container, Form, Marked, Names, Node, Simple, child_name, mesh_of
+from fmesh._sharding.holders import cuts
+from fmesh._state.forms import ArrayForm, ContainerForm, Form, mesh_of
+from fmesh._state.names import child_name
+from fmesh._state.outline import (
+    ALL_RANKS,
+    ArrayNode,
+    ContainerNode,
+    KeyOrder,
+    Node,
+    PerRankNode,
+    PickleNode,
+    RankSet,
+    describe,
+)
 from fmesh._tree.traversal import Path
 
-Parties: TypeAlias = tuple[int, ...]
-Offers: TypeAlias = list[tuple[int, Node]]
-"""What each party has at one path."""
-
-IDLE = -1
-"""In place of a set of holders: this rank neither writes nor compares the leaf."""
-
-CURES = (
+MISMATCH_RULE = "ranks that save one path must save the same thing"
+MISMATCH_CURES = (
     "If it is meant to differ, wrap it in fmesh.PerRank(value, over=...) or give each its own key; "
     "to keep the lowest rank's, pass on_mismatch='first'."
 )
-SPREAD_FROM = 1 << 20
+
+OfferNumbers: TypeAlias = tuple[int, ...]
 
 
-def choose_anchor(holders: RankOrder, name: str, form: Array, *, verified: bool) -> int:
-    """Large replicated arrays are spread over their holders. Small ones stay together, so readers open few files."""
-    if verified and form.nbytes >= SPREAD_FROM:
-        return holders[zlib.crc32(name.encode()) % len(holders)]
-    return holders.lowest
+@attrs.frozen
+class Offer:
+    ranks: Sequence[int]
+    """Ascending."""
+    root: Node
+    outside: Container[Node] = frozenset()
+    """The arrays whose mesh leaves these ranks out."""
 
 
-def _comparable(first: Node, second: Node) -> bool:
-    a, b = first.form, second.form
-    if isinstance(a, Array) and isinstance(b, Array):
-        return attrs.evolve(a, sharding=None) == attrs.evolve(b, sharding=None) and a.cuts == b.cuts
-    if isinstance(a, Marked) and isinstance(b, Marked):
-        return (a.over and a.over.size) == (b.over and b.over.size)
-    if isinstance(a, Container) and (not a.is_mapping or a.kind == "fields"):
-        return a == b and list(first.children or ()) == list(second.children or ())
-    return a == b
+class Offered(NamedTuple):
+    """What one offer has at some path."""
 
-
-def describe(node: Node) -> str:
-    form = node.form
-    if isinstance(form, Array):
-        grad = " that requires grad" if form.requires_grad else ""
-        return f"a {form.dtype} {form.kind} of shape {form.shape}{grad}" + (
-            f" as {form.sharding}" if form.sharding else ""
-        )
-    if isinstance(form, Container):
-        return f"a {form.kind} of {len(node.children or ())}"
-    return f"a PerRank over {form.over or 'all ranks'}" if isinstance(form, Marked) else "a plain value"
-
-
-@attrs.define(eq=False)
-class _Leaf:
+    offer: int
     node: Node
+
+
+@attrs.frozen(eq=False)
+class UnionLeaf:
+    path: Path
     usual_name: str | None
-    holding: Offers
-    parties: Parties
-    variants: dict[Form, list[int]]
-    tied_to: "_Leaf | None" = None
+    saved_by: RankSet
+    held: Sequence[Offered]
+    """The offers that have its data, in order. The first is that of the lowest rank."""
+    offers: OfferNumbers
+    """Their numbers."""
+    forms: dict[Form, list[int]]
+    """The offers that have it in each form. Forms may differ in their mesh alone."""
 
 
-@attrs.define(eq=False)
-class _Tie:
-    leaves: list[_Leaf]
-    names: dict[int, str]
-    """What each party calls the one array behind these leaves."""
+@attrs.frozen(eq=False)
+class _Branch:
+    form: ContainerForm
+    children: dict[Any, "UnionLeaf | _Branch"]
+    saved_by: RankSet
+    key_orders: Sequence[KeyOrder]
 
-    def takes(self, other: "_Tie", *, verified: bool) -> bool:
-        # Unverified, each leaf is its lowest holder's, so only that party's ties mean equal values.
-        if any(self.names.get(party, name) != name for party, name in other.names.items()) or not (
-            verified or min(self.names) == min(other.names)
-        ):
-            return False
-        self.leaves += other.leaves
-        self.names |= other.names
-        return True
+
+def _form(node: Node) -> Form:
+    if isinstance(node, PickleNode):
+        raise TypeError("a live tree holds no pickle.")
+    return node.form
+
+
+def _without_mesh(form: ArrayForm) -> object:
+    return attrs.evolve(form, sharding=None), cuts(form.sharding) if form.sharding else ()
+
+
+def _alike(first: Node, second: Node) -> bool:
+    """Whether two ranks may have these at one path."""
+    if isinstance(first, ArrayNode) and isinstance(second, ArrayNode):
+        return first.form == second.form or _without_mesh(first.form) == _without_mesh(second.form)
+    if isinstance(first, PerRankNode) and isinstance(second, PerRankNode):
+        return (first.form.over and first.form.over.size) == (second.form.over and second.form.over.size)
+    if isinstance(first, ContainerNode) and isinstance(second, ContainerNode) and not first.form.takes_any_keys:
+        return first.form == second.form and list(first.children) == list(second.children)
+    return _form(first) == _form(second)
 
 
 class Union:
-    def __init__(self, proposals: Sequence[tuple[Sequence[int], Node]], *, verified: bool) -> None:
-        """`verified` says that differing holders are an error. Otherwise the lowest rank's leaf is kept."""
-        self._members = [ranks for ranks, _ in proposals]
-        self._roots = [root for _, root in proposals]
-        self._verified = verified
-        self._orders: dict[Parties, RankOrder] = {}
-        self._complete: set[tuple[Parties, Mesh[Any]]] = set()
-        self._leaves: list[_Leaf] = []
-        self._leaf_of: dict[Node, _Leaf] = {}
-        self._awaiting: dict[int, list[Node]] = {}
-        self.root = self._merge(list(enumerate(self._roots)), (), None, ())
-        self._own_leaves = [_leaves_of(root) for root in self._roots]
-        self._find_ties()
-        self._place_leaves()
+    def __init__(self, offers: Sequence[Offer], world_size: int, *, must_agree: bool) -> None:
+        """`offers` are ordered by lowest rank. Unless they `must_agree`, that rank's subtree wins where they differ."""
+        self.offers, self.must_agree = offers, must_agree
+        self.leaves: list[UnionLeaf] = []
+        self.leaf_of: dict[Node, UnionLeaf] = {}
+        """For each offered node that has data and did not lose."""
+        self._world_size = world_size
+        self._ranks: dict[OfferNumbers, RankOrder] = {}
+        self._complete: set[tuple[OfferNumbers, Mesh[Any]]] = set()
+        self._root = self._merge([Offered(number, offer.root) for number, offer in enumerate(offers)], (), None, ())
 
-    def _ranks(self, parties: Parties) -> RankOrder:
-        if parties not in self._orders:
-            members = [self._members[party] for party in parties]
-            if len(parties) == len(self._members):
-                self._orders[parties] = rank_order.strided(0, [(sum(map(len, members)), 1)])
+    def ranks(self, offers: OfferNumbers) -> RankOrder:
+        """Those of all these offers, ascending."""
+        found = self._ranks.get(offers)
+        if found is None:
+            lists = [self.offers[number].ranks for number in offers]
+            if len(lists[0]) == self._world_size:
+                found = rank_order.strided(0, [(self._world_size, 1)])
             else:
-                self._orders[parties] = rank_order.listed(sorted(itertools.chain(*members)))
-        return self._orders[parties]
+                found = rank_order.listed(sorted(set(itertools.chain(*lists))))
+            self._ranks[offers] = found
+        return found
 
-    def _merge(self, offers: Offers, path: Path, name: str | None, heirs: Parties) -> Node:
-        """`heirs` are parties whose own subtree lost to another here or above, and who get the winner's."""
-        first = offers[0][1]
-        if len(offers) > 1:
-            party, first = next((offer for offer in offers if offer[1].anchor != OUTSIDE), offers[0])
-            odd = [offer for offer in offers if offer[1].form != first.form or first.children is not None]
-            odd = [offer for offer in odd if not _comparable(first, offer[1])]
-            if odd and self._verified:
-                raise CheckpointError(
-                    f"ranks that save one path must save the same thing, but {name_path(path)} is {describe(first)} on "
-                    f"{name_ranks(self._members[party])} and {describe(odd[0][1])} on "
-                    f"{name_ranks(self._members[odd[0][0]])}. {CURES}"
-                )
-            losers = {party for party, _ in odd}
-            offers, heirs = [offer for offer in offers if offer[0] not in losers], (*heirs, *losers)
-        node = Node(first.form)
-        if len(offers) + len(heirs) < len(self._members):
-            node.ranks = self._ranks(tuple(sorted([*heirs, *(party for party, _ in offers)])))
-        if first.children is None:
-            self._add_leaf(node, offers, path, name)
-            return node
-        by_key: dict[Any, Offers] = {}
-        for party, offer in offers:
-            for key, child in (offer.children or {}).items():
-                by_key.setdefault(key, []).append((party, child))
-        node.children = {
-            key: self._merge(each, path + (key,), child_name(name, key), heirs) for key, each in by_key.items()
+    def outline(self, make_node: Callable[[UnionLeaf], Node]) -> Node:
+        return _finish(self._root, make_node)
+
+    def _merge(self, found: list[Offered], path: Path, name: str | None, losers: OfferNumbers) -> UnionLeaf | _Branch:
+        """`losers` are offers whose own subtree gave way to another, here or above. They get the winner's back."""
+        first = found[0]
+        if len(found) > 1:
+            first = next((each for each in found if each.node not in self.offers[each.offer].outside), first)
+            if odd := [each for each in found if not _alike(first.node, each.node)]:
+                if self.must_agree:
+                    raise self._mismatch(path, first, odd[0])
+                lost = {each.offer for each in odd}
+                found, losers = [each for each in found if each.offer not in lost], (*losers, *lost)
+        numbers = tuple([each.offer for each in found])
+        ranks = self.ranks(tuple(sorted(numbers + losers)) if losers else numbers)
+        saved_by = ALL_RANKS if len(ranks) == self._world_size else ranks
+        if not isinstance(first.node, ContainerNode):
+            return self._add_leaf(found, path, name, saved_by)
+        containers = [(offer, node) for offer, node in found if isinstance(node, ContainerNode)]
+        by_key: dict[Any, list[Offered]] = {}
+        for offer, node in containers:
+            for key, child in node.children.items():
+                by_key.setdefault(key, []).append(Offered(offer, child))
+        children = {
+            key: self._merge(each, path + (key,), child_name(name, key), losers) for key, each in by_key.items()
         }
-        if len(offers) > 1:
-            places = {key: place for place, key in enumerate(by_key)}
-            owns = [(party, list(offer.children or ())) for party, offer in offers[1:]]
-            node.orders = tuple(
-                (self._ranks((party,)), keys) for party, keys in owns if keys != sorted(keys, key=places.__getitem__)
+        return _Branch(first.node.form, children, saved_by, self._key_orders(containers, list(by_key)))
+
+    def _key_orders(self, containers: list[tuple[int, ContainerNode]], merged: list[Any]) -> list[KeyOrder]:
+        """For the offers whose keys would not come back in their own order."""
+        if len(containers) == 1:
+            return []
+        places = {key: place for place, key in enumerate(merged)}
+        whole: list[KeyOrder] = []
+        added: list[KeyOrder] = []
+        for offer, node in containers:
+            keys = list(node.children)
+            if node.key_orders:  # It is a part of a rank's container, and says where its keys go among the rest.
+                added += [attrs.evolve(order, ranks=self.ranks((offer,))) for order in node.key_orders if order.keys]
+            elif keys != sorted(keys, key=places.__getitem__):
+                whole.append(KeyOrder(self.ranks((offer,)), keys, range(len(keys))))
+        return whole + added
+
+    def _mismatch(self, path: Path, first: Offered, odd: Offered) -> CheckpointError:
+        ours, theirs = (self.offers[each.offer].ranks for each in (first, odd))
+        return CheckpointError(
+            f"{MISMATCH_RULE}, but {name_path(path)} is {describe(first.node)} on {name_ranks(ours)} and "
+            f"{describe(odd.node)} on {name_ranks(theirs)}. {MISMATCH_CURES}",
+            path=path,
+            ranks=[*ours, *theirs],
+        )
+
+    def _add_leaf(self, found: list[Offered], path: Path, name: str | None, saved_by: RankSet) -> UnionLeaf:
+        held = [each for each in found if each.node not in self.offers[each.offer].outside]
+        if not held:
+            raise CheckpointError(f"cannot save {name_path(path)}: only ranks outside its mesh passed it.", path=path)
+        forms: dict[Form, list[int]] = {}
+        for offer, node in found:
+            forms.setdefault(_form(node), []).append(offer)
+        for form, offers in forms.items():
+            if len(self.offers) > 1 and (mesh := mesh_of(form)) is not None:
+                self._check_complete(tuple(offers), mesh, path)
+        leaf = UnionLeaf(path, name, saved_by, held, tuple([each.offer for each in held]), forms)
+        self.leaves.append(leaf)
+        for each in held:
+            self.leaf_of[each.node] = leaf
+        return leaf
+
+    def _check_complete(self, offers: OfferNumbers, mesh: Mesh[Any], path: Path) -> None:
+        if (offers, mesh) in self._complete:
+            return
+        present = self.ranks(offers)
+        if len(present) < self._world_size and (absent := absent_from_copies(mesh, present.expand())):
+            raise CheckpointError(
+                f"every rank in a mesh must save what lies on it, but {name_ranks(present.expand())} passed "
+                f"{name_path(path)} on {mesh_text(mesh)}, and {name_ranks(absent)} did not.",
+                path=path,
+                ranks=absent,
             )
-        return node
-
-    def _add_leaf(self, node: Node, offers: Offers, path: Path, name: str | None) -> None:
-        holding = [offer for offer in offers if offer[1].anchor != OUTSIDE]
-        if not holding:
-            raise CheckpointError(f"cannot save {name_path(path)}: only ranks outside its mesh passed it.")
-        variants: dict[Form, list[int]] = {}
-        for party, offer in offers:
-            variants.setdefault(offer.form, []).append(party)
-        for form, parties in variants.items():
-            if len(parties) < len(self._members) and (mesh := mesh_of(form)) is not None:
-                self._check_complete(tuple(parties), mesh, path)
-        leaf = _Leaf(node, name, holding, tuple([party for party, _ in holding]), variants)
-        self._leaves.append(leaf)
-        for _, offer in holding:
-            self._leaf_of[offer] = leaf
-
-    def _check_complete(self, parties: Parties, mesh: Mesh[Any], path: Path) -> None:
-        if (parties, mesh) not in self._complete:
-            present = set(self._ranks(parties).expand())
-            if absent := absent_from_copies(mesh, present):
-                raise CheckpointError(
-                    f"every rank in a mesh must save what lies on it, but {name_ranks(present)} passed "
-                    f"{name_path(path)} on {mesh_text(mesh)}, and {name_ranks(absent)} did not."
-                )
-            self._complete.add((parties, mesh))
-
-    def _find_ties(self) -> None:
-        """Leaves are tied if some party ties them and none that has both keeps them apart.
-
-        One party's word is not enough: on one rank alone, empty shards may only look tied.
-        """
-        groups: dict[_Leaf, _Tie] = {}
-        for leaves in self._own_leaves:
-            firsts: dict[str, Node] = {}
-            for offer in leaves:
-                if type(offer.form) is not Array or firsts.setdefault(offer.name, offer) is offer:
-                    continue
-                pair = [self._leaf_of[each] for each in (firsts[offer.name], offer) if each in self._leaf_of]
-                ties = [groups.get(leaf) or _Tie([leaf], {p: n.name for p, n in leaf.holding}) for leaf in pair]
-                if len(ties) == 2 and ties[0] is not ties[1] and ties[0].takes(ties[1], verified=self._verified):
-                    groups.update(dict.fromkeys([pair[0], *ties[1].leaves], ties[0]))
-        roots: dict[_Tie, _Leaf] = {}
-        for leaf in self._leaves if groups else ():
-            if leaf in groups and roots.setdefault(groups[leaf], leaf) is not leaf:
-                leaf.tied_to = roots[groups[leaf]]
-
-    def _place_leaves(self) -> None:
-        names = Names()
-        for leaf in sorted(self._leaves, key=lambda leaf: leaf.tied_to is not None):
-            node, holders = leaf.node, self._ranks(leaf.parties)
-            if node.form is Simple.VALUE:
-                continue
-            if leaf.tied_to is None:
-                node.name = names.take(leaf.usual_name)
-            if isinstance(node.form, Marked):
-                over = node.form.over
-                node.value = holders if over is None else rank_order.listed(over.ranks(holders[0]))
-            elif isinstance(node.form, Array) and leaf.tied_to is None:
-                node.anchor = choose_anchor(holders, node.name, node.form, verified=self._verified)
-                if len(leaf.variants) > 1:
-                    node.form = next(
-                        n.form for p, n in leaf.holding if self._ranks((p,)).position(node.anchor) is not None
-                    )
-            elif isinstance(node.form, Array) and leaf.tied_to and isinstance(leaf.tied_to.node.form, Array):
-                node.name, node.anchor = leaf.tied_to.node.name, leaf.tied_to.node.anchor
-                node.form = attrs.evolve(node.form, sharding=leaf.tied_to.node.form.sharding)
-            if len(leaf.variants) > 1 or node.form not in leaf.variants:
-                others = [(form, parties) for form, parties in leaf.variants.items() if form != node.form]
-                node.others = tuple((self._ranks(tuple(parties)), form) for form, parties in others)
-
-    def instructions(self) -> dict[str, Any]:
-        """For each party, the holders of its leaves as runs, and the few leaves that need more. See `share.py`."""
-        sets: dict[Parties, int] = {(party,): party for party in range(len(self._members))}
-        mixed: dict[_Leaf, int] = {}
-        parties = []
-        for party, leaves in enumerate(self._own_leaves):
-            holders, renamed, apart, tied = [], [], [], []
-            awaiting = self._awaiting[self._members[party][0]] = []
-            for index, offer in enumerate(leaves):
-                leaf = self._leaf_of.get(offer)
-                if leaf is None or (leaf.tied_to is not None and leaf.tied_to.parties == leaf.parties):
-                    holders.append(IDLE)
-                    continue
-                holders.append(sets.setdefault(leaf.parties, len(sets)))
-                if offer.form is Simple.VALUE:
-                    if leaf.parties[0] == party:
-                        awaiting.append(leaf.node)
-                elif leaf.tied_to is not None:
-                    tied.append(index)
-                elif offer.name != leaf.node.name:
-                    renamed.append([index, leaf.node.name])
-                if len(leaf.variants) > 1:
-                    apart.append([index, mixed.setdefault(leaf, len(mixed))])
-            runs = [[number, len(list(run))] for number, run in itertools.groupby(holders)]
-            parties.append({"holders": runs, "renamed": renamed, "mixed": apart, "tied": tied})
-        return {"sets": [self._ranks(each).state() for each in sets], "parties": parties}
-
-    def fill_values(self, rank: int, sent: list[Any]) -> None:
-        """Takes the plain values that `rank` is the lowest holder of."""
-        for node, value in zip(self._awaiting.get(rank, []), sent, strict=True):
-            node.value = value
+        self._complete.add((offers, mesh))
 
 
-def _leaves_of(root: Node) -> list[Node]:
-    found, stack = [], [root]
-    while stack:
-        node = stack.pop()
-        if node.children is None:
-            found.append(node)
-        else:
-            stack += reversed(node.children.values())
-    return found
-
-
-def mismatch(first: int, second: int, paths: list[str]) -> CheckpointError:
-    return CheckpointError(
-        f"ranks that save one path must save the same thing, but {some(paths)} "
-        f"differ{'s' if len(paths) == 1 else ''} between rank {first} and rank {second}. {CURES}"
-    )
+def _finish(part: UnionLeaf | _Branch, make_node: Callable[[UnionLeaf], Node]) -> Node:
+    if isinstance(part, UnionLeaf):
+        return make_node(part)
+    children = {key: _finish(child, make_node) for key, child in part.children.items()}
+    return ContainerNode(part.form, children, part.saved_by, part.key_orders)

@@ -21,6 +21,10 @@ SCALARS = frozenset({type(None), bool, int, float, str})
 _EXACT = 1 << 53
 
 
+class UnknownType(ValueError):
+    """A value of a type that a checkpoint does not hold."""
+
+
 @attrs.frozen
 class ToBind:
     """A BoundMesh, as it is stored."""
@@ -56,7 +60,7 @@ def encode(value: Any, depth: int = 0) -> Any:
         return ["spec", value.partitions]
     if kind is NamedSharding:
         return ["sharding", mesh_to_json(value.mesh), value.spec.partitions]
-    raise ValueError(f"a checkpoint cannot hold a {kind.__module__}.{kind.__qualname__}".replace("builtins.", ""))
+    raise UnknownType(f"a checkpoint cannot hold a {kind.__module__}.{kind.__qualname__}".replace("builtins.", ""))
 
 
 def decode(data: Any) -> Any:

@@ -1,12 +1,18 @@
 """The bytes of tensors and arrays, without a copy wherever they already lie in order in host memory."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
+from fmesh._tensors.dtypes import DTYPE_NAMES
+from fmesh._torch import sharded_tensor
+
 Data: TypeAlias = torch.Tensor | np.ndarray[Any, Any] | bytes
+
+_SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
 class _AnyLength(ctypes.Array[ctypes.c_ubyte]):
@@ -20,9 +26,17 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
-def has_storage(tensor: torch.Tensor) -> bool:
-    """False for a tensor whose memory was freed by resizing, as FSDP does to unsharded parameters."""
-    return tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0
+def check_plain(tensor: torch.Tensor) -> None:
+    """Raises a ValueError unless the tensor is just its elements."""
+    if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
+        if sharded_tensor.is_sharded_tensor(tensor):
+            raise ValueError(sharded_tensor.ADVICE)
+        raise ValueError(f"a checkpoint cannot hold the tensor subclass {type(tensor).__name__}. Save its parts")
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.dtype not in DTYPE_NAMES:
+        raise ValueError(f"a checkpoint holds dense tensors, not sparse, nested or quantized ones ({tensor.dtype})")
+    # FSDP frees unsharded parameters by resizing their storage.
+    if not tensor.untyped_storage().nbytes() and tensor.numel():
+        raise ValueError("this tensor's memory has been freed. Under FSDP, use the model's state_dict()")
 
 
 def memory_of(tensor: torch.Tensor) -> memoryview:
@@ -30,6 +44,19 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
     array = _AnyLength.from_address(tensor.data_ptr())
     array.owner = tensor
     return memoryview(array).cast("B")[: tensor.nbytes]
+
+
+def host_buffer(size: int) -> memoryview:
+    """Bytes whose pages are not touched until they are used."""
+    return memory_of(torch.empty(size, dtype=torch.uint8, device="cpu"))
+
+
+def copy_bits(source: memoryview, strides: Sequence[int], target: torch.Tensor) -> None:
+    """Fills `target`, on any device, from elements that lie in `source` with these strides."""
+    # Some dtypes have no copy kernel, so the bits move as integers.
+    bits = target.dtype if target.is_conj() or target.is_neg() else _SAME_WIDTH[target.element_size()]
+    elements = torch.frombuffer(source, dtype=bits).as_strided(target.shape, strides)
+    (target if target.dtype == bits else target.view(bits)).copy_(elements)
 
 
 def host_copy(data: Data) -> Data:

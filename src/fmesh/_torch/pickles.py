@@ -176,7 +176,7 @@ class _Unpickler(pickle.Unpickler):
 class _Archive:
     """What `torch.save` wrote: a zip file of uncompressed members."""
 
-    def __init__(self, raw: bytearray) -> None:
+    def __init__(self, raw: memoryview) -> None:
         self._raw = raw
         with zipfile.ZipFile(_Window(raw)) as archive:
             self._members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
@@ -198,7 +198,7 @@ class _Archive:
 class _Window(io.RawIOBase):
     """A buffer as a file. BytesIO would copy it."""
 
-    def __init__(self, raw: bytearray) -> None:
+    def __init__(self, raw: memoryview) -> None:
         self._raw, self._position = memoryview(raw), 0
 
     def seek(self, offset: int, whence: int = 0) -> int:
@@ -218,7 +218,7 @@ def load_metadata(raw: bytes) -> Any:
     return _Unpickler(io.BytesIO(raw)).load()
 
 
-def load_saved(raw: bytearray) -> Any:
+def load_saved(raw: memoryview) -> Any:
     """One `torch.save` blob. Its tensors share the memory of `raw`."""
     archive = _Archive(raw)
     unpickler = _Unpickler(io.BytesIO(archive.member("data.pkl")))

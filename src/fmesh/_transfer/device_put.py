@@ -1,7 +1,6 @@
 """`device_put`."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -9,9 +8,8 @@ from torch.distributed.tensor import DTensor
 from fmesh._binding.backend import Backend, check_backend_argument
 from fmesh._binding.bound import device_mesh_for
 from fmesh._binding.calls import begin_call, bind_meshes
-from fmesh._binding.claims import ASKED
+from fmesh._binding.claims import Binds, Claim, Does
 from fmesh._core.text import brief
-from fmesh._mesh.mesh import Mesh
 from fmesh._sharding.boxes import slices
 from fmesh._sharding.holders import held_box
 from fmesh._sharding.spec import NamedSharding
@@ -27,7 +25,7 @@ def device_put(tensor: torch.Tensor, sharding: NamedSharding, backend: Backend) 
     check_backend_argument(backend)
     blocks: list[torch.Tensor] = []
 
-    def collect() -> Iterator[tuple[Mesh[Any], str]]:
+    def collect() -> Iterator[Claim]:
         if not isinstance(tensor, torch.Tensor) or isinstance(tensor, DTensor):
             hint = " Pass its full_tensor(), or redistribute it." if isinstance(tensor, DTensor) else ""
             raise TypeError(f"device_put takes a whole tensor, but got a {type(tensor).__name__}.{hint}")
@@ -38,8 +36,8 @@ def device_put(tensor: torch.Tensor, sharding: NamedSharding, backend: Backend) 
         block = source.new_empty(0) if box is None else source[slices(box)]
         device = tensor.device if tensor.is_meta else backend.device
         blocks.append(torch.empty(block.shape, dtype=block.dtype, device=device).copy_(block))
-        yield sharding.mesh, ASKED
-        yield sharding.mesh, f"put a {tensor.dtype} tensor of shape {tuple(tensor.shape)} as {sharding.spec}"
+        yield Binds(sharding.mesh)
+        yield Does(sharding.mesh, f"put a {tensor.dtype} tensor of shape {tuple(tensor.shape)} as {sharding.spec}")
 
     bind_meshes(backend, begin_call(backend, "device_put"), collect)
     device_mesh = device_mesh_for(sharding.mesh, backend)

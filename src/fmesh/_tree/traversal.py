@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar, final
 import attrs
 
 from fmesh._core.collector import collector_paused
-from fmesh._core.errors import TreeError
+from fmesh._core.errors import FmeshError, TreeError
 from fmesh._core.text import brief, did_you_mean, dotted, name_path, some
 from fmesh._core.value import Leaf
 from fmesh._tree.containers import Kind, Shell, entries, kind_of, shell_of
@@ -33,12 +33,13 @@ def too_deep(root: object, path: Path) -> TreeError:
         if seen.setdefault(id(node), depth) != depth:
             return TreeError(
                 f"a tree must not contain itself, but {name_path(path[:depth])} leads back to "
-                f"{name_path(path[: seen[id(node)]])}: it is cyclic."
+                f"{name_path(path[: seen[id(node)]])}: it is cyclic.",
+                path=path[:depth],
             )
         node = _child(node, key)
         if node is _MISSING:
             break
-    return TreeError(f"a tree may nest {MAX_DEPTH} levels deep, but {name_path(path[:5])}... goes deeper.")
+    return TreeError(f"a tree may nest {MAX_DEPTH} levels deep, but {name_path(path[:5])}... goes deeper.", path=path)
 
 
 @final
@@ -139,7 +140,7 @@ def _map(
         try:
             return f(path, node, *others)
         except Exception as error:
-            if name_path(path) not in str(error):
+            if not isinstance(error, FmeshError) or error.path is None:
                 error.add_note(f"while at {name_path(path)} in the tree")
             raise
     if len(path) >= MAX_DEPTH:
@@ -158,10 +159,12 @@ def map_with_path(f: Callable[..., Any], tree: object, *rest: object, is_leaf: I
 def _matching_children(other: Any, kind: Kind, keys: list[Any], path: Path) -> list[Any]:
     rule = f"trees that are mapped together must match, but at {name_path(path)}"
     if kind_of(other) is not kind:
-        raise TreeError(f"{rule} the first has a {kind.name.lower()} container and another has {brief(other)}.")
+        raise TreeError(
+            f"{rule} the first has a {kind.name.lower()} container and another has {brief(other)}.", path=path
+        )
     children = dict(zip(*entries(other, kind), strict=True))
     if odd := children.keys() ^ keys:
-        raise TreeError(f"{rule} only one has the keys {some(sorted(map(repr, odd)))}.")
+        raise TreeError(f"{rule} only one has the keys {some(sorted(map(repr, odd)))}.", path=path)
     return [children[key] for key in keys]
 
 
@@ -207,10 +210,10 @@ def _no_such_key(node: Any, path: Path) -> TreeError:
     kind = kind_of(node)
     where = f"the tree has no path {path!r}: {name_path(path[:-1])}"
     if kind is None:
-        return TreeError(f"{where} is a leaf ({type(node).__name__}).")
+        return TreeError(f"{where} is a leaf ({type(node).__name__}).", path=path)
     keys = list(entries(node, kind)[0])
     hint = did_you_mean(str(path[-1]), [key for key in keys if isinstance(key, str)])
-    return TreeError(f"{where} has the keys {some([repr(key) for key in keys]) or '(none)'}.{hint}")
+    return TreeError(f"{where} has the keys {some([repr(key) for key in keys]) or '(none)'}.{hint}", path=path)
 
 
 def get(tree: object, path: Sequence[Any], default: Any = _MISSING) -> Any:
@@ -265,6 +268,8 @@ def to_flat(tree: object) -> dict[str, Any]:
         name = dotted(path)
         if name in flat:
             first = next(other for other, _ in pairs if dotted(other) == name)
-            raise TreeError(f"the paths {first!r} and {path!r} would both be named {name!r}. Rename one key.")
+            raise TreeError(
+                f"the paths {first!r} and {path!r} would both be named {name!r}. Rename one key.", path=path
+            )
         flat[name] = leaf
     return flat

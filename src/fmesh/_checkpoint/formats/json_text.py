@@ -2,11 +2,13 @@
 
 import contextlib
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from fmesh._core.errors import CheckpointError, FmeshError
+from fmesh._core.errors import CheckpointDamaged, FmeshError
+from fmesh._sharding.boxes import Shape, as_shape
 
 MAX_NESTING = 128
 DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, FmeshError)
@@ -43,6 +45,18 @@ def loads(raw: bytes) -> Any:
     return json.loads(text)
 
 
+def require(condition: object, what: str) -> None:
+    """For use within `reading`."""
+    if not condition:
+        raise ValueError(what)
+
+
+def checked_shape(shape: object) -> Shape:
+    sizes = as_shape(shape)
+    require(len(sizes) <= 64 and math.prod(size or 1 for size in sizes) < 1 << 56, f"the shape {sizes} is too large")
+    return sizes
+
+
 @contextlib.contextmanager
 def reading(file: object) -> Iterator[None]:
     """Reports whatever is wrong with a file's contents as damage to that file."""
@@ -50,4 +64,4 @@ def reading(file: object) -> Iterator[None]:
         yield
     except DAMAGE as error:
         cause = str(error) if isinstance(error, ValueError | FmeshError) else f"{type(error).__name__}: {error}"
-        raise CheckpointError(f"{file} is damaged: {cause[:300].rstrip('.')}.") from error
+        raise CheckpointDamaged(f"{file} is damaged: {cause[:300].rstrip('.')}.") from error

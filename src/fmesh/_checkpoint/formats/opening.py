@@ -1,35 +1,57 @@
-"""Opens whichever kind of checkpoint a directory holds."""
+"""Opens whichever format a location holds, or says what is there instead."""
 
-import os
-from collections.abc import Iterator
-
-from fmesh._checkpoint.formats.native.source import NativeSource, Source
+from fmesh._checkpoint.formats.file_names import GENERATION, MANIFEST, TORCH_METADATA, generation_of
+from fmesh._checkpoint.formats.native.source import NativeSource
+from fmesh._checkpoint.formats.source import Source
 from fmesh._checkpoint.formats.torch_dcp.source import TorchSource
-from fmesh._core.errors import CheckpointError
-from fmesh._job import background as pending
-from fmesh._state.outline import Node, Simple, ends
-from fmesh._storage import locations as paths
-from fmesh._tree.traversal import Path
+from fmesh._core.errors import CheckpointError, CheckpointNotFound
+from fmesh._core.text import some
+from fmesh._job import background
+from fmesh._storage import locations
+from fmesh._storage.interface import Storage
+
+_MOST_SEARCHED = 10_000
 
 
-def open_checkpoint(path: object) -> Source:
-    directory = paths.resolve(path)
-    pending.wait_for(directory)
-    ours, torchs = (os.path.lexists(directory / name) for name in (paths.MANIFEST, paths.TORCH_METADATA))
+def open_source(path: object) -> Source:
+    storage = locations.storage_at(path)
+    background.wait_for(storage.location)
+    ours, torchs = storage.exists(MANIFEST), storage.exists(TORCH_METADATA)
     if ours and torchs:
         raise CheckpointError(
-            f"{directory} holds both an fmesh checkpoint and torch's, and either may be the newer. "
-            f"Move {paths.MANIFEST} or {paths.TORCH_METADATA} away."
+            f"{storage.location} holds both an fmesh checkpoint and torch's, and either may be the newer. "
+            f"Move {MANIFEST} or {TORCH_METADATA} away."
         )
     if not (ours or torchs):
-        raise paths.what_is_there(directory)
-    return NativeSource(directory) if ours else TorchSource(directory)
+        raise CheckpointNotFound(f"{storage.location} is not a checkpoint: {_what_is_there(storage)}")
+    return NativeSource(storage) if ours else TorchSource(storage)
 
 
-def resolved_leaves(source: Source, root: Node, prefix: Path = ()) -> Iterator[tuple[Path, Node]]:
-    """The leaves and empty containers below `root`, with pickled values opened and attributes left out."""
-    for path, node in ends(root):
-        if node.form is Simple.PICKLE:
-            yield from resolved_leaves(source, source.inside(node), prefix + path)
-        else:
-            yield prefix + path, node
+def _holds_checkpoint(storage: Storage, prefix: str = "") -> bool:
+    try:
+        return storage.exists(prefix + MANIFEST) or storage.exists(prefix + TORCH_METADATA)
+    except CheckpointError:
+        return False
+
+
+def _what_is_there(storage: Storage) -> str:
+    parent, own_name = storage.split()
+    try:
+        names = storage.list()
+    except FileNotFoundError:
+        return "it does not exist."
+    except NotADirectoryError:
+        if _holds_checkpoint(parent):
+            return f"it is a file in one. Pass the directory, {parent.location}."
+        return "it is a file. Open a torch.save file with torch.load, then fmesh.bind."
+    if not names:
+        return "it is an empty directory."
+    if any(map(generation_of, names)):
+        return f"it has data files but no {MANIFEST}, so a save there is unfinished: running, or interrupted."
+    if any(name.endswith(".distcp") for name in names):
+        return f"it has data files of torch's distributed checkpoint but no {TORCH_METADATA}, which is a hidden file."
+    if GENERATION.fullmatch(own_name):
+        return f"it is the data directory of one. Pass its parent, {parent.location}."
+    if inside := [name for name in names[:_MOST_SEARCHED] if _holds_checkpoint(storage, f"{name}/")]:
+        return f"it contains the checkpoints {some(inside)}. Pass one of those."
+    return f"it has no {MANIFEST}, only {some(names)}."

@@ -1,161 +1,148 @@
-"""One rank's part of a save: what it writes, what it sends, and what it compares with other holders."""
+"""One rank's part of a save, as a value: what it writes, what it sends, and what it compares. No data is touched."""
 
-import functools
-import hashlib
 import itertools
-import zlib
-from operator import itemgetter
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from fmesh._checkpoint.formats import json_text
 from fmesh._checkpoint.formats.native import document
+from fmesh._checkpoint.formats.native.manifest import FileRecord
 from fmesh._checkpoint.formats.native.writer import Item
-from fmesh._core.text import name_path
+from fmesh._checkpoint.saving import writer_choice
+from fmesh._checkpoint.saving.comparing import Comparisons
+from fmesh._checkpoint.saving.messages import Assignment, Group, Instructions, Report, digest
+from fmesh._checkpoint.saving.proposing import TreePart
 from fmesh._mesh import rank_order
-from fmesh._mesh.queries import flat_index
+from fmesh._mesh.queries import flat_index, holds, rank_in_copy
 from fmesh._mesh.rank_order import RankOrder
 from fmesh._sharding.holders import replica_index, same_replica, shard_index
 from fmesh._sharding.spec import NamedSharding
-from fmesh._state.outline import Array, Container, Marked, Node, Simple
-from fmesh._state.scan import Scanner
-from fmesh._state.union import IDLE, SPREAD_FROM, choose_anchor
-from fmesh._tensors.memory import Data, bytes_of
+from fmesh._state.forms import ArrayForm
+from fmesh._state.outline import ArrayNode, Node, map_arrays
+from fmesh._state.scan import ArrayLeaf, PerRankLeaf
 from fmesh._tree.traversal import Path
 
-WHOLE_COPY = "all "
-"""Starts the name of a class that a given number of ranks must report. Rank 0 cannot see inside a PerRank."""
+
+class _Holders(NamedTuple):
+    number: int
+    """The same on all of them."""
+    ranks: RankOrder
 
 
-def _digest(value: object) -> str:
-    return hashlib.blake2b(json_text.dumps(value, sort_keys=True).encode(), digest_size=8).hexdigest()
+class _Role(NamedTuple):
+    writes: bool
+    groups: Sequence[Group]
 
 
-def _sharding_digest(sharding: NamedSharding) -> str:
-    return _digest([sharding.mesh.__getstate__(), sharding.spec.partitions])
+def _shard(sharding: NamedSharding | None, rank: int) -> list[Any]:
+    """Equal on ranks that hold the same shard of the same sharding."""
+    return [] if sharding is None else [sharding.mesh, sharding.spec.partitions, shard_index(sharding, rank)]
 
 
-class Share:
-    """Planning touches no data; `fingerprints` does.
-
-    Leaves that the same ranks hold in the same way form a *class*, and a rank reports one digest for each
-    class. Rank 0 therefore receives classes times ranks, never tensors times ranks.
-    """
-
-    def __init__(self, scan: Scanner, instructions: dict[str, Any], rank: int, *, verified: bool) -> None:
-        self._rank, self._verified = rank, verified
-        self._classes: dict[str, list[tuple[Path, Node]]] = {}
+class Duties:
+    def __init__(self, parts: Sequence[TreePart], instructions: Instructions, rank: int, *, must_agree: bool) -> None:
+        self._rank, self._must_agree = rank, must_agree
         self.items: list[Item] = []
-        self.values: list[Any] = []
-        self._marked: dict[str, Node] = {}
-
-        sets = list(map(rank_order.from_state, instructions["sets"]))
-        own = next(
-            own for own, ranks in zip(instructions["parties"], sets, strict=False) if ranks.position(rank) is not None
-        )
-        for index, name in own["renamed"]:
-            scan.leaves[index][1].name = name
-        mixed, tied = dict(own["mixed"]), set(own["tied"])
-        roles: dict[tuple[Array, int, int | None], tuple[bool, str | None]] = {}
-        numbers = itertools.chain.from_iterable(itertools.repeat(*run) for run in own["holders"])
-        for index, ((path, node), number) in enumerate(zip(scan.leaves, numbers, strict=True)):
-            if number == IDLE:
-                continue
-            form, holders = node.form, sets[number]
-            if type(form) is Array:
-                key = form, number, mixed.get(index)
-                if (role := roles.get(key)) is None:
-                    role = roles[key] = self._writes(node, form, holders), self._class(form, holders, *key[1:])
-                writes = self._writes(node, form, holders) if form.nbytes >= SPREAD_FROM else role[0]
-                if writes and index not in tied:
-                    self.items.append(Item(node.name, form.element, node.data))
-                if role[1] is not None:
-                    self._compare(role[1], path, node)
-            elif type(form) is Marked:
-                self._add_marked(path, node, form, holders)
+        self.per_rank: dict[str, Node] = {}
+        """The outline of this rank's value, for each PerRank that it writes."""
+        self.comparisons = Comparisons()
+        self._values: dict[str, list[Any]] = {}
+        self._array_bytes = 0
+        for part in parts:
+            if (assignment := instructions.assignments.get(part.digest)) is None:
+                self._add_part(part, Assignment([(0, len(part.leaves))]), [rank_order.listed([rank])])
             else:
-                if holders[0] == rank:
-                    self.values.append(node.value)
-                self._compare(f"{number}" if len(holders) > 1 else None, path, node)
+                self._add_part(part, assignment, instructions.rank_sets)
 
-    def _compare(self, name: str | None, path: Path, node: Node) -> None:
-        if name is not None and self._verified:
-            self._classes.setdefault(name, []).append((path, node))
+    def report(self, file: FileRecord | None, digests: Sequence[tuple[Group, str]]) -> Report:
+        return Report(file, self._array_bytes, self._values, digests)
 
-    def _block(self, sharding: NamedSharding | None) -> int | None:
-        """Which block this rank answers for. Replicas that a sharding declares are trusted, so they get None."""
+    def _add_part(self, part: TreePart, assignment: Assignment, rank_sets: Sequence[RankOrder]) -> None:
+        renamed, tied, numbers = dict(assignment.renamed), set(assignment.tied), dict(assignment.on_several_meshes)
+        runs = [[None if n is None else _Holders(n, rank_sets[n])] * length for n, length in assignment.holders]
+        roles: dict[tuple[ArrayForm, int, int | None], _Role] = {}
+        for index, (leaf, holders) in enumerate(zip(part.leaves, itertools.chain(*runs), strict=True)):
+            if holders is None:
+                continue
+            if isinstance(leaf, ArrayLeaf):
+                form = leaf.node.form
+                key = form, holders.number, numbers.get(index)
+                role = roles.get(key)
+                if role is None or form.nbytes >= writer_choice.LARGE:  # Only a large array's role depends on its path.
+                    role = roles[key] = self._role(form, leaf.path, holders, numbers.get(index))
+                if role.writes and index not in tied:
+                    self.items.append(Item(renamed.get(index, leaf.node.name), form.element, leaf.data))
+                    self._array_bytes += len(leaf.data) if isinstance(leaf.data, bytes) else leaf.data.nbytes
+                for group in role.groups:
+                    self.comparisons.add_array(group, leaf.path, leaf.data)
+            elif isinstance(leaf, PerRankLeaf):
+                self._add_per_rank(leaf, renamed.get(index, leaf.node.name), holders.ranks)
+            else:
+                if holders.ranks[0] == self._rank:
+                    self._values.setdefault(part.digest, []).append(leaf.node.encoded)
+                if self._must_agree and len(holders.ranks) > 1:
+                    self.comparisons.add_value(Group(f"values {holders.number}", "equal"), leaf.path, leaf.node.encoded)
+
+    def _role(self, form: ArrayForm, path: Path, holders: _Holders, leaf_number: int | None) -> _Role:
+        """An array has a `leaf_number` if its holders have it on different meshes."""
+        rank, must_agree, sharding, groups = self._rank, self._must_agree, form.sharding, []
+        answers = writer_choice.answers(rank, form, path, must_agree=must_agree)
+        if writer_choice.watches_replicas(form, must_agree=must_agree):
+            groups.append(Group(digest([holders.number, _shard(sharding, rank)]), "trusted"))
+        if answers and must_agree and leaf_number is not None:
+            groups.append(Group(digest([leaf_number, shard_index(sharding, rank) if sharding else 0]), "equal"))
+        elif answers and must_agree and len(holders.ranks) > (sharding.mesh.size if sharding else 1):
+            # Each replica answers for other large arrays, and the small ones are with the lowest rank of each copy.
+            replica = replica_index(sharding, rank) if sharding and form.nbytes >= writer_choice.LARGE else "lowest"
+            groups.append(Group(digest([holders.number, _shard(sharding, rank), replica]), "equal"))
+        holder = writer_choice.choose_holder(holders.ranks, form, path, must_agree=must_agree)
         if sharding is None:
-            return 0
-        replica = replica_index(sharding, self._rank)
-        return None if replica else shard_index(sharding, self._rank)
+            return _Role(holder == rank, groups)
+        mesh = sharding.mesh
+        is_in_copy = holds(mesh, holder) and rank_in_copy(mesh, holder, 0) == rank_in_copy(mesh, rank, 0)
+        return _Role(answers and is_in_copy, groups)
 
-    def _writes(self, node: Node, form: Array, holders: RankOrder) -> bool:
-        anchor = choose_anchor(holders, node.name, form, verified=self._verified)
-        return anchor == self._rank if form.sharding is None else same_replica(form.sharding, anchor, self._rank)
+    def _add_per_rank(self, leaf: PerRankLeaf, name: str, holders: RankOrder) -> None:
+        """Rank 0 does not see inside a PerRank, so the ranks name its arrays, and check them, among themselves."""
+        over, rank = leaf.node.form.over, self._rank
+        writers = [rank] if over is None else over.ranks(holders[0])
+        has_twins = self._must_agree and over is not None and len(holders) > over.size
+        place = [name, over and flat_index(over, rank)]
+        arrays = [each for each in leaf.inner.leaves if isinstance(each, ArrayLeaf)]
+        # Other ranks' shards are found by name, so a name must not depend on the order of the keys.
+        paths = dict(sorted((each.node.name, repr(each.path)) for each in arrays))
+        roles: dict[NamedSharding | None, _Role] = {}
+        names: dict[ArrayNode, str] = {}
+        items: dict[str, Item] = {}
+        for path, node, data, _ in arrays:
+            form, sharding = node.form, node.form.sharding
+            if sharding not in roles:
+                roles[sharding] = self._inner_role(sharding, name, writers, place if has_twins else None)
+            identity = [paths[node.name], _shard(sharding, rank)[:2], form.shape, form.dtype]
+            stored = names[node] = f"@{len(name)}:{name}/{digest(identity)}"
+            if roles[sharding].writes:
+                items.setdefault(stored, Item(stored, form.element, data))
+            for group in roles[sharding].groups:
+                if group.rule == "complete":
+                    self.comparisons.add_value(group, path, stored)
+                else:
+                    self.comparisons.add_array(group, path, data)
+        self.items += items.values()
+        if has_twins:
+            outline = map_arrays(leaf.inner.root, {n: ArrayNode(n.form, stored) for n, stored in names.items()})
+            self.comparisons.add_value(Group(digest(place), "equal"), leaf.path, document.encode(outline))
+        if rank in writers:
+            nodes = {node: ArrayNode(node.form, stored, rank) for node, stored in names.items()}
+            self.per_rank[name] = map_arrays(leaf.inner.root, nodes)
 
-    def _class(self, form: Array, holders: RankOrder, number: int, mixed: int | None) -> str | None:
-        sharding, block = form.sharding, self._block(form.sharding)
-        if block is None:
-            return None
-        if mixed is not None:
-            return f"mixed {mixed} {block}"
-        if len(holders) <= (1 if sharding is None else sharding.mesh.size):
-            return None
-        return f"{number}" if sharding is None else f"{number} {_sharding_digest(sharding)} {block}"
-
-    def _add_marked(self, path: Path, node: Node, form: Marked, holders: RankOrder) -> None:
-        inner: Scanner = node.data
-        over, rank = form.over, self._rank
-        sources = [rank] if over is None else over.ranks(holders[0])
-        prefix = f"@{len(node.name)}:{node.name}/"
-        group = None if over is None or len(holders) == over.size else f"{prefix}{flat_index(over, rank)}"
-        is_source, arrays = rank in sources, [(at, leaf) for at, leaf in inner.leaves if isinstance(leaf.form, Array)]
-        # Other ranks' blocks are found by name, so a name must not depend on the order of the keys.
-        last_paths = {leaf.name: text for text, leaf in sorted(((repr(p), n) for p, n in arrays), key=itemgetter(0))}
-
-        @functools.cache
-        def place(sharding: NamedSharding | None) -> tuple[bool, str, str | None]:
-            """Whether this rank writes, a digest of the sharding, and the class of the ranks in its copy."""
-            if sharding is None:
-                return is_source, "", None
-            mesh, digest = sharding.mesh, _sharding_digest(sharding)
-            copy = f"{WHOLE_COPY}{mesh.size} {prefix}{_digest([mesh.__getstate__(), mesh.ranks(rank)[0]])}"
-            return any(same_replica(sharding, source, rank) for source in sources), digest, copy
-
-        written = set()
-        for inner_path, leaf in arrays:
-            array: Any = leaf.form
-            writes, digest, copy = place(array.sharding)
-            leaf.name = prefix + _digest([last_paths[leaf.name], digest, array.shape, array.dtype])
-            if writes and leaf.name not in written:
-                written.add(leaf.name)
-                self.items.append(Item(leaf.name, array.element, leaf.data))
-            if copy is not None:
-                self._classes.setdefault(copy, []).append((inner_path, Node(Simple.VALUE, value=leaf.name)))
-            block = self._block(array.sharding)
-            self._compare(None if group is None or block is None else f"{group} {digest} {block}", inner_path, leaf)
-        self._compare(group, path, Node(Simple.VALUE, value=document.encode(inner.root)))
-        if is_source:
-            for _, leaf in arrays:
-                leaf.anchor = rank
-            self._marked[node.name] = inner.root
-
-    def per_rank_document(self) -> dict[str, Any] | None:
-        return document.encode(Node(Container("dict"), self._marked)) if self._marked else None
-
-    def fingerprints(self) -> dict[str, dict[str, list[Any]]]:
-        """For each class, each leaf's path and what stands for its contents."""
-        return {
-            name: {
-                repr(path): [name_path(path), node.value if node.data is None else _crc(node.data)]
-                for path, node in leaves
-            }
-            for name, leaves in self._classes.items()
-        }
-
-
-def _crc(data: Data) -> int:
-    return zlib.crc32(bytes_of(data))
-
-
-def class_digests(fingerprints: dict[str, dict[str, list[Any]]]) -> dict[str, str]:
-    return {name: _digest(leaves) for name, leaves in fingerprints.items()}
+    def _inner_role(
+        self, sharding: NamedSharding | None, name: str, writers: Sequence[int], twin_place: list[Any] | None
+    ) -> _Role:
+        """Ranks at one place of the PerRank's mesh are twins. Without any, there is no `twin_place`."""
+        rank, groups = self._rank, []
+        if twin_place is not None and (sharding is None or replica_index(sharding, rank) == 0):
+            groups.append(Group(digest([twin_place, _shard(sharding, rank)]), "equal"))
+        if sharding is None:
+            return _Role(rank in writers, groups)
+        mesh = sharding.mesh
+        groups.append(Group(digest([name, mesh, rank_in_copy(mesh, rank, 0)]), "complete", mesh.size))
+        return _Role(any(same_replica(sharding, writer, rank) for writer in writers), groups)

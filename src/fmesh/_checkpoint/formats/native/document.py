@@ -1,101 +1,70 @@
-"""A tree of nodes as JSON: one row for each node, and tables for what rows share."""
+"""An outline as JSON: one row for each node, and tables for what rows share."""
 
-import math
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
+from fmesh._checkpoint.formats.json_text import require
+from fmesh._checkpoint.formats.native.form_table import form_from_json, form_to_json
 from fmesh._mesh import rank_order
-from fmesh._mesh.encoding import mesh_from_json
+from fmesh._mesh.encoding import mesh_from_json, mesh_to_json
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import holds, ranks_of
 from fmesh._mesh.rank_order import RankOrder
-from fmesh._sharding.boxes import Shape, as_shape
-from fmesh._sharding.holders import check_ndim
-from fmesh._sharding.spec import NamedSharding, P
 from fmesh._state import values
+from fmesh._state.forms import DICT, ArrayForm, ContainerForm, Form, PerRankForm
+from fmesh._state.names import child_name
 from fmesh._state.outline import (
+    ALL_RANKS,
     ATTRIBUTES,
-    CONTAINERS,
-    FACTORIES,
-    Array,
-    Container,
-    Form,
-    Marked,
+    AllRanks,
+    ArrayNode,
+    ContainerNode,
+    KeyOrder,
     Node,
-    Simple,
-    child_name,
-    mesh_of,
+    PerRankNode,
+    RankSet,
+    ValueNode,
+    is_attribute_name,
 )
-from fmesh._tensors.dtypes import TORCH_DTYPES, numpy_dtype
 from fmesh._tree.traversal import MAX_DEPTH
 
+Document: TypeAlias = dict[str, Any]
+"""JSON, as docs/format.md describes it."""
 T = TypeVar("T")
 
-OUTSIDE = -1
-"""The anchor of a DTensor on a rank outside its mesh. It occurs only in what a rank proposes."""
-
 _ATTRIBUTES_KEY = ["attributes"]
+_NO_EXTRAS: dict[str, Any] = {}
+
+
+def encode(root: Node, *, with_values: bool = True) -> Document:
+    """Without values, each is None, so that ranks whose trees are alike give equal documents."""
+    encoder = _Encoder(with_values=with_values)
+    encoder.add(None, root, None)
+    meshes: dict[Mesh[Any], int] = {}
+    forms = [form_to_json(form, lambda mesh: _number(meshes, mesh)) for form in encoder.forms]
+    return {
+        "meshes": list(map(mesh_to_json, meshes)),
+        "ranks": [ranks.state() for ranks in encoder.rank_lists],
+        "forms": forms,
+        "nodes": encoder.rows,
+    }
+
+
+def decode(document: Document, world_size: int, *, is_per_rank: bool = False) -> Node:
+    """The root. A bad document raises one of `json_text.DAMAGE`."""
+    kinds = {form["is"] for form in document["forms"]}
+    require(not (is_per_rank and "per_rank" in kinds), "a PerRank lies inside another")
+    rows = iter(document["nodes"])
+    try:
+        _, root = _Decoder(document, world_size).node(rows, None, 0)
+    except StopIteration:
+        raise ValueError("its tree ends early") from None
+    require(next(rows, None) is None, "it has nodes after its tree")
+    return root
 
 
 def _number(table: dict[T, int], item: T) -> int:
     return table.setdefault(item, len(table))
-
-
-def _form_to_json(form: Form, meshes: dict[Mesh[Any], int]) -> dict[str, Any]:
-    if isinstance(form, Simple):
-        return {"is": form.value}
-    if isinstance(form, Container):
-        return {"is": form.kind} | ({} if form.setting is None else {"setting": form.setting})
-    mesh = mesh_of(form)
-    data: dict[str, Any] = {} if mesh is None else {"mesh": _number(meshes, mesh)}
-    if isinstance(form, Marked):
-        return {"is": "per_rank"} | data
-    if form.sharding is not None:
-        data["spec"] = form.sharding.spec.partitions
-    return {"is": form.kind, "dtype": form.dtype, "shape": form.shape, "requires_grad": form.requires_grad} | data
-
-
-def encode(root: Node, *, with_values: bool = True) -> dict[str, Any]:
-    forms: dict[Form, int] = {}
-    sets: dict[RankOrder, int] = {}
-    rows: list[list[Any]] = []
-    stack: list[tuple[Any, Node, str | None]] = [(None, root, None)]
-    while stack:
-        key, node, usual = stack.pop()
-        form, children = node.form, node.children
-        extra: dict[str, Any] = {}
-        if children is not None:
-            datum: Any = len(children)
-        elif form is Simple.VALUE:
-            datum = node.value if with_values else None
-        else:
-            datum = node.anchor if type(form) is Array else None if node.value is None else _number(sets, node.value)
-            if node.name != usual:
-                extra["name"] = node.name
-        if node.others:
-            extra["others"] = [[_number(sets, ranks), _number(forms, other)] for ranks, other in node.others]
-        if node.orders and children:
-            places = {each: place for place, each in enumerate(children)}
-            extra["orders"] = [[_number(sets, ranks), [places[k] for k in keys]] for ranks, keys in node.orders]
-        if type(key) is not str:
-            key = _ATTRIBUTES_KEY if key is ATTRIBUTES else values.encode(key)
-        row = [key, forms.setdefault(form, len(forms)), node.ranks and _number(sets, node.ranks), datum]
-        rows.append([*row, extra] if extra else row)
-        if children:
-            stack += [(each, child, child_name(usual, each)) for each, child in reversed(children.items())]
-    meshes: dict[Mesh[Any], int] = {}
-    described = [_form_to_json(form, meshes) for form in forms]
-    return {
-        "meshes": [mesh.__getstate__() for mesh in meshes],
-        "ranks": [ranks.state() for ranks in sets],
-        "forms": described,
-        "nodes": rows,
-    }
-
-
-def require(condition: object, what: str) -> None:
-    if not condition:
-        raise ValueError(what)
 
 
 def _entry(table: list[T], number: object) -> T:
@@ -104,89 +73,92 @@ def _entry(table: list[T], number: object) -> T:
     return table[number]
 
 
-def checked_shape(shape: object) -> Shape:
-    sizes = as_shape(shape)
-    require(len(sizes) <= 64 and math.prod(size or 1 for size in sizes) < 1 << 56, f"the shape {sizes} is too large")
-    return sizes
+class _Encoder:
+    def __init__(self, *, with_values: bool) -> None:
+        self._with_values = with_values
+        self.forms: dict[Form, int] = {}
+        self.rank_lists: dict[RankOrder, int] = {}
+        self.rows: list[list[Any]] = []
 
+    def add(self, key: Any, node: Node, usual_name: str | None) -> None:
+        extras: dict[str, Any] = {}
+        if isinstance(node, ArrayNode | PerRankNode):
+            datum: Any = node.writer if isinstance(node, ArrayNode) else _number(self.rank_lists, node.writers)
+            if node.name != usual_name:
+                extras["name"] = node.name
+            if node.other_forms:
+                extras["others"] = [[_number(self.rank_lists, r), _number(self.forms, f)] for r, f in node.other_forms]
+        elif isinstance(node, ValueNode):
+            datum = node.encoded if self._with_values else None
+        elif isinstance(node, ContainerNode):
+            datum = len(node.children)
+            if node.key_orders:
+                numbers = {each: number for number, each in enumerate(node.children)}
+                extras["orders"] = [self._order(order, numbers) for order in node.key_orders]
+        else:
+            raise TypeError("fmesh's format holds no pickles.")
+        if type(key) is not str:
+            key = _ATTRIBUTES_KEY if key is ATTRIBUTES else values.encode(key)
+        saved_by = None if isinstance(node.saved_by, AllRanks) else _number(self.rank_lists, node.saved_by)
+        row = [key, _number(self.forms, node.form), saved_by, datum]
+        self.rows.append([*row, extras] if extras else row)
+        if isinstance(node, ContainerNode):
+            for each, child in node.children.items():
+                self.add(each, child, child_name(usual_name, each))
 
-def _form_from_json(data: dict[str, Any], meshes: list[Mesh[Any]]) -> Form:
-    kind, setting = data["is"], data.get("setting")
-    mesh = _entry(meshes, data["mesh"]) if "mesh" in data else None
-    if kind == "value":
-        return Simple.VALUE
-    if kind == "per_rank":
-        return Marked(mesh)
-    if kind in CONTAINERS:
-        is_maxlen = kind == "deque" and type(setting) is int and 0 <= setting < 1 << 62
-        require(setting is None or is_maxlen or (kind == "defaultdict" and setting in FACTORIES), f"a bad {kind}")
-        return Container(kind, setting)
-    shape, dtype, requires_grad = checked_shape(data["shape"]), data["dtype"], data["requires_grad"]
-    if kind not in ("tensor", "parameter"):
-        is_bytes = kind == "bytes" and dtype == "uint8" and len(shape) == 1
-        require(is_bytes or (kind == "ndarray" and numpy_dtype(dtype).str == dtype), f"a bad {kind}")
-        return Array(kind, dtype, shape)
-    differentiable = TORCH_DTYPES[dtype].is_floating_point or TORCH_DTYPES[dtype].is_complex
-    require(requires_grad is False or (requires_grad is True and differentiable), f"a bad {kind}")
-    sharding = None if mesh is None else NamedSharding(mesh, P(*data["spec"]))
-    if sharding is not None:
-        check_ndim(sharding, shape)
-    return Array(kind, dtype, shape, requires_grad, sharding)
-
-
-def _alike(first: Form, second: Form) -> bool:
-    if isinstance(first, Array) and isinstance(second, Array):
-        return (first.is_tensor, first.dtype, first.shape) == (second.is_tensor, second.dtype, second.shape)
-    if isinstance(first, Marked) and isinstance(second, Marked):
-        return (first.over and first.over.size) == (second.over and second.over.size)
-    return False
+    def _order(self, order: KeyOrder, numbers: dict[Any, int]) -> list[Any]:
+        row = [_number(self.rank_lists, order.ranks), [numbers[key] for key in order.keys]]
+        return row if list(order.places) == list(range(len(order.keys))) else [*row, list(order.places)]
 
 
 class _Decoder:
-    def __init__(self, document: dict[str, Any], world_size: int, proposal: bool) -> None:
-        self._world_size, self._proposal = world_size, proposal
+    def __init__(self, document: Document, world_size: int) -> None:
+        self._world_size = world_size
         meshes = list(map(mesh_from_json, document["meshes"]))
-        self._sets = list(map(rank_order.from_state, document["ranks"]))
-        orders = [*self._sets, *(ranks_of(mesh) for mesh in meshes)]
+        self._rank_lists = list(map(rank_order.from_state, document["ranks"]))
+        orders = [*self._rank_lists, *map(ranks_of, meshes)]
         require(all(order.highest < world_size for order in orders), f"a rank lies outside the world of {world_size}")
-        self._forms = [_form_from_json(form, meshes) for form in document["forms"]]
-        self._anchors: set[tuple[int, int]] = set()
+        self._forms = [form_from_json(form, lambda number: _entry(meshes, number)) for form in document["forms"]]
+        self._checked_writers: set[tuple[int, int]] = set()
 
     def node(self, rows: Iterator[list[Any]], prefix: str | None, depth: int) -> tuple[Any, Node]:
-        key, number, ranks, datum, *extra = next(rows)
+        key, number, ranks, datum, *rest = next(rows)
+        (extras,) = rest or (_NO_EXTRAS,)
         if type(key) is not str:
             key = ATTRIBUTES if key == _ATTRIBUTES_KEY else values.decode(key)
         form = _entry(self._forms, number)
-        usual = child_name(prefix, key) if depth else None
-        node = Node(form, None, None, usual or "", 0, None if ranks is None else _entry(self._sets, ranks))
-        if type(form) is Array:
-            node.anchor = datum
-            if (number, datum) not in self._anchors:
-                self._check_anchor(form, datum)
-                self._anchors.add((number, datum))
-        elif type(form) is Container:
-            node.children = self._children(form, datum, rows, usual, depth)
-        elif self._proposal:
-            pass
-        elif type(form) is Marked:
-            node.value = _entry(self._sets, datum)
-            require(form.over is None or form.over.size == len(node.value), "a PerRank lacks values")
-        else:
-            node.value = datum
-            values.decode(datum)
-        if extra:
-            self._add_extra(node, *extra)
-        return key, node
+        usual_name = child_name(prefix, key) if depth else None
+        saved_by: RankSet = ALL_RANKS if ranks is None else _entry(self._rank_lists, ranks)
+        name = extras.get("name", usual_name or "")
+        if type(name) is not str:
+            raise ValueError("a name is not a string")
+        if type(form) is ArrayForm:
+            if type(datum) is not int or (number, datum) not in self._checked_writers:
+                self._check_writer(form, datum)
+                self._checked_writers.add((number, datum))
+            return key, ArrayNode(form, name, datum, saved_by, self._other_forms(form, extras) if extras else ())
+        if type(form) is ContainerForm:
+            children = self._children(form, datum, rows, usual_name, depth)
+            return key, ContainerNode(form, children, saved_by, self._orders(list(children), extras.get("orders", [])))
+        if type(form) is PerRankForm:
+            writers = _entry(self._rank_lists, datum)
+            require(form.over is None or form.over.size == len(writers), "a PerRank lacks values")
+            return key, PerRankNode(form, name, writers, saved_by, self._other_forms(form, extras))
+        values.decode(datum)
+        return key, ValueNode(datum, saved_by)
 
-    def _check_anchor(self, form: Array, anchor: object) -> None:
-        if self._proposal:
-            return
-        if type(anchor) is not int or not 0 <= anchor < self._world_size:
-            raise ValueError(f"{anchor!r} is not a rank")
-        require(form.sharding is None or holds(form.sharding.mesh, anchor), "a writer lies outside its mesh")
+    def _check_writer(self, form: ArrayForm, writer: object) -> None:
+        if type(writer) is not int or not 0 <= writer < self._world_size:
+            raise ValueError(f"{writer!r} is not a rank")
+        require(form.sharding is None or holds(form.sharding.mesh, writer), "a writer lies outside its mesh")
+
+    def _other_forms(self, form: Form, extras: dict[str, Any]) -> list[tuple[RankOrder, Any]]:
+        others = [(_entry(self._rank_lists, r), _entry(self._forms, f)) for r, f in extras.get("others", ())]
+        require(all(_same_but_for_mesh(form, other) for _, other in others), "the forms of one node differ")
+        return others
 
     def _children(
-        self, form: Container, count: int, rows: Iterator[list[Any]], name: str | None, depth: int
+        self, form: ContainerForm, count: int, rows: Iterator[list[Any]], name: str | None, depth: int
     ) -> dict[Any, Node]:
         require(depth < MAX_DEPTH, f"its tree nests deeper than the limit of {MAX_DEPTH} levels")
         children = dict([self.node(rows, name, depth + 1) for _ in range(count)])
@@ -196,39 +168,27 @@ class _Decoder:
             require(all(type(key) is str for key in keys), "a field's name is not a string")
         elif not form.is_mapping:
             require(keys == list(range(len(keys))), "a sequence's keys do not count from 0")
-        if ATTRIBUTES in children:
-            attributes = children[ATTRIBUTES]
-            require(form.kind in ("OrderedDict", "fields") and attributes.form == Container("dict"), "bad attributes")
-            require(all(is_attribute_name(key) for key in attributes.children or ()), "an attribute has a bad name")
+        if (attributes := children.get(ATTRIBUTES)) is not None:
+            if not (form.kind in ("OrderedDict", "fields") and isinstance(attributes, ContainerNode)):
+                raise ValueError("it has bad attributes")
+            require(
+                attributes.form == DICT and all(map(is_attribute_name, attributes.children)), "it has bad attributes"
+            )
         return children
 
-    def _add_extra(self, node: Node, extra: dict[str, Any]) -> None:
-        node.name = extra.get("name", node.name)
-        require(type(node.name) is str, "a name is not a string")
-        node.others = tuple((_entry(self._sets, r), _entry(self._forms, f)) for r, f in extra.get("others", ()))
-        require(all(_alike(node.form, form) for _, form in node.others), "the forms of one node differ")
-        keys = list(node.children or ())
-        node.orders = tuple(
-            (_entry(self._sets, ranks), [_entry(keys, place) for place in places])
-            for ranks, places in extra.get("orders", ())
-        )
+    def _orders(self, keys: list[Any], rows: list[list[Any]]) -> list[KeyOrder]:
+        orders = []
+        for ranks, numbers, *rest in rows:
+            (places,) = rest or (range(len(numbers)),)
+            fits = len(places) == len(numbers) and all(type(at) is int and 0 <= at < 1 << 32 for at in places)
+            require(fits, "an order of keys has bad places")
+            orders.append(KeyOrder(_entry(self._rank_lists, ranks), [_entry(keys, n) for n in numbers], places))
+        return orders
 
 
-def is_attribute_name(name: object) -> bool:
-    """Whether loading may set this on an instance. Python's own hooks, such as `__deepcopy__`, are not data."""
-    return type(name) is str and not name.startswith("__")
-
-
-def decode(document: dict[str, Any], world_size: int, *, proposal: bool = False, marked: bool = True) -> Node:
-    """The root. A bad document raises one of `json_text.DAMAGE`.
-
-    A `proposal` has no values or writers yet. `marked` says whether a PerRank may occur.
-    """
-    require(marked or all(form["is"] != "per_rank" for form in document["forms"]), "a PerRank lies inside another")
-    rows = iter(document["nodes"])
-    try:
-        _, root = _Decoder(document, world_size, proposal).node(rows, None, 0)
-    except StopIteration:
-        raise ValueError("its tree ends early") from None
-    require(next(rows, None) is None, "it has nodes after its tree")
-    return root
+def _same_but_for_mesh(first: Form, second: Form) -> bool:
+    if isinstance(first, ArrayForm) and isinstance(second, ArrayForm):
+        return (first.is_tensor, first.dtype, first.shape) == (second.is_tensor, second.dtype, second.shape)
+    if isinstance(first, PerRankForm) and isinstance(second, PerRankForm):
+        return (first.over and first.over.size) == (second.over and second.over.size)
+    return False

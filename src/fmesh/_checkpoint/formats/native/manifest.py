@@ -1,35 +1,55 @@
-"""The manifest file: the tree, the list of data files, and a checksum over both."""
+"""The manifest file: the outline, the list of data files, and a checksum over both."""
 
 import hashlib
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 import attrs
 
 from fmesh._checkpoint.formats import json_text
+from fmesh._checkpoint.formats.file_names import GENERATION, MANIFEST
+from fmesh._checkpoint.formats.json_text import require
 from fmesh._checkpoint.formats.native import document
-from fmesh._checkpoint.formats.native.document import require
+from fmesh._checkpoint.formats.native.checksums import TABLE_ITEM
+from fmesh._checkpoint.formats.safetensors_header import LENGTH, MAX_HEADER
 from fmesh._core.errors import CheckpointError
 from fmesh._core.inputs import MAX_WORLD_SIZE
+from fmesh._job.messages import message
 from fmesh._state.outline import Node
-from fmesh._storage.locations import GENERATION, MANIFEST, read_inside
+from fmesh._storage.batch import read_whole
+from fmesh._storage.interface import Storage, where
 
 FORMAT = "fmesh-checkpoint"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 256 << 20
 
 
+@message
 @attrs.frozen
 class FileRecord:
     size: int
     header_checksum: str
+    header_length: int
+    """With the 8 bytes that give its length."""
+    table_length: int
+    """Of the block checksums at the file's end."""
+
+
+@attrs.frozen
+class FileRecordV1:
+    size: int
+    header_checksum: str
+
+
+AnyFileRecord: TypeAlias = FileRecord | FileRecordV1
 
 
 @attrs.frozen
 class Manifest:
+    version: int
     generation: str
     world_size: int
-    files: dict[int, FileRecord]
+    files: Mapping[int, AnyFileRecord]
     root: Node
 
 
@@ -38,14 +58,17 @@ def checksum(body: dict[str, Any]) -> str:
     return hashlib.sha256(json_text.dumps(body, sort_keys=True).encode()).hexdigest()
 
 
-def encode(manifest: Manifest) -> bytes:
+def encode(generation: str, world_size: int, files: Mapping[int, FileRecord], root: Node) -> bytes:
     body = {
         "format": FORMAT,
         "version": VERSION,
-        "generation": manifest.generation,
-        "world_size": manifest.world_size,
-        "files": [[rank, file.size, file.header_checksum] for rank, file in sorted(manifest.files.items())],
-        "tree": document.encode(manifest.root),
+        "generation": generation,
+        "world_size": world_size,
+        "files": [
+            [rank, file.size, file.header_checksum, file.header_length, file.table_length]
+            for rank, file in sorted(files.items())
+        ],
+        "tree": document.encode(root),
     }
     text = json_text.dumps(body | {"checksum": checksum(body)}).encode() + b"\n"
     if len(text) > MAX_BYTES:
@@ -56,9 +79,9 @@ def encode(manifest: Manifest) -> bytes:
     return text
 
 
-def read_body(directory: Path) -> dict[str, Any]:
+def _read_body(storage: Storage) -> dict[str, Any]:
     """The manifest's JSON, of a known version and matching its checksum."""
-    file, raw = directory / MANIFEST, read_inside(directory, MANIFEST, MAX_BYTES)
+    file, raw = where(storage, MANIFEST), read_whole(storage, MANIFEST, MAX_BYTES)
     with json_text.reading(file):
         body: dict[str, Any] = json_text.loads(raw)
         require(type(body) is dict and body.get("format") == FORMAT, "it is not an fmesh manifest")
@@ -75,13 +98,28 @@ def read_body(directory: Path) -> dict[str, Any]:
     return body
 
 
-def read(directory: Path) -> Manifest:
-    body = read_body(directory)
-    with json_text.reading(directory / MANIFEST):
-        world_size = body["world_size"]
+def read_generation(storage: Storage) -> str:
+    return str(_read_body(storage)["generation"])
+
+
+def _file_record(version: int, fields: list[Any]) -> AnyFileRecord:
+    record = FileRecordV1(*fields) if version == 1 else FileRecord(*fields)
+    require(type(record.size) is int and LENGTH.size <= record.size < 1 << 62, "it lists a file with a bad size")
+    if isinstance(record, FileRecord):
+        header, table = record.header_length, record.table_length
+        require(type(header) is int and LENGTH.size < header <= LENGTH.size + MAX_HEADER, "it lists a bad header")
+        require(type(table) is int and 0 <= table <= MAX_BYTES and not table % TABLE_ITEM, "it lists bad checksums")
+        require(header + table <= record.size, "it lists a file that is smaller than its parts")
+    return record
+
+
+def read(storage: Storage) -> Manifest:
+    body = _read_body(storage)
+    with json_text.reading(where(storage, MANIFEST)):
+        version, world_size = body["version"], body["world_size"]
         require(type(world_size) is int and 0 < world_size <= MAX_WORLD_SIZE, "its world size is out of range")
         files = {}
-        for rank, size, header_checksum in body["files"]:
-            require(type(rank) is int and 0 <= rank < world_size and type(size) is int, "it lists a bad file")
-            files[rank] = FileRecord(size, header_checksum)
-        return Manifest(body["generation"], world_size, files, document.decode(body["tree"], world_size))
+        for rank, *fields in body["files"]:
+            require(type(rank) is int and 0 <= rank < world_size, "it lists a file of a rank outside the world")
+            files[rank] = _file_record(version, fields)
+        return Manifest(version, body["generation"], world_size, files, document.decode(body["tree"], world_size))

@@ -1,96 +1,118 @@
-"""An open checkpoint: its tree, and a way to read any block of any array."""
+"""fmesh's own format as a Source."""
 
-import functools
 import math
-from collections.abc import Callable
-from pathlib import Path
-from typing import Protocol, TypeAlias
-
-import torch
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from fmesh._checkpoint.formats.native import manifest
-from fmesh._checkpoint.formats.native.data_file import DataFile, Descriptors, Entry, Scratch
+from fmesh._checkpoint.formats.native.open_files import OpenFiles
+from fmesh._checkpoint.formats.raw_arrays import BlockRead, RawPart
+from fmesh._checkpoint.formats.source import Format, Part, Progress, about
 from fmesh._core.errors import CheckpointError
-from fmesh._sharding.boxes import Box, box_shape, slices
+from fmesh._sharding.boxes import Box, whole
 from fmesh._sharding.pieces import Piece, pieces_of
-from fmesh._state.outline import Array, Node
-from fmesh._tensors.memory import is_dense, memory_of
+from fmesh._state.forms import ArrayForm
+from fmesh._state.outline import Keeps, Node, PerRankNode, PickleNode
+from fmesh._state.plan import Wanted
+from fmesh._storage.batch import read_spans
+from fmesh._storage.interface import Storage
+from fmesh._tree.traversal import Path
 
-Fill: TypeAlias = Callable[[torch.Tensor], None]
-"""Reads a block into a tensor of its shape and dtype, or for ndarrays and bytes into a flat uint8 one."""
-
-
-class Source(Protocol):
-    directory: Path
-    root: Node
-    identity: str
-    """Equal for copies of one checkpoint."""
-    world_size: int | None
-    """None for torch's format, which records neither ranks nor ties, int keys or empty containers."""
-
-    def locate(self, node: Node, form: Array, box: Box) -> Fill:
-        """Checks that the files hold this block. Callers allocate memory only after that."""
-        ...
-
-    def inside(self, node: Node, index: int = 0) -> Node:
-        """The tree of one value of a PerRank, or of a pickled value."""
-        ...
-
-    def close(self) -> None: ...
+_CAVEATS = {
+    1: "It has format version 1, whose checksum is weaker and can miss regular damage. Saving it again upgrades it."
+}
 
 
-_Part: TypeAlias = tuple[DataFile, Piece, list[int], int]
+class _Expected(NamedTuple):
+    """A piece of a wanted box, and the entry that its rank's file must have."""
+
+    piece: Piece
+    shape: list[int]
+    size: int
+    is_everything: bool
+
+
+def _expect(wanted: Wanted) -> list[_Expected]:
+    form, found = wanted.array.form, []
+    if 0 in wanted.shape:
+        return []
+    pieces = list(pieces_of(form.shape, form.sharding, wanted.array.writer, wanted.box))
+    for piece in pieces:
+        shape, size = [*piece.shape, *form.element.last_dim], math.prod(piece.shape) * form.element.size
+        is_everything = len(pieces) == 1 and piece.shape == wanted.shape
+        if not form.is_tensor:  # It is read whole, as bytes.
+            piece = Piece(piece.rank, (size,), whole((size,)), whole((size,)))
+        found.append(_Expected(piece, shape, size, is_everything))
+    return found
 
 
 class NativeSource:
-    """Opens a data file only when a block in it is wanted."""
+    keeps = Keeps(ranks=True, key_types=True, empty_containers=True, ties=True)
 
-    def __init__(self, directory: Path) -> None:
-        self.directory = directory
-        self.manifest = manifest.read(directory)
-        self.root, self.identity = self.manifest.root, self.manifest.generation
-        self.world_size: int | None = self.manifest.world_size
-        self._descriptors, self._scratch = Descriptors(directory), Scratch()
-        self._files: dict[int, DataFile] = {}
-        self._plans: dict[tuple[Array, int, Box], tuple[list[_Part], bool]] = {}
+    def __init__(self, storage: Storage) -> None:
+        self.storage, self._manifest = storage, manifest.read(storage)
+        self.root, self.world_size = self._manifest.root, self._manifest.world_size
+        self.identity = self._manifest.generation
+        self.format = Format("fmesh", "an fmesh checkpoint", _CAVEATS.get(self._manifest.version, ""))
+        self._files = OpenFiles(storage, self._manifest)
 
-    def file(self, rank: int) -> DataFile:
-        if rank not in self._files:
-            self._files[rank] = DataFile(self._descriptors, self._scratch, self.manifest, rank)
-        return self._files[rank]
+    def per_rank_values(self, node: PerRankNode, indices: Sequence[int], path: Path) -> list[Node]:
+        ranks = node.writers.take(indices)
+        self._files.open(ranks)
+        try:
+            return [self._files.get(rank).per_rank_value(node.name) for rank in ranks]
+        except CheckpointError as error:
+            raise about(path, error, f"cannot read the PerRank {node.name!r}: ") from error
 
-    def _plan(self, node: Node, form: Array, box: Box) -> tuple[list[_Part], bool]:
-        parts = []
-        for piece in pieces_of(form.shape, form.sharding, node.anchor, box):
+    def unpickled(self, node: PickleNode) -> Node:
+        raise TypeError("fmesh's format holds no pickles.")
+
+    def locate(self, wanted: Sequence[Wanted]) -> list[Sequence[Part]]:
+        by_kind: dict[tuple[ArrayForm, int, Box], list[_Expected]] = {}
+        expected = []
+        for each in wanted:
+            key = each.array.form, each.array.writer, each.box
+            if (found := by_kind.get(key)) is None:
+                found = by_kind[key] = _expect(each)
+            expected.append(found)
+        self._files.open({entry.piece.rank for entries in by_kind.values() for entry in entries})
+        return list(map(self._parts, wanted, expected))
+
+    def _parts(self, wanted: Wanted, expected: list[_Expected]) -> Sequence[Part]:
+        name, code, parts = wanted.array.name, wanted.array.form.element.code, []
+        try:
+            for piece, shape, size, is_everything in expected:
+                parts.append(RawPart(self._files.get(piece.rank).array(name, code, shape, size), piece, is_everything))
+        except CheckpointError as error:
+            raise about(wanted.path, error, f"cannot read tensor {name!r}: ") from error
+        return parts
+
+    def check_data(self, progress: Progress) -> Iterator[CheckpointError]:
+        total = sum(record.size for record in self._manifest.files.values())
+        self._files.open(self._manifest.files)
+        for rank, record in self._manifest.files.items():
             try:
-                file = self.file(piece.rank)
+                arrays = list(self._files.get(rank).arrays.values())
             except CheckpointError as error:
-                raise CheckpointError(f"cannot read tensor {node.name!r}: {error}") from error.__cause__
-            parts.append(
-                (file, piece, [*piece.shape, *form.element.last_dim], math.prod(piece.shape) * form.element.size)
-            )
-        return parts, len(parts) == 1 and parts[0][1].shape == box_shape(box)
+                arrays = []
+                yield error
+            progress(record.size - sum(array.size for array in arrays), total)
+            most = self.storage.limits.buffer
+            reads = [BlockRead(a.file, *run, None, a) for a in arrays for run in a.in_runs(0, a.size, most)]
+            yield from self._first_damage_of_each(reads, progress, total)
 
-    def locate(self, node: Node, form: Array, box: Box) -> Fill:
-        key = form, node.anchor, box
-        plan = self._plans.get(key)
-        if plan is None:
-            plan = self._plans[key] = self._plan(node, form, box)
-        code = form.element.code
-        entries = [file.entry(node.name, code, shape, size) for file, _, shape, size in plan[0]]
-        return functools.partial(_fill, *plan, entries)
+    def _first_damage_of_each(self, reads: list[BlockRead], progress: Progress, total: int) -> list[CheckpointError]:
+        damage: dict[str, CheckpointError] = {}
 
-    def inside(self, node: Node, index: int = 0) -> Node:
-        return self.file(node.value[index]).per_rank_value(node.name)
+        def failed(index: int, error: CheckpointError) -> None:
+            damage.setdefault(reads[index].array.name, error)
 
-    def close(self) -> None:
-        self._descriptors.close()
+        def arrived(index: int, data: memoryview) -> None:
+            try:
+                reads[index].finish(data)
+            except CheckpointError as error:
+                failed(index, error)
+            progress(len(data), total)
 
-
-def _fill(parts: list[_Part], is_one_block: bool, entries: list[Entry], out: torch.Tensor) -> None:
-    if is_one_block and is_dense(out):
-        parts[0][0].read_range(entries[0], 0, memory_of(out))
-        return
-    out = out.detach()
-    for (file, piece, _, _), entry in zip(parts, entries, strict=True):
-        file.read_box(entry, piece.shape, piece.source, out[slices(piece.target)])
+        read_spans(reads, self.storage.limits, arrived, failed)
+        return list(damage.values())

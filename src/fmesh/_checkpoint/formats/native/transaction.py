@@ -1,139 +1,130 @@
-"""Rank 0's hold on a checkpoint directory during a save: lock, fresh generation, commit, clean-up."""
+"""Rank 0's hold on a location during a save: a fresh generation, the commit, and the removal of what it replaces.
+
+Nothing here rests on a lock, since locks may be local to a host. Publishing the manifest is the commit. A generation
+is deleted only when it can never again be the manifest's: its writer could no longer commit, and a manifest has been
+published since. While a writer can still commit, its *mark* lies beside its generation.
+"""
 
 import contextlib
-import errno
-import fcntl
-import os
-import secrets
-from pathlib import Path
+import time
+from collections.abc import Iterable
 
+from fmesh._checkpoint.formats import file_names
+from fmesh._checkpoint.formats.file_names import DATA_FILE, MANIFEST, TORCH_METADATA, generation_of, mark_file
 from fmesh._checkpoint.formats.native import manifest
 from fmesh._core.errors import CheckpointError
-from fmesh._storage.locations import DATA_FILE, GENERATION, MANIFEST, TORCH_METADATA, holds_checkpoint
+from fmesh._storage import writers
+from fmesh._storage.batch import read_whole
+from fmesh._storage.interface import CannotPublish, Storage, where
 
-LOCK = ".fmesh-lock"
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-
-
-def sync_directory(directory: Path) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # Some network file systems cannot.
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def _remove_generation(directory: Path) -> None:
-    """Removes the files that fmesh writes, and the directory if that leaves it empty."""
-    with contextlib.suppress(OSError):
-        if directory.is_symlink():
-            return
-        for name in os.listdir(directory):
-            if name == MANIFEST or DATA_FILE.fullmatch(name):
-                (directory / name).unlink()
-        directory.rmdir()
+_ABANDONED_AFTER = 24 * 60 * 60
+"""In seconds. A writer on another host cannot be asked whether it lives."""
+_MAX_MARK = 4096
 
 
 class Transaction:
-    """`begin`, then `commit` once the data files are synced, and always `end`."""
+    """`begin`, then `commit` once the data files are durable, and always `end`."""
 
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
-        self.generation = f"fmesh-data-{secrets.token_hex(8)}"
-        self._made: list[Path] = []
-        self._lock: int | None = None
-        self._is_locked = self._may_be_committed = False
+    def __init__(self, storage: Storage, *, overwrite: bool) -> None:
+        self._storage, self._overwrite = storage, overwrite
+        self.generation = file_names.new_generation()
+        self._held = contextlib.ExitStack()
+        self._is_marked = self._may_be_committed = False
 
-    def begin(self, *, overwrite: bool) -> None:
-        directory = self._directory
-        if directory.exists() and not directory.is_dir():
-            raise CheckpointError(f"a checkpoint is a directory, but {directory} is a file. Choose another path.")
-        self._made = [each for each in (directory, *directory.parents) if not each.exists()]
-        directory.mkdir(parents=True, exist_ok=True)
-        self._take_lock()
-        if os.path.lexists(directory / TORCH_METADATA):
+    def begin(self) -> None:
+        storage = self._storage
+        self._held.enter_context(storage.reserve())
+        if storage.exists(TORCH_METADATA):
             raise CheckpointError(
-                f"{directory} holds torch's distributed checkpoint, which fmesh never deletes and torch would go on "
-                "reading. Choose another path, or remove it first."
+                f"{storage.location} holds torch's distributed checkpoint, which fmesh never deletes and torch would "
+                "go on reading. Choose another path, or remove it first."
             )
-        if holds_checkpoint(directory) and not overwrite:
-            raise CheckpointError(f"{directory} already holds a checkpoint. To replace it, pass overwrite=True.")
-        # Leftovers go first, to free their space. Beside a damaged manifest they may be all that remains.
-        current = self._current_generation()
-        if current or not os.path.lexists(directory / MANIFEST):
-            self._remove_leftovers(keep=current)
-        (directory / self.generation).mkdir()
+        if not self._overwrite and storage.exists(MANIFEST):
+            raise CheckpointError(f"{storage.location} already holds a checkpoint. To replace it, pass overwrite=True.")
+        self._free_space()
+        mark = self._held.enter_context(writers.writing(self.generation))
+        self._is_marked = True
+        with storage.create(mark_file(self.generation)) as output:
+            output.write(mark)
 
-    def _take_lock(self) -> None:
-        """The kernel frees the lock when its holder dies, so it is never stale."""
-        file = self._directory / LOCK
-        while self._lock is None:
-            descriptor = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                # The last holder removes the file before it lets go, so this one may be nameless by now.
-                self._is_locked = os.path.samestat(os.fstat(descriptor), os.stat(file))
-            except FileNotFoundError:
-                pass
-            except OSError as error:
-                if error.errno in _NO_LOCKS:
-                    self._lock = descriptor
-                    return
-                os.close(descriptor)
-                raise CheckpointError(
-                    f"another job is saving to {self._directory} now. Wait for it to finish, or choose another path."
-                ) from error
-            if self._is_locked:
-                self._lock = descriptor
-            else:
-                os.close(descriptor)
+    def _free_space(self) -> None:
+        """Removes what dead writers left. They ran on this host, so its view of the manifest includes their commits."""
+        dead = [generation for generation in self._other_generations() if self._writer_has_died(generation)]
+        if dead:
+            with contextlib.suppress(CheckpointError):  # Beside a damaged manifest they may be all that remains.
+                current = manifest.read_generation(self._storage) if self._storage.exists(MANIFEST) else None
+                self._remove(generation for generation in dead if generation != current)
 
-    def _current_generation(self) -> str | None:
+    def commit(self, text: bytes, ranks_with_files: Iterable[int]) -> None:
+        storage = self._storage
+        # Judged before the commit: afterwards, a writer that has finished may have finished later than this one.
+        obsolete = {generation for generation in self._other_generations() if self._cannot_commit(generation)}
+        with contextlib.suppress(CheckpointError):
+            obsolete.add(manifest.read_generation(storage))
+        self._check_files(ranks_with_files)
         try:
-            return str(manifest.read_body(self._directory)["generation"])
-        except CheckpointError:
-            return None
-
-    def _remove_leftovers(self, *, keep: str | None) -> None:
-        # Without the lock, another generation may be a save that is still running.
-        for name in os.listdir(self._directory) if self._is_locked else ():
-            if GENERATION.fullmatch(name) and name != keep:
-                _remove_generation(self._directory / name)
-
-    def commit(self, text: bytes, *, overwrite: bool) -> None:
-        directory = self._directory
-        draft = directory / self.generation / MANIFEST
-        with open(draft, "xb") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        for each in (draft.parent, directory, *(made.parent for made in self._made)):
-            sync_directory(each)
-        if not overwrite and holds_checkpoint(directory):
-            raise CheckpointError(f"another job saved a checkpoint to {directory} meanwhile. Choose another path.")
-        replaced = None if self._is_locked else self._current_generation()
-        self._may_be_committed = True
-        os.replace(draft, directory / MANIFEST)
-        sync_directory(directory)
-        self._remove_leftovers(keep=self.generation)
-        if replaced:
-            _remove_generation(directory / replaced)
+            with storage.publish(MANIFEST, draft=f"{self.generation}/{MANIFEST}", replace=self._overwrite) as output:
+                output.write(text)
+                self._may_be_committed = True
+        except FileExistsError:
+            self._may_be_committed = False
+            raise CheckpointError(
+                f"another job saved a checkpoint to {storage.location} meanwhile. Choose another path."
+            ) from None
+        except CannotPublish:
+            self._may_be_committed = False
+            raise
+        with contextlib.suppress(CheckpointError):
+            storage.delete(mark_file(self.generation))
+        self._remove(obsolete)
 
     def end(self) -> None:
-        """Undoes a save that was not committed, and lets go of the directory."""
-        generation = self._directory / self.generation
-        failed = not self._may_be_committed or os.path.exists(generation / MANIFEST)
-        if failed:
-            _remove_generation(generation)
-        lock, self._lock = self._lock, None
-        if lock is not None:
-            with contextlib.suppress(OSError):
-                (self._directory / LOCK).unlink()
-            os.close(lock)
-        with contextlib.suppress(OSError):
-            for made in self._made[:1] if failed else ():
-                made.rmdir()
-        self._made = []
+        """Undoes a save that was not committed, and lets go of the location."""
+        with self._held:
+            if self._is_marked and not self._may_be_committed:
+                self._remove([self.generation])
+            self._is_marked = False
+
+    def _check_files(self, ranks: Iterable[int]) -> None:
+        storage, names = self._storage, [file_names.data_file(self.generation, rank) for rank in ranks]
+        listed = {f"{self.generation}/{name}" for name in self._list(self.generation)}
+        for name in (mark_file(self.generation), *names):
+            if name not in listed and not storage.exists(name):
+                raise CheckpointError(
+                    f"{where(storage, name)} was written, but is not there for rank 0. Something has removed it, or "
+                    "the ranks share no file system. Nothing was replaced."
+                )
+
+    def _list(self, folder: str = "") -> Iterable[str]:
+        try:
+            return self._storage.list(folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return ()
+
+    def _other_generations(self) -> set[str]:
+        return {found for name in self._list() if (found := generation_of(name))} - {self.generation}
+
+    def _writer_has_died(self, generation: str) -> bool:
+        try:
+            mark = read_whole(self._storage, mark_file(generation), _MAX_MARK)
+            # A mark is written before its generation is made, so an empty one beside nothing guards no data.
+            return writers.has_ended(mark, generation) if mark else not self._list(generation)
+        except CheckpointError:
+            return False
+
+    def _cannot_commit(self, generation: str) -> bool:
+        try:
+            age = time.time() - self._storage.modified(mark_file(generation))
+        except FileNotFoundError:
+            return True
+        return age > _ABANDONED_AFTER or self._writer_has_died(generation)
+
+    def _remove(self, generations: Iterable[str]) -> None:
+        """Only the files that fmesh writes, and their folder if it is then empty. Failures are left to a later save."""
+        for generation in generations:
+            with contextlib.suppress(CheckpointError):
+                for name in self._list(generation):
+                    if name == MANIFEST or DATA_FILE.fullmatch(name):
+                        self._storage.delete(f"{generation}/{name}")
+                self._storage.delete(mark_file(generation))
+                self._storage.delete(generation)

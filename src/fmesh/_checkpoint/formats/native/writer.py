@@ -1,134 +1,93 @@
-"""Writes one rank's safetensors file."""
+"""Writes one rank's data file, once and from front to back: the header, the arrays, then their checksums."""
 
-import contextlib
-import hashlib
 import math
-import os
-import struct
-from collections.abc import Iterable
-from json.encoder import encode_basestring_ascii
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from fmesh._checkpoint.formats import json_text
-from fmesh._checkpoint.formats.native.checksums import BLOCK, block_checksum
+from fmesh._checkpoint.formats.file_names import data_file
+from fmesh._checkpoint.formats.native import checksums, document
 from fmesh._checkpoint.formats.native.manifest import FileRecord
+from fmesh._checkpoint.formats.raw_arrays import BLOCK
+from fmesh._checkpoint.formats.safetensors_header import encode_header
 from fmesh._core.errors import CheckpointError
 from fmesh._sharding.boxes import Shape
-from fmesh._tensors.dtypes import Element
-from fmesh._tensors.memory import Data, bytes_of
+from fmesh._state.forms import DICT
+from fmesh._state.outline import ContainerNode, Node
+from fmesh._storage.interface import Output, Storage
+from fmesh._tensors.dtypes import Element, element
+from fmesh._tensors.memory import Data, bytes_of, host_buffer
 
-MAX_HEADER = 100_000_000
-"""safetensors' own limit."""
-
-_BATCH_BYTES, _BATCH_COUNT = 1 << 20, 512
-_WRITEBACK = 4 << 20
+_BUFFER = 1 << 20
 
 
 class Item(NamedTuple):
+    """An array, or a rank's shard of one, to be written."""
+
     name: str
     element: Element
     data: Data
 
-
-def header_checksum(header: bytes) -> str:
-    return hashlib.sha256(header).hexdigest()[:32]
-
-
-def table(tensors: Iterable[tuple[str, Element, Shape]]) -> tuple[str, list[int]]:
-    """The members of a safetensors header for tensors stored in this order, and the size of each."""
-    kinds: dict[tuple[Any, ...], tuple[str, int]] = {}
-    members, sizes, offset = [], [], 0
-    for name, element, shape in tensors:
-        key = element.code, element.last_dim, shape
-        if key not in kinds:
-            dims = ",".join(map(str, (*shape, *element.last_dim)))
-            kinds[key] = (
-                f':{{"dtype":"{element.code}","shape":[{dims}],"data_offsets":[',
-                math.prod(shape) * element.size,
-            )
-        text, size = kinds[key]
-        members.append(f",{encode_basestring_ascii(name)}{text}{offset},{offset + size}]}}")
-        sizes.append(size)
-        offset += size
-    return "".join(members), sizes
+    @property
+    def shape(self) -> Shape:
+        return (len(self.data),) if isinstance(self.data, bytes) else self.data.shape
 
 
-def header(metadata: dict[str, str], members: str) -> bytes:
-    """The length and the JSON. Data starts on a page boundary, so whole pages are written."""
-    text = f'{{"__metadata__":{json_text.dumps(metadata)}{members}}}'.encode()
-    text += b" " * (-(len(text) + 8) % 4096)
-    if len(text) > MAX_HEADER:
-        raise CheckpointError(
-            f"a safetensors header may have {MAX_HEADER:,} bytes, but this one needs {len(text):,}. "
-            "Store long lists inside a PerRank as tensors or numpy arrays."
-        )
-    return struct.pack("<Q", len(text)) + text
+class _Blocks:
+    """Copies each block to a buffer, and checksums and writes that copy.
 
+    Another thread may be changing the tensor, and what is checksummed must be what is written. The copy costs
+    little, since it leaves the block in the processor's cache for the other two steps.
+    """
 
-class Output:
-    """Writes buffers in order, in few system calls, and keeps the disk busy while the caller works on."""
+    def __init__(self, output: Output, header: bytes) -> None:
+        self._output, self._seed, self._offset = output, checksums.file_seed(header), len(header)
+        self._buffer, self._used = host_buffer(_BUFFER), 0
+        self.checksums: list[int] = []
 
-    def __init__(self, descriptor: int, offset: int = 0) -> None:
-        self._descriptor, self._offset, self._started = descriptor, offset, offset
-        self._batch: list[memoryview] = []
-        self._waiting = 0
-
-    def add(self, buffer: memoryview) -> None:
-        self._batch.append(buffer)
-        self._waiting += len(buffer)
-        if self._waiting >= _BATCH_BYTES or len(self._batch) >= _BATCH_COUNT:
-            self.flush()
+    def add(self, data: memoryview) -> None:
+        for start in range(0, len(data), BLOCK):
+            block = data if len(data) <= BLOCK else data[start : start + BLOCK]
+            if self._used + len(block) > _BUFFER:
+                self.flush()
+            copy = self._buffer[self._used : self._used + len(block)]
+            copy[:] = block
+            self.checksums.append(checksums.block_checksum(copy, self._seed, self._offset + self._used))
+            self._used += len(block)
 
     def flush(self) -> None:
-        batch = self._batch
-        while self._waiting:
-            done = os.pwritev(self._descriptor, batch, self._offset)
-            self._offset += done
-            self._waiting -= done
-            while self._waiting and done >= len(batch[0]):
-                done -= len(batch.pop(0))
-            batch[0] = batch[0][done:]
-        batch.clear()
-        if self._offset - self._started >= _WRITEBACK and hasattr(os, "posix_fadvise"):
-            # On Linux this starts writing the pages out without waiting, so the final fsync has little left to do.
-            with contextlib.suppress(OSError):
-                os.posix_fadvise(self._descriptor, self._started, self._offset - self._started, os.POSIX_FADV_DONTNEED)
-            self._started = self._offset
+        self._output.write(self._buffer[: self._used])
+        self._offset, self._used = self._offset + self._used, 0
 
 
-def _shape(data: Data) -> Shape:
-    return (len(data),) if isinstance(data, bytes) else data.shape
-
-
-def write(file: Path, items: list[Item], metadata: dict[str, str]) -> FileRecord:
-    """Writes and syncs the file. Arrays that are not dense in host memory are staged one at a time."""
-    # The widest elements come first, so that each array is aligned without gaps, which safetensors forbids.
-    shaped = [(item, shape) for item in items if 0 not in (shape := _shape(item.data))]
+def write(storage: Storage, generation: str, rank: int, items: Sequence[Item], per_rank: dict[str, Node]) -> FileRecord:
+    """`per_rank` has this rank's value of each PerRank. Arrays that are not dense in host memory are copied in turn."""
+    shaped = [(item, shape) for item in items if 0 not in (shape := item.shape)]
     if len({item.element.size for item in items}) > 1:
+        # The widest elements come first, so that each array is aligned without gaps, which safetensors forbids.
         shaped.sort(key=lambda pair: -pair[0].element.alignment)
-    members, sizes = table([(item.name, item.element, shape) for item, shape in shaped])
-    blocks = sum([-(-size // BLOCK) for size in sizes])
-    start = len(header(metadata | {"checksums": "0" * 8 * blocks}, members))
-    checksums: list[int] = []
-    descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-    try:
-        output = Output(descriptor, start)
+    entries = [(item.name, item.element, shape) for item, shape in shaped]
+    sizes = [math.prod(shape) * item.element.size for item, shape in shaped]
+    table_length = checksums.TABLE_ITEM * sum([-(-size // BLOCK) for size in sizes])
+    if table_length:
+        entries.append((checksums.TABLE, element("uint8"), (table_length,)))
+    metadata = {"generation": generation, "rank": str(rank)}
+    if per_rank:
+        metadata["per_rank"] = json_text.dumps(document.encode(ContainerNode(DICT, per_rank)))
+    header = encode_header(metadata, entries)
+    with storage.create(data_file(generation, rank)) as output:
+        output.write(header)
+        blocks = _Blocks(output, header)
         for (item, _), size in zip(shaped, sizes, strict=True):
-            buffer = bytes_of(item.data)
-            for offset in range(0, size, BLOCK):
-                block = buffer if size <= BLOCK else buffer[offset : offset + BLOCK]
-                checksums.append(block_checksum(block))
-                output.add(block)
-            if size > _BATCH_BYTES:
-                output.flush()
-                del buffer, block  # A staged copy is freed before the next is made.
-        output.flush()
-        head = header(metadata | {"checksums": struct.pack(f">{blocks}I", *checksums).hex()}, members)
-        output = Output(descriptor)
-        output.add(memoryview(head))
-        output.flush()
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-    return FileRecord(start + sum(sizes), header_checksum(head))
+            blocks.add(_bytes_of(item, size))
+        blocks.flush()
+        output.write(checksums.encode_table(blocks.checksums))
+    size = len(header) + sum(sizes) + table_length
+    return FileRecord(size, checksums.header_checksum(header), len(header), table_length)
+
+
+def _bytes_of(item: Item, size: int) -> memoryview:
+    data = bytes_of(item.data)
+    if len(data) != size:
+        raise CheckpointError(f"{item.name!r} was resized while it was being saved.")
+    return data

@@ -1,0 +1,30 @@
+"""The names by which formats and their files are recognised."""
+
+import re
+import secrets
+
+MANIFEST = "fmesh-manifest.json"
+TORCH_METADATA = ".metadata"
+GENERATION = re.compile(r"fmesh-data-[0-9a-f]{16}")
+"""A *generation* is the folder of one save's data files. Its name is random."""
+DATA_FILE = re.compile(r"rank-\d{5,}\.safetensors")
+_MARK = ".writer"
+
+
+def new_generation() -> str:
+    return f"fmesh-data-{secrets.token_hex(8)}"
+
+
+def data_file(generation: str, rank: int) -> str:
+    return f"{generation}/rank-{rank:05}.safetensors"
+
+
+def mark_file(generation: str) -> str:
+    """The file that lies beside a generation while its writer may still commit it."""
+    return generation + _MARK
+
+
+def generation_of(name: str) -> str | None:
+    """The generation that an entry of a checkpoint's directory belongs to, if fmesh made the entry."""
+    generation = name.removesuffix(_MARK)
+    return generation if GENERATION.fullmatch(generation) else None

@@ -1,0 +1,54 @@
+"""Fills tensors from located parts, all in one batch of reads."""
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+import torch
+
+from fmesh._checkpoint.formats.source import LoadedPart, Part, Read, Source, about
+from fmesh._core.errors import CheckpointError
+from fmesh._sharding.boxes import slices, whole
+from fmesh._state.outline import ArrayNode
+from fmesh._state.plan import CPU, Wanted
+from fmesh._storage.batch import read_spans
+from fmesh._tensors.memory import bytes_of, host_buffer, memory_of
+from fmesh._tree.traversal import Path
+
+
+def whole_array(node: ArrayNode, path: Path) -> Wanted:
+    return Wanted(node, whole(node.form.shape), node.form.shape, CPU, path)
+
+
+def _copy(part: LoadedPart, out: torch.Tensor) -> None:
+    if isinstance(part.data, torch.Tensor):
+        out.copy_(part.data.detach()[slices(part.box)])
+    else:
+        memory_of(out)[:] = bytes_of(part.data)
+
+
+def fill(
+    source: Source, wanted: Sequence[Wanted], parts: Sequence[Sequence[Part]], outs: Sequence[torch.Tensor]
+) -> None:
+    """The three lists run side by side. The tensors are outside autograd, and share no memory."""
+    limits = source.storage.limits
+    reads: list[Read] = []
+    paths: list[Path] = []
+    for each, located, out in zip(wanted, parts, outs, strict=True):
+        for part in located:
+            if isinstance(part, LoadedPart):
+                _copy(part, out)
+                continue
+            for read in part.reads(out, limits):
+                reads.append(read)
+                paths.append(each.path)
+
+    def failed(index: int, error: CheckpointError) -> NoReturn:
+        raise about(paths[index], error) from error.__cause__
+
+    def arrived(index: int, data: memoryview) -> None:
+        try:
+            reads[index].finish(data)
+        except CheckpointError as error:
+            failed(index, error)
+
+    read_spans(reads, limits, arrived, failed, host_buffer)

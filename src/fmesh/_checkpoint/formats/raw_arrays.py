@@ -1,0 +1,139 @@
+"""Boxes of arrays that lie in a file as their plain row-major bytes, checksummed in blocks.
+
+A read always covers whole blocks, so that every byte which reaches a tensor has been verified.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
+
+import torch
+
+from fmesh._checkpoint.formats.source import Read
+from fmesh._core.errors import CheckpointDamaged
+from fmesh._sharding.boxes import Box, Shape, box_shape, row_major_stride, slices
+from fmesh._sharding.pieces import Piece
+from fmesh._storage.interface import ReadLimits
+from fmesh._storage.spans import File
+from fmesh._tensors.memory import copy_bits, is_dense, memory_of
+
+BLOCK = 256 << 10
+"""Each array's bytes are checksummed in blocks of this size, counted from its start."""
+
+
+class Checksums(Protocol):
+    def matches(self, number: int, offset: int, block: memoryview) -> bool:
+        """Whether the file's block of this number, which lies at this offset, is as it was written."""
+
+
+class RawArray(NamedTuple):
+    file: File
+    name: str
+    offset: int
+    size: int
+    checksums: Checksums
+    first_block: int
+
+    def verify(self, offset: int, data: memoryview) -> None:
+        """`data` is whole blocks, from this offset in the file on."""
+        number = self.first_block + (offset - self.offset) // BLOCK
+        for start in range(0, len(data), BLOCK):
+            block = data if len(data) <= BLOCK else data[start : start + BLOCK]
+            if not self.checksums.matches(number + start // BLOCK, offset + start, block):
+                raise CheckpointDamaged(
+                    f"{self.file} is damaged: tensor {self.name!r} fails its checksum in the block at byte "
+                    f"{offset + start:,}."
+                )
+
+    def in_runs(self, start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
+        """The offset in the file and the length of runs of whole blocks, of at most `most` bytes each."""
+        step = max(BLOCK, most - most % BLOCK)
+        return ((self.offset + at, min(step, stop - at)) for at in range(start, stop, step))
+
+
+class BlockRead(NamedTuple):
+    """Whole blocks that go straight to their place, or without one are only verified."""
+
+    file: File
+    offset: int
+    length: int
+    into: memoryview | None
+    array: RawArray
+
+    def finish(self, data: memoryview) -> None:
+        self.array.verify(self.offset, data)
+
+
+class BufferedRead(NamedTuple):
+    """The blocks around some elements, which are then copied out."""
+
+    file: File
+    offset: int
+    length: int
+    array: RawArray
+    skip: int
+    """The bytes before the first element."""
+    strides: Shape
+    target: torch.Tensor
+    into: None = None
+
+    def finish(self, data: memoryview) -> None:
+        self.array.verify(self.offset, data)
+        copy_bits(data[self.skip :], self.strides, self.target)
+
+
+class RawPart(NamedTuple):
+    array: RawArray
+    piece: Piece
+    is_everything: bool
+    """Whether the stored array is just the wanted box, as it is on an unchanged mesh."""
+
+    def reads(self, out: torch.Tensor, limits: ReadLimits) -> Iterable[Read]:
+        array, piece = self.array, self.piece
+        if self.is_everything and array.size <= limits.request and is_dense(out):
+            return (BlockRead(array.file, array.offset, array.size, memory_of(out), array),)
+        return _reads(array, piece.source, row_major_stride(piece.shape), out[slices(piece.target)], limits)
+
+
+def _extent(box: Box, strides: Shape, width: int) -> tuple[int, int]:
+    """The bytes from the start of a box's first element to the end of its last."""
+    first = sum([start * stride for (start, _), stride in zip(box, strides, strict=True)])
+    last = sum([(stop - 1) * stride for (_, stop), stride in zip(box, strides, strict=True)])
+    return first * width, (last + 1) * width
+
+
+def _buffered(array: RawArray, start: int, stop: int, strides: Shape, target: torch.Tensor) -> BufferedRead:
+    low, high = start - start % BLOCK, min(stop + -stop % BLOCK, array.size)
+    return BufferedRead(array.file, array.offset + low, high - low, array, start - low, strides, target)
+
+
+def _reads(array: RawArray, box: Box, strides: Shape, target: torch.Tensor, limits: ReadLimits) -> Iterator[Read]:
+    """Cuts a box until each part either needs no buffer or fits in one."""
+    width = target.element_size()
+    start, stop = _extent(box, strides, width)
+    if stop - start == math.prod(box_shape(box)) * width and is_dense(target):
+        yield from _unbroken(array, start, stop, target.view(-1), limits)
+        return
+    read = _buffered(array, start, stop, strides, target)
+    if read.length <= max(limits.buffer, 3 * BLOCK):
+        yield read
+        return
+    dim = next(dim for dim, (low, high) in enumerate(box) if high - low > 1)
+    (first, last), step = box[dim], max(1, (limits.buffer - 2 * BLOCK) // (strides[dim] * width))
+    for low in range(first, last, step):
+        high = min(low + step, last)
+        part = (*box[:dim], (low, high), *box[dim + 1 :])
+        yield from _reads(array, part, strides, target.narrow(dim, low - first, high - low), limits)
+
+
+def _unbroken(array: RawArray, start: int, stop: int, flat: torch.Tensor, limits: ReadLimits) -> Iterator[Read]:
+    """One run of bytes. Only the blocks at its two ends, which hold other bytes too, need a buffer."""
+    width, memory = flat.element_size(), memory_of(flat)
+    low = min(start + -start % BLOCK, stop)
+    high = stop if stop == array.size else max(stop - stop % BLOCK, low)
+    for first, last in ((start, low), (high, stop)):
+        if first < last:
+            yield _buffered(array, first, last, (1,), flat[(first - start) // width : (last - start) // width])
+    for offset, length in array.in_runs(low, high, limits.request):
+        at = offset - array.offset - start
+        yield BlockRead(array.file, offset, length, memory[at : at + length], array)

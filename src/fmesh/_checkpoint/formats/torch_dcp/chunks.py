@@ -1,0 +1,84 @@
+"""A tensor in torch's format is stored as chunks, each one a whole `torch.save` blob."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from fmesh._checkpoint.formats.json_text import require
+from fmesh._checkpoint.formats.source import Read
+from fmesh._core.errors import CheckpointDamaged, CheckpointError
+from fmesh._sharding.boxes import Box, Shape, box_shape, slices, whole
+from fmesh._state.outline import ArrayNode
+from fmesh._storage.interface import ReadLimits
+from fmesh._storage.spans import File, Range
+from fmesh._tensors.dtypes import TORCH_DTYPES
+from fmesh._torch import pickles
+
+
+@contextlib.contextmanager
+def unpickling(what: object) -> Iterator[None]:
+    """A damaged pickle can raise nearly anything."""
+    try:
+        yield
+    except pickles.Refused as error:
+        raise CheckpointError(f"{what} is refused: {error}.") from None
+    except Exception as error:
+        cause = str(error)[:300].rstrip(".") or type(error).__name__
+        raise CheckpointDamaged(f"{what} is damaged: {cause}.") from error
+
+
+def tiles(boxes: list[Box], shape: Shape) -> bool:
+    """Whether the boxes cover the shape exactly once.
+
+    Give each box's corners alternating signs: the boxes add up to the whole if and only if only the corners of
+    the whole remain. Dims that no box cuts are left out, so the cost is linear in the number of boxes.
+    """
+    cut = [dim for dim, size in enumerate(shape) if any(box[dim] != (0, size) for box in boxes)]
+    require(len(cut) <= 12, "it is cut along too many dims")
+    weights: dict[tuple[int, ...], int] = {}
+    for box, sign in [*((box, 1) for box in boxes), (whole(shape), -1)]:
+        for ends in itertools.product((0, 1), repeat=len(cut)):
+            corner = tuple([box[dim][end] for dim, end in zip(cut, ends, strict=True)])
+            weights[corner] = weights.get(corner, 0) + sign * (-1) ** sum(ends)
+    return not any(weights.values())
+
+
+def load_blob(name: str, file: File, data: memoryview) -> Any:
+    """The tensors in the result share the memory of `data`."""
+    with unpickling(f"{name!r} in {file}"):
+        return pickles.load_saved(data)
+
+
+class ChunkPart(NamedTuple):
+    array: ArrayNode
+    blob: Range
+    chunk: Box
+    source: Box
+    """The part of the chunk to take."""
+    target: Box
+    """Where it goes in the wanted box."""
+
+    def reads(self, out: torch.Tensor, limits: ReadLimits) -> Iterable[Read]:
+        return (_ChunkRead(self.blob.file, self.blob.offset, self.blob.length, self, out),)
+
+
+class _ChunkRead(NamedTuple):
+    file: File
+    offset: int
+    length: int
+    part: ChunkPart
+    out: torch.Tensor
+    into: None = None
+
+    def finish(self, data: memoryview) -> None:
+        part, name, dtype = self.part, self.part.array.name, self.part.array.form.dtype
+        found, shape = load_blob(name, self.file, data), box_shape(part.chunk)
+        if not isinstance(found, torch.Tensor) or (found.shape, found.dtype) != (shape, TORCH_DTYPES[dtype]):
+            raise CheckpointDamaged(
+                f"{name!r} in {self.file} is not the {dtype} {shape} that the metadata promises. "
+                "torch writes such files for some uneven shapes under FSDP2 + TP."
+            )
+        self.out[slices(part.target)].copy_(found.detach()[slices(part.source)])

@@ -1,0 +1,88 @@
+"""torch's `.metadata` pickle as an outline, and where each blob lies."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import attrs
+
+from fmesh._checkpoint.formats.json_text import checked_shape, require
+from fmesh._sharding.boxes import Box, Shape
+from fmesh._state.forms import DICT, LIST, ArrayForm
+from fmesh._state.outline import ArrayNode, ContainerNode, Node, PickleNode
+from fmesh._tensors.dtypes import DTYPE_NAMES
+from fmesh._torch import pickles
+from fmesh._tree.traversal import MAX_DEPTH
+
+_MAX_GAP = 10_000
+
+
+class Blob(NamedTuple):
+    file: str
+    offset: int
+    length: int
+
+
+@attrs.frozen
+class Metadata:
+    root: Node
+    chunks: Mapping[str, list[Box]]
+    """The boxes that each tensor was saved in, less the empty ones."""
+    chunk_blobs: Mapping[tuple[str, Shape], Blob]
+    """By the tensor's name and the chunk's corner."""
+    pickle_blobs: Mapping[str, Blob]
+
+
+def decode(raw: bytes) -> Metadata:
+    """A damaged pickle can raise nearly anything."""
+    fields = pickles.load_metadata(raw).state
+    chunk_blobs, pickle_blobs = {}, {}
+    for index, info in fields["storage_data"].items():
+        if extensions := info.state.get("transform_descriptors"):
+            raise pickles.Refused(f"its data was written through {list(extensions)}, which only torch can undo")
+        blob = Blob(info.state["relative_path"], info.state["offset"], info.state["length"])
+        require(list(map(type, blob)) == [str, int, int] and min(blob[1:]) >= 0, "it has a bad place in a file")
+        if (corner := index.state.get("offset")) is None:
+            pickle_blobs[index.state["fqn"]] = blob
+        else:
+            chunk_blobs[index.state["fqn"], tuple(corner)] = blob
+    nesting, chunks = fields.get("planner_data") or {}, {}
+    tree: dict[Any, Any] = {}
+    for name, item in fields["state_dict_metadata"].items():
+        node: Node = PickleNode(name)
+        if tensor := getattr(item, "state", None):
+            form, chunks[name] = _tensor(tensor)
+            node = ArrayNode(form, name)
+        _insert(tree, tuple(nesting.get(name, (name,))), node)
+    require(int not in map(type, tree), "its root is a list")
+    return Metadata(_as_node(tree), chunks, chunk_blobs, pickle_blobs)
+
+
+def _tensor(fields: dict[str, Any]) -> tuple[ArrayForm, list[Box]]:
+    shape, properties = checked_shape(fields["size"]), fields["properties"].state
+    dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+    boxes = []
+    for chunk in fields["chunks"]:
+        dims = zip(chunk.state["offsets"], chunk.state["sizes"], shape, strict=True)
+        boxes.append(tuple([(int(start), int(start + size)) for start, size, _ in dims]))
+    form = ArrayForm("tensor", DTYPE_NAMES[dtype], shape, chunked=len(boxes) > 1)
+    return form, [box for box in boxes if all(start < stop for start, stop in box)]
+
+
+def _insert(tree: dict[Any, Any], path: tuple[Any, ...], leaf: Node) -> None:
+    require(0 < len(path) <= MAX_DEPTH and all(type(key) in (str, int) for key in path), "it has a bad path")
+    for key in path[:-1]:
+        tree = tree.setdefault(key, {})
+        require(type(tree) is dict, f"the path {path} runs through another")
+    require(tree.setdefault(path[-1], leaf) is leaf, f"the path {path} occurs twice")
+
+
+def _as_node(tree: Node | dict[Any, Any]) -> Node:
+    """torch makes strings of a mapping's keys, so int keys are a list's."""
+    if not isinstance(tree, dict):
+        return tree
+    if int not in map(type, tree):
+        return ContainerNode(DICT, {key: _as_node(child) for key, child in tree.items()})
+    require(str not in map(type, tree), "a container is both a list and a dict")
+    require(min(tree) >= 0 and max(tree) < len(tree) + _MAX_GAP, "a list has bad indices")
+    # torch drops the empty dicts in a list, which must not shift their neighbours.
+    return ContainerNode(LIST, {index: _as_node(tree.get(index, {})) for index in range(max(tree) + 1)})

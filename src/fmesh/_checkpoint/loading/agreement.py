@@ -1,0 +1,103 @@
+"""What the ranks of a restore tell rank 0 after planning, and what it checks. Nothing here acts."""
+
+import itertools
+from collections.abc import Sequence
+
+import attrs
+
+from fmesh._checkpoint.formats.source import Source
+from fmesh._core.errors import CheckpointError, CheckpointNotFound
+from fmesh._core.text import dotted, name_path, name_ranks, sentence, some
+from fmesh._job.messages import message
+from fmesh._job.session import Vote
+from fmesh._state.like import Like, paths_in
+from fmesh._state.match import saved_paths
+from fmesh._state.outline import Node, ends, walk
+from fmesh._tree.selection import Selection
+from fmesh._tree.traversal import Path
+
+
+@message
+@attrs.frozen
+class FoundNothing:
+    why: str
+
+
+@message
+@attrs.frozen
+class Planned:
+    identity: str
+    location: str
+    uncovered: Sequence[tuple[int, int]]
+    """The runs of the outline's `ends` that this rank's `like` leaves out, as starts and stops."""
+    skips_found: Sequence[str]
+    skips_not_found: Sequence[str]
+    binds: bool
+
+
+def uncovered_error(paths: Sequence[Path]) -> CheckpointError:
+    return CheckpointError(
+        f"the checkpoint holds {some([name_path(path) for path in paths])}, which no rank's `like` covers. "
+        f"Add it to `like`, leave it out with skip=[{dotted(paths[0])!r}, ...], or pass partial=True.",
+        path=paths[0],
+    )
+
+
+def _runs(root: Node, subtrees: Sequence[Node]) -> list[tuple[int, int]]:
+    below = {node for top in subtrees for _, node in walk(top)}
+    runs, start = [], 0
+    for is_below, run in itertools.groupby(node in below for _, node in (ends(root) if below else ())):
+        stop = start + len(list(run))
+        runs += [(start, stop)] if is_below else []
+        start = stop
+    return runs
+
+
+def planned(
+    source: Source, like: Like, uncovered: Sequence[Node], skips: Selection, rank: int, *, binds: bool
+) -> Planned:
+    paths = itertools.chain(saved_paths(source, source.root, skips, rank), paths_in(like)) if skips else ()
+    found = {entry for path in paths for entry in skips.matching(path)}
+    named, unnamed = (sorted(map(repr, entries)) for entries in (found, skips.entries - found))
+    return Planned(source.identity, source.storage.location, _runs(source.root, uncovered), named, unnamed, binds)
+
+
+def check_all_found(votes: Sequence[Vote[Planned | FoundNothing]]) -> list[Vote[Planned]]:
+    missing = [(ranks, sent.why) for ranks, sent in votes if isinstance(sent, FoundNothing)]
+    absent = [rank for ranks, _ in missing for rank in ranks]
+    if len(missing) == len(votes):
+        raise CheckpointNotFound(missing[0][1], ranks=absent)
+    if missing:
+        raise CheckpointError(
+            "the ranks were given different paths, or share no file system. Some found a checkpoint, but on "
+            f"{name_ranks(absent)}, {missing[0][1]}",
+            ranks=absent,
+        )
+    return [Vote(ranks, sent) for ranks, sent in votes if isinstance(sent, Planned)]
+
+
+def check_plans(votes: Sequence[Vote[Planned]], root: Node) -> None:
+    """That all opened one checkpoint, that every skip names something, and that together they cover the rest."""
+    if odd := [rank for ranks, sent in votes if sent.identity != votes[0].message.identity for rank in ranks]:
+        found = [f"{name_ranks(ranks)} opened {sent.identity} in {sent.location}" for ranks, sent in votes]
+        raise CheckpointError(
+            "every rank must restore the same checkpoint, but they were given different paths, or share no file "
+            f"system, or it was replaced meanwhile. {sentence(some(found, 4, '; '))}.",
+            ranks=odd,
+        )
+    # A misspelt skip would let through what it was meant to keep out.
+    unknown = {entry for _, sent in votes for entry in sent.skips_not_found}
+    if unknown := unknown.difference(*(sent.skips_found for _, sent in votes)):
+        raise CheckpointError(
+            f"skip names {some(sorted(unknown))}, which is neither in the checkpoint nor in any rank's `like`. "
+            "It takes a list of paths, each a dotted string or a tuple of keys."
+        )
+    if all(sent.uncovered for _, sent in votes):
+        leaves = ends(root)
+        changes = [0] * (len(leaves) + 1)
+        for start, stop in (run for _, sent in votes for run in sent.uncovered):
+            changes[start] += 1
+            changes[stop] -= 1
+        counts = itertools.accumulate(changes)
+        if left := [path for (path, _), count in zip(leaves, counts, strict=False) if count == len(votes)]:
+            raise uncovered_error(left)

@@ -1,0 +1,37 @@
+"""`metadata`: an outline as a plain tree."""
+
+from typing import Any
+
+from fmesh._checkpoint.formats.opening import open_source
+from fmesh._core.collector import collector_paused
+from fmesh._state import values
+from fmesh._state.outline import ArrayNode, ContainerNode, Node, Outline, PerRankNode, PickleNode
+from fmesh._state.shells import plain_shell
+from fmesh._storage.locations import PathLike
+from fmesh._tensors.info import TensorInfo
+from fmesh._tensors.per_rank import PerRank
+
+
+def _as_tree(outline: Outline, node: Node) -> Any:
+    match node:
+        case ArrayNode(form):
+            return TensorInfo(form.shape, form.live_dtype, form.sharding)
+        case PerRankNode(form):
+            return PerRank(None, form.over)
+        case PickleNode():
+            return _as_tree(outline, outline.unpickled(node))
+        case ContainerNode(form):
+            children = node.without_attributes()
+            return plain_shell(form, children).fill([_as_tree(outline, child) for child in children.values()])
+    value = values.decode(node.encoded)
+    return value.mesh if isinstance(value, values.ToBind) else value
+
+
+def metadata(path: PathLike) -> Any:
+    """The saved tree with a TensorInfo for each tensor, and `PerRank(None, over)` for each PerRank.
+
+    Local. Plain values are there as they are. No tensor data is read.
+    """
+    with collector_paused():
+        source = open_source(path)
+        return _as_tree(source, source.root)

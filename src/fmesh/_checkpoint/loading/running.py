@@ -1,0 +1,58 @@
+"""Carries out a plan on a source. Every way of loading comes through here."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fmesh._checkpoint.formats.filling import fill
+from fmesh._checkpoint.formats.source import Part, Source
+from fmesh._core.text import name_path, some
+from fmesh._state.build import Finish, allocate, build
+from fmesh._state.donations import cannot_share, may_overlap, take_donations
+from fmesh._state.placement import saved_untied
+from fmesh._state.plan import CPU, Plan, Wanted
+from fmesh._tensors.memory import bytes_of
+
+
+class LocatedPlan:
+    """A plan whose boxes are known to be in the files. Making one allocates nothing and changes nothing."""
+
+    def __init__(self, source: Source, plan: Plan) -> None:
+        self.source, self.plan = source, plan
+        self._overlapping = may_overlap(plan)
+        self._parts = source.locate(plan.wanted)
+        self._other_parts = source.locate([check.other for check in plan.equality_checks])
+
+    def run(self, finish: Finish) -> Any:
+        wanted, donated = self.plan.wanted, take_donations(self.plan)
+        data = [donated[index] if index in donated else allocate(each) for index, each in enumerate(wanted)]
+        # Tensors that may share memory are read one at a time, or one could spoil another's checksum.
+        alone = set(self._overlapping)
+        for batch in ([index for index in range(len(wanted)) if index not in alone], *([index] for index in alone)):
+            fill(self.source, [wanted[i] for i in batch], [self._parts[i] for i in batch], [data[i] for i in batch])
+        for index in sorted(alone):
+            if not self._holds(data[index], wanted[index], self._parts[index]):
+                raise cannot_share(wanted[index].path)
+        for (index, other), parts in zip(self.plan.equality_checks, self._other_parts, strict=True):
+            if not self._holds(data[index], other, parts):
+                raise saved_untied(other.path, wanted[index].path)
+        return build(self.plan, data, finish)
+
+    def _holds(self, tensor: torch.Tensor, wanted: Wanted, parts: Sequence[Part]) -> bool:
+        """Whether a tensor now has the very bytes of a saved box."""
+        saved = allocate(Wanted(wanted.array, wanted.box, wanted.shape, CPU, wanted.path))
+        fill(self.source, [wanted], [parts], [saved])
+        return bytes_of(saved) == bytes_of(tensor)
+
+
+def warn_of_dropped(plan: Plan) -> None:
+    """For a public function to call once it has its result."""
+    if plan.dropped:
+        warnings.warn(
+            f"`like` has {some(list(map(name_path, plan.dropped)))}, which was not saved, so the result lacks it: "
+            "a part of `like` without tensors stands for whatever was saved there. To keep the value in `like`, "
+            "name it in restore's `skip`.",
+            stacklevel=3,
+        )

@@ -1,0 +1,58 @@
+"""An error on its way to the other ranks, with its kind, its path and its ranks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from fmesh._core.errors import CheckpointDamaged, CheckpointNotFound, FmeshError
+from fmesh._core.text import name_ranks, sentence, some
+from fmesh._job.messages import message
+
+_KINDS = {kind.__name__: kind for kind in (CheckpointDamaged, CheckpointNotFound)}
+"""Errors that callers tell apart. Any other takes the type that its call raises."""
+
+
+@message
+@attrs.frozen
+class Failure:
+    text: str
+    kind: str | None = None
+    path: Sequence[Any] | None = None
+    ranks: Sequence[int] = ()
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        notes = "".join(f" ({note})" for note in getattr(error, "__notes__", ()))
+        if not isinstance(error, FmeshError):
+            return cls(f"{type(error).__name__}: {error}{notes}")
+        kind = next((name for name, kind in _KINDS.items() if isinstance(error, kind)), None)
+        return cls(f"{error}{notes}", kind, error.path and path_to_json(error.path), error.ranks)
+
+    def as_error(self, usual: type[FmeshError]) -> FmeshError:
+        path = None if self.path is None else path_from_json(self.path)
+        return (_KINDS[self.kind] if self.kind else usual)(self.text, path=path, ranks=self.ranks)
+
+
+def path_to_json(path: Sequence[Any]) -> list[Any]:
+    """A key that JSON cannot hold travels as its text."""
+    return [
+        path_to_json(key) if type(key) is tuple else key if isinstance(key, str | int | float | None) else str(key)
+        for key in path
+    ]
+
+
+def path_from_json(keys: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple([path_from_json(key) if type(key) is list else key for key in keys])
+
+
+def combined(verb: str, failures: Sequence[tuple[Sequence[int], Failure]]) -> Failure:
+    """One failure for those of several ranks. It has their kind only if all have the same."""
+    by_text: dict[str, list[int]] = {}
+    for ranks, failure in failures:
+        by_text.setdefault(failure.text, []).extend(ranks)
+    first, failed = failures[0][1], [rank for ranks in by_text.values() for rank in ranks]
+    causes = [f"{sentence(name_ranks(ranks))}: {text}" for text, ranks in by_text.items()]
+    detail = first.text if len(by_text) == 1 else "\n" + some(causes, 4, "\n")
+    kind = first.kind if all(failure.kind == first.kind for _, failure in failures) else None
+    return Failure(f"{verb} failed on {name_ranks(failed)}: {detail}", kind, first.path, failed)

@@ -1,0 +1,50 @@
+"""Typed messages between ranks, as JSON text.
+
+A message is an attrs class marked with `@message`. Its fields hold JSON, meshes, rank orders and other messages. A
+tuple arrives as a list, so such a field is declared as a Sequence. Equal messages give equal text.
+"""
+
+import json
+from typing import Any, TypeVar
+
+import attrs
+
+from fmesh._mesh import rank_order
+from fmesh._mesh.encoding import mesh_from_json, mesh_to_json
+from fmesh._mesh.mesh import Mesh
+from fmesh._mesh.rank_order import Listed, Strided
+
+T = TypeVar("T", bound=type)
+
+_TAG = "$"
+_makers: dict[str, Any] = {"Mesh": mesh_from_json, "RankOrder": rank_order.from_state}
+_fields: dict[type, list[str]] = {}
+
+
+def message(cls: T) -> T:
+    if _makers.setdefault(cls.__name__, cls) is not cls:
+        raise TypeError(f"two messages are named {cls.__name__}.")
+    _fields[cls] = [field.name for field in attrs.fields(cls)]
+    return cls
+
+
+def _to_json(value: object) -> dict[str, list[Any]]:
+    if isinstance(value, Mesh):
+        return {_TAG: ["Mesh", mesh_to_json(value)]}
+    if isinstance(value, Strided | Listed):
+        return {_TAG: ["RankOrder", value.state()]}
+    return {_TAG: [type(value).__name__, *[getattr(value, name) for name in _fields[type(value)]]]}
+
+
+def _from_json(data: dict[str, Any]) -> Any:
+    tagged = data.get(_TAG)
+    return data if tagged is None else _makers[tagged[0]](*tagged[1:])
+
+
+def encode(value: object) -> str:
+    """ASCII without line breaks."""
+    return json.dumps(value, separators=(",", ":"), default=_to_json, check_circular=False)
+
+
+def decode(text: str) -> Any:
+    return json.loads(text, object_hook=_from_json)

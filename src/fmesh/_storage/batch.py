@@ -1,0 +1,200 @@
+"""Reads many spans at once: merged, in parallel, and within a memory budget.
+
+Helper threads only move bytes. What follows a read happens in the caller's thread, so it sees the caller's CUDA stream
+and autograd mode.
+"""
+
+import collections
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple, NoReturn, TypeAlias
+
+from fmesh._core.errors import CheckpointDamaged, CheckpointError
+from fmesh._storage.interface import ReadLimits, Storage, where
+from fmesh._storage.spans import File, Request, Span, aligned, merge_spans
+
+Allocate: TypeAlias = Callable[[int], memoryview]
+"""Gives a buffer of so many bytes."""
+
+
+def plain_buffer(size: int) -> memoryview:
+    return memoryview(bytearray(size))
+
+
+def _raise(index: int, error: CheckpointError) -> NoReturn:
+    raise error
+
+
+class _Started(NamedTuple):
+    request: Request
+    buffer: memoryview
+    pieces: list[memoryview]
+    """Consecutive places for the request's bytes."""
+    arrivals: list[memoryview]
+    """Those of the pieces that are spans, and not gaps."""
+    done: Future[None]
+
+
+def _lay_out(request: Request, spans: Sequence[Span], buffer: memoryview) -> _Started:
+    pieces, arrivals, position, used = [], [], request.start, 0
+    for index in request.spans:
+        span = spans[index]
+        if gap := span.offset - position:
+            pieces.append(buffer[used : used + gap])
+            used += aligned(gap)
+        if (place := span.into) is None:
+            place = buffer[used : used + span.length]
+            used += aligned(span.length)
+        pieces.append(place)
+        arrivals.append(place)
+        position = span.offset + span.length
+    return _Started(request, buffer, pieces, arrivals, Future())
+
+
+def _read(file: File, offset: int, pieces: Sequence[memoryview]) -> None:
+    try:
+        size = file.storage.read(file.name, offset, pieces)
+    except FileNotFoundError:
+        raise CheckpointDamaged(f"{file} is missing.") from None
+    if size != file.size:
+        cause = "cut short" if size < file.size else "extended"
+        raise CheckpointDamaged(
+            f"{file} has {size:,} bytes, but {file.size:,} were written: it is {cause} or replaced."
+        )
+    if offset + sum(map(len, pieces)) > size:
+        raise CheckpointDamaged(f"{file} is cut short.")
+
+
+def _serve(started: _Started) -> None:
+    if started.done.set_running_or_notify_cancel():
+        try:
+            _read(started.request.file, started.request.start, started.pieces)
+        except Exception as error:
+            started.done.set_exception(error)
+        else:
+            started.done.set_result(None)
+
+
+class _Helpers:
+    """Threads for one batch. An executor would not do: it refuses work from an `atexit` hook."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._threads: list[threading.Thread] = []
+        self._work: queue.SimpleQueue[_Started | None] = queue.SimpleQueue()
+
+    def submit(self, started: _Started) -> None:
+        if len(self._threads) < self._most:
+            thread = threading.Thread(target=self._run, name="fmesh-read", daemon=True)
+            with contextlib.suppress(RuntimeError):  # The process may have no more threads, or is exiting.
+                thread.start()
+                self._threads.append(thread)
+        if self._threads:
+            self._work.put(started)
+        else:
+            _serve(started)
+
+    def _run(self) -> None:
+        while (started := self._work.get()) is not None:
+            _serve(started)
+        self._work.put(None)
+
+    def close(self) -> None:
+        self._work.put(None)
+        for thread in self._threads:
+            thread.join()
+
+
+class _Buffers:
+    """Lends buffers and takes them back, so that a long read touches the same few pages again and again."""
+
+    def __init__(self, limits: ReadLimits, requests: Sequence[Request], allocate: Allocate) -> None:
+        self._budget, self._allocate = limits.budget, allocate
+        self._usual = min(limits.buffer, max(request.buffered for request in requests))
+        self._free: list[memoryview] = []
+        self._lent = 0
+
+    def _size_for(self, request: Request) -> int:
+        return max(request.buffered, self._usual) if request.buffered else 0
+
+    def can_lend(self, request: Request) -> bool:
+        return not self._lent or self._lent + self._size_for(request) <= self._budget
+
+    def lend(self, request: Request) -> memoryview:
+        size = self._size_for(request)
+        if not size:
+            return memoryview(b"")
+        self._lent += size
+        if size > self._usual:
+            self._free.clear()
+        return self._free.pop() if self._free else self._allocate(size)
+
+    def take_back(self, buffer: memoryview) -> None:
+        self._lent -= len(buffer)
+        if 0 < len(buffer) == self._usual:
+            self._free.append(buffer)
+
+
+def read_spans(
+    spans: Sequence[Span],
+    limits: ReadLimits,
+    arrived: Callable[[int, memoryview], None],
+    failed: Callable[[int, CheckpointError], None] = _raise,
+    allocate: Allocate = plain_buffer,
+) -> None:
+    """Calls `arrived` or `failed` with the index of each span. Bytes in a buffer are good only during that call."""
+    requests = collections.deque(merge_spans(spans, limits))
+    if not requests:
+        return
+    buffers = _Buffers(limits, requests, allocate)
+    helpers = _Helpers(limits.parallel if len(requests) > 1 else 0)
+    under_way: collections.deque[_Started] = collections.deque()
+
+    def finish(started: _Started) -> None:
+        error = started.done.exception()
+        for index, data in zip(started.request.spans, started.arrivals, strict=True):
+            if error is None:
+                arrived(index, data)
+            elif isinstance(error, CheckpointError):
+                failed(index, error)
+            else:
+                raise error
+        buffers.take_back(started.buffer)
+
+    try:
+        while requests or under_way:
+            if requests and len(under_way) < limits.parallel and buffers.can_lend(requests[0]):
+                request = requests.popleft()
+                under_way.append(_lay_out(request, spans, buffers.lend(request)))
+                helpers.submit(under_way[-1])
+            else:
+                finish(under_way.popleft())
+    finally:
+        for started in under_way:
+            started.done.cancel()
+        helpers.close()
+
+
+def find_file(storage: Storage, name: str) -> File:
+    """A file that a checkpoint refers to, with the size that it has now."""
+    try:
+        return File(storage, name, storage.size(name))
+    except FileNotFoundError:
+        raise CheckpointDamaged(f"{where(storage, name)} is missing.") from None
+
+
+def read_whole(storage: Storage, name: str, limit: int) -> bytes:
+    """A file that is replaced all at once, such as a manifest. The bytes come from one read, so of one version."""
+    size = find_file(storage, name).size
+    while size <= limit:
+        buffer = bytearray(size)
+        try:
+            size = storage.read(name, 0, [memoryview(buffer)])
+        except FileNotFoundError:
+            raise CheckpointDamaged(f"{where(storage, name)} is missing.") from None
+        if size <= len(buffer):
+            return bytes(memoryview(buffer)[:size])
+    raise CheckpointDamaged(f"{where(storage, name)} has {size:,} bytes, above the limit of {limit:,}.")

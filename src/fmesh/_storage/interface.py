@@ -1,0 +1,96 @@
+"""What fmesh needs of a place that holds files. A directory can give it, and so can a prefix in an object store."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import attrs
+
+from fmesh._core.errors import CheckpointError
+
+
+@attrs.frozen(kw_only=True)
+class ReadLimits:
+    """How `batch` reads from one kind of storage. All but `parallel` are in bytes."""
+
+    gap: int
+    """Ranges that lie this close are read in one request."""
+    request: int
+    """Ranges are merged up to this length."""
+    parallel: int
+    """The number of requests under way at once."""
+    buffer: int
+    """The size of a buffer for bytes that cannot go straight to their place."""
+    budget: int
+    """All such buffers together. A single range that is larger is read alone."""
+
+
+class CannotPublish(CheckpointError):
+    """The storage has no way to make a file appear all at once."""
+
+
+class Output(Protocol):
+    """A file that is being written from front to back."""
+
+    def write(self, data: bytes | memoryview) -> None:
+        """Appends. The caller may reuse the memory as soon as this returns."""
+
+
+class Storage(Protocol):
+    """The files under one location. Names are relative to it, with "/" between folders.
+
+    A folder comes into being with its first file. A name that is not there raises FileNotFoundError. Any other
+    failure is a CheckpointError that names the file and the cause. `read` is called from several threads at once.
+    """
+
+    @property
+    def location(self) -> str:
+        """The same for all spellings of one place, and fit to print."""
+
+    @property
+    def limits(self) -> ReadLimits: ...
+
+    def split(self) -> tuple["Storage", str]:
+        """The storage one level up, and this one's name in it."""
+
+    def list(self, folder: str = "") -> Sequence[str]:
+        """The files and folders directly in a folder, sorted. A file raises NotADirectoryError."""
+
+    def exists(self, name: str) -> bool:
+        """Whether the file is there now, even if another host has only just made it."""
+
+    def size(self, name: str) -> int: ...
+
+    def modified(self, name: str) -> float:
+        """When a file last changed, in seconds since 1970."""
+
+    def read(self, name: str, offset: int, buffers: Sequence[memoryview]) -> int:
+        """Fills the buffers, one after another, from `offset` on or until the file ends. Returns the file's size."""
+
+    def create(self, name: str) -> AbstractContextManager[Output]:
+        """A new file, which is durable once the block ends. After an exception a part of it may remain."""
+
+    def publish(self, name: str, *, draft: str, replace: bool) -> AbstractContextManager[Output]:
+        """A file that appears under `name`, whole and durable, when the block ends. After an exception in it, none.
+
+        Args:
+            draft: an unused name that the storage may write to first. A killed process can leave it behind.
+            replace: whether it may take the place of a file. If not, finding one raises FileExistsError.
+
+        After that error or CannotPublish nothing has appeared. After any other at the block's end, it may have.
+        """
+
+    def delete(self, name: str) -> None:
+        """Removes a file or an empty folder. A name that is not there is no error."""
+
+    def reserve(self) -> AbstractContextManager[None]:
+        """Readies the location for one writer, and afterwards removes it if it is new and still empty.
+
+        Where the storage can tell that another writer is here, it refuses. It may be unable to, so nothing that
+        could lose data may rest on this.
+        """
+
+
+def where(storage: Storage, name: str) -> str:
+    """How messages name a file."""
+    return f"{storage.location.rstrip('/')}/{name}"

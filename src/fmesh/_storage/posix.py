@@ -1,0 +1,225 @@
+"""A directory as a Storage. It keeps no file open between calls."""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from fmesh._core.errors import CheckpointError
+from fmesh._storage.interface import CannotPublish, Output, ReadLimits, Storage
+from fmesh._storage.posix_lock import DirectoryLock
+
+_MOST_BUFFERS = 1024  # For one `preadv`.
+_WRITEBACK = 4 << 20
+
+
+@contextlib.contextmanager
+def _failing_to(verb: str, file: Path, *passes: type[OSError]) -> Iterator[None]:
+    try:
+        yield
+    except passes:
+        raise
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"cannot {verb} {file}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def _sync_directory(directory: Path) -> None:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS):  # Some network file systems cannot.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _make_folder(folder: Path) -> bool:
+    """Whether it is new. Its entry in its parent is durable before this returns."""
+    try:
+        os.mkdir(folder)
+    except FileNotFoundError:
+        _make_folder(folder.parent)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(folder)
+    except OSError:
+        # For a folder that is there, some systems report EROFS or EACCES before EEXIST.
+        if os.path.isdir(folder):
+            return False
+        raise
+    _sync_directory(folder.parent)
+    return True
+
+
+class _FileOutput:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._written = self._handed_over = 0
+
+    def write(self, data: bytes | memoryview) -> None:
+        left = memoryview(data)
+        while left:
+            count = os.write(self._descriptor, left)
+            self._written += count
+            left = left[count:]
+        waiting = self._written - self._handed_over
+        if waiting >= _WRITEBACK and hasattr(os, "posix_fadvise"):
+            # On Linux this starts writing the pages out without waiting, so the final fsync has little left to do.
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._descriptor, self._handed_over, waiting, os.POSIX_FADV_DONTNEED)
+            self._handed_over = self._written
+
+
+@contextlib.contextmanager
+def _new_file(file: Path) -> Iterator[Output]:
+    _make_folder(file.parent)
+    descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    try:
+        yield _FileOutput(descriptor)
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _put_in_place(draft: Path, file: Path, *, replace: bool) -> None:
+    if not replace:
+        try:
+            # Unlike a look and then a rename, this is one step on the server, so of two writers only one wins.
+            os.link(draft, file)
+            return
+        except OSError:
+            if os.path.lexists(file):
+                if os.path.samestat(os.stat(draft), os.lstat(file)):  # NFS may repeat a request that has succeeded.
+                    return
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(file)) from None
+    try:
+        os.replace(draft, file)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+        raise CannotPublish(
+            f"cannot write {file}: its file system cannot rename a file, which makes a write all or nothing. Mounts "
+            "of object stores are like that. Write to another file system, then copy the result."
+        ) from error
+
+
+class Directory:
+    limits = ReadLimits(gap=64 << 10, request=8 << 20, parallel=16, buffer=2 << 20, budget=10 << 20)
+
+    def __init__(self, path: Path) -> None:
+        """`path` is absolute and free of links."""
+        self._path = path
+        self._real_paths: dict[str, str] = {}
+        self.location = str(path)
+
+    def split(self) -> tuple[Storage, str]:
+        return Directory(self._path.parent), self._path.name
+
+    def list(self, folder: str = "") -> Sequence[str]:
+        path = self._path / folder
+        with _failing_to("list", path, FileNotFoundError, NotADirectoryError):
+            if folder and os.path.islink(path):  # Whoever deletes what is listed must not reach outside.
+                raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(path))
+            return sorted(os.listdir(path))
+
+    def exists(self, name: str) -> bool:
+        file = self._path / name
+        with _failing_to("look for", file), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            os.lstat(file)
+            return True
+        return False
+
+    def size(self, name: str) -> int:
+        with self._opened(name) as (_, size):
+            return size
+
+    def modified(self, name: str) -> float:
+        with _failing_to("look at", self._path / name, FileNotFoundError):
+            return os.lstat(self._path / name).st_mtime
+
+    def read(self, name: str, offset: int, buffers: Sequence[memoryview]) -> int:
+        left, first = [buffer for buffer in buffers if buffer], 0
+        with self._opened(name) as (descriptor, size):
+            while first < len(left):
+                count = os.preadv(descriptor, left[first : first + _MOST_BUFFERS], offset)
+                if not count:
+                    return min(size, offset)
+                offset += count
+                while first < len(left) and count >= len(left[first]):
+                    count -= len(left[first])
+                    first += 1
+                if count:
+                    left[first] = left[first][count:]
+            return size
+
+    @contextlib.contextmanager
+    def _opened(self, name: str) -> Iterator[tuple[int, int]]:
+        """A descriptor for reading a regular file, and the file's size."""
+        file = self._path / name
+        with _failing_to("read", file, FileNotFoundError):
+            # Without O_NONBLOCK, opening a named pipe would wait for a writer.
+            descriptor = os.open(self._real_path(name), os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+            try:
+                status = os.fstat(descriptor)
+                if not stat.S_ISREG(status.st_mode):
+                    raise CheckpointError(f"{file} is not a regular file.")
+                yield descriptor, status.st_size
+            finally:
+                os.close(descriptor)
+
+    def _real_path(self, name: str) -> str:
+        if name not in self._real_paths:
+            real = os.path.realpath(self._path / name)
+            if not Path(real).is_relative_to(self._path):
+                raise CheckpointError(
+                    f"loading reads nothing outside a checkpoint's directory, but {self._path / name} leads to {real}. "
+                    "Copy the checkpoint with its links resolved (cp -rL)."
+                )
+            self._real_paths[name] = real
+        return self._real_paths[name]
+
+    @contextlib.contextmanager
+    def create(self, name: str) -> Iterator[Output]:
+        with _failing_to("write", self._path / name), _new_file(self._path / name) as output:
+            yield output
+
+    @contextlib.contextmanager
+    def publish(self, name: str, *, draft: str, replace: bool) -> Iterator[Output]:
+        file, unfinished = self._path / name, self._path / draft
+        if os.path.exists(file) and not os.path.isfile(file):
+            raise CheckpointError(f"the output must be a file, but {file} is not. Choose another name.")
+        try:
+            with _failing_to("write", file), _new_file(unfinished) as output:
+                yield output
+            with _failing_to("write", file, FileExistsError):
+                # The files beside the draft, and their folder, must be on disk before anything refers to them.
+                for folder in {unfinished.parent, file.parent}:
+                    _sync_directory(folder)
+                _put_in_place(unfinished, file, replace=replace)
+                _sync_directory(file.parent)
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(unfinished)
+
+    def delete(self, name: str) -> None:
+        path = self._path / name
+        with _failing_to("delete", path), contextlib.suppress(FileNotFoundError):
+            (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
+
+    @contextlib.contextmanager
+    def reserve(self) -> Iterator[None]:
+        if os.path.exists(self._path) and not os.path.isdir(self._path):
+            raise CheckpointError(f"a checkpoint is a directory, but {self._path} is a file. Choose another path.")
+        with _failing_to("make", self._path):
+            is_new = _make_folder(self._path)
+        lock = DirectoryLock(self._path)
+        try:
+            lock.acquire()
+            yield
+        finally:
+            lock.release()
+            if is_new:
+                with contextlib.suppress(OSError):
+                    os.rmdir(self._path)

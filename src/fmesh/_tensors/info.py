@@ -1,0 +1,24 @@
+"""A tensor without its data."""
+
+from typing import Any, final
+
+import attrs
+import numpy as np
+import torch
+
+from fmesh._core.public import Public
+from fmesh._core.value import Leaf
+from fmesh._sharding.spec import NamedSharding
+
+
+@final
+@attrs.frozen
+class TensorInfo(Leaf, metaclass=Public):
+    """A saved tensor, numpy array or bytes object without its data. `sharding` is None if it was not sharded.
+
+    In `like`, it asks for this shape, dtype and sharding.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype | np.dtype[Any]
+    sharding: NamedSharding | None

@@ -1,0 +1,97 @@
+"""The rules of docs/architecture.md, checked on the source."""
+
+import ast
+import re
+
+import pytest
+
+from repository import FILES, OWN_NAMES, SOURCE, imports, private_attributes
+
+TORCH_FREE = ["_version", "_core", "_mesh", "_sharding", "_tree", "_containers", "tree", "_storage"]
+LAYERS = [
+    *TORCH_FREE,
+    "_torch",
+    "_tensors",
+    "_job",
+    "_binding",
+    "_state",
+    "_transfer",
+    "_checkpoint.formats",
+    "_checkpoint.formats.native",
+    "_checkpoint.formats.torch_dcp",
+    "_checkpoint.formats.opening",
+    "_checkpoint.saving",
+    "_checkpoint.loading",
+    "_checkpoint",
+    "_display",
+    "_cli",
+    "dcp",
+    "",
+]
+FILE_SYSTEM = re.compile(
+    r"(open|io\.open|io\.FileIO|torch\.load|pathlib|shutil|fcntl|tempfile|mmap|glob)\b"
+    r"|os\.(?!environ|register_at_fork|getpid)"
+)
+each_file = pytest.mark.parametrize("file", FILES, ids=lambda file: str(file.relative_to(SOURCE)))
+
+
+def module_of(file):
+    return ".".join(file.relative_to(SOURCE).with_suffix("").parts)
+
+
+def layer_of(module):
+    """The place of the longest entry that the module lies in."""
+    return LAYERS.index(max((name for name in LAYERS if f"{module}.".startswith(f"{name}.")), key=len, default=""))
+
+
+@each_file
+def test_a_module_imports_only_from_the_layers_above_it(file):
+    layer = layer_of(module_of(file))
+    is_torch_free = layer < len(TORCH_FREE)
+    for name in imports(file):
+        package, _, rest = name.partition(".")
+        if package == "fmesh":
+            assert layer_of(rest) <= layer, name
+        assert not is_torch_free or package not in ("torch", "numpy"), name
+    assert not is_torch_free or not re.search(r"type: *ignore|\bcast\b", file.read_text())
+
+
+@each_file
+def test_private_names_of_torch_occur_in_one_package(file):
+    assert file.parent.name == "_torch" or not private_attributes(file) - OWN_NAMES
+
+
+def members_defined(files):
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    found = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    found |= {node.target.id for node in nodes if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)}
+    return found | {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+
+
+@pytest.mark.parametrize("folder", sorted({file.parent for file in FILES}), ids=lambda folder: folder.name)
+def test_a_package_leaves_the_private_members_of_others_alone(folder):
+    files = [file for file in FILES if file.parent == folder]
+    # Every Value sets its own fields with `_set`, and a namedtuple has `_fields`.
+    foreign = OWN_NAMES - members_defined(files) - {"_set", "_fields", "_getframe"}
+    foreign -= {"_timeout"} if folder.name == "_torch" else set()  # torch's options have a field of this name.
+    for file in files:
+        assert not private_attributes(file) & foreign, file
+        assert not [name for name in imports(file) if re.fullmatch(r"fmesh\._\w+\..*\b_[^_]\w*", name)], file
+
+
+def file_system_calls(file):
+    nodes = list(ast.walk(ast.parse(file.read_text())))
+    names = [*imports(file), *(ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute))]
+    names += [node.id for node in nodes if isinstance(node, ast.Name)]
+    return [name for name in names if FILE_SYSTEM.match(name)]
+
+
+def test_calls_of_the_file_system_are_recognised():
+    assert {"os.open", "pathlib.Path"} <= set(file_system_calls(SOURCE / "_storage" / "posix.py"))
+
+
+@each_file
+def test_only_the_storage_package_calls_the_file_system(file):
+    # The command sends its own output to the null device once a pipe has closed.
+    if module_of(file) != "_cli.__init__" and file.parent.name != "_storage":
+        assert not file_system_calls(file)
