@@ -110,7 +110,7 @@ def test_a_cut_missing_swapped_or_foreign_file_is_named(path, tmp_path):
     ]:
         second.unlink() if contents is None else second.write_bytes(contents)
         with pytest.raises(fmesh.CheckpointDamaged, match=f"tensor 'w'.*{second.name}.*({text})"):
-            load(path, like={"w": None})
+            load(path, like={"w": torch.empty(6, 4)})
         with pytest.raises(fmesh.CheckpointDamaged, match=f"PerRank 'own'.*{second.name}.*({text})"):
             load(path)
 

@@ -1,11 +1,15 @@
 """A checkpoint is the union of the ranks' trees, whichever ranks hold what and whichever write a file."""
 
 import random
+from unittest import mock
 
+import attrs
 import pytest
 import torch
 
-from fmesh import load, restore, save
+from fmesh import CheckpointError, load, restore, save
+from fmesh._checkpoint.saving import collecting, proposing
+from fmesh._checkpoint.saving.duties import Duties
 from fmesh._cli import main
 
 from compare import assert_same, data_files
@@ -69,3 +73,36 @@ def test_random_trees_load_as_their_plain_merge(on_mismatch, tmp_path):
     counts = {len(data_files(tmp_path / str(seed))) for seed in range(CASES)}
     assert counts >= {0, 1, 2} and WORLD not in counts
     assert any(torch.is_tensor(leaf) for seed in range(CASES) for leaf in random_trees(seed)[0].values())
+
+
+@pytest.mark.parametrize("on_mismatch", ["error", "first"])
+def test_random_trees_come_back_when_ranks_offer_their_own_keys_apart(on_mismatch, tmp_path, monkeypatch):
+    """As in a job with more distinct trees than rank 0 reads whole."""
+    monkeypatch.setattr(collecting, "FEW_OUTLINES", 0)
+    monkeypatch.setattr(proposing, "_FAMILY_SAMPLE", 0)
+
+    def job(backend):
+        with mock.patch.object(proposing, "TreePart", wraps=proposing.TreePart) as parts:
+            for seed in range(CASES):
+                tree = random_trees(seed)[backend.rank]
+                save(tmp_path / str(seed), tree, backend, on_mismatch=on_mismatch)
+                assert_same(restore(tmp_path / str(seed), backend), tree, (seed,))
+        return parts.call_count - CASES
+
+    assert all(count > CASES for count in bound_run(WORLD, job)[1:])
+    for seed in range(CASES):
+        assert_same(in_one_order(load(tmp_path / str(seed))), in_one_order(plain_merge(random_trees(seed))), (seed,))
+
+
+def in_one_order(tree):
+    return {key: in_one_order(tree[key]) for key in sorted(tree, key=repr)} if isinstance(tree, dict) else tree
+
+
+@pytest.mark.parametrize("lost", [{"values": {}}, {"array_bytes": 0}], ids=str)
+def test_a_save_with_a_hole_is_not_committed(lost, tmp_path, monkeypatch):
+    report = Duties.report
+    save(tmp_path, "old")
+    monkeypatch.setattr(Duties, "report", lambda *args: attrs.evolve(report(*args), **lost))
+    with pytest.raises(CheckpointError, match="Nothing was replaced"):
+        save(tmp_path, {"step": 1, "w": grid(2)}, overwrite=True)
+    assert load(tmp_path) == "old"

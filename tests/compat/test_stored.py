@@ -11,9 +11,10 @@ from fmesh import BindError, bind, make_mesh, unbind
 
 from compare import assert_same
 from harness import TORCH, bound_run, grid, message_of, run, same_on_all
-from stored import FIXTURES, MESH, meshes, nested, plain, sharded, stepped, write_torchs
+from stored import FIXTURES, MESH, meshes, nested, plain, sharded, stepped, uneven, write_torchs
 
 VERSION_1 = FIXTURES / "version-1"
+each_version = pytest.mark.parametrize("folder", [VERSION_1, FIXTURES / "version-2"], ids=lambda folder: folder.name)
 
 
 def assert_same_state(found, expected):
@@ -24,18 +25,20 @@ def assert_same_state(found, expected):
         assert_same(*([each.value, each.over] if is_own else each for each in (found[key], value)))
 
 
-def test_a_version_1_checkpoint_opens_in_one_process():
-    found = fmesh.load(VERSION_1 / "checkpoint")
+@each_version
+def test_a_checkpoint_opens_in_one_process(folder):
+    found = fmesh.load(folder / "checkpoint")
     assert_same(found["plain"], plain())
     assert found["sharded"]["fsdp over tp"].equal(grid(7, 2))
     assert_same(found["sharded"]["along dp"], (grid(3, 2), grid(3, 2) + 1))
     assert found["plain"]["meshes"][0].universe.id == "37ea84db2cc8068cfe2635f1fa0597d2"
 
 
-def test_version_1_optimizer_state_loads():
+@each_version
+def test_optimizer_state_loads(folder):
     model, expected = stepped()
     fresh = torch.optim.SGD(model.parameters())
-    fmesh.load_optimizer_state(model, fresh, fmesh.load(VERSION_1 / "optimizer"))
+    fmesh.load_optimizer_state(model, fresh, fmesh.load(folder / "optimizer"))
     assert_same(fresh.state_dict()["state"], expected.state_dict()["state"])
     assert (fresh.param_groups[0]["lr"], fresh.param_groups[0]["momentum"]) == (0.25, 0.5)
 
@@ -45,6 +48,17 @@ def test_a_version_1_structure_rebuilds_its_tree_and_is_still_pickled_the_same()
     assert pickle.loads(stored) == structure
     assert_same(fmesh.tree.unflatten(pickle.loads(stored), leaves), nested())
     assert pickle.dumps(structure, protocol=4) == stored
+
+
+def test_version_2_checkpoints_open_in_a_job():
+    def job(backend):
+        found = fmesh.restore(FIXTURES / "version-2" / "checkpoint", backend)
+        assert_same(found["plain"], plain())
+        assert_same_state(found["sharded"], sharded(backend))
+        found = fmesh.restore(FIXTURES / "version-2" / "uneven", backend)
+        assert_same(found, uneven(backend) | {"shared": [grid(n) for n in range(40)]})
+
+    bound_run(4, job)
 
 
 def test_version_1_files_open_in_a_job():

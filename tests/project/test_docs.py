@@ -62,7 +62,8 @@ def test_the_docstrings_examples():
 
 def test_the_formats_own_verifier_accepts_what_we_write(tmp_path):
     verify = execute(ROOT / "docs" / "format.md")["verify"]
-    verify(FIXTURES / "version-1" / "checkpoint")
+    for version in (1, 2):
+        verify(FIXTURES / f"version-{version}" / "checkpoint")
     fmesh.save(tmp_path, [torch.randint(256, (size,), dtype=torch.uint8) for size in (1, 32767, 32768, 600_001)])
     verify(tmp_path)
 

@@ -1,7 +1,8 @@
 """What the files in tests/fixtures hold, and how they were written.
 
-python tests/support/stored.py fmesh     # for a new format version only: a released fixture is never rewritten
-python tests/support/stored.py torch     # plain torch.save files from the installed torch
+python tests/support/stored.py checkpoint   # for a new format version only: a released fixture is never rewritten
+python tests/support/stored.py pickles      # likewise
+python tests/support/stored.py torch        # plain torch.save files from the installed torch
 """
 
 import collections
@@ -10,6 +11,7 @@ import pickle
 import pstats
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -20,6 +22,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import fmesh
 from fmesh._checkpoint.formats.native.manifest import VERSION
+from fmesh._checkpoint.saving import collecting
+from fmesh._core.value import PICKLE_VERSION
 
 from harness import TORCH, bound_run, grid, put, run
 
@@ -34,7 +38,7 @@ def meshes():
 
 
 def plain():
-    """One of each kind of container and leaf in version 1."""
+    """One of each kind of container and leaf."""
     module = collections.OrderedDict(weight=grid(2, dtype=torch.bfloat16))
     module._metadata = collections.OrderedDict({"": {"version": 1}})
     return {
@@ -81,10 +85,27 @@ def nested():
     }
 
 
-def write_ours(backend):
-    folder, state = FIXTURES / f"version-{VERSION}", sharded(backend)
-    fmesh.save(folder / "checkpoint", {"plain": plain(), "sharded": state}, backend)
+def uneven(backend):
+    """What only ranks with different trees store: other meshes, other orders of keys, and keys of their own."""
+    stages = [put(grid(4), MESH.select("dp", index), backend, "tp") for index in range(2)]
+    pair = [("a", 1), ("b", 2)]
+    return {
+        "on two meshes": stages[MESH.coordinate(backend.rank)["dp"]],
+        f"own key {backend.rank}": grid(1) + backend.rank,
+        "two orders": dict(pair[::-1] if backend.rank == 3 else pair),
+    }
+
+
+def write_checkpoints(backend):
+    folder = FIXTURES / f"version-{VERSION}"
+    fmesh.save(folder / "checkpoint", {"plain": plain(), "sharded": sharded(backend)}, backend)
     fmesh.save(folder / "optimizer", fmesh.optimizer_state(*stepped()), backend)
+    with mock.patch.object(collecting, "FEW_OUTLINES", 0):  # As in a large job, ranks offer their own keys apart.
+        fmesh.save(folder / "uneven", uneven(backend) | {"shared": [grid(n) for n in range(40)]}, backend)
+
+
+def write_pickles(backend):
+    folder, state = FIXTURES / f"version-{PICKLE_VERSION}", sharded(backend)
     unbound = {"sharded": fmesh.unbind(state), "values": [*meshes(), MESH.layout, MESH.universe]}
     torch.save(unbound, folder / f"unbound-{backend.rank}.pt")
     reordered = put(grid(3, 2), MESH["tp", "dp"], backend, "tp")
@@ -110,7 +131,7 @@ def write_torchs(folder, rank):
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "fmesh":
-        bound_run(4, write_ours)
+    if sys.argv[1] != "torch":
+        bound_run(4, {"checkpoint": write_checkpoints, "pickles": write_pickles}[sys.argv[1]])
     else:
         run(4, lambda rank: write_torchs(FIXTURES / f"torch-{TORCH[0]}.{TORCH[1]}", rank))

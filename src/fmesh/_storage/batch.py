@@ -1,7 +1,7 @@
 """Reads many spans at once: merged, in parallel, and within a memory budget.
 
-Helper threads only move bytes. What follows a read happens in the caller's thread, so it sees the caller's CUDA stream
-and autograd mode.
+Helper threads read and check the bytes, while those are still in the processor's cache. Whatever else follows happens
+in the caller's thread, so it sees the caller's CUDA stream and autograd mode.
 """
 
 import collections
@@ -33,9 +33,10 @@ class _Started(NamedTuple):
     buffer: memoryview
     pieces: list[memoryview]
     """Consecutive places for the request's bytes."""
-    arrivals: list[memoryview]
-    """Those of the pieces that are spans, and not gaps."""
-    done: Future[None]
+    arrivals: list[tuple[int, Span, memoryview]]
+    """Those of the pieces that are not gaps, each with its span and that span's index."""
+    done: Future[dict[int, CheckpointError]]
+    """The spans that failed."""
 
 
 def _lay_out(request: Request, spans: Sequence[Span], buffer: memoryview) -> _Started:
@@ -49,7 +50,7 @@ def _lay_out(request: Request, spans: Sequence[Span], buffer: memoryview) -> _St
             place = buffer[used : used + span.length]
             used += aligned(span.length)
         pieces.append(place)
-        arrivals.append(place)
+        arrivals.append((index, span, place))
         position = span.offset + span.length
     return _Started(request, buffer, pieces, arrivals, Future())
 
@@ -68,14 +69,26 @@ def _read(file: File, offset: int, pieces: Sequence[memoryview]) -> None:
         raise CheckpointDamaged(f"{file} is cut short.")
 
 
+def _read_and_check(started: _Started) -> dict[int, CheckpointError]:
+    try:
+        _read(started.request.file, started.request.start, started.pieces)
+    except CheckpointError as error:
+        return dict.fromkeys(started.request.spans, error)
+    failures = {}
+    for index, span, data in started.arrivals:
+        try:
+            span.check(data)
+        except CheckpointError as error:
+            failures[index] = error
+    return failures
+
+
 def _serve(started: _Started) -> None:
     if started.done.set_running_or_notify_cancel():
         try:
-            _read(started.request.file, started.request.start, started.pieces)
+            started.done.set_result(_read_and_check(started))
         except Exception as error:
             started.done.set_exception(error)
-        else:
-            started.done.set_result(None)
 
 
 class _Helpers:
@@ -154,14 +167,12 @@ def read_spans(
     under_way: collections.deque[_Started] = collections.deque()
 
     def finish(started: _Started) -> None:
-        error = started.done.exception()
-        for index, data in zip(started.request.spans, started.arrivals, strict=True):
-            if error is None:
-                arrived(index, data)
-            elif isinstance(error, CheckpointError):
-                failed(index, error)
+        failures = started.done.result()
+        for index, _, data in started.arrivals:
+            if index in failures:
+                failed(index, failures[index])
             else:
-                raise error
+                arrived(index, data)
         buffers.take_back(started.buffer)
 
     try:

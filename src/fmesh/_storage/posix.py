@@ -106,7 +106,7 @@ def _put_in_place(draft: Path, file: Path, *, replace: bool) -> None:
 
 
 class Directory:
-    limits = ReadLimits(gap=64 << 10, request=8 << 20, parallel=16, buffer=2 << 20, budget=10 << 20)
+    limits = ReadLimits(gap=64 << 10, request=16 << 20, parallel=16, buffer=2 << 20, budget=10 << 20)
 
     def __init__(self, path: Path) -> None:
         """`path` is absolute and free of links."""

@@ -36,6 +36,9 @@ class Span(Protocol):
     def into(self) -> memoryview | None:
         """Its place in memory, if it has one. If not, it arrives in a buffer."""
 
+    def check(self, data: memoryview) -> None:
+        """Raises a CheckpointError for bad bytes. Any thread may call it."""
+
 
 class Range(NamedTuple):
     """A span and nothing more."""
@@ -44,6 +47,9 @@ class Range(NamedTuple):
     offset: int
     length: int
     into: memoryview | None = None
+
+    def check(self, data: memoryview) -> None:
+        """It has no checksum."""
 
 
 @attrs.define(eq=False)

@@ -47,7 +47,7 @@ def fill(
 
     def arrived(index: int, data: memoryview) -> None:
         try:
-            reads[index].finish(data)
+            reads[index].deliver(data)
         except CheckpointError as error:
             failed(index, error)
 

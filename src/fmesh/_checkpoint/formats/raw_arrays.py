@@ -60,8 +60,11 @@ class BlockRead(NamedTuple):
     into: memoryview | None
     array: RawArray
 
-    def finish(self, data: memoryview) -> None:
+    def check(self, data: memoryview) -> None:
         self.array.verify(self.offset, data)
+
+    def deliver(self, data: memoryview) -> None:
+        """They are in their place."""
 
 
 class BufferedRead(NamedTuple):
@@ -77,8 +80,10 @@ class BufferedRead(NamedTuple):
     target: torch.Tensor
     into: None = None
 
-    def finish(self, data: memoryview) -> None:
+    def check(self, data: memoryview) -> None:
         self.array.verify(self.offset, data)
+
+    def deliver(self, data: memoryview) -> None:
         copy_bits(data[self.skip :], self.strides, self.target)
 
 

@@ -32,8 +32,8 @@ class Format:
 class Read(Span, Protocol):
     """A range of a file, and what to do with its bytes."""
 
-    def finish(self, data: memoryview) -> None:
-        """Checks the bytes, and moves them to their place unless they were read straight into it."""
+    def deliver(self, data: memoryview) -> None:
+        """Moves the checked bytes to their place, unless they were read straight into it."""
 
 
 class StoredPart(Protocol):

@@ -107,12 +107,5 @@ class NativeSource:
         def failed(index: int, error: CheckpointError) -> None:
             damage.setdefault(reads[index].array.name, error)
 
-        def arrived(index: int, data: memoryview) -> None:
-            try:
-                reads[index].finish(data)
-            except CheckpointError as error:
-                failed(index, error)
-            progress(len(data), total)
-
-        read_spans(reads, self.storage.limits, arrived, failed)
+        read_spans(reads, self.storage.limits, lambda index, data: progress(len(data), total), failed)
         return list(damage.values())

@@ -73,7 +73,10 @@ class _ChunkRead(NamedTuple):
     out: torch.Tensor
     into: None = None
 
-    def finish(self, data: memoryview) -> None:
+    def check(self, data: memoryview) -> None:
+        """Unpickling checks the sums in the blob."""
+
+    def deliver(self, data: memoryview) -> None:
         part, name, dtype = self.part, self.part.array.name, self.part.array.form.dtype
         found, shape = load_blob(name, self.file, data), box_shape(part.chunk)
         if not isinstance(found, torch.Tensor) or (found.shape, found.dtype) != (shape, TORCH_DTYPES[dtype]):
