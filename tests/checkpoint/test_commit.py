@@ -108,7 +108,7 @@ def test_data_is_synced_before_the_manifest_is_put_in_place(overwrite, call, tmp
     events, fsync, put_in_place = [], os.fsync, getattr(os, call)
     with (
         mock.patch.object(os, "fsync", lambda fd: events.append(os.fstat(fd).st_ino) or fsync(fd)),
-        mock.patch.object(os, call, lambda *args: events.append("commit") or put_in_place(*args)),
+        mock.patch.object(os, call, lambda *args: put_in_place(*args) or events.append("commit")),
         mock.patch.object(os, "unlink"),  # The writer's mark stays, so that it can be told from the other files.
     ):
         save(tmp_path / "c", whole(1), overwrite=overwrite)

@@ -173,7 +173,7 @@ def test_two_spellings_of_one_path_are_fine(tmp_path):
 def test_ranks_that_share_no_file_system_are_told_so(tmp_path):
     def job(backend):
         if backend.rank:
-            mock.patch.object(Directory, "exists", return_value=False).start()
+            mock.patch.object(Directory, "appears", return_value=False).start()
         save(tmp_path / "c", grid(2), backend)
 
     assert "rank 1: the ranks share no file system" in refusal(job, 2)

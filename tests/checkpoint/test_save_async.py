@@ -95,9 +95,9 @@ def test_the_copy_is_freed_as_soon_as_it_is_written(tmp_path):
         gc.disable()
         copies, write = [], writer.write
 
-        def watched(storage, generation, rank, items, per_rank):
+        def watched(storage, generation, rank, items, *rest):
             copies.extend(weakref.ref(item.data) for item in items)
-            return write(storage, generation, rank, items, per_rank)
+            return write(storage, generation, rank, items, *rest)
 
         writer.write = watched
         future = save_async(tmp_path, {"w": grid(2), "own": PerRank(grid(3))})

@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 import fmesh
 from fmesh import Backend, BindError, GroupOptions, bind, make_mesh
-from fmesh._job import exchange
 
 from harness import DIED, bound_run, grid, group_calls, message_of, put, run, same_on_all
 
@@ -138,8 +137,8 @@ def test_agreeing_costs_the_same_store_calls_in_any_world_and_leaves_no_keys():
         counts = collections.Counter()
 
         class Counting:
-            def __init__(self, *args):
-                self.store = dist.PrefixStore(*args)
+            def __init__(self, store):
+                self.store = store
 
             def __getattr__(self, name):
                 counts[name] += 1
@@ -149,16 +148,17 @@ def test_agreeing_costs_the_same_store_calls_in_any_world_and_leaves_no_keys():
         bind(mesh, backend)
         keys = store.num_keys()
         dist.barrier()
-        with mock.patch.object(exchange, "PrefixStore", Counting):
-            bind(mesh, backend)
+        (connection,) = backend._sequence.peers._connections._idle
+        connection.client.store = Counting(connection.client.store)
+        bind(mesh, backend)
         assert backend.rank or store.num_keys() == keys
-        del counts["delete_key"]
+        del counts["delete_key"], counts["set_timeout"]  # The first is rank 0's, and the second is local.
         return counts.total()
 
-    # Three calls fall to whichever ranks come first, come last and leave last, so only the sum is fixed.
+    # Three for the step, and one to leave. A few more fall to rank 0 and to whichever ranks come and leave last.
     totals = {world_size: sum(bound_run(world_size, job)) for world_size in (2, 4, 8)}
-    assert totals[4] - totals[2] == 2 * 6
-    assert totals[8] - totals[4] == 4 * 6
+    assert totals[4] - totals[2] == 2 * 4
+    assert totals[8] - totals[4] == 4 * 4
 
 
 def test_messages_longer_than_a_store_request():

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import time
+import types
 
 from fmesh._storage.interface import ReadLimits
 
@@ -37,6 +38,9 @@ class Bucket:
     def exists(self, name):
         return self.prefix + name in self.objects
 
+    def appears(self, name, seconds):
+        return self.exists(name)
+
     def size(self, name):
         return len(self._get(name)[0])
 
@@ -65,5 +69,5 @@ class Bucket:
     def delete(self, name):
         self.objects.pop(self.prefix + name, None)
 
-    def reserve(self):
-        return contextlib.nullcontext()
+    def hold(self):
+        return types.SimpleNamespace(take=lambda: None, release=lambda: None)

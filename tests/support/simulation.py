@@ -14,14 +14,14 @@ from fmesh._checkpoint.formats import json_text
 from fmesh._checkpoint.formats.native import document
 from fmesh._checkpoint.formats.native.manifest import FileRecord
 from fmesh._checkpoint.saving.assigning import SavePlan
-from fmesh._checkpoint.saving.collecting import Collector
+from fmesh._checkpoint.saving.collecting import OutlineInbox
 from fmesh._checkpoint.saving.comparing import find_differences
 from fmesh._checkpoint.saving.duties import Duties
 from fmesh._checkpoint.saving.messages import SaveOptions
 from fmesh._checkpoint.saving.proposing import Proposer
-from fmesh._core.collector import collector_paused
+from fmesh._core.collector import without_collector
 from fmesh._job import messages
-from fmesh._job.session import Vote
+from fmesh._job.verdicts import Vote
 from fmesh._sharding.holders import box_of
 from fmesh._sharding.pieces import pieces_of
 from fmesh._state.scan import scan_tree
@@ -43,8 +43,11 @@ def stage_tree(mesh, rank, tensors):
     return {"model": model, "step": 1000, "data": fmesh.PerRank({"cursor": 5}, over=mesh["dp"])}
 
 
-@collector_paused()
 def simulate(tensors, world_size, *, own_keys=False):
+    return without_collector(_simulate, tensors, world_size, own_keys)
+
+
+def _simulate(tensors, world_size, own_keys):
     mesh = fmesh.make_mesh((STAGES, -1, TP), ("pp", "dp", "tp"), ranks=range(world_size))
     size = 1 if own_keys else world_size // STAGES
     alike = [range(first, first + size) for first in range(0, world_size, size)]
@@ -86,7 +89,7 @@ def simulate(tensors, world_size, *, own_keys=False):
         ]
         return sorted([ballot for ballot in (*firsts, *rest) if ballot[0]], key=lambda ballot: ballot[0][0])
 
-    options, collector = SaveOptions(False, "error"), Collector(world_size)
+    options, collector = SaveOptions(False, "error"), OutlineInbox(world_size)
     proposers = on_ranks(
         lambda tree, ranks: Proposer(scan_tree(tree, ranks[0], world_size), options, ranks[0]), trees, alike
     )

@@ -1,5 +1,6 @@
 """The one mutable object: it owns the process groups of the meshes bound to it."""
 
+import functools
 import itertools
 import threading
 import zlib
@@ -22,14 +23,14 @@ from fmesh._core.public import Public
 from fmesh._core.text import brief
 from fmesh._job.background import BackgroundQueue
 from fmesh._job.device import check_device_type, select_device
-from fmesh._job.exchange import StorePeers
 from fmesh._job.launch import Job
-from fmesh._job.peers import OneProcess, Peers
+from fmesh._job.sequence import CallSequence, Patience
 from fmesh._job.session import Session
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import holds, mesh_text
 from fmesh._mesh.universe import Universe
-from fmesh._torch import dtensor, groups
+from fmesh._tensors.staging import KEPT_SETS, BufferPool
+from fmesh._torch import cuda, dtensor, groups
 from fmesh._torch.bridge import Bridge, root_of
 from fmesh._torch.meshes import MeshReader
 from fmesh._torch.version import check_version
@@ -37,6 +38,10 @@ from fmesh._torch.version import check_version
 # The job's serial starts again with each job. This one keeps the meshes of one process apart.
 _process_serials = itertools.count()
 _CLOSING_AFTER_ERROR = 5.0
+IN_CALLBACK = (
+    "this call waits for the Backend's background saves, so it cannot be made from the callback of one of them. "
+    "Wait for `future.result()` and call it then."
+)
 
 
 def _checked_options(options: object, device_type: str) -> dict[str, GroupOptions]:
@@ -59,7 +64,8 @@ class Backend(Live, metaclass=Public):
     world of one. Closing it destroys only what it created.
 
     Args:
-        device_type: "cpu" or "cuda". With "cuda" it selects the GPU: the user's choice, else LOCAL_RANK.
+        device_type: "cpu" or "cuda". With "cuda" it selects the GPU: the user's choice, else LOCAL_RANK or
+            SLURM_LOCALID.
         options: how to make the groups of an axis, by axis name.
         timeout: how long a collective fmesh call waits for the other ranks. By default the job's timeout.
             If this Backend starts the job, it is also the job's timeout.
@@ -84,8 +90,10 @@ class Backend(Live, metaclass=Public):
         self._bridges: dict[Universe, Bridge] = {}
         self._adopted: dict[Universe, AdoptedMesh] = {}
         self._bound: set[Universe] = set()
-        self._calls = itertools.count()
-        self._background = BackgroundQueue()
+        self._gpus_checked: set[Mesh[Any]] = set()
+        self._sequence = CallSequence(self._job.peers(self._timeout))
+        self._background = BackgroundQueue(on_interrupt=self._sequence.lose_patience)
+        self._buffers = BufferPool(KEPT_SETS)
         self._broken = self._closed = False
 
     @property
@@ -148,16 +156,20 @@ class Backend(Live, metaclass=Public):
         adopted.add(found)
 
     def close(self) -> None:
-        """Waits for `save_async`, then frees the groups. Closing twice is harmless."""
+        """Waits for `save_async`, then frees its buffers and the groups. Closing twice is harmless."""
         if self._retire():
             self._destroy_groups()
 
     def _retire(self) -> bool:
         """The part of closing that never waits for a collective. False if it was done before."""
-        if self._closed:
+        if self._closed or self._is_inherited:
             return False
-        self._background.drain()
+        if self._background.is_own_thread:
+            raise BindError(IN_CALLBACK)
+        self._background.close()
         self._closed = True
+        self._buffers.free()
+        self._sequence.peers.close()
         for bridge in self._bridges.values():
             bridge.close()
         if self._bridges:
@@ -177,6 +189,8 @@ class Backend(Live, metaclass=Public):
         return self
 
     def __exit__(self, kind: object = None, *details: object) -> None:
+        if kind is KeyboardInterrupt and self._sequence.patience is Patience.FULL:
+            self._sequence.lose_patience()
         if kind is None:
             self.close()
         elif self._retire():
@@ -197,15 +211,15 @@ class Backend(Live, metaclass=Public):
                 "this Backend's job has ended: its default process group was destroyed. Make a new Backend."
             )
 
-    def _session(self, verb: str, error: type[FmeshError] = BindError, *, background: bool = False) -> Session:
-        """Takes the next place in the sequence of collective calls, which is the same on every rank."""
+    def _session(self, verb: str, error: type[FmeshError] = BindError) -> Session:
         self._check_open()
-        peers: Peers = OneProcess(self.rank, self.world_size)
-        store: Any = self._job.store
-        if store is not None:
-            # A store's client serves one call at a time, and a waiting thread would block training's.
-            peers = StorePeers(store.clone() if background else store, self.rank, self.world_size, self._timeout)
-        return Session(verb, error, peers, next(self._calls))
+        if self._is_inherited:
+            raise error(f"a forked child is not a rank, so it cannot call {verb} with its parent's Backend.")
+        return Session(self._sequence, verb, error)
+
+    @property
+    def _is_inherited(self) -> bool:
+        return self._sequence.is_inherited and not self._sequence.peers.is_one_process
 
     def _bind(self, session: Session, collect: Callable[[], Iterable[claims.Claim]]) -> None:
         """Collective: agrees on the claims that `collect` gives, then makes the groups that any rank lacks."""
@@ -229,17 +243,28 @@ class Backend(Live, metaclass=Public):
             lacking = sorted(filter(self._pool.lacks, axes), key=mesh_text)
             if lacking:
                 groups.check_route(wants_nccl=any(map(self._pool.wants_nccl, lacking)))
-            return claims.Request(self._pool.settings, claims.in_order(made), lacking)
+            return claims.Request(self._pool.settings, claims.in_order(made), lacking, self._new_on_nccl(axes))
 
-        missing = session.step(prepare, claims.decide)
-        if missing:
+        needs = session.step(prepare, claims.decide)
+        if needs.on_nccl:
+            check = functools.partial(claims.check_gpus_differ, needs.on_nccl)
+            session.step(lambda: cuda.gpu_identity(self.device), check)
+            self._gpus_checked.update(needs.on_nccl)
+        if needs.groups:
             # A second step reports failures, and keeps a rank from closing a group that another is still joining.
             self._broken = True
-            session.run(lambda: self._pool.make(missing))
+            session.run(lambda: self._job.call(self._timeout, "making groups", lambda: self._pool.make(needs.groups)))
             self._broken = False
         for axis in axes:
             self._pool.settle(axis)
         self._bound.update(mesh.universe for mesh in meshes)
+
+    def _new_on_nccl(self, axes: Iterable[Mesh[Any]]) -> list[Mesh[Any]]:
+        """The axes whose ranks are not yet known to have a GPU each. Ranks on gloo may share one."""
+        if self.device.type != "cuda" or self._sequence.peers.is_one_process or cuda.may_share_gpus():
+            return []
+        new = [axis for axis in axes if axis.size > 1 and axis not in self._gpus_checked]
+        return sorted(filter(self._pool.wants_nccl, new), key=mesh_text)
 
     def _is_adopted(self, mesh: Mesh[Any]) -> bool:
         adopted = self._adopted.get(mesh.universe)

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from fmesh._binding.backend import Backend, check_backend_argument
 from fmesh._binding.bound import BoundMesh, bound_mesh, device_mesh_for
+from fmesh._binding.calls import call_to_bind
 from fmesh._binding.claims import Binds, check_fits
 from fmesh._binding.unbind import Unbinder, map_state
 from fmesh._core.errors import BindError
@@ -105,5 +106,5 @@ def bind(value: object, backend: Backend) -> Any:
     """
     check_backend_argument(backend)
     binder = _Binder(backend)
-    backend._bind(backend._session("bind"), lambda: binder.collect(value))
+    call_to_bind(backend, "bind", lambda: binder.collect(value))
     return binder.finish()

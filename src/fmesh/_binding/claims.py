@@ -3,6 +3,7 @@
 A *claim* is something that a rank does with a mesh. Every rank in its copy of that mesh must make the same claim.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -12,9 +13,9 @@ from fmesh._core.errors import BindError
 from fmesh._core.text import name_ranks, sentence, some
 from fmesh._job import messages
 from fmesh._job.messages import message
-from fmesh._job.session import Vote
+from fmesh._job.verdicts import Vote
 from fmesh._mesh.mesh import Mesh
-from fmesh._mesh.queries import mesh_text, ranks_of
+from fmesh._mesh.queries import holds, mesh_text, rank_in_copy, ranks_of
 
 
 @message
@@ -44,6 +45,17 @@ class Request:
     claims: Sequence[Claim]
     lacks: Sequence[Mesh[Any]]
     """The axes that it has no group for."""
+    on_nccl: Sequence[Mesh[Any]]
+    """The axes that will use NCCL, and whose GPUs have not been checked."""
+
+
+@message
+@attrs.frozen
+class Needs:
+    """From rank 0: the axes for which any rank lacks a group, and those whose GPUs any wants checked."""
+
+    groups: Sequence[Mesh[Any]]
+    on_nccl: Sequence[Mesh[Any]]
 
 
 def in_order(claims: Iterable[Claim]) -> list[Claim]:
@@ -100,10 +112,28 @@ def _check_claims(votes: Sequence[Vote[Request]]) -> None:
             raise BindError(f"every rank in a mesh must bind it. {asked}.", ranks=absent)
 
 
-def decide(votes: Sequence[Vote[Request]]) -> Sequence[Mesh[Any]]:
-    """The axes for which any rank lacks a group."""
+def decide(votes: Sequence[Vote[Request]]) -> Needs:
     if odd := [rank for ranks, request in votes if request.settings != votes[0].message.settings for rank in ranks]:
         settings = _who([(request.settings, ranks) for ranks, request in votes], "made")
         raise BindError(f"every rank must make its Backend with the same arguments. {settings}.", ranks=odd)
     _check_claims(votes)
-    return sorted({axis for _, request in votes for axis in request.lacks}, key=messages.encode)
+    return Needs(
+        sorted({axis for _, request in votes for axis in request.lacks}, key=messages.encode),
+        sorted({axis for _, request in votes for axis in request.on_nccl}, key=messages.encode),
+    )
+
+
+def check_gpus_differ(axes: Sequence[Mesh[Any]], gpus: Sequence[Vote[str]]) -> None:
+    """NCCL would refuse such a group only at its first collective, or hang there."""
+    for ranks, gpu in gpus:
+        for axis in axes if len(ranks) > 1 else ():
+            groups: dict[int, list[int]] = {}
+            for rank in filter(functools.partial(holds, axis), ranks):
+                groups.setdefault(rank_in_copy(axis, rank, 0), []).append(rank)
+            if sharing := next((group for group in groups.values() if len(group) > 1), None):
+                raise BindError(
+                    f"each rank of an NCCL group needs a GPU of its own, but {name_ranks(sharing)}, which are "
+                    f"together along {mesh_text(axis)}, chose {gpu}. Launch with torchrun, or call "
+                    "torch.cuda.set_device with each process's own index.",
+                    ranks=sharing,
+                )

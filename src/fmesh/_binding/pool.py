@@ -103,6 +103,7 @@ class GroupPool:
                 options=self._options[recipe.options_of].pg_options if recipe.options_of else None,
                 device=device if call.splits else own if "nccl" in recipe.backend else None,
                 description=f"mesh_{names[call.key]}",
+                lazy_gloo=self._job.has_lazy_gloo,
             )
             if group is not None:
                 self._owned.append(group)

@@ -1,24 +1,28 @@
 """Keeps Python's cycle collector out of loops that make many objects and no cycles."""
 
-import contextlib
 import gc
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from fmesh._core.cleanup import with_cleanup
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """For stretches that run only our own code.
+def without_collector(call: Callable[P, T], /, *args: P.args, **options: P.kwargs) -> T:
+    """For stretches of our own code that wait for no other rank.
 
     Growing the heap by a quarter starts a full collection, which with torch imported takes several times as
     long as a walk over 100,000 leaves. Only the main thread pauses, so that a background save cannot undo a
     `gc.disable()` of the program's own.
     """
-    pauses = gc.isenabled() and threading.current_thread() is threading.main_thread()
-    if pauses:
+    if not gc.isenabled() or threading.current_thread() is not threading.main_thread():
+        return call(*args, **options)
+
+    def paused() -> T:
         gc.disable()
-    try:
-        yield
-    finally:
-        if pauses:
-            gc.enable()
+        return call(*args, **options)
+
+    return with_cleanup(paused, gc.enable)

@@ -10,6 +10,7 @@ from typing import Any
 from torch.distributed import PrefixStore, Store
 
 from fmesh._core.errors import BindError
+from fmesh._job.connections import connect
 
 _numbers: dict[tuple[int, int], int] = {}
 _STARTED, _ABANDONED = "started", "abandoned"
@@ -47,7 +48,7 @@ def namespace(store: Store, rank: int, world_size: int, timeout: timedelta) -> s
         return "fmesh"
     if (rank, world_size) not in _numbers:
         try:
-            _numbers[rank, world_size] = agree_on_attempt(store, rank, world_size, timeout)
+            _numbers[rank, world_size] = agree_on_attempt(connect(store).store, rank, world_size, timeout)
         except RuntimeError as error:
             raise BindError(
                 f"every rank must make its Backend, but not all had within {timeout.total_seconds():g} s. "

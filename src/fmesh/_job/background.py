@@ -4,71 +4,154 @@ import concurrent.futures
 import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
+import time
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+
+from fmesh._core.errors import CheckpointError
+from fmesh._job.helpers import SLICE
 
 _log = logging.getLogger("fmesh")
+
+
+class _Flag:
+    """Like an Event, but a signal handler may wait for it while the code that it interrupted is waiting too."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def set(self) -> None:
+        self.is_set = True
+        self._gate.release()
+
+    def wait(self, seconds: float = float("inf")) -> None:
+        deadline = time.monotonic() + seconds
+        while not self.is_set and (left := deadline - time.monotonic()) > 0:
+            self._gate.acquire(timeout=min(left, SLICE))
+
+
+class _Work(concurrent.futures.Future[None]):
+    """It cannot be cancelled, since that would leave the other ranks waiting."""
+
+    def __init__(self, locations: Sequence[str], on_interrupt: Callable[[], None]) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+        self.locations, self._on_interrupt, self._pid = locations, on_interrupt, os.getpid()
+        self.ended = _Flag()
+        self.called_back = _Flag()
+
+    def wait_for(self, flag: _Flag, seconds: float | None = None) -> None:
+        if os.getpid() != self._pid and not self.done():
+            raise CheckpointError("this save runs in the process that started it. A forked child cannot wait for it.")
+        try:
+            flag.wait(float("inf") if seconds is None else seconds)
+        except KeyboardInterrupt:
+            self._on_interrupt()
+            raise
+
+    def result(self, timeout: float | None = None) -> None:
+        self.wait_for(self.ended, timeout)
+        return super().result(None if self.ended.is_set else 0)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self.wait_for(self.ended, timeout)
+        return super().exception(None if self.ended.is_set else 0)
 
 
 class _Started(threading.local):
     """For each thread: a future's callback runs on the worker, and must not wait for what is queued behind it."""
 
     def __init__(self) -> None:
-        self.work: list[tuple[Sequence[str], concurrent.futures.Future[None]]] = []
+        self.work: list[_Work] = []
+
+    def unfinished_at(self, locations: Sequence[str]) -> list[_Work]:
+        self.work = [work for work in self.work if not work.ended.is_set]
+        return [work for work in self.work if any(location in locations for location in work.locations)]
 
 
 _started = _Started()
+_queues: weakref.WeakSet["BackgroundQueue"] = weakref.WeakSet()
 
 
-def _unfinished_at(locations: Sequence[str]) -> list[concurrent.futures.Future[None]]:
-    _started.work = [pair for pair in _started.work if not pair[1].done()]
-    return [future for places, future in _started.work if any(place in locations for place in places)]
+def _wait_until_ended(all_work: Iterable[_Work]) -> None:
+    for work in all_work:
+        work.wait_for(work.ended)
 
 
 def wait_for(location: str) -> None:
     """Waits for what this thread has started there, in any queue."""
-    concurrent.futures.wait(_unfinished_at([location]))
+    _wait_until_ended(_started.unfinished_at([location]))
 
 
 class BackgroundQueue:
     """Runs one piece of work at a time, in order. Each Backend has one, and `without_backend` serves the rest."""
 
-    def __init__(self) -> None:
-        self._worker: concurrent.futures.ThreadPoolExecutor | None = None
-
-    def start(self, locations: Sequence[str], run: Callable[[], None]) -> concurrent.futures.Future[None]:
-        future: concurrent.futures.Future[None] = concurrent.futures.Future()
-        future.set_running_or_notify_cancel()  # A save that one rank cancelled would leave the others waiting.
-        earlier = _unfinished_at(locations)
-
-        def finish() -> None:
-            try:
-                concurrent.futures.wait(earlier)
-                run()
-            except BaseException as error:
-                _log.error("save_async failed: %s", error)  # In case nobody looks at the future.
-                future.set_exception(error)
-            else:
-                future.set_result(None)
-
-        self._worker = self._worker or concurrent.futures.ThreadPoolExecutor(1, "fmesh-save")
-        self._worker.submit(finish)
-        _started.work.append((locations, future))
-        return future
-
-    def drain(self) -> None:
-        worker, self._worker = self._worker, None
-        if worker is not None:
-            worker.shutdown()
+    def __init__(self, on_interrupt: Callable[[], None] = lambda: None) -> None:
+        """`on_interrupt` is called when Ctrl-C ends a wait for the work."""
+        self._on_interrupt = on_interrupt
+        self.forget()
+        _queues.add(self)
 
     def forget(self) -> None:
-        self._worker = None
+        self._executor: concurrent.futures.ThreadPoolExecutor | None = None
+        self._worker: threading.Thread | None = None
+        self._queued: list[_Work] = []
+
+    @property
+    def unfinished(self) -> int:
+        return sum(not work.ended.is_set for work in self._queued)
+
+    @property
+    def is_own_thread(self) -> bool:
+        return threading.current_thread() is self._worker
+
+    def start(self, locations: Sequence[str], run: Callable[[], None]) -> concurrent.futures.Future[None]:
+        work, earlier = _Work(locations, self._on_interrupt), _started.unfinished_at(locations)
+
+        def finish() -> None:
+            self._worker, failure = threading.current_thread(), None
+            try:
+                _wait_until_ended(earlier)
+                run()
+            except BaseException as error:
+                failure = error
+                _log.error("save_async failed: %s", error)  # In case nobody looks at the future.
+            work.ended.set()
+            try:
+                if failure is None:
+                    work.set_result(None)
+                else:
+                    work.set_exception(failure)
+            finally:
+                work.called_back.set()
+
+        self._executor = self._executor or concurrent.futures.ThreadPoolExecutor(1, "fmesh-save")
+        self._executor.submit(finish)
+        self._queued = [*(each for each in self._queued if not each.called_back.is_set), work]
+        _started.work.append(work)
+        return work
+
+    def drain(self) -> None:
+        """Waits for all the work, and for its callbacks. Not for the queue's own thread."""
+        while waiting := [work for work in self._queued if not work.called_back.is_set]:
+            waiting[-1].wait_for(waiting[-1].called_back)
+
+    def close(self) -> None:
+        self.drain()
+        executor = self._executor
+        self.forget()
+        if executor is not None:
+            executor.shutdown()
 
 
 without_backend = BackgroundQueue()
 
 
 def _forget_in_child() -> None:
-    without_backend.forget()
+    for queue in list(_queues):
+        queue.forget()
     _started.work.clear()
 
 

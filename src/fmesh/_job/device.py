@@ -36,7 +36,7 @@ def check_device_type(device_type: object) -> str:
 
 
 def cuda_index(chosen: int | None, local_rank: str | None, count: int, world_size: int) -> int:
-    """The user's choice, else LOCAL_RANK. A launcher that shows each process one GPU leaves no choice."""
+    """The user's choice, else the local rank. A launcher that shows each process one GPU leaves no choice."""
     if chosen is not None:
         return chosen
     if count == 1 or (local_rank is None and world_size == 1):
@@ -44,7 +44,7 @@ def cuda_index(chosen: int | None, local_rank: str | None, count: int, world_siz
     if local_rank is None or not local_rank.isdecimal() or int(local_rank) >= count:
         raise BindError(
             f"each rank needs a GPU of its own, but {count} are visible and LOCAL_RANK is {local_rank or 'not set'}. "
-            "Launch with torchrun and at most one process per GPU, or call torch.cuda.set_device first."
+            "Launch with torchrun or srun and at most one process per GPU, or call torch.cuda.set_device first."
         )
     return int(local_rank)
 
@@ -53,7 +53,8 @@ def select_device(device_type: str) -> torch.device:
     if device_type == "cpu":
         return torch.device("cpu")
     running = dist.is_initialized()
-    local_rank = os.environ.get("LOCAL_RANK")
+    world_size = dist.get_world_size() if running else int(os.environ.get("WORLD_SIZE") or 1)
+    local_rank = os.environ.get("LOCAL_RANK") or (os.environ.get("SLURM_LOCALID") if world_size > 1 else None)
     chosen = None
     if running and (bound := groups.eager_device()) is not None:
         chosen = bound.index
@@ -63,11 +64,10 @@ def select_device(device_type: str) -> torch.device:
                 "Pass the GPU that you want as init_process_group(device_id=...)."
             )
     elif torch.cuda.is_initialized():
-        # Any CUDA query initialises device 0, so that one says nothing against LOCAL_RANK.
+        # Any CUDA query initialises device 0, so that one counts as a choice only if it was selected or used.
         chosen = torch.cuda.current_device()
-        if chosen == 0 and local_rank is not None and not groups.has_cuda_context(0):
+        if chosen == 0 and not groups.has_cuda_context(0):
             chosen = None
-    world_size = dist.get_world_size() if running else int(os.environ.get("WORLD_SIZE") or 1)
     index = cuda_index(chosen, local_rank, torch.cuda.device_count(), world_size)
     torch.cuda.set_device(index)
     return torch.device("cuda", index)

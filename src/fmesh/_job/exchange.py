@@ -1,137 +1,164 @@
-"""One round of agreement over the job's store: every rank sends a message and gets the same verdict.
+"""Rounds of agreement over the job's store, which needs no process group and so can run beside training.
 
-Rank 0 decides. When the ranks agree, each makes a fixed number of store calls and rank 0 reads one message.
-The store needs no process group, so a round can run before any group exists and beside training.
+In a round a rank makes three store calls: it appends its ballot, counts itself in, and gets the verdict. A fourth, once
+for each collective call, says that it has left.
 """
 
 import contextlib
 import hashlib
-from collections.abc import Callable
+import itertools
+import time
 from datetime import timedelta
-from typing import Any
 
-import attrs
-from torch.distributed import PrefixStore, Store
-
-from fmesh._job.peers import Ballots, GiveUp, Judge, StoreLost
+from fmesh._job.connections import Client, Connections
+from fmesh._job.peers import Ballots, Round, StoreLost
 
 _PIECE = 4 << 20  # A TCPStore drops a request of more than 8 MiB.
-_SHORT = 1024  # A shorter message is cheaper to send again than to look up.
-_LONG_VERDICT = "long"
-_LEAVING = timedelta(seconds=10)
-_KEYS = ("first", "texts", "log", "arrived", "full", "judge", "verdict", _LONG_VERDICT, "left", "empty")
+_SHORT = 1024  # A shorter ballot is cheaper to send again than to look up.
+_LONG = "long"  # In place of a verdict that is stored in pieces.
+_LEAVING = 10.0
 
 
 def _digest(text: str) -> str:
     return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
 
 
-@attrs.frozen
+class RoundKeys:
+    """One round's keys in the store. These methods run on a connection's thread."""
+
+    def __init__(self, call: int, step: int, rank: int, world_size: int) -> None:
+        self._name, self._rank, self._world_size = f"{call}.{step}", rank, world_size
+        self.used = [self._key(name) for name in ("log", "arrived", "full", "verdict")]
+
+    def _key(self, name: str) -> str:
+        return f"{self._name}/{name}"
+
+    def send(self, client: Client, ballot: str) -> None:
+        store, digest = client.store, _digest(ballot)
+        text = ballot if len(ballot) <= _SHORT or store.add(self._key(digest), 1) == 1 else ""
+        for start in range(0, len(text) or 1, _PIECE):
+            store.append(self._key("log"), f"{self._rank} {digest} {start} {text[start : start + _PIECE]}\n")
+        if store.add(self._key("arrived"), 1) == self._world_size:
+            store.set(self._key("full"), "1")
+
+    def wait_until_full(self, client: Client, seconds: float) -> bool:
+        return client.get(self._key("full"), seconds) is not None
+
+    def read_log(self, client: Client) -> tuple[list[int], Ballots]:
+        """The absent ranks, and the ballots that have arrived whole."""
+        pieces: dict[str, dict[int, str]] = {}
+        senders: dict[str, set[int]] = {}
+        for line in client.store.get(self._key("log")).decode().split("\n")[:-1]:
+            rank, digest, start, piece = line.split(" ", 3)
+            senders.setdefault(digest, set()).add(int(rank))
+            if piece:
+                pieces.setdefault(digest, {})[int(start)] = piece
+        texts = {digest: "".join(parts.values()) for digest, parts in pieces.items()}
+        self.used += [self._key(digest) for digest, text in texts.items() if len(text) > _SHORT]
+        ballots = sorted((sorted(senders[digest]), text) for digest, text in texts.items() if _digest(text) == digest)
+        return sorted(set(range(self._world_size)).difference(*senders.values())), list(ballots)
+
+    def has_verdict(self, client: Client) -> bool:
+        return bool(client.store.check([self._key("verdict")]))
+
+    def verdict(self, client: Client, seconds: float) -> str | None:
+        found = client.get(self._key("verdict"), seconds)
+        return client.get(self._key(_LONG), _LEAVING) if found == _LONG else found
+
+    def publish(self, client: Client, verdict: str) -> str:
+        """The verdict that stands, which is this one if it is the first."""
+        stored = verdict
+        if len(verdict) > _PIECE:  # Only rank 0's can be.
+            stored = _LONG
+            self.used.append(key := self._key(_LONG))
+            for start in range(0, len(verdict), _PIECE):
+                client.store.append(key, verdict[start : start + _PIECE])
+        if client.store.compare_set(self._key("verdict"), "", stored).decode() == stored:
+            return verdict
+        return self.verdict(client, _LEAVING) or verdict
+
+    def interrupt(self, client: Client, verdict: str) -> bool:
+        """Publishes without being the judge, and wakes the judge. Returns whether this verdict stands."""
+        stands = self.publish(client, verdict) == verdict
+        if stands:
+            client.store.set(self._key("full"), "1")
+        return stands
+
+    def is_first_to_give_up(self, client: Client) -> bool:
+        return bool(client.store.add(self._key("gave up"), 1) == 1)
+
+
 class StorePeers:
-    store: Store
-    rank: int
-    world_size: int
-    timeout: timedelta
     is_one_process = False
 
-    def exchange(self, name: str, ballot: str, judge: Judge, give_up: GiveUp) -> str:
-        try:
-            return Exchange(self.store, name, self.rank, self.world_size, self.timeout).run(ballot, judge, give_up)
-        except RuntimeError as error:
-            raise StoreLost(str(error)) from error
+    def __init__(self, connections: Connections, rank: int, world_size: int, timeout: timedelta) -> None:
+        self._connections = connections
+        self.rank, self.world_size, self.timeout = rank, world_size, timeout
+        self._seconds = timeout.total_seconds()
+        self._grace = min(self._seconds / 4 + 0.5, 30)
+        """How long a rank waits beyond the timeout for a verdict that another is working on."""
+        self._keys: dict[int, list[RoundKeys]] = {}
 
+    def exchange(self, round: Round) -> str:
+        keys, deadline = RoundKeys(round.call, round.step, self.rank, self.world_size), time.monotonic() + self._seconds
+        self._keys.setdefault(round.call, []).append(keys)
 
-class Exchange:
-    """Messages and verdicts are ASCII without line breaks."""
+        def take_part(client: Client) -> str | Ballots | None:
+            keys.send(client, round.ballot)
+            if self.rank:
+                return keys.verdict(client, deadline - time.monotonic())
+            if not keys.wait_until_full(client, deadline - time.monotonic()):
+                return None
+            return keys.verdict(client, _LEAVING) if keys.has_verdict(client) else keys.read_log(client)[1]
 
-    def __init__(self, store: Store, name: str, rank: int, world_size: int, timeout: timedelta) -> None:
-        self._store: Any = PrefixStore(name, store)
-        self._rank, self._world_size, self._timeout = rank, world_size, timeout
-        self._counters: list[str] = []
+        found = self._connections.run(take_part, deadline, round.check)
+        if found is None:
+            late = time.monotonic() + self._grace
+            return self._connections.run(lambda client: self._give_up(client, keys, round), late, round.check)
+        if isinstance(found, str):
+            return found
+        verdict = round.judge(found)
+        return self._connections.run(lambda client: keys.publish(client, verdict), time.monotonic() + self._seconds)
 
-    def run(self, message: str, decide: Callable[[Ballots], str], give_up: Callable[[list[int], Ballots], str]) -> str:
-        """The verdict of `decide`, or after the timeout that of `give_up`, which gets the absent ranks and the rest.
+    def _give_up(self, client: Client, keys: RoundKeys, round: Round) -> str:
+        """One rank reads the log to name the absent. If none is absent, rank 0 may be deciding right now."""
+        if keys.is_first_to_give_up(client):
+            absent, ballots = keys.read_log(client)
+            if absent or self.rank == 0:
+                keys.interrupt(client, round.give_up(absent, ballots))
+        return keys.verdict(client, self._grace) or keys.publish(client, round.give_up([], []))
 
-        A verdict is written once, so a rank that arrives late reads the same as the others.
-        """
-        store = self._store
-        self._send(message)
-        decides = self._rank == 0
-        in_time = self._wait("full" if decides else "verdict", self._timeout)
-        if (decides or not in_time) and store.add("judge", 1) == 1:
-            verdict = self._publish(
-                decide(self._ballots(True)) if in_time else give_up(self._absent(), self._ballots(False))
-            )
-        elif (in_time and not decides) or self._wait("verdict", self._timeout):
-            verdict = store.get("verdict").decode()
-        else:
-            verdict = self._publish(give_up([], []))
-        if verdict == _LONG_VERDICT:
-            verdict = store.get(_LONG_VERDICT).decode()
-        self._leave(tidy=decides and in_time)
-        return str(verdict)
+    def withdraw(self, call: int, step: int, verdict: str) -> None:
+        def tell(client: Client) -> None:
+            # The others may just have finished this step.
+            any(RoundKeys(call, at, self.rank, self.world_size).interrupt(client, verdict) for at in (step, step + 1))
+            self._count_out(client, call)
 
-    def _send(self, message: str) -> None:
-        store = self._store
-        digest = _digest(message)
-        mine = f"{self._rank} {digest}"
-        first = store.compare_set("first", "", mine).decode()
-        if first.endswith(digest):
-            sends = first == mine
-        else:
-            sends = len(message) <= _SHORT or store.add(f"seen/{digest}", 1) == 1
-        if sends:
-            for start in range(0, len(message), _PIECE):
-                store.append("texts", f"{digest} {start} {message[start : start + _PIECE]}\n")
-        store.append("log", f"{mine}\n")
-        if store.add("arrived", 1) == self._world_size:
-            store.set("full", "1")
+        self._keys.pop(call, None)
+        self._connections.post(tell)
 
-    def _wait(self, key: str, timeout: timedelta) -> bool:
-        try:
-            self._store.wait([key], timeout)
-        except RuntimeError:
-            # Each kind of store has its own error for a timeout. If the store is gone, this raises again.
-            return bool(self._store.check([key]))
-        return True
+    def halt(self, call: int, verdict: str) -> None:
+        def tell(client: Client) -> None:
+            any(RoundKeys(at, 0, self.rank, self.world_size).interrupt(client, verdict) for at in itertools.count(call))
 
-    def _log(self) -> list[tuple[int, str]]:
-        lines = (line.split() for line in self._store.get("log").decode().splitlines())
-        return sorted((int(rank), digest) for rank, digest in lines)
+        self._connections.post(tell)
 
-    def _absent(self) -> list[int]:
-        return sorted(set(range(self._world_size)).difference(rank for rank, _ in self._log()))
+    def _count_out(self, client: Client, call: int) -> None:
+        if client.store.add(f"{call}/left", 1) == self.world_size:
+            client.store.set(f"{call}/empty", "1")
 
-    def _ballots(self, is_full: bool) -> Ballots:
-        """With ranks absent, a text may be missing or cut short."""
-        if not (is_full or self._store.check(["texts"])):
-            return []
-        pieces: dict[str, dict[int, str]] = {}
-        for line in self._store.get("texts").decode().split("\n")[:-1]:
-            digest, start, piece = line.split(" ", 2)
-            pieces.setdefault(digest, {})[int(start)] = piece
-        texts = {digest: "".join(parts.values()) for digest, parts in pieces.items()}
-        texts = {digest: text for digest, text in texts.items() if is_full or _digest(text) == digest}
-        if len(texts) == 1 and is_full:
-            return [(range(self._world_size), text) for text in texts.values()]
-        self._counters = [f"seen/{digest}" for digest, text in texts.items() if len(text) > _SHORT]
-        senders: dict[str, list[int]] = {}
-        for rank, digest in self._log():
-            senders.setdefault(digest, []).append(rank)
-        return [(ranks, texts[digest]) for digest, ranks in senders.items() if digest in texts]
-
-    def _publish(self, verdict: str) -> str:
-        if len(verdict) > _PIECE:
-            for start in range(0, len(verdict), _PIECE):
-                self._store.append(_LONG_VERDICT, verdict[start : start + _PIECE])
-            verdict = _LONG_VERDICT
-        return str(self._store.compare_set("verdict", "", verdict).decode())
-
-    def _leave(self, *, tidy: bool) -> None:
+    def leave(self, call: int, *, all_came: bool) -> None:
         """Rank 0 may host the store, so it stays until the others have their verdict, then frees the keys."""
-        with contextlib.suppress(RuntimeError):
-            if self._store.add("left", 1) == self._world_size:
-                self._store.set("empty", "1")
-            if tidy and self._wait("empty", min(self._timeout, _LEAVING)):
-                for key in (*_KEYS, *self._counters):
-                    self._store.delete_key(key)
+        used, seconds = [key for keys in self._keys.pop(call, ()) for key in keys.used], min(self._seconds, _LEAVING)
+
+        def tidy(client: Client) -> None:
+            self._count_out(client, call)
+            if self.rank == 0 and all_came and client.get(f"{call}/empty", seconds) is not None:
+                for key in (*used, f"{call}/left", f"{call}/empty"):
+                    client.store.delete_key(key)
+
+        with contextlib.suppress(StoreLost):
+            self._connections.run(tidy, time.monotonic() + (seconds if self.rank == 0 and all_came else 0))
+
+    def close(self) -> None:
+        self._connections.close()

@@ -13,6 +13,10 @@ _KINDS = {kind.__name__: kind for kind in (CheckpointDamaged, CheckpointNotFound
 """Errors that callers tell apart. Any other takes the type that its call raises."""
 
 
+class OutOfStep(FmeshError):
+    """Shows that the ranks are at different calls of the program. The Backend then refuses to go on."""
+
+
 @message
 @attrs.frozen
 class Failure:
@@ -20,6 +24,7 @@ class Failure:
     kind: str | None = None
     path: Sequence[Any] | None = None
     ranks: Sequence[int] = ()
+    is_out_of_step: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
@@ -27,7 +32,9 @@ class Failure:
         if not isinstance(error, FmeshError):
             return cls(f"{type(error).__name__}: {error}{notes}")
         kind = next((name for name, kind in _KINDS.items() if isinstance(error, kind)), None)
-        return cls(f"{error}{notes}", kind, error.path and path_to_json(error.path), error.ranks)
+        return cls(
+            f"{error}{notes}", kind, error.path and path_to_json(error.path), error.ranks, isinstance(error, OutOfStep)
+        )
 
     def as_error(self, usual: type[FmeshError]) -> FmeshError:
         path = None if self.path is None else path_from_json(self.path)
@@ -55,4 +62,5 @@ def combined(verb: str, failures: Sequence[tuple[Sequence[int], Failure]]) -> Fa
     causes = [f"{sentence(name_ranks(ranks))}: {text}" for text, ranks in by_text.items()]
     detail = first.text if len(by_text) == 1 else "\n" + some(causes, 4, "\n")
     kind = first.kind if all(failure.kind == first.kind for _, failure in failures) else None
-    return Failure(f"{verb} failed on {name_ranks(failed)}: {detail}", kind, first.path, failed)
+    is_out_of_step = any(failure.is_out_of_step for _, failure in failures)
+    return Failure(f"{verb} failed on {name_ranks(failed)}: {detail}", kind, first.path, failed, is_out_of_step)

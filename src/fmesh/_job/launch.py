@@ -1,10 +1,13 @@
 """Joins the running torch.distributed job, or starts one and ends it with its last user."""
 
 import collections
+import functools
 import itertools
 import os
 import threading
+from collections.abc import Callable
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,7 +15,13 @@ from torch.distributed import PrefixStore, ProcessGroup, Store
 
 from fmesh._core.errors import BindError
 from fmesh._job.attempt import namespace
+from fmesh._job.connections import SLACK, Connections
+from fmesh._job.exchange import StorePeers
+from fmesh._job.helpers import Unanswered, call_within
+from fmesh._job.peers import OneProcess, Peers
 from fmesh._torch import groups
+
+T = TypeVar("T")
 
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _OTHER_LAUNCHERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
@@ -23,6 +32,15 @@ _fake_serials = itertools.count(1)
 _stores: dict[tuple[str | None, ...], tuple[Store, int, int]] = {}
 _users: collections.Counter[ProcessGroup] = collections.Counter()
 _started_over: dict[ProcessGroup, Store] = {}
+
+
+def _unlock_in_child() -> None:
+    """Another thread may have held it at the fork."""
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 def _connect(timeout: timedelta) -> tuple[Store, int, int]:
@@ -51,21 +69,48 @@ def _connect(timeout: timedelta) -> tuple[Store, int, int]:
     return _stores[values]
 
 
+def _within(timeout: timedelta, what: str, device: torch.device, call: Callable[[], T]) -> T:
+    """A call into torch that uses the job's store, and so would ignore Ctrl-C and a frozen host."""
+
+    def on_device() -> T:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # Each thread has its own current GPU.
+        return call()
+
+    try:
+        return call_within(timeout.total_seconds() + SLACK, on_device)
+    except Unanswered:
+        raise BindError(
+            f"{what} did not finish within {timeout.total_seconds():g} s. Look for a rank that has crashed or frozen, "
+            "first at the one that hosts the job's store."
+        ) from None
+
+
+def _next_serial(store: Store, counter: str, rank: int, world_size: int, timeout: timedelta) -> tuple[Store, int]:
+    """Our part of the store, and a number that counts this rank's calls."""
+    own = PrefixStore(namespace(store, rank, world_size, timeout), store)
+    return own, own.add(f"{counter}/{rank}", 1)
+
+
 def _start(device: torch.device, timeout: timedelta | None) -> None:
     patience = timeout or dist.default_pg_timeout
-    store, rank, world_size = _connect(patience)
-    own = PrefixStore(namespace(store, rank, world_size, patience), store)
-    # A store prefix is never used twice: gloo would find the addresses of the last job under it.
-    number = own.add(f"jobs/{rank}", 1)
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-        store=PrefixStore(f"job-{number}", own),
-        rank=rank,
-        world_size=world_size,
-        timeout=timeout,
-        device_id=groups.device_to_name(device),
-    )
-    _started_over[groups.default_group()] = store
+    store, rank, world_size = _within(patience, "joining the job", device, lambda: _connect(patience))
+
+    def start() -> None:
+        # A store prefix is never used twice: gloo would find the addresses of the last job under it.
+        own, number = _next_serial(store, "jobs", rank, world_size, patience)
+        with groups.gloo_connecting(lazily=device.type == "cuda"):
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+                store=PrefixStore(f"job-{number}", own),
+                rank=rank,
+                world_size=world_size,
+                timeout=timeout,
+                device_id=groups.device_to_name(device),
+            )
+        _started_over[groups.default_group()] = store
+
+    _within(patience, "starting the job", device, start)
 
 
 class Job:
@@ -82,29 +127,39 @@ class Job:
         self.backends = groups.backends_of(group)
         self.timeout = groups.job_timeout()
         self.is_fake = set(self.backends.values()) == {"fake"}
-        # The store counts each rank's Backends, since the ranks of the threaded backend share one process.
-        self.store: Store | None = None
+        self.has_lazy_gloo = group in _started_over and "nccl" in self.backends.values()
         self.group_store = groups.default_store()
         if self.is_fake:
             self.serial = next(_fake_serials)
         else:
-            store = _started_over.get(group) or self.group_store
-            self.group_store = own = PrefixStore(namespace(store, self.rank, self.world_size, self.timeout), store)
-            self.serial = own.add(f"backends/{self.rank}", 1)
-            if self.world_size > 1:
-                self.store = PrefixStore(f"backend-{self.serial}", own)
+            # The store counts each rank's Backends, since the ranks of the threaded backend share one process.
+            store, patience = _started_over.get(group) or self.group_store, timeout or self.timeout
+            count = functools.partial(_next_serial, store, "backends", self.rank, self.world_size, patience)
+            self.group_store, self.serial = self.call(patience, "making the Backend", count)
         # Group names leave out the attempt, so that a restarted job finds its compiled graphs in the cache.
         self.prefix = f"fmesh-{self.serial}"
         self._group: ProcessGroup | None = group
         with _lock:
             _users[group] += 1
 
+    def peers(self, timeout: timedelta) -> Peers:
+        if self.is_fake or self.world_size == 1:
+            return OneProcess(self.rank, self.world_size)
+        connections = Connections(PrefixStore(f"backend-{self.serial}", self.group_store))
+        return StorePeers(connections, self.rank, self.world_size, timeout)
+
+    def call(self, timeout: timedelta, what: str, call: Callable[[], T]) -> T:
+        """For a call into torch that may wait for other ranks. It ends with the timeout, and on Ctrl-C."""
+        # The threaded backend keeps each rank's groups in that rank's thread.
+        is_local = self.is_fake or self.world_size == 1 or "threaded" in self.backends.values()
+        return call() if is_local else _within(timeout, what, self.device, call)
+
     @property
     def is_running(self) -> bool:
         return self._group is not None and groups.is_alive(self._group)
 
     def leave(self) -> None:
-        group, self._group, self.store = self._group, None, None
+        group, self._group = self._group, None
         if group is None:
             return
         del self.group_store

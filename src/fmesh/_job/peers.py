@@ -1,4 +1,4 @@
-"""The other ranks, as a Session sees them."""
+"""The other ranks, as a Session sees them. Ballots and verdicts are ASCII without line breaks."""
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -8,13 +8,29 @@ import attrs
 
 Ballots: TypeAlias = list[tuple[Sequence[int], str]]
 """Each distinct text with the ranks that sent it, ordered by lowest rank."""
-Judge: TypeAlias = Callable[[Ballots], str]
-GiveUp: TypeAlias = Callable[[list[int], Ballots], str]
-"""Takes the absent ranks, and the ballots of the others."""
 
 
 class StoreLost(Exception):
-    """The job's store cannot be reached."""
+    """The job's store cannot be reached. The text says why that may be."""
+
+    def __init__(self, text: str, *, is_timeout: bool = False) -> None:
+        super().__init__(text)
+        self.is_timeout = is_timeout
+
+
+@attrs.frozen
+class Round:
+    """One step of one call, on one rank."""
+
+    call: int
+    step: int
+    ballot: str
+    judge: Callable[[Ballots], str]
+    """Gives the verdict, on rank 0."""
+    give_up: Callable[[list[int], Ballots], str]
+    """Gives the verdict after the timeout, from the absent ranks and the ballots of the others."""
+    check: Callable[[], None]
+    """Is called now and then during the wait, and may raise."""
 
 
 class Peers(Protocol):
@@ -27,8 +43,19 @@ class Peers(Protocol):
     @property
     def is_one_process(self) -> bool: ...
 
-    def exchange(self, name: str, ballot: str, judge: Judge, give_up: GiveUp) -> str:
-        """One round: every rank sends a text, and all get the verdict of `judge`, or after the timeout of `give_up`."""
+    def exchange(self, round: Round) -> str:
+        """The verdict. It is written once, so a rank that arrives late reads the same as the others."""
+
+    def withdraw(self, call: int, step: int, verdict: str) -> None:
+        """Ends a call for all ranks with this verdict, at this step or the next. It does not wait."""
+
+    def halt(self, call: int, verdict: str) -> None:
+        """Gives this verdict to the first call from this one on that has none. It does not wait."""
+
+    def leave(self, call: int, *, all_came: bool) -> None:
+        """Says that this rank has the last verdict of a call."""
+
+    def close(self) -> None: ...
 
 
 @attrs.frozen
@@ -40,5 +67,17 @@ class OneProcess:
     timeout: timedelta = timedelta.max
     is_one_process = True
 
-    def exchange(self, name: str, ballot: str, judge: Judge, give_up: GiveUp) -> str:
-        return judge([(range(self.world_size), ballot)])
+    def exchange(self, round: Round) -> str:
+        return round.judge([(range(self.world_size), round.ballot)])
+
+    def withdraw(self, call: int, step: int, verdict: str) -> None:
+        """Nobody is waiting."""
+
+    def halt(self, call: int, verdict: str) -> None:
+        """Nobody is waiting."""
+
+    def leave(self, call: int, *, all_came: bool) -> None:
+        """Nobody is waiting."""
+
+    def close(self) -> None:
+        """It holds nothing."""

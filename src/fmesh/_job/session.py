@@ -1,83 +1,124 @@
 """One collective call, as steps in which a failure on any rank raises on all."""
 
-import itertools
+import contextlib
+import os
+import threading
+import time
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
-import attrs
-
+from fmesh._core.cleanup import with_cleanup
 from fmesh._core.errors import BindError, FmeshError
-from fmesh._core.text import name_ranks, sentence
-from fmesh._job import messages
-from fmesh._job.failures import Failure, combined
-from fmesh._job.messages import message
-from fmesh._job.peers import Ballots, Peers, StoreLost
+from fmesh._job import helpers, messages, verdicts
+from fmesh._job.failures import Failure, OutOfStep
+from fmesh._job.peers import Ballots, Round, StoreLost
+from fmesh._job.sequence import CallSequence, Patience
+from fmesh._job.verdicts import Ballot, Call, GivenUp, Vote
 
 M = TypeVar("M")
 D = TypeVar("D")
 
+_WHEN_IMPATIENT = 1.0
 
-class Vote(NamedTuple, Generic[M]):
-    """One distinct message, and the ranks that sent it. A step's votes are ordered by lowest rank."""
-
-    ranks: Sequence[int]
-    message: M
-
-
-@message
-@attrs.frozen
-class Ballot:
-    verb: str
-    content: Any
-    """What the rank prepared, or its Failure."""
+_waiting: set["Session"] = set()
+os.register_at_fork(after_in_child=_waiting.clear)
 
 
 class Session:
-    def __init__(self, verb: str, error: type[FmeshError], peers: Peers, number: int = 0) -> None:
-        """`number` is the call's place in the sequence that all ranks share."""
-        self.peers, self.rank, self.world_size = peers, peers.rank, peers.world_size
-        self._verb, self._error = verb, error
-        self._names = (f"{number}.{step}" for step in itertools.count())
+    """Making one takes the call's place in the sequence, and nothing can fail before that.
+
+    However the call then ends on this rank, the others hear of it: `carry_out` sees to that, or else `withdraw`.
+    """
+
+    def __init__(self, sequence: CallSequence, verb: str, error: type[FmeshError]) -> None:
+        self._number = sequence.next_number()
+        self._sequence, self._error, self._timeouts_before = sequence, error, sequence.timeouts
+        self.peers, self.rank, self.world_size = sequence.peers, sequence.peers.rank, sequence.peers.world_size
+        sequence.patience = Patience.FULL
+        self._call = Call(verb)
+        self._steps_done = 0
+        self._is_over = False
+
+    def set_location(self, location: str) -> None:
+        """By this, a rank that comes after the timeout can tell whether it was late or is at another call."""
+        self._call = Call(self._call.verb, location)
+
+    def carry_out(self, body: Callable[[], D]) -> D:
+        """Runs `body`, which takes the steps."""
+        thread, running = threading.current_thread(), self._sequence.running
+
+        def run() -> D:
+            try:
+                if running.setdefault(thread, self) is not self and not self.peers.is_one_process:
+                    self.refuse(
+                        f"{self._call.verb} was called while this thread is inside another collective fmesh call, as "
+                        "from a signal handler. The other ranks are not there. In a handler, set a flag for the loop."
+                    )
+                result = body()
+                self._leave(all_came=True)
+                return result
+            except BaseException as error:
+                self.withdraw(error)
+                raise
+
+        def clean_up() -> None:
+            if running.get(thread) is self:
+                del running[thread]
+            _waiting.discard(self)
+
+        return with_cleanup(run, clean_up)
+
+    def withdraw(self, error: BaseException) -> None:
+        """Ends the call on the other ranks too, without waiting for them. It does nothing once the call is over."""
+        if not self._is_over:
+            self._is_over = True
+            cause = Failure.of(error).text.removesuffix(": ")
+            failure = Failure(f"{self._call.verb} was given up on rank {self.rank}: {cause}", ranks=[self.rank])
+            verdict = messages.encode(GivenUp(failure, [self._call], is_timeout=False))
+            self.peers.withdraw(self._number, self._steps_done, verdict)
+
+    def refuse(self, reason: str) -> NoReturn:
+        """Raises here at once, and on the other ranks when they come."""
+        self.withdraw(error := self._error(reason, ranks=[self.rank]))
+        raise error
 
     def step(self, prepare: Callable[[], M], decide: Callable[[Sequence[Vote[M]]], D]) -> D:
         """Runs `prepare` on every rank and `decide` on rank 0, and returns the decision. Both give messages."""
-        cause: Exception | None = None
+        if not self._steps_done:
+            self._check_sequence()
+        causes: list[Exception] = []
         try:
-            ballot = messages.encode(Ballot(self._verb, prepare()))
+            content = prepare()
+            ballot = messages.encode(Ballot(self._call, content))
         except Exception as error:
-            cause = error
-            ballot = messages.encode(Ballot(self._verb, Failure.of(error)))
+            causes.append(error)
+            ballot = messages.encode(Ballot(self._call, Failure.of(error)))
 
         def judge(ballots: Ballots) -> str:
-            nonlocal cause
-            votes = [Vote(ranks, messages.decode(text)) for ranks, text in ballots]
             try:
-                failure = self._find_failure(votes)
+                votes = _decoded(ballots)
+                failure = verdicts.find_failure(votes, is_one_process=self.peers.is_one_process)
                 return messages.encode(failure or decide([Vote(ranks, sent.content) for ranks, sent in votes]))
             except Exception as error:
-                cause = cause or error
+                causes.append(error)
                 return messages.encode(Failure.of(error))
 
-        try:
-            verdict: D | Failure = messages.decode(self.peers.exchange(next(self._names), ballot, judge, self._give_up))
-        except StoreLost as error:
-            verdict = Failure(
-                f"{self._verb} lost the job's store, so the process that hosts it has likely ended: {error}"
-            )
-            cause = cause or error
-        if not isinstance(verdict, Failure):
-            return verdict
-        # A caller's own mistake keeps its type on the rank that made it.
-        if isinstance(cause, TypeError | FmeshError) and not isinstance(cause, self._error | BindError):
-            raise cause
-        raise verdict.as_error(self._error) from cause
+        start = time.monotonic()
+        verdict: D | Failure | GivenUp = messages.decode(self._exchange(ballot, judge))
+        # A rank that came late has not waited, and may yet be in time for the calls that it has queued.
+        if isinstance(verdict, GivenUp) and time.monotonic() - start > self.peers.timeout.total_seconds() / 2:
+            self._sequence.timeouts += verdict.is_timeout
+        if isinstance(verdict, Failure | GivenUp):
+            self._end_in_failure(verdict, causes[0] if causes else None)
+        self._steps_done += 1
+        return verdict
 
     def run(self, action: Callable[[], None]) -> None:
         """A step with nothing to decide."""
         self.step(action, lambda votes: None)
 
     def fail(self, error: Exception) -> NoReturn:
-        """Takes this rank's part in the next step with a failure, so that the other ranks hear of it."""
+        """Takes this rank's part in the next step with a failure, so that all raise the same error."""
 
         def prepare() -> None:
             raise error
@@ -85,24 +126,65 @@ class Session:
         self.run(prepare)
         raise error
 
-    def _find_failure(self, votes: Sequence[Vote[Ballot]]) -> Failure | None:
-        verbs: dict[str, list[int]] = {}
-        if len({ballot.verb for _, ballot in votes}) > 1:
-            for ranks, ballot in votes:
-                verbs.setdefault(ballot.verb, []).extend(ranks)
-            calls = sentence("; ".join(f"{name_ranks(ranks)} called {verb}" for verb, ranks in verbs.items()))
-            others = [rank for verb, ranks in verbs.items() if verb != self._verb for rank in ranks]
-            return Failure(f"every rank must make the same collective call. {calls}.", ranks=others)
-        failures = [(ranks, ballot.content) for ranks, ballot in votes if isinstance(ballot.content, Failure)]
-        if not failures:
-            return None
-        return failures[0][1] if self.peers.is_one_process else combined(self._verb, failures)
+    def _check_sequence(self) -> None:
+        if (failure := self._sequence.out_of_step) is not None:
+            self._is_over = True
+            raise failure.as_error(self._error)
+        if self._sequence.timeouts > self._timeouts_before:
+            self.refuse(f"this {self._call.verb} was queued behind a call that waited in vain for another rank.")
 
-    def _give_up(self, absent: list[int], ballots: Ballots) -> str:
-        who = f"{name_ranks(absent)} did not arrive" if absent else "rank 0 did not answer"
-        advice = "Look there for a crash or a skipped call, or raise Backend(timeout=...)."
-        for ranks, text in ballots:
-            if isinstance(content := messages.decode(text).content, Failure):
-                advice = f"The cause may be that it failed on {name_ranks(ranks)}: {content.text}"
-        text = f"every rank must call {self._verb}, but {who} within {self.peers.timeout.total_seconds():g} s. {advice}"
-        return messages.encode(Failure(text, ranks=absent or [0]))
+    def _exchange(self, ballot: str, judge: Callable[[Ballots], str]) -> str:
+        sequence, start = self._sequence, time.monotonic()
+        limit = Patience.NONE if self._steps_done else Patience.FOR_STARTED_CALLS
+
+        def give_up(absent: list[int], ballots: Ballots) -> str:
+            return messages.encode(verdicts.timed_out(self._call, absent, _decoded(ballots), self.peers.timeout))
+
+        def check() -> None:
+            if sequence.patience >= limit and time.monotonic() > start + _WHEN_IMPATIENT:
+                sequence.timeouts += 1
+                raise _Impatient
+
+        _waiting.add(self)
+        try:
+            return self.peers.exchange(Round(self._number, self._steps_done, ballot, judge, give_up, check))
+        except _Impatient:
+            self.refuse(f"{self._call.verb} was still waiting for other ranks after Ctrl-C.")
+        except StoreLost as error:
+            sequence.timeouts += error.is_timeout
+            raise self._error(f"{self._call.verb} lost the job's store: {error}.") from error
+
+    def _end_in_failure(self, verdict: Failure | GivenUp, cause: Exception | None) -> NoReturn:
+        failure = verdict if isinstance(verdict, Failure) else verdict.failure
+        if isinstance(verdict, GivenUp) and not (failure.is_out_of_step or any(map(self._call.may_be, verdict.calls))):
+            failure = verdicts.came_to_another_call(self.rank, self._call, verdict.calls)
+            self.peers.halt(self._number + 1, messages.encode(GivenUp(failure, [], is_timeout=False)))
+        if failure.is_out_of_step:
+            self._sequence.out_of_step = failure
+        self._leave(all_came=isinstance(verdict, Failure))
+        # A caller's own mistake keeps its type on the rank that made it.
+        if isinstance(cause, TypeError | FmeshError) and not isinstance(cause, self._error | BindError | OutOfStep):
+            if isinstance(cause, FmeshError):
+                cause.ranks = tuple(failure.ranks)
+            raise cause
+        raise failure.as_error(self._error) from cause
+
+    def _leave(self, *, all_came: bool) -> None:
+        self._is_over = True
+        self.peers.leave(self._number, all_came=all_came)
+
+
+class _Impatient(Exception):
+    """Ends a wait."""
+
+
+def _decoded(ballots: Ballots) -> list[Vote[Ballot]]:
+    return [Vote(ranks, messages.decode(text)) for ranks, text in ballots]
+
+
+@helpers.before_exit
+def _withdraw_from_all() -> None:
+    """This wakes the threads that wait in the store, so that they are done before the interpreter is."""
+    for session in list(_waiting):
+        with contextlib.suppress(Exception):
+            session.withdraw(SystemExit("the process is exiting."))

@@ -121,7 +121,7 @@ class Plan:
     wanted: Sequence[Wanted]
     result: Result
     ties: Mapping[Hashable, Result]
-    """The result for each tensor of `like` that is read, by what it shares with those tied to it."""
+    """The result for each tensor of `like` that is read. Tensors that are tied have the same key."""
     donations: Sequence[Donation]
     equality_checks: Sequence[EqualityCheck]
     meshes: Sequence[Mesh[Any]]

@@ -63,7 +63,10 @@ Leaf: TypeAlias = ArrayLeaf | ValueLeaf | PerRankLeaf
 
 @attrs.frozen
 class Scan:
-    """One rank's tree. The outline is the same on ranks whose trees are alike: its writers are the first ranks."""
+    """One rank's tree. Ranks whose trees are alike get equal outlines.
+
+    Who writes is decided later, so until then each node names the first rank that could.
+    """
 
     root: Node
     leaves: Sequence[Leaf]
@@ -75,7 +78,7 @@ def scan_tree(tree: object, rank: int, world_size: int) -> Scan:
 
 def _container_form(container: Any, kind: Kind) -> ContainerForm:
     if kind is Kind.FIELDS or kind is Kind.NAMEDTUPLE:
-        return ContainerForm(kind.name.lower())
+        return ContainerForm("fields" if kind is Kind.FIELDS else "namedtuple")
     base = next(name for name in _BASES if isinstance(container, CONTAINERS[name][0]))
     if isinstance(container, collections.defaultdict) and container.default_factory is not None:
         for name, factory in FACTORIES.items():

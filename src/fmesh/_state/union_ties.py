@@ -20,11 +20,15 @@ class _Tie:
     def of(cls, leaf: UnionLeaf) -> "_Tie":
         return cls([leaf], {offer: node.name for offer, node in leaf.held if isinstance(node, ArrayNode)})
 
-    def can_join(self, other: "_Tie", *, must_agree: bool) -> bool:
+    def can_join(self, other: "_Tie", union: Union) -> bool:
         if any(self.names.get(offer, name) != name for offer, name in other.names.items()):
             return False
+        # A rank that has them in two offers keeps them apart too.
+        ours, theirs = (tuple(sorted(a.names.keys() - b.names.keys())) for a, b in ((self, other), (other, self)))
+        if ours and theirs and not set(union.ranks(ours).expand()).isdisjoint(union.ranks(theirs).expand()):
+            return False
         # Where ranks may differ, each leaf is its lowest holder's, so only that rank's ties mean equal values.
-        return must_agree or min(self.names) == min(other.names)
+        return union.must_agree or min(self.names) == min(other.names)
 
 
 def find_ties(union: Union) -> dict[UnionLeaf, UnionLeaf]:
@@ -38,7 +42,7 @@ def find_ties(union: Union) -> dict[UnionLeaf, UnionLeaf]:
             if (first := firsts.setdefault(node.name, leaf)) is leaf:
                 continue
             kept, added = (ties.get(each) or _Tie.of(each) for each in (first, leaf))
-            if kept is not added and kept.can_join(added, must_agree=union.must_agree):
+            if kept is not added and kept.can_join(added, union):
                 kept.leaves += added.leaves
                 kept.names |= added.names
                 ties.update(dict.fromkeys([first, *added.leaves], kept))

@@ -36,6 +36,16 @@ class Output(Protocol):
         """Appends. The caller may reuse the memory as soon as this returns."""
 
 
+class Hold(Protocol):
+    """One writer's hold on a location."""
+
+    def take(self) -> None:
+        """Readies the location. It refuses if it can tell that another writer is there, which it may be unable to."""
+
+    def release(self) -> None:
+        """Also removes the location if it is new and still empty. It may be called at any point, and repeatedly."""
+
+
 class Storage(Protocol):
     """The files under one location. Names are relative to it, with "/" between folders.
 
@@ -57,7 +67,10 @@ class Storage(Protocol):
         """The files and folders directly in a folder, sorted. A file raises NotADirectoryError."""
 
     def exists(self, name: str) -> bool:
-        """Whether the file is there now, even if another host has only just made it."""
+        """Whether the file is there now, past any cache that can be got past."""
+
+    def appears(self, name: str, seconds: float) -> bool:
+        """Whether a file that another host has just made shows here. It may wait so long for a cache to expire."""
 
     def size(self, name: str) -> int: ...
 
@@ -75,7 +88,8 @@ class Storage(Protocol):
 
         Args:
             draft: an unused name that the storage may write to first. A killed process can leave it behind.
-            replace: whether it may take the place of a file. If not, finding one raises FileExistsError.
+            replace: whether it may take the place of a file. If not, finding one raises FileExistsError, and of two
+                writers only one succeeds: on an object store, that is a conditional put.
 
         After that error or CannotPublish nothing has appeared. After any other at the block's end, it may have.
         """
@@ -83,12 +97,11 @@ class Storage(Protocol):
     def delete(self, name: str) -> None:
         """Removes a file or an empty folder. A name that is not there is no error."""
 
-    def reserve(self) -> AbstractContextManager[None]:
-        """Readies the location for one writer, and afterwards removes it if it is new and still empty.
+    def hold(self) -> Hold: ...
 
-        Where the storage can tell that another writer is here, it refuses. It may be unable to, so nothing that
-        could lose data may rest on this.
-        """
+
+CACHE_PATIENCE = 8.0
+"""In seconds: how long a rank waits to see what rank 0 sees, before it is told that they share no file system."""
 
 
 def where(storage: Storage, name: str) -> str:

@@ -7,50 +7,14 @@ import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fmesh._core.errors import CheckpointError
-from fmesh._storage.interface import CannotPublish, Output, ReadLimits, Storage
-from fmesh._storage.posix_lock import DirectoryLock
+from fmesh._core.errors import CheckpointDamaged, CheckpointError
+from fmesh._storage import posix_caches
+from fmesh._storage.interface import CannotPublish, Hold, Output, ReadLimits, Storage
+from fmesh._storage.posix_calls import failing_to, make_folder, sync_directory
+from fmesh._storage.posix_hold import DirectoryHold
 
 _MOST_BUFFERS = 1024  # For one `preadv`.
 _WRITEBACK = 4 << 20
-
-
-@contextlib.contextmanager
-def _failing_to(verb: str, file: Path, *passes: type[OSError]) -> Iterator[None]:
-    try:
-        yield
-    except passes:
-        raise
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"cannot {verb} {file}: {getattr(error, 'strerror', None) or error}.") from error
-
-
-def _sync_directory(directory: Path) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS):  # Some network file systems cannot.
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def _make_folder(folder: Path) -> bool:
-    """Whether it is new. Its entry in its parent is durable before this returns."""
-    try:
-        os.mkdir(folder)
-    except FileNotFoundError:
-        _make_folder(folder.parent)
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(folder)
-    except OSError:
-        # For a folder that is there, some systems report EROFS or EACCES before EEXIST.
-        if os.path.isdir(folder):
-            return False
-        raise
-    _sync_directory(folder.parent)
-    return True
 
 
 class _FileOutput:
@@ -74,7 +38,7 @@ class _FileOutput:
 
 @contextlib.contextmanager
 def _new_file(file: Path) -> Iterator[Output]:
-    _make_folder(file.parent)
+    make_folder(file.parent)
     descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
         yield _FileOutput(descriptor)
@@ -90,7 +54,7 @@ def _put_in_place(draft: Path, file: Path, *, replace: bool) -> None:
             os.link(draft, file)
             return
         except OSError:
-            if os.path.lexists(file):
+            if posix_caches.exists_now(file):
                 if os.path.samestat(os.stat(draft), os.lstat(file)):  # NFS may repeat a request that has succeeded.
                     return
                 raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(file)) from None
@@ -119,24 +83,25 @@ class Directory:
 
     def list(self, folder: str = "") -> Sequence[str]:
         path = self._path / folder
-        with _failing_to("list", path, FileNotFoundError, NotADirectoryError):
+        with failing_to("list", path, FileNotFoundError, NotADirectoryError):
             if folder and os.path.islink(path):  # Whoever deletes what is listed must not reach outside.
                 raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(path))
             return sorted(os.listdir(path))
 
     def exists(self, name: str) -> bool:
-        file = self._path / name
-        with _failing_to("look for", file), contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            os.lstat(file)
-            return True
-        return False
+        with failing_to("look for", self._path / name):
+            return posix_caches.exists_now(self._path / name)
+
+    def appears(self, name: str, seconds: float) -> bool:
+        with failing_to("look for", self._path / name):
+            return posix_caches.appears(self._path / name, seconds)
 
     def size(self, name: str) -> int:
         with self._opened(name) as (_, size):
             return size
 
     def modified(self, name: str) -> float:
-        with _failing_to("look at", self._path / name, FileNotFoundError):
+        with failing_to("look at", self._path / name, FileNotFoundError):
             return os.lstat(self._path / name).st_mtime
 
     def read(self, name: str, offset: int, buffers: Sequence[memoryview]) -> int:
@@ -158,16 +123,24 @@ class Directory:
     def _opened(self, name: str) -> Iterator[tuple[int, int]]:
         """A descriptor for reading a regular file, and the file's size."""
         file = self._path / name
-        with _failing_to("read", file, FileNotFoundError):
-            # Without O_NONBLOCK, opening a named pipe would wait for a writer.
-            descriptor = os.open(self._real_path(name), os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        with failing_to("read", file, FileNotFoundError):
+            descriptor = self._open(name)
             try:
                 status = os.fstat(descriptor)
                 if not stat.S_ISREG(status.st_mode):
-                    raise CheckpointError(f"{file} is not a regular file.")
+                    raise CheckpointDamaged(f"{file} is not a regular file.")
                 yield descriptor, status.st_size
             finally:
                 os.close(descriptor)
+
+    def _open(self, name: str) -> int:
+        flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW  # Opening a named pipe would otherwise wait for a writer.
+        try:
+            return os.open(self._real_path(name), flags)
+        except (FileNotFoundError, NotADirectoryError):
+            if not posix_caches.exists_now(self._path / name):
+                raise FileNotFoundError(name) from None
+        return os.open(self._real_path(name), flags)
 
     def _real_path(self, name: str) -> str:
         if name not in self._real_paths:
@@ -182,7 +155,7 @@ class Directory:
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[Output]:
-        with _failing_to("write", self._path / name), _new_file(self._path / name) as output:
+        with failing_to("write", self._path / name), _new_file(self._path / name) as output:
             yield output
 
     @contextlib.contextmanager
@@ -191,35 +164,22 @@ class Directory:
         if os.path.exists(file) and not os.path.isfile(file):
             raise CheckpointError(f"the output must be a file, but {file} is not. Choose another name.")
         try:
-            with _failing_to("write", file), _new_file(unfinished) as output:
+            with failing_to("write", file), _new_file(unfinished) as output:
                 yield output
-            with _failing_to("write", file, FileExistsError):
+            with failing_to("write", file, FileExistsError):
                 # The files beside the draft, and their folder, must be on disk before anything refers to them.
                 for folder in {unfinished.parent, file.parent}:
-                    _sync_directory(folder)
+                    sync_directory(folder)
                 _put_in_place(unfinished, file, replace=replace)
-                _sync_directory(file.parent)
+                sync_directory(file.parent)
         finally:
             with contextlib.suppress(OSError):
                 os.unlink(unfinished)
 
     def delete(self, name: str) -> None:
         path = self._path / name
-        with _failing_to("delete", path), contextlib.suppress(FileNotFoundError):
+        with failing_to("delete", path), contextlib.suppress(FileNotFoundError):
             (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
 
-    @contextlib.contextmanager
-    def reserve(self) -> Iterator[None]:
-        if os.path.exists(self._path) and not os.path.isdir(self._path):
-            raise CheckpointError(f"a checkpoint is a directory, but {self._path} is a file. Choose another path.")
-        with _failing_to("make", self._path):
-            is_new = _make_folder(self._path)
-        lock = DirectoryLock(self._path)
-        try:
-            lock.acquire()
-            yield
-        finally:
-            lock.release()
-            if is_new:
-                with contextlib.suppress(OSError):
-                    os.rmdir(self._path)
+    def hold(self) -> Hold:
+        return DirectoryHold(self._path)

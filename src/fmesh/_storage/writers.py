@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import socket
-from collections.abc import Iterator
 
 _running: set[str] = set()
 
@@ -17,14 +16,14 @@ def _host() -> list[str]:
     return found
 
 
-@contextlib.contextmanager
-def writing(work: str) -> Iterator[bytes]:
-    """A mark for a piece of work, which counts as running until the block ends or this process does."""
+def begin(work: str) -> bytes:
+    """A mark for a piece of work, which counts as running until `end` or the end of this process."""
     _running.add(work)
-    try:
-        yield json.dumps({"host": _host(), "pid": os.getpid()}).encode()
-    finally:
-        _running.discard(work)
+    return json.dumps({"host": _host(), "pid": os.getpid()}).encode()
+
+
+def end(work: str) -> None:
+    _running.discard(work)
 
 
 def has_ended(mark: bytes, work: str) -> bool:

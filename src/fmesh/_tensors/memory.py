@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fmesh._tensors.dtypes import DTYPE_NAMES
-from fmesh._torch import sharded_tensor
+from fmesh._torch import cuda, sharded_tensor
 
 Data: TypeAlias = torch.Tensor | np.ndarray[Any, Any] | bytes
 
@@ -51,11 +51,18 @@ def host_buffer(size: int) -> memoryview:
     return memory_of(torch.empty(size, dtype=torch.uint8, device="cpu"))
 
 
+def pinned_buffer(size: int) -> memoryview:
+    return memory_of(cuda.pinned_bytes(size))
+
+
 def copy_bits(source: memoryview, strides: Sequence[int], target: torch.Tensor) -> None:
     """Fills `target`, on any device, from elements that lie in `source` with these strides."""
     # Some dtypes have no copy kernel, so the bits move as integers.
     bits = target.dtype if target.is_conj() or target.is_neg() else _SAME_WIDTH[target.element_size()]
     elements = torch.frombuffer(source, dtype=bits).as_strided(target.shape, strides)
+    if target.is_cuda and not elements.is_contiguous():
+        # torch would gather them in pageable memory.
+        elements = cuda.pinned_bytes(target.nbytes).view(bits).view(target.shape).copy_(elements)
     (target if target.dtype == bits else target.view(bits)).copy_(elements)
 
 

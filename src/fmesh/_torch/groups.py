@@ -7,8 +7,9 @@ once ranks have made different numbers of groups.
 
 import contextlib
 import copy
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 _module: Any = sys.modules["torch.distributed.distributed_c10d"]
 # `_world` is looked up at each use, because torch's threaded test backend replaces it.
 _c10d: "C10d" = _module
+_LAZY_GLOO = "TORCH_GLOO_LAZY_INIT"
 
 
 def default_group() -> ProcessGroup:
@@ -90,6 +92,19 @@ def device_to_name(device: torch.device) -> torch.device | None:
     return device if device.type == "cuda" and hasattr(_module, "_nccl2_device") else None
 
 
+@contextlib.contextmanager
+def gloo_connecting(*, lazily: bool) -> Iterator[None]:
+    """A gloo group connects all its pairs when it is made, which fails at ten thousand ranks, unless it is lazy."""
+    sets = lazily and _LAZY_GLOO not in os.environ
+    try:
+        if sets:
+            os.environ[_LAZY_GLOO] = "1"
+        yield
+    finally:
+        if sets:
+            os.environ.pop(_LAZY_GLOO, None)
+
+
 def make_group(
     ranks: Sequence[int],
     index: int | None,
@@ -101,23 +116,25 @@ def make_group(
     options: object,
     device: torch.device | None,
     description: str,
+    lazy_gloo: bool,
 ) -> ProcessGroup | None:
     """One c10d call. With `index` None this rank is not a member, and only takes part in the split."""
     # NCCL writes ranks, name and timeout into its options, so each group gets its own. Gloo's cannot be copied.
     with contextlib.suppress(TypeError):
         options = copy.copy(options)
-    group, _ = _c10d._new_process_group_helper(
-        len(ranks),
-        index,
-        list(ranks),
-        dist.Backend(backend),
-        store,
-        name,
-        backend_options=options,
-        timeout=timeout,
-        device_id=device,
-        group_desc=description,
-    )
+    with gloo_connecting(lazily=lazy_gloo):
+        group, _ = _c10d._new_process_group_helper(
+            len(ranks),
+            index,
+            list(ranks),
+            dist.Backend(backend),
+            store,
+            name,
+            backend_options=options,
+            timeout=timeout,
+            device_id=device,
+            group_desc=description,
+        )
     if index is None:
         return None
     _c10d._world.pg_group_ranks[group] = dict(zip(ranks, range(len(ranks)), strict=True))

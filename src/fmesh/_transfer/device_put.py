@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 
 from fmesh._binding.backend import Backend, check_backend_argument
 from fmesh._binding.bound import device_mesh_for
-from fmesh._binding.calls import begin_call, bind_meshes
+from fmesh._binding.calls import call_to_bind
 from fmesh._binding.claims import Binds, Claim, Does
 from fmesh._core.text import brief
 from fmesh._sharding.boxes import slices
@@ -39,6 +39,6 @@ def device_put(tensor: torch.Tensor, sharding: NamedSharding, backend: Backend) 
         yield Binds(sharding.mesh)
         yield Does(sharding.mesh, f"put a {tensor.dtype} tensor of shape {tuple(tensor.shape)} as {sharding.spec}")
 
-    bind_meshes(backend, begin_call(backend, "device_put"), collect)
+    call_to_bind(backend, "device_put", collect)
     device_mesh = device_mesh_for(sharding.mesh, backend)
     return flagged_like(DTensorMaker().make(blocks[0], device_mesh, sharding, tuple(tensor.shape)), tensor)

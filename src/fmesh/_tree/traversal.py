@@ -4,13 +4,12 @@ None is a recursive closure. Such a closure refers to itself, so it would keep t
 next garbage collection, which training loops often put off.
 """
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar, final
 
 import attrs
 
-from fmesh._core.collector import collector_paused
+from fmesh._core.collector import without_collector
 from fmesh._core.errors import FmeshError, TreeError
 from fmesh._core.text import brief, did_you_mean, dotted, name_path, some
 from fmesh._core.value import Leaf
@@ -127,7 +126,9 @@ def leaves_with_path(tree: object, is_leaf: IsLeaf | None = None) -> list[tuple[
     [(('a', 0), 1), (('a', 1), None)]
     """
     found: list[tuple[Path, Any]] = []
-    with collector_paused() if is_leaf is None else contextlib.nullcontext():
+    if is_leaf is None:
+        without_collector(_collect, tree, (), tree, None, found, set())
+    else:
         _collect(tree, (), tree, is_leaf, found, set())
     return found
 

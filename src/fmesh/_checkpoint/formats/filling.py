@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NoReturn
 
+import attrs
 import torch
 
 from fmesh._checkpoint.formats.source import LoadedPart, Part, Read, Source, about
@@ -11,12 +12,23 @@ from fmesh._sharding.boxes import slices, whole
 from fmesh._state.outline import ArrayNode
 from fmesh._state.plan import CPU, Wanted
 from fmesh._storage.batch import read_spans
-from fmesh._tensors.memory import bytes_of, host_buffer, memory_of
+from fmesh._storage.interface import ReadLimits
+from fmesh._tensors.memory import bytes_of, host_buffer, memory_of, pinned_buffer
 from fmesh._tree.traversal import Path
+
+_GPU_BUFFER = 32 << 20
 
 
 def whole_array(node: ArrayNode, path: Path) -> Wanted:
     return Wanted(node, whole(node.form.shape), node.form.shape, CPU, path)
+
+
+def _for_gpu(limits: ReadLimits) -> ReadLimits:
+    """Every byte then passes through a buffer, and a copy to the device is fast only if it is large and pinned."""
+    buffer = max(limits.buffer, _GPU_BUFFER)
+    return attrs.evolve(
+        limits, buffer=buffer, request=max(limits.request, buffer), budget=max(limits.budget, 4 * buffer)
+    )
 
 
 def _copy(part: LoadedPart, out: torch.Tensor) -> None:
@@ -30,7 +42,9 @@ def fill(
     source: Source, wanted: Sequence[Wanted], parts: Sequence[Sequence[Part]], outs: Sequence[torch.Tensor]
 ) -> None:
     """The three lists run side by side. The tensors are outside autograd, and share no memory."""
-    limits = source.storage.limits
+    limits, allocate = source.storage.limits, host_buffer
+    if any(out.is_cuda for out in outs):
+        limits, allocate = _for_gpu(limits), pinned_buffer
     reads: list[Read] = []
     paths: list[Path] = []
     for each, located, out in zip(wanted, parts, outs, strict=True):
@@ -51,4 +65,4 @@ def fill(
         except CheckpointError as error:
             failed(index, error)
 
-    read_spans(reads, limits, arrived, failed, host_buffer)
+    read_spans(reads, limits, arrived, failed, allocate)

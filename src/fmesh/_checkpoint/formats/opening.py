@@ -1,10 +1,14 @@
 """Opens whichever format a location holds, or says what is there instead."""
 
+import contextlib
+from collections.abc import Iterator
+
 from fmesh._checkpoint.formats.file_names import GENERATION, MANIFEST, TORCH_METADATA, generation_of
 from fmesh._checkpoint.formats.native.source import NativeSource
 from fmesh._checkpoint.formats.source import Source
 from fmesh._checkpoint.formats.torch_dcp.source import TorchSource
-from fmesh._core.errors import CheckpointError, CheckpointNotFound
+from fmesh._core.collector import without_collector
+from fmesh._core.errors import CheckpointDamaged, CheckpointError, CheckpointNotFound
 from fmesh._core.text import some
 from fmesh._job import background
 from fmesh._storage import locations
@@ -16,6 +20,26 @@ _MOST_SEARCHED = 10_000
 def open_source(path: object) -> Source:
     storage = locations.storage_at(path)
     background.wait_for(storage.location)
+    return without_collector(_open, storage)
+
+
+@contextlib.contextmanager
+def unless_replaced(source: Source) -> Iterator[None]:
+    """An overwrite deletes the old files under a reader. That is no damage, and must not be reported as such."""
+    try:
+        yield
+    except CheckpointDamaged as damage:
+        try:
+            is_replaced = _open(source.storage).identity != source.identity
+        except CheckpointError:
+            is_replaced = False
+        if is_replaced:
+            text = f"the checkpoint at {source.storage.location} was replaced while it was being read. Read it again."
+            raise CheckpointError(text) from damage
+        raise
+
+
+def _open(storage: Storage) -> Source:
     ours, torchs = storage.exists(MANIFEST), storage.exists(TORCH_METADATA)
     if ours and torchs:
         raise CheckpointError(
@@ -41,6 +65,8 @@ def _what_is_there(storage: Storage) -> str:
     except FileNotFoundError:
         return "it does not exist."
     except NotADirectoryError:
+        if not parent.exists(own_name):
+            return "it does not exist."
         if _holds_checkpoint(parent):
             return f"it is a file in one. Pass the directory, {parent.location}."
         return "it is a file. Open a torch.save file with torch.load, then fmesh.bind."

@@ -9,7 +9,7 @@ from fmesh._checkpoint.formats.source import Source
 from fmesh._core.errors import CheckpointError, CheckpointNotFound
 from fmesh._core.text import dotted, name_path, name_ranks, sentence, some
 from fmesh._job.messages import message
-from fmesh._job.session import Vote
+from fmesh._job.verdicts import Vote
 from fmesh._state.like import Like, paths_in
 from fmesh._state.match import saved_paths
 from fmesh._state.outline import Node, ends, walk
@@ -20,6 +20,7 @@ from fmesh._tree.traversal import Path
 @message
 @attrs.frozen
 class FoundNothing:
+    location: str
     why: str
 
 
@@ -33,6 +34,25 @@ class Planned:
     skips_found: Sequence[str]
     skips_not_found: Sequence[str]
     binds: bool
+
+
+@message
+@attrs.frozen
+class LookAgain:
+    """From rank 0: some host may be answering from a cache that will soon expire."""
+
+
+@message
+@attrs.frozen
+class Agreed:
+    binds: bool
+    """Whether any rank has a mesh to bind."""
+
+
+def views_differ(votes: Sequence[Vote[Planned | FoundNothing]]) -> bool:
+    """Whether the ranks see different things at one location."""
+    identities = {sent.identity if isinstance(sent, Planned) else "nothing" for _, sent in votes}
+    return len(identities) > 1 and len({sent.location for _, sent in votes}) == 1
 
 
 def uncovered_error(paths: Sequence[Path]) -> CheckpointError:

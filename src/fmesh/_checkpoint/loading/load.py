@@ -2,16 +2,17 @@
 
 from typing import Any, SupportsIndex
 
-from fmesh._checkpoint.formats.opening import open_source
+from fmesh._checkpoint.formats.opening import open_source, unless_replaced
+from fmesh._checkpoint.formats.source import Source
 from fmesh._checkpoint.loading.running import LocatedPlan, warn_of_dropped
-from fmesh._core.collector import collector_paused
+from fmesh._core.collector import without_collector
 from fmesh._core.errors import CheckpointError
 from fmesh._core.inputs import as_int
 from fmesh._core.text import counted
 from fmesh._state.build import Unbound
 from fmesh._state.like import read_like
 from fmesh._state.match import plan_as_saved, plan_like
-from fmesh._state.plan import NoRank, OneRank, Reader
+from fmesh._state.plan import NoRank, OneRank, Plan, Reader
 from fmesh._storage.locations import PathLike
 
 
@@ -27,18 +28,22 @@ def load(path: PathLike, *, like: object = None, rank: SupportsIndex | None = No
         rank: without `like`, give what this rank saved, as LocalShards. With it, the rank that shards are for.
     """
     reader: Reader = NoRank() if rank is None else OneRank(as_int(rank, "rank"))
-    with collector_paused():
-        source = open_source(path)
-        if isinstance(reader, OneRank) and (
-            reader.rank < 0 or (like is None and source.keeps.ranks and reader.rank >= source.world_size)
-        ):
-            saved_by = f", saved by {counted(source.world_size, 'rank')}" if source.keeps.ranks else ""
-            raise CheckpointError(f"there is no rank {reader.rank} in {source.storage.location}{saved_by}.")
-        if like is None:
-            plan = plan_as_saved(source, reader, source.root)
-        else:
-            template = read_like(like, reader)
-            plan, reader = plan_like(source, template), template.reader
-        result = LocatedPlan(source, plan).run(Unbound(0 if isinstance(reader, NoRank) else reader.rank))
+    source = open_source(path)
+    if isinstance(reader, OneRank) and (
+        reader.rank < 0 or (like is None and source.keeps.ranks and reader.rank >= source.world_size)
+    ):
+        saved_by = f", saved by {counted(source.world_size, 'rank')}" if source.keeps.ranks else ""
+        raise CheckpointError(f"there is no rank {reader.rank} in {source.storage.location}{saved_by}.")
+    with unless_replaced(source):
+        plan, result = without_collector(_load, source, like, reader)
     warn_of_dropped(plan)
     return result
+
+
+def _load(source: Source, like: object, reader: Reader) -> tuple[Plan, Any]:
+    if like is None:
+        plan = plan_as_saved(source, reader, source.root)
+    else:
+        template = read_like(like, reader)
+        plan, reader = plan_like(source, template), template.reader
+    return plan, LocatedPlan(source, plan).run(Unbound(0 if isinstance(reader, NoRank) else reader.rank))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fmesh._checkpoint.formats.opening import open_source
-from fmesh._core.collector import collector_paused
+from fmesh._core.collector import without_collector
 from fmesh._state import values
 from fmesh._state.outline import ArrayNode, ContainerNode, Node, Outline, PerRankNode, PickleNode
 from fmesh._state.shells import plain_shell
@@ -32,6 +32,5 @@ def metadata(path: PathLike) -> Any:
 
     Local. Plain values are there as they are. No tensor data is read.
     """
-    with collector_paused():
-        source = open_source(path)
-        return _as_tree(source, source.root)
+    source = open_source(path)
+    return without_collector(_as_tree, source, source.root)

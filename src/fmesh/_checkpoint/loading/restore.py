@@ -1,46 +1,73 @@
 """`restore`: every rank plans, the ranks agree, then each reads its own boxes."""
 
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fmesh._binding.backend import Backend, check_backend_argument
-from fmesh._binding.calls import background_of, begin_call, bind_meshes
+from fmesh._binding.calls import begin_call, bind_meshes, wait_for_background
 from fmesh._binding.claims import Binds
-from fmesh._checkpoint.formats.opening import open_source
+from fmesh._checkpoint.formats.opening import open_source, unless_replaced
+from fmesh._checkpoint.formats.source import Source
 from fmesh._checkpoint.loading import agreement
-from fmesh._checkpoint.loading.agreement import FoundNothing, Planned
+from fmesh._checkpoint.loading.agreement import Agreed, FoundNothing, LookAgain, Planned
 from fmesh._checkpoint.loading.running import LocatedPlan, warn_of_dropped
-from fmesh._core.collector import collector_paused
+from fmesh._core.collector import without_collector
 from fmesh._core.errors import CheckpointError, CheckpointNotFound
-from fmesh._job.session import Vote
+from fmesh._job.verdicts import Vote
 from fmesh._state.build import Bound
 from fmesh._state.like import read_like
 from fmesh._state.match import plan_as_saved, plan_like
 from fmesh._state.plan import JobRank
+from fmesh._storage import locations
+from fmesh._storage.interface import CACHE_PATIENCE
 from fmesh._storage.locations import PathLike
-from fmesh._tree.selection import as_skips
+from fmesh._tree.selection import Selection, as_skips
+
+_PAUSE = 0.5
 
 
 class _Restore:
-    """One rank's restore. Each method is run as a step."""
+    """One rank's restore."""
 
     located: LocatedPlan
     result: Any
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(
+        self, backend: Backend, path: object, like: object, skip: object, *, partial: bool, donate: bool
+    ) -> None:
+        self.session = begin_call(backend, "restore", CheckpointError)
+        self._backend, self._path, self._like, self._skip = backend, path, like, skip
+        self._partial, self._donate = partial, donate
+        self._patience_ends: float | None = None
 
-    def plan(self, path: object, like: object, skip: object, *, partial: bool, donate: bool) -> Planned | FoundNothing:
-        reader, skips = JobRank(self._backend.rank, self._backend.world_size, self._backend.device), as_skips(skip)
-        if donate and like is None:
+    def run(self) -> None:
+        session, backend = self.session, self._backend
+        wait_for_background(backend, session)
+        while isinstance(agreed := session.step(self._open_and_plan, self._check), LookAgain):
+            time.sleep(_PAUSE)
+        if agreed.binds:
+            bind_meshes(backend, session, lambda: map(Binds, self.located.plan.meshes))
+        session.run(self._read)
+
+    def _open_and_plan(self) -> Planned | FoundNothing:
+        location = locations.storage_at(self._path).location
+        self.session.set_location(location)
+        skips = as_skips(self._skip)
+        if self._donate and self._like is None:
             raise CheckpointError("donate=True reads into the tensors of `like`, but there is no `like`.")
         try:
-            source = open_source(path)
+            source = open_source(self._path)
         except CheckpointNotFound as error:
-            return FoundNothing(str(error))
-        template = read_like(like, reader)
-        if like is not None:
-            plan = plan_like(source, template, skips, donate=donate)
+            return FoundNothing(location, str(error))
+        with unless_replaced(source):
+            return without_collector(self._plan, source, skips)
+
+    def _plan(self, source: Source, skips: Selection) -> Planned:
+        reader = JobRank(self._backend.rank, self._backend.world_size, self._backend.device)
+        template = read_like(self._like, reader)
+        if self._like is not None:
+            plan = plan_like(source, template, skips, donate=self._donate)
         elif not source.keeps.ranks or source.world_size == reader.world_size:
             plan = plan_as_saved(source, reader, source.root, skips)
         else:
@@ -48,20 +75,26 @@ class _Restore:
                 f"without `like` each rank gets back what it saved, but {source.storage.location} was saved by "
                 f"{source.world_size} and this job has {reader.world_size}. Pass like=... to say how to shard it now."
             )
-        if plan.uncovered_inside and not partial:
+        if plan.uncovered_inside and not self._partial:
             raise agreement.uncovered_error(plan.uncovered_inside)
         self.located = LocatedPlan(source, plan)
-        uncovered = () if partial else plan.uncovered
+        uncovered = () if self._partial else plan.uncovered
         return agreement.planned(source, template.root, uncovered, skips, reader.rank, binds=bool(plan.meshes))
 
-    def check(self, votes: Sequence[Vote[Planned | FoundNothing]]) -> bool:
-        """On rank 0. Returns whether any rank has a mesh to bind."""
+    def _check(self, votes: Sequence[Vote[Planned | FoundNothing]]) -> Agreed | LookAgain:
+        """On rank 0."""
+        if agreement.views_differ(votes):
+            patience = min(CACHE_PATIENCE, self.session.peers.timeout.total_seconds() / 2)
+            self._patience_ends = self._patience_ends or time.monotonic() + patience
+            if time.monotonic() < self._patience_ends:
+                return LookAgain()
         plans = agreement.check_all_found(votes)
         agreement.check_plans(plans, self.located.source.root)
-        return any(sent.binds for _, sent in plans)
+        return Agreed(any(sent.binds for _, sent in plans))
 
-    def read(self) -> None:
-        self.result = self.located.run(Bound(self._backend))
+    def _read(self) -> None:
+        with unless_replaced(self.located.source):
+            self.result = without_collector(self.located.run, Bound(self._backend))
 
 
 def restore(
@@ -91,11 +124,7 @@ def restore(
         CheckpointError: on every rank, if anything fails on any.
     """
     check_backend_argument(backend)
-    background_of(backend).drain()
-    session, job = begin_call(backend, "restore", CheckpointError), _Restore(backend)
-    with collector_paused():
-        if session.step(lambda: job.plan(path, like, skip, partial=partial, donate=donate), job.check):
-            bind_meshes(backend, session, lambda: map(Binds, job.located.plan.meshes))
-        session.run(job.read)
+    job = _Restore(backend, path, like, skip, partial=partial, donate=donate)
+    job.session.carry_out(job.run)
     warn_of_dropped(job.located.plan)
     return job.result

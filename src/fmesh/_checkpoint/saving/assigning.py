@@ -7,11 +7,11 @@ from typing import Any
 import attrs
 
 from fmesh._checkpoint.formats.native import manifest
-from fmesh._checkpoint.saving.messages import Assignment, Instructions, Report
+from fmesh._checkpoint.saving.messages import Assignment, Held, Idle, Instructions, Report
 from fmesh._checkpoint.saving.writer_choice import choose_holder, writing_rank
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path
-from fmesh._job.session import Vote
+from fmesh._job.verdicts import Vote
 from fmesh._mesh import rank_order
 from fmesh._mesh.rank_order import RankOrder
 from fmesh._state.forms import ArrayForm, Form
@@ -75,13 +75,13 @@ class SavePlan:
 
     def _assign(self, number: int, sets: dict[OfferNumbers, int], numbers: dict[UnionLeaf, int]) -> Assignment | None:
         offer, awaited = self._union.offers[number], []
-        holders: list[OfferNumbers | None] = []
+        holders: list[OfferNumbers] = []
         renamed, tied, on_several_meshes = [], [], []
         for index, node in enumerate(leaf_nodes(offer.root)):
             leaf = self._union.leaf_of.get(node)
             tied_to = None if leaf is None else self._ties.get(leaf)
             if leaf is None or (tied_to is not None and tied_to.offers == leaf.offers):
-                holders.append(None)
+                holders.append(())
                 continue
             holders.append(leaf.offers)
             if tied_to is not None:
@@ -101,7 +101,9 @@ class SavePlan:
             and all(r[0] == (number,) for r in runs)
         ):
             return None
-        numbered = [(None if offers is None else sets.setdefault(offers, len(sets)), count) for offers, count in runs]
+        numbered = [
+            Held(count, sets.setdefault(offers, len(sets))) if offers else Idle(count) for offers, count in runs
+        ]
         return Assignment(numbered, renamed, tied, on_several_meshes)
 
     def manifest(self, reports: Sequence[Vote[Report]], generation: str) -> bytes:

@@ -10,7 +10,7 @@ from fmesh._checkpoint.formats.native import document
 from fmesh._checkpoint.saving.messages import OfferedOutline, Proposal, SendOutlines, SplitOff
 from fmesh._checkpoint.saving.proposing import key_hashes
 from fmesh._core.errors import CheckpointError
-from fmesh._job.session import Vote
+from fmesh._job.verdicts import Vote
 from fmesh._state.outline import Node, leaf_nodes
 from fmesh._state.union import Offer
 
@@ -18,7 +18,7 @@ FEW_OUTLINES = 16
 """Up to so many are read whole."""
 
 
-class Collector:
+class OutlineInbox:
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
         self._outlines: dict[str, tuple[Node, frozenset[Node]]] = {}

@@ -1,7 +1,7 @@
 """One rank's part of a save, as a value: what it writes, what it sends, and what it compares. No data is touched."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fmesh._checkpoint.formats.native import document
@@ -9,7 +9,7 @@ from fmesh._checkpoint.formats.native.manifest import FileRecord
 from fmesh._checkpoint.formats.native.writer import Item
 from fmesh._checkpoint.saving import writer_choice
 from fmesh._checkpoint.saving.comparing import Comparisons
-from fmesh._checkpoint.saving.messages import Assignment, Group, Instructions, Report, digest
+from fmesh._checkpoint.saving.messages import Assignment, Group, Held, Instructions, Report, digest
 from fmesh._checkpoint.saving.proposing import TreePart
 from fmesh._mesh import rank_order
 from fmesh._mesh.queries import flat_index, holds, rank_in_copy
@@ -38,6 +38,15 @@ def _shard(sharding: NamedSharding | None, rank: int) -> list[Any]:
     return [] if sharding is None else [sharding.mesh, sharding.spec.partitions, shard_index(sharding, rank)]
 
 
+def _held_leaves(assignment: Assignment, rank_sets: Sequence[RankOrder]) -> Iterator[tuple[int, _Holders]]:
+    start = 0
+    for run in assignment.runs:
+        if isinstance(run, Held):
+            holders = _Holders(run.rank_set, rank_sets[run.rank_set])
+            yield from zip(range(start, start + run.count), itertools.repeat(holders))
+        start += run.count
+
+
 class Duties:
     def __init__(self, parts: Sequence[TreePart], instructions: Instructions, rank: int, *, must_agree: bool) -> None:
         self._rank, self._must_agree = rank, must_agree
@@ -49,7 +58,7 @@ class Duties:
         self._array_bytes = 0
         for part in parts:
             if (assignment := instructions.assignments.get(part.digest)) is None:
-                self._add_part(part, Assignment([(0, len(part.leaves))]), [rank_order.listed([rank])])
+                self._add_part(part, Assignment([Held(len(part.leaves), 0)]), [rank_order.listed([rank])])
             else:
                 self._add_part(part, assignment, instructions.rank_sets)
 
@@ -58,11 +67,9 @@ class Duties:
 
     def _add_part(self, part: TreePart, assignment: Assignment, rank_sets: Sequence[RankOrder]) -> None:
         renamed, tied, numbers = dict(assignment.renamed), set(assignment.tied), dict(assignment.on_several_meshes)
-        runs = [[None if n is None else _Holders(n, rank_sets[n])] * length for n, length in assignment.holders]
         roles: dict[tuple[ArrayForm, int, int | None], _Role] = {}
-        for index, (leaf, holders) in enumerate(zip(part.leaves, itertools.chain(*runs), strict=True)):
-            if holders is None:
-                continue
+        for index, holders in _held_leaves(assignment, rank_sets):
+            leaf = part.leaves[index]
             if isinstance(leaf, ArrayLeaf):
                 form = leaf.node.form
                 key = form, holders.number, numbers.get(index)
@@ -87,7 +94,7 @@ class Duties:
         rank, must_agree, sharding, groups = self._rank, self._must_agree, form.sharding, []
         answers = writer_choice.answers(rank, form, path, must_agree=must_agree)
         if writer_choice.watches_replicas(form, must_agree=must_agree):
-            groups.append(Group(digest([holders.number, _shard(sharding, rank)]), "trusted"))
+            groups.append(Group(digest([holders.number, _shard(sharding, rank)]), "warn"))
         if answers and must_agree and leaf_number is not None:
             groups.append(Group(digest([leaf_number, shard_index(sharding, rank) if sharding else 0]), "equal"))
         elif answers and must_agree and len(holders.ranks) > (sharding.mesh.size if sharding else 1):
@@ -116,9 +123,14 @@ class Duties:
         for path, node, data, _ in arrays:
             form, sharding = node.form, node.form.sharding
             if sharding not in roles:
-                roles[sharding] = self._inner_role(sharding, name, writers, place if has_twins else None)
-            identity = [paths[node.name], _shard(sharding, rank)[:2], form.shape, form.dtype]
-            stored = names[node] = f"@{len(name)}:{name}/{digest(identity)}"
+                roles[sharding] = self._inner_role(sharding, name, writers, place, has_twins=has_twins)
+            identity = [
+                paths[node.name],
+                sharding and [sharding.mesh, sharding.spec.partitions],
+                form.shape,
+                form.dtype,
+            ]
+            stored = names[node] = f"@{name}/{digest(identity)}"
             if roles[sharding].writes:
                 items.setdefault(stored, Item(stored, form.element, data))
             for group in roles[sharding].groups:
@@ -135,12 +147,12 @@ class Duties:
             self.per_rank[name] = map_arrays(leaf.inner.root, nodes)
 
     def _inner_role(
-        self, sharding: NamedSharding | None, name: str, writers: Sequence[int], twin_place: list[Any] | None
+        self, sharding: NamedSharding | None, name: str, writers: Sequence[int], place: list[Any], *, has_twins: bool
     ) -> _Role:
-        """Ranks at one place of the PerRank's mesh are twins. Without any, there is no `twin_place`."""
+        """Ranks at one `place` in different copies of the PerRank's mesh are twins, and must have equal values."""
         rank, groups = self._rank, []
-        if twin_place is not None and (sharding is None or replica_index(sharding, rank) == 0):
-            groups.append(Group(digest([twin_place, _shard(sharding, rank)]), "equal"))
+        if has_twins and (sharding is None or replica_index(sharding, rank) == 0):
+            groups.append(Group(digest([place, _shard(sharding, rank)]), "equal"))
         if sharding is None:
             return _Role(rank in writers, groups)
         mesh = sharding.mesh

@@ -74,11 +74,29 @@ class SplitOff:
 
 @message
 @attrs.frozen
+class Held:
+    """So many leaves in a row, which the same ranks hold."""
+
+    count: int
+    rank_set: int
+    """A place in the Instructions' `rank_sets`."""
+
+
+@message
+@attrs.frozen
+class Idle:
+    """So many leaves in a row with nothing to do: they lie outside the mesh, lost to another rank's, or are tied."""
+
+    count: int
+
+
+@message
+@attrs.frozen
 class Assignment:
     """For the ranks of one offer. Leaves go by their place in its outline."""
 
-    holders: Sequence[tuple[int | None, int]]
-    """Runs of leaves: a place in `rank_sets`, or None where there is nothing to do, and the length of the run."""
+    runs: Sequence[Held | Idle]
+    """They cover the leaves in order."""
     renamed: Sequence[tuple[int, str]] = ()
     tied: Sequence[int] = ()
     """Arrays that are compared but not written, because another name has their data."""
@@ -93,7 +111,7 @@ class Instructions:
 
     rank_sets: Sequence[RankOrder]
     assignments: Mapping[str, Assignment]
-    """By digest. An offer of one rank that shares nothing with another has none."""
+    """By digest. One rank's offer that shares nothing with another is left out: it holds all its leaves alone."""
 
 
 @message
@@ -110,8 +128,8 @@ class Group:
     """Leaves that several ranks hold alike. A rank reports one digest for each of its groups."""
 
     id: str
-    rule: Literal["equal", "complete", "trusted"]
-    """Equal: a difference is an error. Complete: so is a rank that lacks the group. Trusted: it is only a warning."""
+    rule: Literal["equal", "complete", "warn"]
+    """Equal: a difference is an error. Complete: so is a rank that lacks the group. Warn: it is only a warning."""
     size: int = 0
     """The number of ranks in a complete group."""
 
@@ -132,11 +150,11 @@ class Report:
 @message
 @attrs.frozen
 class Difference:
-    """From rank 0: two ranks differ in a group, or if they are the same rank, others lack that group."""
+    """From rank 0: a group is not the same on all its ranks."""
 
     group: Group
-    first: int
-    second: int
+    witnesses: Sequence[int]
+    """Two ranks whose digests differ, or one that has the group while others lack it."""
 
 
 @message

@@ -1,18 +1,68 @@
 """A host copy of a scanned tree, so that training can go on while it is written."""
 
+from collections.abc import Iterator
+
+import torch
+
+from fmesh._checkpoint.saving import writer_choice
+from fmesh._state.outline import ArrayNode
 from fmesh._state.scan import ArrayLeaf, Leaf, PerRankLeaf, Scan
 from fmesh._tensors.memory import Data, host_copy
+from fmesh._tensors.staging import BufferPool
+
+_LEFT_OUT = b""
 
 
-def take_snapshot(scan: Scan) -> Scan:
-    copies: dict[str, Data] = {}
+def _is_needed(leaf: ArrayLeaf, rank: int, *, must_agree: bool) -> bool:
+    """Whether this rank may have to write or compare it."""
+    form = leaf.node.form
+    return not leaf.is_outside and (
+        writer_choice.watches_replicas(form, must_agree=must_agree)
+        or writer_choice.answers(rank, form, leaf.path, must_agree=must_agree)
+    )
+
+
+def _needed_arrays(scan: Scan, rank: int, *, must_agree: bool) -> Iterator[tuple[Data, list[ArrayNode]]]:
+    """Each array to copy, with the nodes that are tied to it. Who writes inside a PerRank is known only later."""
+    for part in (scan, *(leaf.inner for leaf in scan.leaves if isinstance(leaf, PerRankLeaf))):
+        tied: dict[str, list[ArrayLeaf]] = {}
+        for leaf in part.leaves:
+            if isinstance(leaf, ArrayLeaf):
+                tied.setdefault(leaf.node.name, []).append(leaf)
+        for leaves in tied.values():
+            if part is not scan or any(_is_needed(leaf, rank, must_agree=must_agree) for leaf in leaves):
+                yield leaves[0].data, [leaf.node for leaf in leaves]
+
+
+def _with_copies(scan: Scan, copies: dict[ArrayNode, Data]) -> Scan:
     leaves: list[Leaf] = []
     for leaf in scan.leaves:
         if isinstance(leaf, PerRankLeaf):
-            leaf = PerRankLeaf(leaf.path, leaf.node, take_snapshot(leaf.inner))
+            leaf = PerRankLeaf(leaf.path, leaf.node, _with_copies(leaf.inner, copies))
         elif isinstance(leaf, ArrayLeaf):
-            if leaf.node.name not in copies:
-                copies[leaf.node.name] = host_copy(leaf.data)
-            leaf = ArrayLeaf(leaf.path, leaf.node, copies[leaf.node.name], leaf.is_outside)
+            leaf = ArrayLeaf(leaf.path, leaf.node, copies.get(leaf.node, _LEFT_OUT), leaf.is_outside)
         leaves.append(leaf)
     return Scan(scan.root, leaves)
+
+
+class Snapshot:
+    """Its tensors lie in buffers from the pool, until `release`."""
+
+    def __init__(self, scan: Scan, pool: BufferPool, rank: int, *, must_agree: bool) -> None:
+        arrays = list(_needed_arrays(scan, rank, must_agree=must_agree))
+        tensors = [data for data, _ in arrays if isinstance(data, torch.Tensor)]
+        self._pool, self._buffers = pool, pool.lend(tensors)
+        try:
+            copied = iter(self._buffers.copy(tensors))
+            copies: dict[ArrayNode, Data] = {}
+            for data, nodes in arrays:
+                copies |= dict.fromkeys(nodes, next(copied) if isinstance(data, torch.Tensor) else host_copy(data))
+            self.scan = _with_copies(scan, copies)
+        except BaseException:
+            pool.take_back(self._buffers)
+            raise
+
+    def release(self) -> None:
+        """A failed save's traceback refers to the snapshot, and must not keep its memory."""
+        self._pool.take_back(self._buffers)
+        del self.scan, self._buffers

@@ -1,7 +1,6 @@
 """The steps of a save: propose, write, commit. Rank 0 also leads."""
 
 import functools
-import warnings
 from collections.abc import Sequence
 
 import attrs
@@ -11,23 +10,28 @@ from fmesh._checkpoint.formats.native import writer
 from fmesh._checkpoint.formats.native.transaction import Transaction
 from fmesh._checkpoint.saving import comparing
 from fmesh._checkpoint.saving.assigning import SavePlan
-from fmesh._checkpoint.saving.collecting import Collector
+from fmesh._checkpoint.saving.collecting import OutlineInbox
 from fmesh._checkpoint.saving.duties import Duties
 from fmesh._checkpoint.saving.messages import Difference, Go, Proposal, Report, SaveOptions, SendOutlines, SplitOff
 from fmesh._checkpoint.saving.proposing import Proposer
+from fmesh._core.cleanup import with_cleanup
+from fmesh._core.collector import without_collector
 from fmesh._core.errors import CheckpointError
-from fmesh._job.session import Session, Vote
+from fmesh._job.failures import OutOfStep
+from fmesh._job.session import Session
+from fmesh._job.verdicts import NO_WAY_ON, Vote
 from fmesh._state.scan import Scan
-from fmesh._storage.interface import Storage
+from fmesh._storage.interface import CACHE_PATIENCE, Storage
 
 
 @attrs.frozen
-class Request:
+class Order:
     """What a rank was asked to save, once its arguments have been checked."""
 
     storage: Storage
     options: SaveOptions
     scan: Scan
+    is_async: bool = False
 
 
 class _Leader:
@@ -35,14 +39,14 @@ class _Leader:
 
     _plan: SavePlan
 
-    def __init__(self, request: Request, world_size: int) -> None:
-        self._location, self._must_agree = request.storage.location, request.options.must_agree
+    def __init__(self, order: Order, world_size: int) -> None:
+        self._location, self._must_agree = order.storage.location, order.options.must_agree
         self._world_size = world_size
-        self._collector = Collector(world_size)
-        self.transaction = Transaction(request.storage, overwrite=request.options.overwrite)
+        self._inbox = OutlineInbox(world_size)
+        self.transaction = Transaction(order.storage, overwrite=order.options.overwrite)
 
     def collect(self, proposals: Sequence[Vote[Proposal]]) -> SendOutlines | SplitOff | Go:
-        offers = self._collector.take(proposals)
+        offers = self._inbox.take(proposals)
         if not isinstance(offers, dict):
             return offers
         self._plan = SavePlan(offers, self._world_size, must_agree=self._must_agree)
@@ -52,7 +56,7 @@ class _Leader:
     def commit(self, reports: Sequence[Vote[Report]]) -> list[Difference]:
         differences = comparing.find_differences(reports)
         if not comparing.forbids_commit(differences):
-            text = self._plan.manifest(reports, self.transaction.generation)
+            text = without_collector(self._plan.manifest, reports, self.transaction.generation)
             self.transaction.commit(text, [ranks[0] for ranks, report in reports if report.file is not None])
         self.transaction.end()
         return differences
@@ -64,52 +68,62 @@ class _Member:
     proposer: Proposer
     duties: Duties
 
-    def __init__(self, request: Request, rank: int) -> None:
-        self._request, self._rank = request, rank
+    def __init__(self, order: Order, session: Session) -> None:
+        self._order, self._rank = order, session.rank
+        self._patience = min(CACHE_PATIENCE, session.peers.timeout.total_seconds() / 2)
 
     def propose(self) -> Proposal:
-        self.proposer = Proposer(self._request.scan, self._request.options, self._rank)
+        self.proposer = Proposer(self._order.scan, self._order.options, self._rank)
         return self.proposer.first()
 
     def write(self, go: Go) -> Report:
-        storage, must_agree = self._request.storage, self._request.options.must_agree
-        _check_shared(storage, go)
-        duties = self.duties = Duties(self.proposer.parts, go.instructions, self._rank, must_agree=must_agree)
+        storage, must_agree = self._order.storage, self._order.options.must_agree
+        _check_shared(self._order, go, self._patience)
+        duties = self.duties = without_collector(
+            Duties, self.proposer.parts, go.instructions, self._rank, must_agree=must_agree
+        )
         digests = duties.comparisons.digests()
         if not (duties.items or duties.per_rank):
             return duties.report(None, digests)
         try:
             return duties.report(
-                writer.write(storage, go.generation, self._rank, duties.items, duties.per_rank), digests
+                writer.write(storage, go.generation, self._rank, duties.items, duties.per_rank, self._order.is_async),
+                digests,
             )
         except CheckpointError as error:
             raise CheckpointError(f"{error} Nothing was replaced.") from error
 
 
-def _check_shared(storage: Storage, go: Go) -> None:
+def _check_shared(order: Order, go: Go, patience: float) -> None:
     """The generation's name is new and random, so seeing its mark proves that this is rank 0's location."""
-    if storage.exists(mark_file(go.generation)):
+    location = order.storage.location
+    if order.storage.appears(mark_file(go.generation), patience):
         return
-    if storage.location != go.location:
+    if location == go.location:
         raise CheckpointError(
-            f"the ranks were given different paths: {storage.location} here and {go.location} on rank 0. "
-            "Pass one path on all of them."
+            f"the ranks share no file system: what rank 0 made in {location} is not there for this one. "
+            "Save to a directory that every host mounts."
         )
-    raise CheckpointError(
-        f"the ranks share no file system: what rank 0 made in {storage.location} is not there for this one. "
-        "Save to a directory that every host mounts."
-    )
+    text = f"the ranks were given different paths: {location} here and {go.location} on rank 0."
+    if order.is_async:
+        raise OutOfStep(f"{text} That is how it shows when a rank leaves out a save_async. {NO_WAY_ON}")
+    raise CheckpointError(f"{text} Pass one path on all of them.")
 
 
-def run_save(session: Session, request: Request) -> None:
-    member, leader = _Member(request, session.rank), _Leader(request, session.world_size)
-    try:
-        answer = session.step(member.propose, leader.collect)
+def run_save(session: Session, order: Order) -> list[str]:
+    """Returns the texts of its warnings."""
+    member, leader = _Member(order, session), _Leader(order, session.world_size)
+
+    def collect(proposals: Sequence[Vote[Proposal]]) -> SendOutlines | SplitOff | Go:
+        return without_collector(leader.collect, proposals)
+
+    def write_and_commit() -> list[Difference]:
+        answer = session.step(lambda: without_collector(member.propose), collect)
         while not isinstance(answer, Go):
-            answer = session.step(functools.partial(member.proposer.answer, answer), leader.collect)
-        differences = session.step(functools.partial(member.write, answer), leader.commit)
-    finally:
-        leader.transaction.end()
-    if differences:
-        fingerprints = functools.partial(member.duties.comparisons.fingerprints, differences, session.rank)
-        warnings.warn(session.step(fingerprints, functools.partial(comparing.explain, differences)), stacklevel=4)
+            answer = session.step(functools.partial(member.proposer.answer, answer), collect)
+        return session.step(functools.partial(member.write, answer), leader.commit)
+
+    if not (differences := with_cleanup(write_and_commit, leader.transaction.end)):
+        return []
+    fingerprints = functools.partial(member.duties.comparisons.fingerprints, differences, session.rank)
+    return [session.step(fingerprints, functools.partial(comparing.explain, differences))]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fmesh._checkpoint.formats.native import manifest
-from fmesh._checkpoint.formats.native.open_files import OpenFiles
+from fmesh._checkpoint.formats.native.data_files import DataFiles
 from fmesh._checkpoint.formats.raw_arrays import BlockRead, RawPart
 from fmesh._checkpoint.formats.source import Format, Part, Progress, about
 from fmesh._core.errors import CheckpointError
@@ -54,7 +54,7 @@ class NativeSource:
         self.root, self.world_size = self._manifest.root, self._manifest.world_size
         self.identity = self._manifest.generation
         self.format = Format("fmesh", "an fmesh checkpoint", _CAVEATS.get(self._manifest.version, ""))
-        self._files = OpenFiles(storage, self._manifest)
+        self._files = DataFiles(storage, self._manifest)
 
     def per_rank_values(self, node: PerRankNode, indices: Sequence[int], path: Path) -> list[Node]:
         ranks = node.writers.take(indices)

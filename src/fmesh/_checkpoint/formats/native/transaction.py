@@ -28,12 +28,12 @@ class Transaction:
     def __init__(self, storage: Storage, *, overwrite: bool) -> None:
         self._storage, self._overwrite = storage, overwrite
         self.generation = file_names.new_generation()
-        self._held = contextlib.ExitStack()
+        self._hold = storage.hold()
         self._is_marked = self._may_be_committed = False
 
     def begin(self) -> None:
         storage = self._storage
-        self._held.enter_context(storage.reserve())
+        self._hold.take()
         if storage.exists(TORCH_METADATA):
             raise CheckpointError(
                 f"{storage.location} holds torch's distributed checkpoint, which fmesh never deletes and torch would "
@@ -42,14 +42,14 @@ class Transaction:
         if not self._overwrite and storage.exists(MANIFEST):
             raise CheckpointError(f"{storage.location} already holds a checkpoint. To replace it, pass overwrite=True.")
         self._free_space()
-        mark = self._held.enter_context(writers.writing(self.generation))
+        mark = writers.begin(self.generation)
         self._is_marked = True
         with storage.create(mark_file(self.generation)) as output:
             output.write(mark)
 
     def _free_space(self) -> None:
-        """Removes what dead writers left. They ran on this host, so its view of the manifest includes their commits."""
-        dead = [generation for generation in self._other_generations() if self._writer_has_died(generation)]
+        """Removes what writers left that died on this host, or long ago. Then no cache can hide a commit of theirs."""
+        dead = [each for each in self._other_generations() if self._writer_has_died(each) or self._is_abandoned(each)]
         if dead:
             with contextlib.suppress(CheckpointError):  # Beside a damaged manifest they may be all that remains.
                 current = manifest.read_generation(self._storage) if self._storage.exists(MANIFEST) else None
@@ -60,7 +60,7 @@ class Transaction:
         # Judged before the commit: afterwards, a writer that has finished may have finished later than this one.
         obsolete = {generation for generation in self._other_generations() if self._cannot_commit(generation)}
         with contextlib.suppress(CheckpointError):
-            obsolete.add(manifest.read_generation(storage))
+            obsolete |= {manifest.read_generation(storage)} if storage.exists(MANIFEST) else set()
         self._check_files(ranks_with_files)
         try:
             with storage.publish(MANIFEST, draft=f"{self.generation}/{MANIFEST}", replace=self._overwrite) as output:
@@ -79,11 +79,12 @@ class Transaction:
         self._remove(obsolete)
 
     def end(self) -> None:
-        """Undoes a save that was not committed, and lets go of the location."""
-        with self._held:
-            if self._is_marked and not self._may_be_committed:
-                self._remove([self.generation])
-            self._is_marked = False
+        """Undoes a save that was not committed, and lets go of the location. It may be called repeatedly."""
+        if self._is_marked and not self._may_be_committed:
+            self._remove([self.generation])
+        self._is_marked = False
+        writers.end(self.generation)
+        self._hold.release()
 
     def _check_files(self, ranks: Iterable[int]) -> None:
         storage, names = self._storage, [file_names.data_file(self.generation, rank) for rank in ranks]
@@ -113,11 +114,16 @@ class Transaction:
             return False
 
     def _cannot_commit(self, generation: str) -> bool:
-        try:
-            age = time.time() - self._storage.modified(mark_file(generation))
-        except FileNotFoundError:
-            return True
-        return age > _ABANDONED_AFTER or self._writer_has_died(generation)
+        has_finished = not self._storage.exists(mark_file(generation))
+        return has_finished or self._writer_has_died(generation) or self._is_abandoned(generation)
+
+    def _is_abandoned(self, generation: str) -> bool:
+        """Whether it has lain untouched for a day. Its folder changes when it is committed."""
+        times = []
+        for name in (mark_file(generation), generation):
+            with contextlib.suppress(FileNotFoundError):
+                times.append(self._storage.modified(name))
+        return bool(times) and time.time() - max(times) > _ABANDONED_AFTER
 
     def _remove(self, generations: Iterable[str]) -> None:
         """Only the files that fmesh writes, and their folder if it is then empty. Failures are left to a later save."""

@@ -18,7 +18,7 @@ from fmesh._storage.interface import Output, Storage
 from fmesh._tensors.dtypes import Element, element
 from fmesh._tensors.memory import Data, bytes_of, host_buffer
 
-_BUFFER = 1 << 20
+_BUFFER, _LONG_WRITE = 1 << 20, 32 << 20
 
 
 class Item(NamedTuple):
@@ -55,12 +55,29 @@ class _Blocks:
             self.checksums.append(checksums.block_checksum(copy, self._seed, self._offset + self._used))
             self._used += len(block)
 
+    def add_unchanging(self, data: memoryview) -> None:
+        """Without the copy, and in few writes. After each, a background thread may wait 5 ms for Python's lock."""
+        if len(data) < _BUFFER:
+            self.add(data)
+            return
+        self.flush()
+        for first in range(0, len(data), _LONG_WRITE):
+            run = data[first : first + _LONG_WRITE]
+            for start in range(0, len(run), BLOCK):
+                self.checksums.append(
+                    checksums.block_checksum(run[start : start + BLOCK], self._seed, self._offset + start)
+                )
+            self._output.write(run)
+            self._offset += len(run)
+
     def flush(self) -> None:
         self._output.write(self._buffer[: self._used])
         self._offset, self._used = self._offset + self._used, 0
 
 
-def write(storage: Storage, generation: str, rank: int, items: Sequence[Item], per_rank: dict[str, Node]) -> FileRecord:
+def write(
+    storage: Storage, generation: str, rank: int, items: Sequence[Item], per_rank: dict[str, Node], is_snapshot: bool
+) -> FileRecord:
     """`per_rank` has this rank's value of each PerRank. Arrays that are not dense in host memory are copied in turn."""
     shaped = [(item, shape) for item in items if 0 not in (shape := item.shape)]
     if len({item.element.size for item in items}) > 1:
@@ -79,7 +96,7 @@ def write(storage: Storage, generation: str, rank: int, items: Sequence[Item], p
         output.write(header)
         blocks = _Blocks(output, header)
         for (item, _), size in zip(shaped, sizes, strict=True):
-            blocks.add(_bytes_of(item, size))
+            (blocks.add_unchanging if is_snapshot else blocks.add)(_bytes_of(item, size))
         blocks.flush()
         output.write(checksums.encode_table(blocks.checksums))
     size = len(header) + sum(sizes) + table_length

@@ -12,7 +12,7 @@ from fmesh._storage.interface import Storage, where
 from fmesh._storage.spans import File, Range
 
 
-class OpenFiles:
+class DataFiles:
     def __init__(self, storage: Storage, manifest: Manifest) -> None:
         self._storage, self._manifest = storage, manifest
         self._opened: dict[int, DataFile | CheckpointError] = {}

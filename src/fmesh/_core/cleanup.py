@@ -1,0 +1,35 @@
+"""Cleaning up in a way that Ctrl-C cannot cut short."""
+
+import traceback
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def with_cleanup(action: Callable[[], T], cleanup: Callable[[], None]) -> T:
+    """`action()`, then `cleanup()` whatever happens. Cleaning up twice must be harmless.
+
+    A KeyboardInterrupt can strike inside a `finally` or an `__exit__` too, so after any exception it runs once more.
+    """
+    try:
+        result = action()
+        cleanup()
+        return result
+    except BaseException:
+        try:
+            cleanup()
+        except BaseException:
+            cleanup()
+            raise
+        raise
+
+
+def forget_locals(error: BaseException) -> None:
+    """Keeps an error that is stored, and its causes, from holding on to the variables of frames that have ended."""
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in seen:
+        seen.append(cause)
+        traceback.clear_frames(cause.__traceback__)
+        cause = cause.__cause__ or cause.__context__

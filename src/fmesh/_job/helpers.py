@@ -1,0 +1,115 @@
+"""Threads that make blocking calls into torch, so that the caller keeps its deadline and its signal handlers.
+
+A store's calls ignore signals, and if its host is frozen they ignore their timeout too, `clone` included.
+"""
+
+import atexit
+import contextlib
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+SLICE = 0.1
+"""The longest single wait, in seconds. A signal that lands on another thread does not wake the main one."""
+_AT_EXIT = 2.0
+
+_wakers: list[Callable[[], None]] = []
+_unfinished: set["Task[Any]"] = set()
+os.register_at_fork(after_in_child=_unfinished.clear)
+
+
+class Unanswered(Exception):
+    """A task was still running at its deadline."""
+
+
+class Task(Generic[T]):
+    def __init__(self, call: Callable[[], T]) -> None:
+        self._calls = [call]
+        self._outcomes: queue.SimpleQueue[tuple[T] | BaseException] = queue.SimpleQueue()
+
+    def run(self) -> None:
+        outcome: tuple[T] | BaseException
+        try:
+            outcome = (self._calls.pop()(),)
+        except BaseException as error:
+            outcome = error
+        _unfinished.discard(self)
+        self._outcomes.put(outcome)
+
+    def result(self, deadline: float, check: Callable[[], None] = lambda: None) -> T:
+        """`deadline` is on the monotonic clock. `check` is called while waiting, and may raise."""
+        while True:
+            try:
+                outcome = self._outcomes.get(timeout=SLICE)
+                break
+            except queue.Empty:
+                pass
+            if time.monotonic() > deadline:
+                raise Unanswered
+            check()
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome[0]
+
+
+class Helper:
+    """One thread, which runs tasks in order."""
+
+    def __init__(self, name: str) -> None:
+        self._tasks: queue.SimpleQueue[Task[Any] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        with contextlib.suppress(RuntimeError):  # The process may have no more threads, or is exiting.
+            self._thread.start()
+
+    def start(self, call: Callable[[], T]) -> Task[T]:
+        task = Task(call)
+        if self._thread.is_alive():
+            _unfinished.add(task)
+            self._tasks.put(task)
+        else:
+            task.run()
+        return task
+
+    def _serve(self) -> None:
+        while (task := self._tasks.get()) is not None:
+            task.run()
+
+    def stop(self) -> None:
+        """The thread ends once its tasks have."""
+        self._tasks.put(None)
+
+    def join(self, deadline: float) -> None:
+        if self._thread.is_alive():
+            self._thread.join(max(deadline - time.monotonic(), 0))
+
+
+def call_within(seconds: float, call: Callable[[], T]) -> T:
+    """`call()` on a thread of its own. After Unanswered or an interrupt it is left running."""
+    helper = Helper("fmesh-call")
+    try:
+        result = helper.start(call).result(time.monotonic() + seconds)
+    finally:
+        helper.stop()
+    helper.join(time.monotonic() + seconds)
+    return result
+
+
+def before_exit(wake: Callable[[], None]) -> Callable[[], None]:
+    """Registers a function that makes waiting tasks end."""
+    _wakers.append(wake)
+    return wake
+
+
+@atexit.register
+def _let_tasks_finish() -> None:
+    """A thread that comes back from torch while the interpreter shuts down aborts the process."""
+    for wake in _wakers:
+        wake()
+    deadline = time.monotonic() + _AT_EXIT
+    while _unfinished and time.monotonic() < deadline:
+        time.sleep(0.005)

@@ -1,0 +1,95 @@
+"""What a step's ballots add up to when something is wrong. Nothing here acts."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import attrs
+
+from fmesh._core.text import name_ranks, sentence, some
+from fmesh._job.failures import Failure, combined
+from fmesh._job.messages import message
+
+M = TypeVar("M")
+
+NO_WAY_ON = (
+    "A rank has left out a collective call or made an extra one, so later calls would pair wrongly, and this Backend "
+    "refuses them. Make a new Backend on every rank."
+)
+
+
+class Vote(NamedTuple, Generic[M]):
+    """One distinct message, and the ranks that sent it. A step's votes are ordered by lowest rank."""
+
+    ranks: Sequence[int]
+    message: M
+
+
+@message
+@attrs.frozen
+class Call:
+    """What tells one collective call from another."""
+
+    verb: str
+    location: str | None = None
+
+    def may_be(self, other: "Call") -> bool:
+        locations = self.location, other.location
+        return self.verb == other.verb and (None in locations or self.location == other.location)
+
+    def __str__(self) -> str:
+        return self.verb if self.location is None else f"{self.verb} at {self.location}"
+
+
+@message
+@attrs.frozen
+class Ballot:
+    call: Call
+    content: Any
+    """What the rank prepared, or its Failure."""
+
+
+@message
+@attrs.frozen
+class GivenUp:
+    """The verdict of a step that not all ranks finished. One that comes later compares its own call with `calls`."""
+
+    failure: Failure
+    calls: Sequence[Call]
+    is_timeout: bool
+
+
+def find_failure(votes: Sequence[Vote[Ballot]], *, is_one_process: bool) -> Failure | None:
+    verb = votes[0].message.call.verb
+    if any(ballot.call.verb != verb for _, ballot in votes):
+        verbs: dict[str, list[int]] = {}
+        for ranks, ballot in votes:
+            verbs.setdefault(ballot.call.verb, []).extend(ranks)
+        calls = sentence("; ".join(f"{name_ranks(ranks)} called {each}" for each, ranks in verbs.items()))
+        others = [rank for each, ranks in verbs.items() if each != verb for rank in ranks]
+        text = f"every rank must make the same collective call. {calls}. {NO_WAY_ON}"
+        return Failure(text, ranks=others, is_out_of_step=True)
+    failures = [(ranks, ballot.content) for ranks, ballot in votes if isinstance(ballot.content, Failure)]
+    if not failures:
+        return None
+    return failures[0][1] if is_one_process else combined(verb, failures)
+
+
+def timed_out(call: Call, absent: list[int], votes: Sequence[Vote[Ballot]], timeout: timedelta) -> GivenUp:
+    who = f"{name_ranks(absent)} did not arrive" if absent else "rank 0 did not answer"
+    advice = "Look there for a crash or a skipped call, or raise Backend(timeout=...)."
+    for ranks, ballot in votes:
+        if isinstance(ballot.content, Failure):
+            advice = f"The cause may be that it failed on {name_ranks(ranks)}: {ballot.content.text}"
+    text = f"every rank must call {call.verb}, but {who} within {timeout.total_seconds():g} s. {advice}"
+    calls = list(dict.fromkeys([call, *(ballot.call for _, ballot in votes)]))
+    return GivenUp(Failure(text, ranks=absent or [0]), calls, is_timeout=True)
+
+
+def came_to_another_call(rank: int, own: Call, others: Sequence[Call]) -> Failure:
+    return Failure(
+        f"the ranks are out of step: rank {rank} called {own} where the others had called "
+        f"{some(list(map(str, others)), 2)}. {NO_WAY_ON}",
+        ranks=[rank],
+        is_out_of_step=True,
+    )

@@ -1,0 +1,92 @@
+"""A writer's hold on a directory. Its lock turns a second writer away early, but no data rests on it.
+
+The lock cannot be relied on: `flock` is local to a host on GPFS, under Lustre's `localflock` and under NFS's `nolock`,
+Cray's DVS refuses it, and the lock file may be another user's.
+"""
+
+import contextlib
+import fcntl
+import io
+import os
+import threading
+from pathlib import Path
+
+from fmesh._core.errors import CheckpointError
+from fmesh._storage.posix_calls import failing_to, make_folder
+
+LOCK = ".fmesh-lock"
+
+_open: dict["DirectoryHold", io.FileIO] = {}
+_no_fork = threading.RLock()
+
+
+def _close_in_child() -> None:
+    """A forked child, such as a data loader's worker, would keep the lock after the saver has died."""
+    global _no_fork
+    _no_fork = threading.RLock()
+    while _open:
+        _open.popitem()[1].close()
+
+
+os.register_at_fork(
+    before=lambda: _no_fork.acquire(), after_in_parent=lambda: _no_fork.release(), after_in_child=_close_in_child
+)
+
+
+def _open_lock_file(name: str, flags: int) -> int:
+    return os.open(name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_CLOEXEC, 0o666)
+
+
+class DirectoryHold:
+    """The kernel frees the lock when its holder dies, so it is never stale."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory, self._file = directory, directory / LOCK
+        self._is_new = self._is_ours = False
+
+    def take(self) -> None:
+        if os.path.exists(self._directory) and not os.path.isdir(self._directory):
+            raise CheckpointError(f"a checkpoint is a directory, but {self._directory} is a file. Choose another path.")
+        if any(other._directory == self._directory for other in list(_open)):
+            raise CheckpointError(
+                f"this process is already saving to {self._directory}, in another thread or in the code that a signal "
+                "handler has interrupted. In a handler, set a flag for the loop, or choose another path."
+            )
+        with failing_to("make", self._directory):
+            self._is_new = make_folder(self._directory)
+        with contextlib.suppress(OSError):  # Where no lock can be had, the save goes on without.
+            while not self._try_lock():
+                self._close()
+
+    def _try_lock(self) -> bool:
+        with _no_fork:
+            file = _open[self] = io.FileIO(self._file, "r+", opener=_open_lock_file)
+        try:
+            fcntl.flock(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CheckpointError(
+                f"another job is saving to {self._directory} now. Wait for it to finish, or choose another path."
+            ) from None
+        except OSError:
+            self._is_ours = True
+            raise
+        # The last holder removes the file before it lets go, so this one may be nameless by now.
+        with contextlib.suppress(FileNotFoundError):
+            self._is_ours = os.path.samestat(os.fstat(file.fileno()), os.stat(self._file))
+        return self._is_ours
+
+    def _close(self) -> None:
+        if (file := _open.get(self)) is not None:
+            file.close()
+        _open.pop(self, None)
+
+    def release(self) -> None:
+        if self._is_ours:
+            self._is_ours = False
+            with contextlib.suppress(OSError):
+                os.unlink(self._file)
+        self._close()
+        if self._is_new:
+            self._is_new = False
+            with contextlib.suppress(OSError):
+                os.rmdir(self._directory)

@@ -1,0 +1,83 @@
+"""Host memory that a snapshot is copied into. It is reused, since fresh pages cost several times the copy."""
+
+import os
+import weakref
+from collections.abc import Callable, Sequence
+
+import torch
+
+from fmesh._torch import cuda
+
+KEPT_SETS = 2
+_PAGE, _ALIGNMENT = 4096, 64
+
+
+def _round_up(count: int, unit: int) -> int:
+    return count + -count % unit
+
+
+def _unpin(unpin: Callable[[], None], memory: torch.Tensor, pid: int) -> None:
+    """Taking `memory` keeps it allocated until it is unpinned. A forked child must not call CUDA."""
+    if os.getpid() == pid:
+        unpin()
+
+
+class BufferSet:
+    """One allocation, of whole pages, for all the tensors of a snapshot."""
+
+    def __init__(self, size: int, *, pinned: bool) -> None:
+        self.size, self.is_pinned = _round_up(size, _PAGE), pinned
+        with torch.inference_mode(False):  # Or it could be reused only in that mode.
+            spare = torch.empty(self.size + _PAGE, dtype=torch.uint8, device="cpu")
+            self._memory = spare[-spare.data_ptr() % _PAGE :][: self.size]
+        if pinned and size:
+            weakref.finalize(self, _unpin, cuda.pin(self._memory), self._memory, os.getpid()).atexit = False
+
+    def copy(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Dense host copies. Those from a GPU are all started before any is waited for."""
+        copies, used = [], 0
+        with torch.no_grad():
+            for tensor in tensors:
+                place = self._memory[used : used + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+                copies.append(place.copy_(tensor, non_blocking=tensor.is_cuda))
+                used += _round_up(tensor.nbytes, _ALIGNMENT)
+        for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+            cuda.wait_for_copies(device)
+        return copies
+
+
+class BufferPool:
+    """Lends sets of buffers, and keeps at most `most` of them, counting those that are lent."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._kept: list[BufferSet] = []
+        self._lent: set[BufferSet] = set()
+
+    def lend(self, tensors: Sequence[torch.Tensor]) -> BufferSet:
+        """A set with room for these tensors."""
+        size = sum([_round_up(tensor.nbytes, _ALIGNMENT) for tensor in tensors])
+        pinned = any(tensor.is_cuda for tensor in tensors)
+        found = self._fitting(size, pinned=pinned)
+        if found is None:
+            self._drop_one_idle()
+            # Pinning takes about as long as a copy into pageable memory, so it pays only for a set that is kept.
+            is_kept = len(self._kept) < self._most
+            found = BufferSet(size, pinned=pinned and is_kept)
+            self._kept += [found] if is_kept else []
+        self._lent.add(found)
+        return found
+
+    def _fitting(self, size: int, *, pinned: bool) -> BufferSet | None:
+        idle = (each for each in self._kept if each not in self._lent)
+        return next((each for each in idle if each.size >= size and (each.is_pinned or not pinned)), None)
+
+    def _drop_one_idle(self) -> None:
+        if idle := [each for each in self._kept if each not in self._lent]:
+            self._kept.remove(idle[0])
+
+    def take_back(self, buffers: BufferSet) -> None:
+        self._lent.discard(buffers)
+
+    def free(self) -> None:
+        self._kept.clear()

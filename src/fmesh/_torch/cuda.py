@@ -1,0 +1,46 @@
+"""The calls into CUDA that a checkpoint needs."""
+
+import contextlib
+import functools
+import os
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device.
+
+
+def pin(memory: torch.Tensor) -> Callable[[], None]:
+    """Pins whole pages of host memory, and returns what unpins them.
+
+    torch's own pinned tensors are rounded up to a power of two and never given back, which would not do for a copy of
+    a whole model. If the driver refuses, the memory stays pageable, and copies are slower but right.
+    """
+    runtime: Any = torch.cuda.cudart()
+    address = memory.data_ptr()
+    if int(runtime.cudaHostRegister(address, memory.nbytes, _PORTABLE)) == 0:
+        return functools.partial(runtime.cudaHostUnregister, address)
+    with contextlib.suppress(RuntimeError):
+        torch.ones(1, device="cuda")  # The next kernel launch reports the failure, and that clears it.
+    return lambda: None
+
+
+def pinned_bytes(size: int) -> torch.Tensor:
+    """From torch's cache of pinned memory."""
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+def wait_for_copies(device: torch.device) -> None:
+    torch.cuda.current_stream(device).synchronize()
+
+
+def gpu_identity(device: torch.device) -> str:
+    """Equal for processes that NCCL would find on one GPU, whatever CUDA_VISIBLE_DEVICES calls it."""
+    host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
+    return f"GPU {torch.cuda.get_device_properties(device).uuid} of {host}"
+
+
+def may_share_gpus() -> bool:
+    return os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
