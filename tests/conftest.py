@@ -3,6 +3,7 @@ import os
 # Ranks are forked from this process, which must therefore start no thread pool.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or asking whether there is a GPU would spoil later forks.
 
 import hypothesis
 import pytest

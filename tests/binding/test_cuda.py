@@ -1,7 +1,9 @@
 """The CUDA paths. The plan and the choice of device need no GPU; the tests marked `cuda` do."""
 
+import functools
 import os
 from datetime import timedelta
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -11,7 +13,7 @@ import torch.distributed as dist
 import fmesh
 from fmesh import Backend, BindError, GroupOptions, bind, make_mesh
 from fmesh._binding.plan import GroupKey, Recipe, default_backend, partition_of, plan_calls
-from fmesh._job import device
+from fmesh._job import device, launch
 from fmesh._torch import groups
 
 from harness import alone, free_port, grid, message_of, put, run, start_fake
@@ -43,6 +45,10 @@ def test_each_wrong_device_type_has_its_own_message(device_type, text, monkeypat
         (None, False, "3", 1, 0),
         (None, False, "3", 2, "2 are visible and LOCAL_RANK is 3"),
         (None, False, None, 8, "LOCAL_RANK is not set"),
+        (0, False, None, 8, "LOCAL_RANK is not set"),
+        (0, True, None, 8, 0),
+        (0, False, {"SLURM_LOCALID": "3"}, 8, 3),
+        (None, False, {"SLURM_LOCALID": "0", "LOCAL_RANK": "2"}, 8, 2),
     ],
 )
 def test_the_users_choice_of_gpu_comes_before_local_rank(current, used, local_rank, gpus, expected, monkeypatch):
@@ -51,7 +57,8 @@ def test_the_users_choice_of_gpu_comes_before_local_rank(current, used, local_ra
     )
     monkeypatch.setattr(torch, "cuda", cuda)
     monkeypatch.setattr(groups, "has_cuda_context", lambda index: used)
-    monkeypatch.setattr(os, "environ", {"WORLD_SIZE": "8"} | ({"LOCAL_RANK": local_rank} if local_rank else {}))
+    variables = {"LOCAL_RANK": local_rank} if isinstance(local_rank, str) else local_rank or {}
+    monkeypatch.setattr(os, "environ", {"WORLD_SIZE": "8"} | variables)
     if isinstance(expected, str):
         with pytest.raises(BindError, match=expected):
             device.select_device("cuda")
@@ -181,3 +188,32 @@ def test_a_job_bound_to_another_gpu_or_to_gloo_is_refused(monkeypatch):
         assert "on cuda:0, but the current GPU is cuda:5" in message_of(BindError, device.select_device, "cuda")
 
     run(1, job)
+
+
+def connections():
+    return sum(os.readlink(entry).startswith("socket") for entry in Path("/proc/self/fd").iterdir() if entry.exists())
+
+
+@pytest.mark.skipif(not Path("/proc/self").exists(), reason="counts sockets in /proc")
+def test_in_a_cuda_job_that_we_start_gloo_connects_only_when_a_cpu_tensor_needs_it():
+    """With gloo in NCCL's place."""
+
+    def job(rank, device_type, port):
+        os.environ.update(RANK=str(rank), WORLD_SIZE="4", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        init, before = dist.init_process_group, connections()
+        dist.init_process_group = lambda backend, device_id, **options: init("gloo", **options)
+        torch.cuda.set_device = lambda device: None
+        launch._start(torch.device(device_type), timedelta(seconds=30))
+        with Backend("cpu") as backend:
+            tensor = put(grid(4), make_mesh((4,), ("x",), ranks=[3, 1, 2, 0]), backend, "x")
+            made = connections() - before
+            assert "TORCH_GLOO_LAZY_INIT" not in os.environ
+            bind({}, backend)
+            assert tensor.full_tensor().equal(grid(4))
+            dist.barrier()
+        return made
+
+    lazy, eager = (
+        run(4, functools.partial(job, device_type=kind, port=free_port()), backend=None) for kind in ("cuda", "cpu")
+    )
+    assert sum(eager[1:]) - sum(lazy[1:]) >= 3 * 2 * 3  # On each rank but the store's host: two groups, three peers.

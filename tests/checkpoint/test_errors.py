@@ -65,3 +65,14 @@ def test_in_one_process(tmp_path):
     assert facts(fmesh.tree.get, {"a": {}}, ("a", "b")) == (fmesh.TreeError, ("a", "b"), ())
     data_files(tmp_path)[0].unlink()
     assert facts(load, tmp_path) == (CheckpointDamaged, ("a", 0), ())
+
+
+def test_a_missing_file_is_damage_on_every_rank(tmp_path):
+    def job(rank):
+        backend = fmesh.Backend("cpu", timeout=timedelta(seconds=2))
+        save(tmp_path, {"w": put(grid(2), make_mesh((2,), ("x",)), backend, "x")}, backend)
+        if rank:
+            data_files(tmp_path)[1].unlink()
+        return facts(restore, tmp_path, backend)
+
+    assert same_on_all(run(2, job)) == (CheckpointDamaged, ("w",), (1,))

@@ -1,6 +1,7 @@
 """What ranks must agree on when they save and restore, and state that differs between them."""
 
 import os
+import warnings
 from datetime import timedelta
 from unittest import mock
 
@@ -10,6 +11,7 @@ import torch
 
 import fmesh
 from fmesh import CheckpointError, PerRank, load, make_mesh, restore, save
+from fmesh._checkpoint.saving import collecting, proposing
 from fmesh._storage.posix import Directory
 
 from compare import assert_same, damage_last_array, data_files
@@ -263,3 +265,32 @@ def test_a_tie_that_only_some_holders_have_is_not_kept(tmp_path):
     bound_run(2, job)
     assert_same(load(tmp_path / "a"), [grid(1), grid(1) + 1])
     assert_same(load(tmp_path / "b"), {"x": grid(2) + 1, "y": grid(2)})
+
+
+def test_small_replicas_that_have_drifted_are_named_in_a_warning(tmp_path):
+    def job(backend):
+        tp = MESH.coordinate(backend.rank)["tp"]
+        tree = {name: put(grid(4) + shift, MESH, backend, "dp") for name, shift in [("fine", 0), ("norm", tp)]}
+        with pytest.warns(UserWarning) as warned:
+            save(tmp_path / "a", tree, backend)
+        with warnings.catch_warnings(action="error"):
+            save(tmp_path / "b", tree, backend, on_mismatch="first")
+            save(tmp_path / "c", tree["fine"], backend)
+        return str(warned[0].message)
+
+    text = same_on_all(bound_run(4, job))
+    assert "'norm' differs between rank 2 and rank 3" in text and "fine" not in text
+    assert load(tmp_path / "a")["norm"].equal(grid(4))
+
+
+def test_a_rank_that_offers_its_own_keys_apart_still_keeps_its_tensors_untied(tmp_path, monkeypatch):
+    monkeypatch.setattr(collecting, "FEW_OUTLINES", 0)
+    monkeypatch.setattr(proposing, "_FAMILY_SAMPLE", 0)
+
+    def job(backend):
+        zeros = torch.zeros(2)
+        save(tmp_path, {"a": zeros} | [{}, {"b": zeros.clone()}, {"b": zeros}][backend.rank], backend)
+        found = restore(tmp_path, backend)
+        return backend.rank != 1 or found["a"].data_ptr() != found["b"].data_ptr()
+
+    assert all(bound_run(3, job))

@@ -4,6 +4,8 @@ import itertools
 import os
 from unittest import mock
 
+import attrs
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -212,3 +214,26 @@ def test_donating_fills_the_model_itself_and_tells_autograd(tmp_path):
         assert "modified by an inplace operation" in message_of(RuntimeError, loss.backward)
 
     bound_run(3, job)
+
+
+def test_an_edited_metadata_tree_is_a_template(tmp_path):
+    mesh = make_mesh((2,), ("x",))
+
+    def job(backend):
+        tensor = put(grid(4, 2), mesh, backend, "x")
+        save(tmp_path, {"a": tensor, "b": tensor + 1, "n": np.arange(2), "raw": b"x", "step": 1}, backend)
+        like = fmesh.metadata(tmp_path)
+        like["a"] = attrs.evolve(like["a"], sharding=NamedSharding(mesh, P(None, "x")))
+        like["b"] = attrs.evolve(like["b"], sharding=None)
+        expected = {"a": put(grid(4, 2), mesh, backend, None, "x"), "b": grid(4, 2) + 1, "n": np.arange(2)}
+        assert_same(restore(tmp_path, backend, like=like), expected | {"raw": b"x", "step": 1})
+        assert load(tmp_path, like=like)["a"].equal(grid(4, 2))
+        assert load(tmp_path, like=like, rank=1)["a"].data.equal(grid(4, 2)[:, 1:])
+        for odd, text in [
+            (attrs.evolve(like["a"], shape=(4, 3)), "`like` has float32 (4, 3)"),
+            (attrs.evolve(like["a"], dtype=torch.int8), "`like` has int8 (4, 2)"),
+            (P("x"), "A P has no mesh"),
+        ]:
+            assert text in message_of(CheckpointError, restore, tmp_path, backend, like=like | {"a": odd})
+
+    bound_run(2, job)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import difflib
 import enum
 import json
 import os
@@ -9,6 +10,7 @@ import random
 import shutil
 import stat
 from pathlib import Path
+from unittest import mock
 
 import attrs
 import numpy as np
@@ -23,7 +25,7 @@ from fmesh import CheckpointError, NamedSharding, P, TensorInfo, load, make_mesh
 from fmesh._tensors.dtypes import TORCH_DTYPES
 
 from compare import assert_same, bits, data_files
-from harness import grid
+from harness import grid, message_of
 from models import MLP, adamw
 
 MESH = make_mesh((2, 3), ("dp", "tp"), ranks=[5, 1, 0, 2, 4, 3], universe="é")
@@ -306,3 +308,23 @@ def test_a_path_without_a_checkpoint_says_what_is_there(tmp_path):
         save("s3://bucket/step-1", 1)
     with pytest.raises(TypeError, match="path must be a str or a Path"):
         save({"w": 1}, tmp_path)
+
+
+def test_wording_an_error_about_a_wrong_prefix_is_linear(tmp_path):
+    def calls(count):
+        keys, tensor = [f"layers.{number}.weight" for number in range(count)], torch.empty(1)
+        save(tmp_path, dict.fromkeys(keys, 0), overwrite=True)
+        like = {Counted(f"module.{key}"): tensor for key in keys}
+        Counted.comparisons = 0
+        with mock.patch.object(difflib, "get_close_matches", wraps=difflib.get_close_matches) as close:
+            assert "Did you mean 'layers.0.weight'" in message_of(CheckpointError, load, tmp_path, like=like)
+        return Counted.comparisons + len(close.call_args.args[1])
+
+    class Counted(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            Counted.comparisons += 1
+            return str.__eq__(self, other)
+
+    assert calls(4000) <= calls(400) + 400

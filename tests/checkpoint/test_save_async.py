@@ -2,18 +2,23 @@ import gc
 import queue
 import threading
 import time
+import warnings
 import weakref
 from unittest import mock
 
 import numpy as np
+import pytest
+import torch
 import torch.distributed as dist
 
 import fmesh
 from fmesh import CheckpointError, PerRank, bind, load, make_mesh, restore, save_async
 from fmesh._checkpoint.formats.native import writer
+from fmesh._job import connections
+from fmesh._tensors import staging
 
 from compare import assert_same
-from harness import alone, bound_run, grid, run_python, same_on_all
+from harness import alone, bound_run, grid, put, run, run_python, same_on_all
 from models import MLP, parallel, train
 
 
@@ -128,3 +133,68 @@ def test_an_older_save_never_replaces_a_newer_one_whatever_their_backends(tmp_pa
             assert load(tmp_path) == 2
 
     bound_run(1, job)
+
+
+def written_from(addresses):
+    write = writer.write
+
+    def watched(storage, generation, rank, items, *rest):
+        addresses.append(items[0].data.data_ptr())
+        return write(storage, generation, rank, items, *rest)
+
+    mock.patch.object(writer, "write", watched).start()
+
+
+def test_a_backend_reuses_two_sets_of_buffers_and_frees_them(tmp_path):
+    def job(rank):
+        made, addresses, init = [], [], staging.BufferSet.__init__
+        staging.BufferSet.__init__ = lambda self, *a, **k: made.append(weakref.ref(self)) or init(self, *a, **k)
+        gc.disable()
+        written_from(addresses)
+        with fmesh.Backend("cpu") as backend:
+            for step in range(3):
+                with torch.inference_mode(step == 0):
+                    save_async(tmp_path / "a", [grid(300, 1000) + step, grid(3, 2).T], backend, overwrite=True).result()
+            assert len(made) == 1 and len(set(addresses)) == 1 and load(tmp_path / "a")[0].equal(grid(300, 1000) + 2)
+            release, weight = held_back(), grid(1000)
+            with warnings.catch_warnings(record=True) as warned:
+                warnings.simplefilter("always")
+                futures = [save_async(tmp_path / str(n), weight.add_(1), backend) for n in range(8)]
+                release.set()
+                assert [future.result() for future in futures] == [None] * 8
+            assert len(warned) == 6 and "2 earlier calls of save_async have not finished" in str(warned[0].message)
+            assert all(load(tmp_path / str(n)).equal(grid(1000) + n + 1) for n in range(8))
+            assert save_async(tmp_path / "0", grid(5), backend).exception()
+            assert sum(each() is not None for each in made) == 2
+        save_async(tmp_path / f"own {rank}", grid(5)).result()
+        assert not any(each() for each in made)
+
+    run(1, job)
+
+
+def test_background_saves_share_one_connection(tmp_path):
+    def job(backend):
+        with mock.patch.object(connections, "connect", wraps=connections.connect) as connect, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for future in [save_async(tmp_path / str(step), step, backend) for step in range(8)]:
+                future.result()
+        return connect.call_count
+
+    assert bound_run(2, job) == [1, 1]
+
+
+@pytest.mark.parametrize("on_mismatch", ["error", "first"])
+def test_replicas_that_a_rank_neither_writes_nor_compares_are_not_copied(on_mismatch, tmp_path):
+    mesh, whole = make_mesh((2, 2), ("dp", "tp"), ranks=[2, 0, 3, 1]), {f"w{n}": grid(1 << 18) + n for n in range(6)}
+    whole |= {"tied": whole["w0"], "small": grid(4), "outside": grid(1 << 18)}
+
+    def job(backend):
+        state = {name: put(tensor, mesh, backend, "tp") for name, tensor in whole.items()}
+        state |= {"tied": state["w0"], "outside": put(whole["outside"], mesh.select("dp", 0), backend, "tp")}
+        with mock.patch.object(staging.BufferSet, "copy", autospec=True, side_effect=staging.BufferSet.copy) as copy:
+            save_async(tmp_path, state, backend, on_mismatch=on_mismatch).result()
+        return sum(tensor.nbytes for tensor in copy.call_args.args[1])
+
+    # Seven arrays of 1 MiB, and the tied one again if its two names fall to different replicas.
+    assert sum(bound_run(4, job)) >> 20 in (7, 8)
+    assert all(tensor.equal(whole[name]) for name, tensor in load(tmp_path).items())

@@ -1,3 +1,6 @@
+import warnings
+
+import pytest
 import torch
 
 from fmesh import CheckpointError, PerRank, restore, save
@@ -59,3 +62,28 @@ def test_donated_tensors_that_overlap_get_the_right_values_or_an_error(tmp_path)
             assert text in message_of(CheckpointError, donate, saved, like)
 
     bound_run(1, job)
+
+
+def test_a_skip_reaches_into_a_list_of_plain_values(tmp_path):
+    def job(backend):
+        save(tmp_path, {"scheduler": {"base_lrs": [0.1, 0.2], "betas": (0.9, 0.99)}, "own": PerRank([1, 2])}, backend)
+        like = {"scheduler": {"base_lrs": [5.0, 6.0], "betas": (7.0, 8.0)}, "own": PerRank([3, 4])}
+        found = restore(tmp_path, backend, like=like, skip=["scheduler.base_lrs.0", ("scheduler", "betas", 1), "own.1"])
+        assert_same(found["scheduler"], {"base_lrs": [5.0, 0.2], "betas": (0.9, 8.0)})
+        assert found["own"].value == [1, 4]
+        assert restore(tmp_path, backend, skip=["scheduler.base_lrs.1"])["scheduler"]["base_lrs"] == [0.1, None]
+        assert "skip names" in message_of(CheckpointError, restore, tmp_path, backend, skip=["scheduler.base_lrs.2"])
+
+    bound_run(1, job)
+
+
+def test_a_key_of_like_that_was_not_saved_is_warned_of_unless_it_is_skipped(tmp_path):
+    def job(backend):
+        save(tmp_path, {"train": {"step": 5}}, backend)
+        like = {"train": {"step": 0, "tokens": 0}}
+        with pytest.warns(UserWarning, match="'train.tokens', which was not saved"):
+            assert restore(tmp_path, backend, like=like) == {"train": {"step": 5}}
+        with warnings.catch_warnings(action="error"):
+            assert restore(tmp_path, backend, like=like, skip="train.tokens") == {"train": {"step": 5, "tokens": 0}}
+
+    bound_run(2, job)

@@ -179,3 +179,12 @@ def test_a_progress_bar_shows_on_a_terminal_and_not_in_a_pipe(path):
     os.close(theirs)
     with contextlib.closing(open(ours, "rb", buffering=0)) as terminal:
         assert b"verifying" in terminal.read(4096)
+
+
+def test_an_export_of_names_from_a_wrapper_is_warned_of(command, tmp_path):
+    model = torch.nn.Sequential(torch.compile(torch.nn.Linear(1, 1)))
+    fmesh.save(tmp_path / "c", model.state_dict())
+    with pytest.warns(UserWarning, match="'0._orig_mod.weight'.*would keep random weights"):
+        fmesh.export(tmp_path / "c", tmp_path / "out")
+    code, _, errors = command("export", tmp_path / "c", tmp_path / "out")
+    assert code == 0 and errors.startswith("fmesh: warning: the names '0._orig_mod.weight'")

@@ -3,6 +3,7 @@
 A client serves one call at a time, and NCCL's heartbeat monitor shares the job's, so fmesh never waits on that one.
 """
 
+import socket
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -47,6 +48,7 @@ class Client:
 
 def connect(store: Any) -> Client:
     """A store within this process is its own clone, and one written in Python may have none."""
+    socket.socket().close()  # Out of descriptors, this fails at once. torch would keep trying until its timeout.
     try:
         clone = store.clone()
     except RuntimeError:

@@ -32,6 +32,7 @@ _fake_serials = itertools.count(1)
 _stores: dict[tuple[str | None, ...], tuple[Store, int, int]] = {}
 _users: collections.Counter[ProcessGroup] = collections.Counter()
 _started_over: dict[ProcessGroup, Store] = {}
+_started_for_cuda: set[ProcessGroup] = set()
 
 
 def _unlock_in_child() -> None:
@@ -109,6 +110,8 @@ def _start(device: torch.device, timeout: timedelta | None) -> None:
                 device_id=groups.device_to_name(device),
             )
         _started_over[groups.default_group()] = store
+        if device.type == "cuda":
+            _started_for_cuda.add(groups.default_group())
 
     _within(patience, "starting the job", device, start)
 
@@ -127,7 +130,7 @@ class Job:
         self.backends = groups.backends_of(group)
         self.timeout = groups.job_timeout()
         self.is_fake = set(self.backends.values()) == {"fake"}
-        self.has_lazy_gloo = group in _started_over and "nccl" in self.backends.values()
+        self.has_lazy_gloo = group in _started_for_cuda
         self.group_store = groups.default_store()
         if self.is_fake:
             self.serial = next(_fake_serials)
@@ -167,5 +170,6 @@ class Job:
             _users[group] -= 1
             if not _users[group]:
                 del _users[group]
+                _started_for_cuda.discard(group)
                 if _started_over.pop(group, None) is not None and groups.is_alive(group):
                     dist.destroy_process_group()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from typing import Protocol
 
 import attrs
@@ -100,8 +101,9 @@ class Storage(Protocol):
     def hold(self) -> Hold: ...
 
 
-CACHE_PATIENCE = 8.0
-"""In seconds: how long a rank waits to see what rank 0 sees, before it is told that they share no file system."""
+def cache_patience(timeout: timedelta) -> float:
+    """How many seconds a rank waits to see what another sees, before it concludes that the file is not there."""
+    return min(8.0, timeout.total_seconds() / 2)
 
 
 def where(storage: Storage, name: str) -> str:

@@ -51,11 +51,13 @@ def appears(path: Path, seconds: float) -> bool:
 
 
 def _is_truly_missing(folder: Path) -> bool:
-    """Making a folder always asks the server, and if it is there after all, that corrects the cache."""
+    """Making a folder always asks the server, and if it is there after all, that corrects the cache.
+
+    Mounts of object stores let a folder be made twice, but refuse to remove one that has something in it.
+    """
     try:
         os.mkdir(folder)
+        os.rmdir(folder)
     except OSError:
         return False
-    with contextlib.suppress(OSError):
-        os.rmdir(folder)
     return True

@@ -24,8 +24,8 @@ def _close_in_child() -> None:
     """A forked child, such as a data loader's worker, would keep the lock after the saver has died."""
     global _no_fork
     _no_fork = threading.RLock()
-    while _open:
-        _open.popitem()[1].close()
+    for hold in list(_open):
+        hold._close()
 
 
 os.register_at_fork(
@@ -77,7 +77,8 @@ class DirectoryHold:
 
     def _close(self) -> None:
         if (file := _open.get(self)) is not None:
-            file.close()
+            with contextlib.suppress(OSError):  # FUSE mounts may report here that they did not like the open.
+                file.close()
         _open.pop(self, None)
 
     def release(self) -> None:

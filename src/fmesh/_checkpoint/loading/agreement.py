@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import attrs
 
 from fmesh._checkpoint.formats.source import Source
 from fmesh._core.errors import CheckpointError, CheckpointNotFound
 from fmesh._core.text import dotted, name_path, name_ranks, sentence, some
+from fmesh._job.failures import Failure, combined
 from fmesh._job.messages import message
 from fmesh._job.verdicts import Vote
 from fmesh._state.like import Like, paths_in
@@ -26,6 +28,13 @@ class FoundNothing:
 
 @message
 @attrs.frozen
+class FoundDamage:
+    location: str
+    failure: Failure
+
+
+@message
+@attrs.frozen
 class Planned:
     identity: str
     location: str
@@ -34,6 +43,9 @@ class Planned:
     skips_found: Sequence[str]
     skips_not_found: Sequence[str]
     binds: bool
+
+
+Found: TypeAlias = Planned | FoundNothing | FoundDamage
 
 
 @message
@@ -49,8 +61,10 @@ class Agreed:
     """Whether any rank has a mesh to bind."""
 
 
-def views_differ(votes: Sequence[Vote[Planned | FoundNothing]]) -> bool:
-    """Whether the ranks see different things at one location."""
+def may_be_stale(votes: Sequence[Vote[Found]]) -> bool:
+    """Whether the ranks see different things at one location, or files that are missing or cut short."""
+    if any(isinstance(sent, FoundDamage) for _, sent in votes):
+        return True
     identities = {sent.identity if isinstance(sent, Planned) else "nothing" for _, sent in votes}
     return len(identities) > 1 and len({sent.location for _, sent in votes}) == 1
 
@@ -82,7 +96,9 @@ def planned(
     return Planned(source.identity, source.storage.location, _runs(source.root, uncovered), named, unnamed, binds)
 
 
-def check_all_found(votes: Sequence[Vote[Planned | FoundNothing]]) -> list[Vote[Planned]]:
+def check_all_found(votes: Sequence[Vote[Found]]) -> list[Vote[Planned]]:
+    if damage := [(ranks, sent.failure) for ranks, sent in votes if isinstance(sent, FoundDamage)]:
+        raise combined("restore", damage).as_error(CheckpointError)
     missing = [(ranks, sent.why) for ranks, sent in votes if isinstance(sent, FoundNothing)]
     absent = [rank for ranks, _ in missing for rank in ranks]
     if len(missing) == len(votes):

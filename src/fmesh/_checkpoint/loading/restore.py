@@ -10,17 +10,18 @@ from fmesh._binding.claims import Binds
 from fmesh._checkpoint.formats.opening import open_source, unless_replaced
 from fmesh._checkpoint.formats.source import Source
 from fmesh._checkpoint.loading import agreement
-from fmesh._checkpoint.loading.agreement import Agreed, FoundNothing, LookAgain, Planned
+from fmesh._checkpoint.loading.agreement import Agreed, Found, FoundDamage, FoundNothing, LookAgain, Planned
 from fmesh._checkpoint.loading.running import LocatedPlan, warn_of_dropped
 from fmesh._core.collector import without_collector
-from fmesh._core.errors import CheckpointError, CheckpointNotFound
+from fmesh._core.errors import CheckpointDamaged, CheckpointError, CheckpointNotFound
+from fmesh._job.failures import Failure
 from fmesh._job.verdicts import Vote
 from fmesh._state.build import Bound
 from fmesh._state.like import read_like
 from fmesh._state.match import plan_as_saved, plan_like
 from fmesh._state.plan import JobRank
 from fmesh._storage import locations
-from fmesh._storage.interface import CACHE_PATIENCE
+from fmesh._storage.interface import cache_patience
 from fmesh._storage.locations import PathLike
 from fmesh._tree.selection import Selection, as_skips
 
@@ -50,7 +51,7 @@ class _Restore:
             bind_meshes(backend, session, lambda: map(Binds, self.located.plan.meshes))
         session.run(self._read)
 
-    def _open_and_plan(self) -> Planned | FoundNothing:
+    def _open_and_plan(self) -> Found:
         location = locations.storage_at(self._path).location
         self.session.set_location(location)
         skips = as_skips(self._skip)
@@ -58,10 +59,11 @@ class _Restore:
             raise CheckpointError("donate=True reads into the tensors of `like`, but there is no `like`.")
         try:
             source = open_source(self._path)
+            return without_collector(self._plan, source, skips)
         except CheckpointNotFound as error:
             return FoundNothing(location, str(error))
-        with unless_replaced(source):
-            return without_collector(self._plan, source, skips)
+        except CheckpointDamaged as error:
+            return FoundDamage(location, Failure.of(error))
 
     def _plan(self, source: Source, skips: Selection) -> Planned:
         reader = JobRank(self._backend.rank, self._backend.world_size, self._backend.device)
@@ -81,10 +83,10 @@ class _Restore:
         uncovered = () if self._partial else plan.uncovered
         return agreement.planned(source, template.root, uncovered, skips, reader.rank, binds=bool(plan.meshes))
 
-    def _check(self, votes: Sequence[Vote[Planned | FoundNothing]]) -> Agreed | LookAgain:
+    def _check(self, votes: Sequence[Vote[Found]]) -> Agreed | LookAgain:
         """On rank 0."""
-        if agreement.views_differ(votes):
-            patience = min(CACHE_PATIENCE, self.session.peers.timeout.total_seconds() / 2)
+        if agreement.may_be_stale(votes):
+            patience = cache_patience(self.session.peers.timeout)
             self._patience_ends = self._patience_ends or time.monotonic() + patience
             if time.monotonic() < self._patience_ends:
                 return LookAgain()

@@ -21,7 +21,7 @@ from fmesh._job.failures import OutOfStep
 from fmesh._job.session import Session
 from fmesh._job.verdicts import NO_WAY_ON, Vote
 from fmesh._state.scan import Scan
-from fmesh._storage.interface import CACHE_PATIENCE, Storage
+from fmesh._storage.interface import Storage, cache_patience
 
 
 @attrs.frozen
@@ -39,11 +39,13 @@ class _Leader:
 
     _plan: SavePlan
 
-    def __init__(self, order: Order, world_size: int) -> None:
+    def __init__(self, order: Order, session: Session) -> None:
         self._location, self._must_agree = order.storage.location, order.options.must_agree
-        self._world_size = world_size
-        self._inbox = OutlineInbox(world_size)
-        self.transaction = Transaction(order.storage, overwrite=order.options.overwrite)
+        self._world_size = session.world_size
+        self._inbox = OutlineInbox(session.world_size)
+        self.transaction = Transaction(
+            order.storage, cache_patience(session.peers.timeout), overwrite=order.options.overwrite
+        )
 
     def collect(self, proposals: Sequence[Vote[Proposal]]) -> SendOutlines | SplitOff | Go:
         offers = self._inbox.take(proposals)
@@ -70,7 +72,7 @@ class _Member:
 
     def __init__(self, order: Order, session: Session) -> None:
         self._order, self._rank = order, session.rank
-        self._patience = min(CACHE_PATIENCE, session.peers.timeout.total_seconds() / 2)
+        self._patience = cache_patience(session.peers.timeout)
 
     def propose(self) -> Proposal:
         self.proposer = Proposer(self._order.scan, self._order.options, self._rank)
@@ -112,7 +114,7 @@ def _check_shared(order: Order, go: Go, patience: float) -> None:
 
 def run_save(session: Session, order: Order) -> list[str]:
     """Returns the texts of its warnings."""
-    member, leader = _Member(order, session), _Leader(order, session.world_size)
+    member, leader = _Member(order, session), _Leader(order, session)
 
     def collect(proposals: Sequence[Vote[Proposal]]) -> SendOutlines | SplitOff | Go:
         return without_collector(leader.collect, proposals)

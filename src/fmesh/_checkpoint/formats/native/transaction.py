@@ -25,8 +25,9 @@ _MAX_MARK = 4096
 class Transaction:
     """`begin`, then `commit` once the data files are durable, and always `end`."""
 
-    def __init__(self, storage: Storage, *, overwrite: bool) -> None:
-        self._storage, self._overwrite = storage, overwrite
+    def __init__(self, storage: Storage, patience: float, *, overwrite: bool) -> None:
+        """`patience` is how many seconds a cache may hide another host's file."""
+        self._storage, self._patience, self._overwrite = storage, patience, overwrite
         self.generation = file_names.new_generation()
         self._hold = storage.hold()
         self._is_marked = self._may_be_committed = False
@@ -90,7 +91,7 @@ class Transaction:
         storage, names = self._storage, [file_names.data_file(self.generation, rank) for rank in ranks]
         listed = {f"{self.generation}/{name}" for name in self._list(self.generation)}
         for name in (mark_file(self.generation), *names):
-            if name not in listed and not storage.exists(name):
+            if name not in listed and not storage.appears(name, self._patience):
                 raise CheckpointError(
                     f"{where(storage, name)} was written, but is not there for rank 0. Something has removed it, or "
                     "the ranks share no file system. Nothing was replaced."
