@@ -324,3 +324,13 @@ def test_ctrl_c_at_any_line_of_a_save_leaves_the_lock_free_and_the_collector_on(
             assert tensor.item() == found
 
     assert alone(job) > 500 and sorted(os.listdir(tmp_path))[1:] == ["fmesh-manifest.json"]
+
+
+def test_a_stale_file_handle_is_tried_again(tmp_path):
+    def job(backend):
+        save(tmp_path, 7, backend)
+        errors, preadv = [OSError(errno.ESTALE, "Stale file handle")] * backend.rank, os.preadv
+        os.preadv = lambda *args: mock.Mock(side_effect=errors.pop())() if errors else preadv(*args)
+        return restore(tmp_path, backend), errors
+
+    assert bound_run(2, job) == [(7, [])] * 2

@@ -30,6 +30,10 @@ class CannotPublish(CheckpointError):
     """The storage has no way to make a file appear all at once."""
 
 
+class MaybeStale(CheckpointError):
+    """A failure that a host gets, among other causes, while it remembers a file that another has replaced."""
+
+
 class Output(Protocol):
     """A file that is being written from front to back."""
 

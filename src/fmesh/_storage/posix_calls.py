@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fmesh._core.errors import CheckpointError
+from fmesh._storage.interface import MaybeStale
 
 
 @contextlib.contextmanager
@@ -16,7 +17,8 @@ def failing_to(verb: str, file: Path, *passes: type[OSError]) -> Iterator[None]:
     except passes:
         raise
     except (OSError, ValueError) as error:
-        raise CheckpointError(f"cannot {verb} {file}: {getattr(error, 'strerror', None) or error}.") from error
+        kind = MaybeStale if getattr(error, "errno", None) in (errno.ESTALE, errno.EIO) else CheckpointError
+        raise kind(f"cannot {verb} {file}: {getattr(error, 'strerror', None) or error}.") from error
 
 
 def sync_directory(directory: Path) -> None:

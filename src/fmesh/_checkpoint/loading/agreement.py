@@ -28,7 +28,7 @@ class FoundNothing:
 
 @message
 @attrs.frozen
-class FoundDamage:
+class Unreadable:
     location: str
     failure: Failure
 
@@ -45,7 +45,7 @@ class Planned:
     binds: bool
 
 
-Found: TypeAlias = Planned | FoundNothing | FoundDamage
+Found: TypeAlias = Planned | FoundNothing | Unreadable
 
 
 @message
@@ -62,8 +62,8 @@ class Agreed:
 
 
 def may_be_stale(votes: Sequence[Vote[Found]]) -> bool:
-    """Whether the ranks see different things at one location, or files that are missing or cut short."""
-    if any(isinstance(sent, FoundDamage) for _, sent in votes):
+    """Whether the ranks see different things at one location, or files that they cannot read."""
+    if any(isinstance(sent, Unreadable) for _, sent in votes):
         return True
     identities = {sent.identity if isinstance(sent, Planned) else "nothing" for _, sent in votes}
     return len(identities) > 1 and len({sent.location for _, sent in votes}) == 1
@@ -97,7 +97,7 @@ def planned(
 
 
 def check_all_found(votes: Sequence[Vote[Found]]) -> list[Vote[Planned]]:
-    if damage := [(ranks, sent.failure) for ranks, sent in votes if isinstance(sent, FoundDamage)]:
+    if damage := [(ranks, sent.failure) for ranks, sent in votes if isinstance(sent, Unreadable)]:
         raise combined("restore", damage).as_error(CheckpointError)
     missing = [(ranks, sent.why) for ranks, sent in votes if isinstance(sent, FoundNothing)]
     absent = [rank for ranks, _ in missing for rank in ranks]

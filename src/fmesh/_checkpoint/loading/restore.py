@@ -10,7 +10,7 @@ from fmesh._binding.claims import Binds
 from fmesh._checkpoint.formats.opening import open_source, unless_replaced
 from fmesh._checkpoint.formats.source import Source
 from fmesh._checkpoint.loading import agreement
-from fmesh._checkpoint.loading.agreement import Agreed, Found, FoundDamage, FoundNothing, LookAgain, Planned
+from fmesh._checkpoint.loading.agreement import Agreed, Found, FoundNothing, LookAgain, Planned, Unreadable
 from fmesh._checkpoint.loading.running import LocatedPlan, warn_of_dropped
 from fmesh._core.collector import without_collector
 from fmesh._core.errors import CheckpointDamaged, CheckpointError, CheckpointNotFound
@@ -21,7 +21,7 @@ from fmesh._state.like import read_like
 from fmesh._state.match import plan_as_saved, plan_like
 from fmesh._state.plan import JobRank
 from fmesh._storage import locations
-from fmesh._storage.interface import cache_patience
+from fmesh._storage.interface import MaybeStale, cache_patience
 from fmesh._storage.locations import PathLike
 from fmesh._tree.selection import Selection, as_skips
 
@@ -62,8 +62,8 @@ class _Restore:
             return without_collector(self._plan, source, skips)
         except CheckpointNotFound as error:
             return FoundNothing(location, str(error))
-        except CheckpointDamaged as error:
-            return FoundDamage(location, Failure.of(error))
+        except (CheckpointDamaged, MaybeStale) as error:
+            return Unreadable(location, Failure.of(error))
 
     def _plan(self, source: Source, skips: Selection) -> Planned:
         reader = JobRank(self._backend.rank, self._backend.world_size, self._backend.device)
