@@ -52,7 +52,8 @@ def job(device_type: str, folder: Path, resumes: bool) -> list[float]:
                 "data": fmesh.PerRank(None, over=mesh["dp"]),
                 "step": None,
             }
-            state = fmesh.restore(folder, backend, like=like, donate=True)  # Fills the model's own tensors.
+            state = fmesh.restore(folder, backend, like=like, donate=True)  # Reads into the tensors of `like`.
+            model.load_state_dict(state["model"])
             fmesh.load_optimizer_state(model, optimizer, state["optimizer"])
             loader.load_state_dict(state["data"].value)
             first = state["step"]

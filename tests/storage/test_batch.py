@@ -1,11 +1,16 @@
 """Merged and parallel reads, against slices of the files' bytes."""
 
+import os
 import random
 import threading
+import time
+from unittest import mock
 
 import attrs
 import pytest
+import torch
 
+import fmesh
 from fmesh import CheckpointDamaged
 from fmesh._storage.batch import plain_buffer, read_spans, read_whole
 from fmesh._storage.interface import ReadLimits
@@ -98,3 +103,17 @@ def test_a_file_that_is_replaced_while_it_is_fetched_comes_whole(replacement):
     bucket = Bucket(objects={"run/file": (replacement, 0)})
     bucket.size = lambda name: len(b"the old")
     assert read_whole(bucket, "file", 100) == replacement
+
+
+def test_a_directory_reads_in_parallel_once_a_read_has_had_to_wait(tmp_path):
+    fmesh.save(tmp_path, [torch.ones(3 << 20)] + [torch.zeros(3 << 20) for _ in range(3)])
+    threads, preadv = set(), os.preadv
+
+    def slow(*args):
+        threads.add(threading.current_thread())
+        time.sleep(0.05)
+        return preadv(*args)
+
+    with mock.patch.object(os, "preadv", slow):
+        assert [tensor.sum() for tensor in fmesh.load(tmp_path)] == [3 << 20, 0, 0, 0]
+    assert len(threads - {threading.current_thread()}) >= 3

@@ -94,13 +94,12 @@ def _serve(started: _Started) -> None:
 class _Helpers:
     """Threads for one batch. An executor would not do: it refuses work from an `atexit` hook."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
+    def __init__(self) -> None:
         self._threads: list[threading.Thread] = []
         self._work: queue.SimpleQueue[_Started | None] = queue.SimpleQueue()
 
-    def submit(self, started: _Started) -> None:
-        if len(self._threads) < self._most:
+    def submit(self, started: _Started, most_threads: int) -> None:
+        if len(self._threads) < most_threads:
             thread = threading.Thread(target=self._run, name="fmesh-read", daemon=True)
             with contextlib.suppress(RuntimeError):  # The process may have no more threads, or is exiting.
                 thread.start()
@@ -163,7 +162,7 @@ def read_spans(
     if not requests:
         return
     buffers = _Buffers(limits, requests, allocate)
-    helpers = _Helpers(limits.parallel if len(requests) > 1 else 0)
+    helpers = _Helpers()
     under_way: collections.deque[_Started] = collections.deque()
 
     def finish(started: _Started) -> None:
@@ -177,10 +176,11 @@ def read_spans(
 
     try:
         while requests or under_way:
-            if requests and len(under_way) < limits.parallel and buffers.can_lend(requests[0]):
+            parallel = requests[0].file.storage.limits.parallel if requests else 0
+            if len(under_way) < parallel and buffers.can_lend(requests[0]):
                 request = requests.popleft()
                 under_way.append(_lay_out(request, spans, buffers.lend(request)))
-                helpers.submit(under_way[-1])
+                helpers.submit(under_way[-1], parallel if parallel > 1 and requests else 0)
             else:
                 finish(under_way.popleft())
     finally:

@@ -63,7 +63,8 @@ class Storage(Protocol):
         """The same for all spellings of one place, and fit to print."""
 
     @property
-    def limits(self) -> ReadLimits: ...
+    def limits(self) -> ReadLimits:
+        """They may change as the storage learns how slow it is. A batch follows `parallel` as it goes."""
 
     def split(self) -> tuple["Storage", str]:
         """The storage one level up, and this one's name in it."""

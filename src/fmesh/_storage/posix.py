@@ -3,9 +3,12 @@
 import contextlib
 import errno
 import os
+import resource
 import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+import attrs
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._storage import posix_caches
@@ -15,6 +18,14 @@ from fmesh._storage.posix_hold import DirectoryHold
 
 _MOST_BUFFERS = 1024  # For one `preadv`.
 _WRITEBACK = 4 << 20
+_WHEN_WAITING = ReadLimits(gap=64 << 10, request=16 << 20, parallel=16, buffer=2 << 20, budget=10 << 20)
+_WHEN_CACHED = attrs.evolve(_WHEN_WAITING, request=4 << 20, parallel=1)
+_THIS_THREAD: int | None = getattr(resource, "RUSAGE_THREAD", None)
+
+
+def _waits_so_far() -> int:
+    """How often this thread has had to wait for something. Only Linux tells."""
+    return 0 if _THIS_THREAD is None else resource.getrusage(_THIS_THREAD).ru_nvcsw
 
 
 class _FileOutput:
@@ -70,13 +81,17 @@ def _put_in_place(draft: Path, file: Path, *, replace: bool) -> None:
 
 
 class Directory:
-    limits = ReadLimits(gap=64 << 10, request=16 << 20, parallel=16, buffer=2 << 20, budget=10 << 20)
-
     def __init__(self, path: Path) -> None:
         """`path` is absolute and free of links."""
         self._path = path
         self._real_paths: dict[str, str] = {}
+        self._has_waited = _THIS_THREAD is None
         self.location = str(path)
+
+    @property
+    def limits(self) -> ReadLimits:
+        """Threads hide the wait for a disk or a server. While all comes from the page cache, they only cost."""
+        return _WHEN_WAITING if self._has_waited else _WHEN_CACHED
 
     def split(self) -> tuple[Storage, str]:
         return Directory(self._path.parent), self._path.name
@@ -105,6 +120,12 @@ class Directory:
             return os.lstat(self._path / name).st_mtime
 
     def read(self, name: str, offset: int, buffers: Sequence[memoryview]) -> int:
+        waits = _waits_so_far()
+        size = self._read(name, offset, buffers)
+        self._has_waited |= _waits_so_far() > waits
+        return size
+
+    def _read(self, name: str, offset: int, buffers: Sequence[memoryview]) -> int:
         left, first = [buffer for buffer in buffers if buffer], 0
         with self._opened(name) as (descriptor, size):
             while first < len(left):
