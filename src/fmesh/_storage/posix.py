@@ -17,7 +17,7 @@ from fmesh._storage.posix_calls import failing_to, make_folder, sync_directory
 from fmesh._storage.posix_hold import DirectoryHold
 
 _MOST_BUFFERS = 1024  # For one `preadv`.
-_WRITEBACK = 4 << 20
+_WRITEBACK = 16 << 20
 _WHEN_WAITING = ReadLimits(gap=64 << 10, request=16 << 20, parallel=16, buffer=2 << 20, budget=10 << 20)
 _WHEN_CACHED = attrs.evolve(_WHEN_WAITING, request=4 << 20, parallel=1)
 _THIS_THREAD: int | None = getattr(resource, "RUSAGE_THREAD", None)
