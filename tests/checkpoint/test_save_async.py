@@ -1,5 +1,7 @@
 import gc
+import itertools
 import queue
+import sys
 import threading
 import time
 import warnings
@@ -198,3 +200,21 @@ def test_replicas_that_a_rank_neither_writes_nor_compares_are_not_copied(on_mism
     # Seven arrays of 1 MiB, and the tied one again if its two names fall to different replicas.
     assert sum(bound_run(4, job)) >> 20 in (7, 8)
     assert all(tensor.equal(whole[name]) for name, tensor in load(tmp_path).items())
+
+
+def test_a_set_of_buffers_is_never_lent_twice_whatever_line_another_borrower_comes_at():
+    for line in range(12):
+        pool, tensors, lent, lines = staging.BufferPool(2), [grid(4)], [], itertools.count()
+        pool.take_back(pool.lend(tensors))
+
+        def trace(frame, event, argument, pool=pool, tensors=tensors, lent=lent, lines=lines, line=line):
+            if event == "line" and next(lines) == line:
+                lent.append(pool.lend(tensors))
+            return trace
+
+        sys.settrace(trace)
+        try:
+            lent.append(pool.lend(tensors))
+        finally:
+            sys.settrace(None)
+        assert len(set(lent)) == len(lent)

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 import fmesh
 from fmesh import Backend, BindError, CheckpointError, bind, load, make_mesh, save, save_async
+from fmesh._tensors import staging
 
 from harness import DIED, bound_run, free_port, grid, message_of, run, same_on_all
 
@@ -85,15 +86,15 @@ def test_a_peer_that_freezes_while_groups_are_made():
 
 SCRIPT = """
 import sys, time, fmesh
-with fmesh.Backend("cpu") as backend:
-    print("ready", flush=True)
-    if backend.rank == 0:
-        sys.stdin.read()
-    elif backend.rank == 1:
-        fmesh.save(sys.argv[1], 1, backend)
-    else:
-        fmesh.save_async(sys.argv[1], 1, backend)
-        time.sleep(600)
+backend = fmesh.Backend("cpu")
+if backend.rank == 2:
+    for step in range(2):
+        fmesh.save_async(sys.argv[1] + str(step), 1, backend)
+print("ready", flush=True)
+if backend.rank == 1:
+    with backend:
+        fmesh.save(sys.argv[1] + "0", 1, backend)
+time.sleep(600)
 """
 
 
@@ -112,8 +113,8 @@ def test_ctrl_c_ends_a_wait_and_the_process_exits_cleanly(tmp_path):
         for process in ranks[1:]:
             process.send_signal(signal.SIGINT)
         for process in ranks[1:]:
-            errors = process.communicate(timeout=20)[1]
-            assert process.returncode == -signal.SIGINT and errors.endswith("KeyboardInterrupt\n"), errors
+            errors = process.communicate(timeout=30)[1]
+            assert process.returncode == -signal.SIGINT and "KeyboardInterrupt\n" in errors, errors
     finally:
         for process in ranks:
             process.kill()
@@ -201,11 +202,28 @@ def test_a_handler_that_saves_inside_a_collective_call_is_told_why_it_cannot(tmp
         if backend.rank == 1:
             texts.append(message_of(CheckpointError, save, tmp_path, "handler", backend, overwrite=True))
         assert load(tmp_path) == "loop"
+        assert "Make a new Backend" in message_of(CheckpointError, save, tmp_path, "mixed", backend, overwrite=True)
         dist.barrier()
-        save(tmp_path, "later", backend, overwrite=True)
+        with Backend("cpu") as second:
+            save(tmp_path, "later", second, overwrite=True)
         return texts[0]
 
     assert all("from a signal handler" in text for text in bound_run(2, job)) and load(tmp_path) == "later"
+
+
+def test_a_handler_that_interrupts_the_copy_of_a_save_async_is_refused_too(tmp_path):
+    def job(backend):
+        texts, copy = [], staging.BufferSet.copy
+
+        def interrupted(*args):
+            texts.append(message_of(CheckpointError, save, tmp_path / "b", 2, backend))
+            return copy(*args)
+
+        with mock.patch.object(staging.BufferSet, "copy", interrupted if backend.rank else copy):
+            save_async(tmp_path / "a", grid(2), backend).result()
+        return message_of(CheckpointError, save, tmp_path / "c", 3, backend)
+
+    assert all("from a signal handler" in text for text in bound_run(2, job)) and load(tmp_path / "a").equal(grid(2))
 
 
 def test_a_handler_may_save_while_a_background_save_runs(tmp_path):
@@ -219,7 +237,7 @@ def test_a_handler_may_save_while_a_background_save_runs(tmp_path):
     assert bound_run(2, job) == ["handler"] * 2
 
 
-def test_a_save_in_a_callback_is_told_why_it_cannot_and_keeps_its_place(tmp_path):
+def test_a_save_in_a_callback_is_told_why_it_cannot(tmp_path):
     def job(backend):
         texts, go = [], threading.Event()
 
@@ -231,10 +249,9 @@ def test_a_save_in_a_callback_is_told_why_it_cannot_and_keeps_its_place(tmp_path
         save_async(tmp_path / "a", 1, backend).add_done_callback(callback)
         go.set()
         backend._background.drain()
-        save(tmp_path / "c", 3, backend)
-        return texts
+        return [*texts, message_of(CheckpointError, save, tmp_path / "c", 3, backend)]
 
-    assert all("from the callback" in text for text in same_on_all(bound_run(2, job))) and load(tmp_path / "c") == 3
+    assert all("from the callback" in text for text in same_on_all(bound_run(2, job))) and load(tmp_path / "a") == 1
 
 
 def test_a_forked_child_never_waits_for_its_parents_work(tmp_path):

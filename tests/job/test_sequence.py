@@ -102,5 +102,19 @@ def test_a_save_async_that_is_left_out_shows_if_the_path_or_the_tree_holds_the_s
         return str(in_tree), str(in_path), message_of(CheckpointError, save, tmp_path / "latest", 0, backend)
 
     in_tree, in_path, later = same_on_all(bound_run(2, job))
-    assert "'step' differs" in in_tree and "leaves out a save_async" in in_path and "Make a new Backend" in later
+    assert "'step' differs" in in_tree and "different paths" in in_path and "Make a new Backend" in later
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("overwrite", [True, False])
+def test_an_extra_save_on_one_rank_never_lets_later_saves_mix_steps(overwrite, tmp_path):
+    def job(backend):
+        tensors = [shards(step, backend) for step in range(3)]
+        calls = [("best", 0, overwrite)] * (backend.rank == 0) + [("latest", step, True) for step in range(3)]
+        return [
+            message_of(CheckpointError, save, tmp_path / name, tensors[step], backend, overwrite=replace)
+            for name, step, replace in calls
+        ]
+
+    assert all("Make a new Backend" in text for texts in bound_run(2, job) for text in texts)
     assert not list(tmp_path.iterdir())

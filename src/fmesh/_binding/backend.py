@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Mapping
@@ -24,7 +25,7 @@ from fmesh._core.text import brief
 from fmesh._job.background import BackgroundQueue
 from fmesh._job.device import check_device_type, select_device
 from fmesh._job.launch import Job
-from fmesh._job.sequence import CallSequence, Patience
+from fmesh._job.sequence import CallSequence
 from fmesh._job.session import Session
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import holds, mesh_text
@@ -92,7 +93,7 @@ class Backend(Live, metaclass=Public):
         self._bound: set[Universe] = set()
         self._gpus_checked: set[Mesh[Any]] = set()
         self._sequence = CallSequence(self._job.peers(self._timeout))
-        self._background = BackgroundQueue(on_interrupt=self._sequence.lose_patience)
+        self._background = BackgroundQueue(on_interrupt=self._sequence.note_interrupt)
         self._buffers = BufferPool(KEPT_SETS)
         self._broken = self._closed = False
 
@@ -166,6 +167,8 @@ class Backend(Live, metaclass=Public):
             return False
         if self._background.is_own_thread:
             raise BindError(IN_CALLBACK)
+        if isinstance(sys.exception(), KeyboardInterrupt):
+            self._sequence.note_unwinding()
         self._background.close()
         self._closed = True
         self._buffers.free()
@@ -189,8 +192,6 @@ class Backend(Live, metaclass=Public):
         return self
 
     def __exit__(self, kind: object = None, *details: object) -> None:
-        if kind is KeyboardInterrupt and self._sequence.patience is Patience.FULL:
-            self._sequence.lose_patience()
         if kind is None:
             self.close()
         elif self._retire():

@@ -36,5 +36,5 @@ def buffers_of(backend: Backend) -> BufferPool:
 
 def wait_for_background(backend: Backend, session: Session) -> None:
     if backend._background.is_own_thread:
-        session.refuse(IN_CALLBACK)
+        session.refuse_for_good(IN_CALLBACK)
     backend._background.drain()

@@ -1,6 +1,7 @@
 """Work in the background, kept in order: one thread's calls on one location take effect in the order they were made."""
 
 import concurrent.futures
+import contextlib
 import logging
 import os
 import threading
@@ -129,7 +130,10 @@ class BackgroundQueue:
 
         self._executor = self._executor or concurrent.futures.ThreadPoolExecutor(1, "fmesh-save")
         self._executor.submit(finish)
-        self._queued = [*(each for each in self._queued if not each.called_back.is_set), work]
+        self._queued.append(work)
+        for each in [each for each in self._queued if each.called_back.is_set]:
+            with contextlib.suppress(ValueError):  # Another thread may be doing the same.
+                self._queued.remove(each)
         _started.work.append(work)
         return work
 

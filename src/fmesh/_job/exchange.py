@@ -6,7 +6,6 @@ for each collective call, says that it has left.
 
 import contextlib
 import hashlib
-import itertools
 import time
 from datetime import timedelta
 
@@ -16,7 +15,7 @@ from fmesh._job.peers import Ballots, Round, StoreLost
 _PIECE = 4 << 20  # A TCPStore drops a request of more than 8 MiB.
 _SHORT = 1024  # A shorter ballot is cheaper to send again than to look up.
 _LONG = "long"  # In place of a verdict that is stored in pieces.
-_LEAVING = 10.0
+_SHORT_WAIT = 10.0  # In seconds, for a key that is there already or that every rank is about to set.
 
 
 def _digest(text: str) -> str:
@@ -63,7 +62,7 @@ class RoundKeys:
 
     def verdict(self, client: Client, seconds: float) -> str | None:
         found = client.get(self._key("verdict"), seconds)
-        return client.get(self._key(_LONG), _LEAVING) if found == _LONG else found
+        return client.get(self._key(_LONG), _SHORT_WAIT) if found == _LONG else found
 
     def publish(self, client: Client, verdict: str) -> str:
         """The verdict that stands, which is this one if it is the first."""
@@ -75,7 +74,7 @@ class RoundKeys:
                 client.store.append(key, verdict[start : start + _PIECE])
         if client.store.compare_set(self._key("verdict"), "", stored).decode() == stored:
             return verdict
-        return self.verdict(client, _LEAVING) or verdict
+        return self.verdict(client, _SHORT_WAIT) or verdict
 
     def interrupt(self, client: Client, verdict: str) -> bool:
         """Publishes without being the judge, and wakes the judge. Returns whether this verdict stands."""
@@ -109,7 +108,7 @@ class StorePeers:
                 return keys.verdict(client, deadline - time.monotonic())
             if not keys.wait_until_full(client, deadline - time.monotonic()):
                 return None
-            return keys.verdict(client, _LEAVING) if keys.has_verdict(client) else keys.read_log(client)[1]
+            return keys.verdict(client, _SHORT_WAIT) if keys.has_verdict(client) else keys.read_log(client)[1]
 
         found = self._connections.run(take_part, deadline, round.check)
         if found is None:
@@ -131,7 +130,9 @@ class StorePeers:
     def withdraw(self, call: int, step: int, verdict: str) -> None:
         def tell(client: Client) -> None:
             # The others may just have finished this step.
-            any(RoundKeys(call, at, self.rank, self.world_size).interrupt(client, verdict) for at in (step, step + 1))
+            for at in (step, step + 1):
+                if RoundKeys(call, at, self.rank, self.world_size).interrupt(client, verdict):
+                    break
             self._count_out(client, call)
 
         self._keys.pop(call, None)
@@ -139,7 +140,9 @@ class StorePeers:
 
     def halt(self, call: int, verdict: str) -> None:
         def tell(client: Client) -> None:
-            any(RoundKeys(at, 0, self.rank, self.world_size).interrupt(client, verdict) for at in itertools.count(call))
+            at = call
+            while not RoundKeys(at, 0, self.rank, self.world_size).interrupt(client, verdict):
+                at += 1
 
         self._connections.post(tell)
 
@@ -149,7 +152,7 @@ class StorePeers:
 
     def leave(self, call: int, *, all_came: bool) -> None:
         """Rank 0 may host the store, so it stays until the others have their verdict, then frees the keys."""
-        used, seconds = [key for keys in self._keys.pop(call, ()) for key in keys.used], min(self._seconds, _LEAVING)
+        used, seconds = [key for keys in self._keys.pop(call, ()) for key in keys.used], min(self._seconds, _SHORT_WAIT)
 
         def tidy(client: Client) -> None:
             self._count_out(client, call)

@@ -12,29 +12,30 @@ from fmesh._core.errors import BindError, FmeshError
 from fmesh._job import helpers, messages, verdicts
 from fmesh._job.failures import Failure, OutOfStep
 from fmesh._job.peers import Ballots, Round, StoreLost
-from fmesh._job.sequence import CallSequence, Patience
+from fmesh._job.sequence import CallSequence
 from fmesh._job.verdicts import Ballot, Call, GivenUp, Vote
 
 M = TypeVar("M")
 D = TypeVar("D")
 
-_WHEN_IMPATIENT = 1.0
+_WAIT_AFTER_INTERRUPT = 1.0
+"""In seconds: how long a background call still waits for the other ranks after Ctrl-C."""
 
 _waiting: set["Session"] = set()
 os.register_at_fork(after_in_child=_waiting.clear)
+_exiting = threading.Event()
 
 
 class Session:
     """Making one takes the call's place in the sequence, and nothing can fail before that.
 
-    However the call then ends on this rank, the others hear of it: `carry_out` sees to that, or else `withdraw`.
+    However the call then ends on this rank, the others hear of it: `carry_out` and `within` see to that.
     """
 
     def __init__(self, sequence: CallSequence, verb: str, error: type[FmeshError]) -> None:
         self._number = sequence.next_number()
-        self._sequence, self._error, self._timeouts_before = sequence, error, sequence.timeouts
+        self._sequence, self._error, self._vain_waits_before = sequence, error, sequence.vain_waits
         self.peers, self.rank, self.world_size = sequence.peers, sequence.peers.rank, sequence.peers.world_size
-        sequence.patience = Patience.FULL
         self._call = Call(verb)
         self._steps_done = 0
         self._is_over = False
@@ -44,19 +45,27 @@ class Session:
         self._call = Call(self._call.verb, location)
 
     def carry_out(self, body: Callable[[], D]) -> D:
-        """Runs `body`, which takes the steps."""
+        """Runs `body`, which takes all the steps."""
+
+        def run_and_leave() -> D:
+            result = body()
+            self._leave(all_came=True)
+            return result
+
+        return self.within(run_and_leave)
+
+    def within(self, body: Callable[[], D]) -> D:
+        """Runs a part of the call on this thread. If it raises, the other ranks hear of it."""
         thread, running = threading.current_thread(), self._sequence.running
 
         def run() -> D:
             try:
                 if running.setdefault(thread, self) is not self and not self.peers.is_one_process:
-                    self.refuse(
+                    self.refuse_for_good(
                         f"{self._call.verb} was called while this thread is inside another collective fmesh call, as "
                         "from a signal handler. The other ranks are not there. In a handler, set a flag for the loop."
                     )
-                result = body()
-                self._leave(all_came=True)
-                return result
+                return body()
             except BaseException as error:
                 self.withdraw(error)
                 raise
@@ -64,16 +73,17 @@ class Session:
         def clean_up() -> None:
             if running.get(thread) is self:
                 del running[thread]
-            _waiting.discard(self)
 
         return with_cleanup(run, clean_up)
 
     def withdraw(self, error: BaseException) -> None:
         """Ends the call on the other ranks too, without waiting for them. It does nothing once the call is over."""
+        _waiting.discard(self)
         if not self._is_over:
             self._is_over = True
-            cause = Failure.of(error).text.removesuffix(": ")
-            failure = Failure(f"{self._call.verb} was given up on rank {self.rank}: {cause}", ranks=[self.rank])
+            cause = Failure.of(error)
+            text = f"{self._call.verb} was given up on rank {self.rank}: {cause.text.removesuffix(': ')}"
+            failure = Failure(text, ranks=[self.rank], is_out_of_step=cause.is_out_of_step)
             verdict = messages.encode(GivenUp(failure, [self._call], is_timeout=False))
             self.peers.withdraw(self._number, self._steps_done, verdict)
 
@@ -82,10 +92,17 @@ class Session:
         self.withdraw(error := self._error(reason, ranks=[self.rank]))
         raise error
 
+    def refuse_for_good(self, reason: str) -> NoReturn:
+        """For a call that the other ranks may make at another place in their sequence, or never."""
+        cause = OutOfStep(f"{reason} {verdicts.NO_WAY_ON}", ranks=[self.rank])
+        if not self.peers.is_one_process:
+            self._sequence.stop_after(self._number, Failure.of(cause))
+        self.withdraw(cause)
+        raise Failure.of(cause).as_error(self._error)
+
     def step(self, prepare: Callable[[], M], decide: Callable[[Sequence[Vote[M]]], D]) -> D:
         """Runs `prepare` on every rank and `decide` on rank 0, and returns the decision. Both give messages."""
-        if not self._steps_done:
-            self._check_sequence()
+        self._check_may_go_on()
         causes: list[Exception] = []
         try:
             content = prepare()
@@ -95,19 +112,21 @@ class Session:
             ballot = messages.encode(Ballot(self._call, Failure.of(error)))
 
         def judge(ballots: Ballots) -> str:
+            votes = _decoded(ballots)
             try:
-                votes = _decoded(ballots)
                 failure = verdicts.find_failure(votes, is_one_process=self.peers.is_one_process)
-                return messages.encode(failure or decide([Vote(ranks, sent.content) for ranks, sent in votes]))
+                if failure is None:
+                    return messages.encode(decide([Vote(ranks, sent.content) for ranks, sent in votes]))
             except Exception as error:
                 causes.append(error)
-                return messages.encode(Failure.of(error))
+                failure = Failure.of(error)
+            return messages.encode(verdicts.with_locations_checked(failure, votes))
 
         start = time.monotonic()
         verdict: D | Failure | GivenUp = messages.decode(self._exchange(ballot, judge))
         # A rank that came late has not waited, and may yet be in time for the calls that it has queued.
         if isinstance(verdict, GivenUp) and time.monotonic() - start > self.peers.timeout.total_seconds() / 2:
-            self._sequence.timeouts += verdict.is_timeout
+            self._sequence.vain_waits += verdict.is_timeout
         if isinstance(verdict, Failure | GivenUp):
             self._end_in_failure(verdict, causes[0] if causes else None)
         self._steps_done += 1
@@ -126,23 +145,26 @@ class Session:
         self.run(prepare)
         raise error
 
-    def _check_sequence(self) -> None:
-        if (failure := self._sequence.out_of_step) is not None:
+    def _check_may_go_on(self) -> None:
+        failure = self._sequence.refusal_of(self._number)
+        if _exiting.is_set() and threading.current_thread() is not threading.main_thread():
+            failure = Failure(f"{self._call.verb} was given up, because the process is exiting.")
+        if failure is not None:
             self._is_over = True
             raise failure.as_error(self._error)
-        if self._sequence.timeouts > self._timeouts_before:
+        if not self._steps_done and self._sequence.vain_waits > self._vain_waits_before:
             self.refuse(f"this {self._call.verb} was queued behind a call that waited in vain for another rank.")
 
     def _exchange(self, ballot: str, judge: Callable[[Ballots], str]) -> str:
         sequence, start = self._sequence, time.monotonic()
-        limit = Patience.NONE if self._steps_done else Patience.FOR_STARTED_CALLS
+        fatal_interrupts = 2 if self._steps_done else 1  # A call that all ranks have entered outlasts one.
 
         def give_up(absent: list[int], ballots: Ballots) -> str:
             return messages.encode(verdicts.timed_out(self._call, absent, _decoded(ballots), self.peers.timeout))
 
         def check() -> None:
-            if sequence.patience >= limit and time.monotonic() > start + _WHEN_IMPATIENT:
-                sequence.timeouts += 1
+            if sequence.interrupts >= fatal_interrupts and time.monotonic() > start + _WAIT_AFTER_INTERRUPT:
+                sequence.vain_waits += 1
                 raise _Impatient
 
         _waiting.add(self)
@@ -151,7 +173,7 @@ class Session:
         except _Impatient:
             self.refuse(f"{self._call.verb} was still waiting for other ranks after Ctrl-C.")
         except StoreLost as error:
-            sequence.timeouts += error.is_timeout
+            sequence.vain_waits += error.is_timeout
             raise self._error(f"{self._call.verb} lost the job's store: {error}.") from error
 
     def _end_in_failure(self, verdict: Failure | GivenUp, cause: Exception | None) -> NoReturn:
@@ -160,7 +182,7 @@ class Session:
             failure = verdicts.came_to_another_call(self.rank, self._call, verdict.calls)
             self.peers.halt(self._number + 1, messages.encode(GivenUp(failure, [], is_timeout=False)))
         if failure.is_out_of_step:
-            self._sequence.out_of_step = failure
+            self._sequence.stop_after(self._number, failure)
         self._leave(all_came=isinstance(verdict, Failure))
         # A caller's own mistake keeps its type on the rank that made it.
         if isinstance(cause, TypeError | FmeshError) and not isinstance(cause, self._error | BindError | OutOfStep):
@@ -171,6 +193,7 @@ class Session:
 
     def _leave(self, *, all_came: bool) -> None:
         self._is_over = True
+        _waiting.discard(self)
         self.peers.leave(self._number, all_came=all_came)
 
 
@@ -185,6 +208,7 @@ def _decoded(ballots: Ballots) -> list[Vote[Ballot]]:
 @helpers.before_exit
 def _withdraw_from_all() -> None:
     """This wakes the threads that wait in the store, so that they are done before the interpreter is."""
+    _exiting.set()
     for session in list(_waiting):
         with contextlib.suppress(Exception):
             session.withdraw(SystemExit("the process is exiting."))

@@ -1,5 +1,6 @@
 """What a step's ballots add up to when something is wrong. Nothing here acts."""
 
+import posixpath
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -13,7 +14,7 @@ from fmesh._job.messages import message
 M = TypeVar("M")
 
 NO_WAY_ON = (
-    "A rank has left out a collective call or made an extra one, so later calls would pair wrongly, and this Backend "
+    "A rank may have left out a collective call or made an extra one. Later calls would pair wrongly, so this Backend "
     "refuses them. Make a new Backend on every rank."
 )
 
@@ -73,6 +74,15 @@ def find_failure(votes: Sequence[Vote[Ballot]], *, is_one_process: bool) -> Fail
     if not failures:
         return None
     return failures[0][1] if is_one_process else combined(verb, failures)
+
+
+def with_locations_checked(failure: Failure, votes: Sequence[Vote[Ballot]]) -> Failure:
+    """A call that fails while its ranks name different places may be two calls. Hosts may mount one place apart."""
+    places = {posixpath.basename(location) for _, ballot in votes if (location := ballot.call.location) is not None}
+    if failure.is_out_of_step or len(places) < 2:
+        return failure
+    text = f"{failure.text} The ranks also named different places: {some(sorted(places), 3)}. {NO_WAY_ON}"
+    return attrs.evolve(failure, text=text, is_out_of_step=True)
 
 
 def timed_out(call: Call, absent: list[int], votes: Sequence[Vote[Ballot]], timeout: timedelta) -> GivenUp:

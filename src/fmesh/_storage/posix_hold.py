@@ -42,7 +42,7 @@ class DirectoryHold:
 
     def __init__(self, directory: Path) -> None:
         self._directory, self._file = directory, directory / LOCK
-        self._is_new = self._is_ours = False
+        self._is_new = self._owns_file = False
 
     def take(self) -> None:
         if os.path.exists(self._directory) and not os.path.isdir(self._directory):
@@ -68,12 +68,12 @@ class DirectoryHold:
                 f"another job is saving to {self._directory} now. Wait for it to finish, or choose another path."
             ) from None
         except OSError:
-            self._is_ours = True
+            self._owns_file = True
             raise
         # The last holder removes the file before it lets go, so this one may be nameless by now.
         with contextlib.suppress(FileNotFoundError):
-            self._is_ours = os.path.samestat(os.fstat(file.fileno()), os.stat(self._file))
-        return self._is_ours
+            self._owns_file = os.path.samestat(os.fstat(file.fileno()), os.stat(self._file))
+        return self._owns_file
 
     def _close(self) -> None:
         if (file := _open.get(self)) is not None:
@@ -82,8 +82,8 @@ class DirectoryHold:
         _open.pop(self, None)
 
     def release(self) -> None:
-        if self._is_ours:
-            self._is_ours = False
+        if self._owns_file:
+            self._owns_file = False
             with contextlib.suppress(OSError):
                 os.unlink(self._file)
         self._close()

@@ -47,37 +47,39 @@ class BufferSet:
 
 
 class BufferPool:
-    """Lends sets of buffers, and keeps at most `most` of them, counting those that are lent."""
+    """Lends sets of buffers, and keeps at most `most` of them, counting those that are lent.
+
+    Other threads and signal handlers may borrow at any moment, so a set is claimed by one `pop`, without a lock.
+    """
 
     def __init__(self, most: int) -> None:
-        self._most = most
-        self._kept: list[BufferSet] = []
+        self._idle: list[BufferSet | None] = [None] * most
+        """An entry for each set that may be kept and is not lent. The last is the one that was used last."""
         self._lent: set[BufferSet] = set()
 
     def lend(self, tensors: Sequence[torch.Tensor]) -> BufferSet:
         """A set with room for these tensors."""
         size = sum([_round_up(tensor.nbytes, _ALIGNMENT) for tensor in tensors])
         pinned = any(tensor.is_cuda for tensor in tensors)
-        found = self._fitting(size, pinned=pinned)
-        if found is None:
-            self._drop_one_idle()
+        try:
+            found = self._idle.pop()
+        except IndexError:
             # Pinning takes about as long as a copy into pageable memory, so it pays only for a set that is kept.
-            is_kept = len(self._kept) < self._most
-            found = BufferSet(size, pinned=pinned and is_kept)
-            self._kept += [found] if is_kept else []
+            return BufferSet(size, pinned=False)
+        if found is None or found.size < size or (pinned and not found.is_pinned):
+            del found  # Its memory is freed before more is taken.
+            try:
+                found = BufferSet(size, pinned=pinned)
+            except BaseException:
+                self._idle.insert(0, None)
+                raise
         self._lent.add(found)
         return found
 
-    def _fitting(self, size: int, *, pinned: bool) -> BufferSet | None:
-        idle = (each for each in self._kept if each not in self._lent)
-        return next((each for each in idle if each.size >= size and (each.is_pinned or not pinned)), None)
-
-    def _drop_one_idle(self) -> None:
-        if idle := [each for each in self._kept if each not in self._lent]:
-            self._kept.remove(idle[0])
-
     def take_back(self, buffers: BufferSet) -> None:
-        self._lent.discard(buffers)
+        if buffers in self._lent:
+            self._lent.remove(buffers)
+            self._idle.append(buffers)
 
     def free(self) -> None:
-        self._kept.clear()
+        self._idle.clear()

@@ -92,7 +92,7 @@ class Duties:
     def _role(self, form: ArrayForm, path: Path, holders: _Holders, leaf_number: int | None) -> _Role:
         """An array has a `leaf_number` if its holders have it on different meshes."""
         rank, must_agree, sharding, groups = self._rank, self._must_agree, form.sharding, []
-        answers = writer_choice.answers(rank, form, path, must_agree=must_agree)
+        answers = writer_choice.answers_for_array(rank, form, path, must_agree=must_agree)
         if writer_choice.watches_replicas(form, must_agree=must_agree):
             groups.append(Group(digest([holders.number, _shard(sharding, rank)]), "warn"))
         if answers and must_agree and leaf_number is not None:

@@ -95,19 +95,17 @@ def save_async(
     A Backend keeps up to two sets of host buffers for the copies, until it is closed.
     """
     session = _begin(backend)
-    try:
-        queue = background.without_backend if backend is None else background_of(backend)
-        if queue.unfinished >= KEPT_SETS:
-            warnings.warn(
-                f"{queue.unfinished} earlier calls of save_async have not finished, and each holds a copy of its tree "
-                "in host memory. Save less often, or wait for the last future first.",
-                stacklevel=2,
-            )
-        pool = BufferPool(0) if backend is None else buffers_of(backend)
-        return _start(session, queue, pool, path, tree, SaveOptions(overwrite, on_mismatch))
-    except BaseException as error:
-        session.withdraw(error)
-        raise
+    queue = background.without_backend if backend is None else background_of(backend)
+    pool = BufferPool(0) if backend is None else buffers_of(backend)
+    waiting = queue.unfinished
+    future = session.within(lambda: _start(session, queue, pool, path, tree, SaveOptions(overwrite, on_mismatch)))
+    if waiting >= KEPT_SETS:
+        warnings.warn(
+            f"{waiting} earlier calls of save_async have not finished, and each holds a copy of its tree in host "
+            "memory. Save less often, or wait for the last future first.",
+            stacklevel=2,
+        )
+    return future
 
 
 def _start(
@@ -127,7 +125,9 @@ def _start(
 
     def run() -> None:
         try:
-            found = session.carry_out(lambda: run_save(session, Order(storage, options, snapshot.scan, is_async=True)))
+            found = session.carry_out(
+                lambda: run_save(session, Order(storage, options, snapshot.scan, is_snapshot=True))
+            )
         except BaseException as error:
             forget_locals(error)
             raise

@@ -18,7 +18,7 @@ def _is_needed(leaf: ArrayLeaf, rank: int, *, must_agree: bool) -> bool:
     form = leaf.node.form
     return not leaf.is_outside and (
         writer_choice.watches_replicas(form, must_agree=must_agree)
-        or writer_choice.answers(rank, form, leaf.path, must_agree=must_agree)
+        or writer_choice.answers_for_array(rank, form, leaf.path, must_agree=must_agree)
     )
 
 

@@ -31,7 +31,7 @@ class Order:
     storage: Storage
     options: SaveOptions
     scan: Scan
-    is_async: bool = False
+    is_snapshot: bool = False
 
 
 class _Leader:
@@ -89,7 +89,9 @@ class _Member:
             return duties.report(None, digests)
         try:
             return duties.report(
-                writer.write(storage, go.generation, self._rank, duties.items, duties.per_rank, self._order.is_async),
+                writer.write(
+                    storage, go.generation, self._rank, duties.items, duties.per_rank, self._order.is_snapshot
+                ),
                 digests,
             )
         except CheckpointError as error:
@@ -106,10 +108,10 @@ def _check_shared(order: Order, go: Go, patience: float) -> None:
             f"the ranks share no file system: what rank 0 made in {location} is not there for this one. "
             "Save to a directory that every host mounts."
         )
-    text = f"the ranks were given different paths: {location} here and {go.location} on rank 0."
-    if order.is_async:
-        raise OutOfStep(f"{text} That is how it shows when a rank leaves out a save_async. {NO_WAY_ON}")
-    raise CheckpointError(f"{text} Pass one path on all of them.")
+    raise OutOfStep(
+        f"the ranks were given different paths: {location} here and {go.location} on rank 0. Pass one path on all of "
+        f"them. {NO_WAY_ON}"
+    )
 
 
 def run_save(session: Session, order: Order) -> list[str]:

@@ -48,7 +48,7 @@ def _lowest_in_copy(mesh: Mesh[Any], peer: int) -> int:
     return min(mesh.ranks(peer))
 
 
-def answers(rank: int, form: ArrayForm, path: Path, *, must_agree: bool) -> bool:
+def answers_for_array(rank: int, form: ArrayForm, path: Path, *, must_agree: bool) -> bool:
     """Whether a rank that holds the array is in the replica that answers for it."""
     if form.sharding is None:
         return True
