@@ -77,10 +77,16 @@ def tenfold():
 def cluster():
     times, sizes = ["rank plans", "rank plans a restore", "rank 0 spends"], ["rank 0 receives", "manifest bytes"]
     heading("Tensors", "Ranks", "A rank plans a save", "A restore", "Rank 0 spends", "Rank 0 receives", "Manifest")
-    for tensors, ranks in [(100, 16_384), (1000, 1024), (1000, 16_384)]:
-        runs = [simulate(tensors, ranks) for _ in range(3)]
+    sizes_of_jobs = [(100, 16_384, False), (1000, 1024, False), (1000, 16_384, False), (1000, 512, True)]
+    for tensors, ranks, own_keys in sizes_of_jobs:
+        runs = [simulate(tensors, ranks, own_keys=own_keys) for _ in range(3)]
         seconds = [duration(min(run[name] for run in runs)) for name in times]
-        row(f"{tensors:,}", f"{ranks:,}", *seconds, *(f"{runs[0][name] / 1000:,.0f} kB" for name in sizes))
+        row(
+            f"{tensors:,}",
+            f"{ranks:,}" + ", with keys of their own" * own_keys,
+            *seconds,
+            *(f"{runs[0][name] / 1000:,.0f} kB" for name in sizes),
+        )
 
 
 if __name__ == "__main__":

@@ -154,7 +154,8 @@ def test_nothing_is_gathered_and_a_rank_opens_only_the_files_that_it_needs(tmp_p
     def read(backend):
         with mock.patch.object(os, "open", wraps=os.open) as opened:
             restore(tmp_path, backend, like={"w": NamedSharding(make_mesh((2,), ("y",)), P("y"))})
-        return sorted({call.args[0][-13:-12] for call in opened.call_args_list if call.args[0].endswith("safetensors")})
+        names = [str(call.args[0]) for call in opened.call_args_list]
+        return sorted({name[-13:-12] for name in names if name.endswith("safetensors")})
 
     bound_run(4, write)
     assert bound_run(2, read) == [["0", "1"], ["2", "3"]]

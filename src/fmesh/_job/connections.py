@@ -5,6 +5,7 @@ A client serves one call at a time, and NCCL's heartbeat monitor shares the job'
 
 import socket
 import time
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -62,6 +63,7 @@ class _Connection:
     def __init__(self) -> None:
         self.helper = Helper("fmesh-store")
         self.client: Client | None = None
+        weakref.finalize(self, self.helper.stop).atexit = False  # For a Backend that is dropped without `close`.
 
     def close(self) -> None:
         self.helper.start(self._drop_client)

@@ -64,6 +64,7 @@ def writing_rank(holder: int, form: ArrayForm, path: Path, *, must_agree: bool) 
     return answering_rank(form.sharding.mesh, holder, form, path, must_agree=must_agree)
 
 
+@functools.lru_cache(maxsize=256)
 def watches_replicas(form: ArrayForm, *, must_agree: bool) -> bool:
     """Whether all replicas are compared. Those of a large array are trusted, which spares reading it on every rank."""
     sharding = form.sharding
