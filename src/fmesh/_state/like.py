@@ -113,8 +113,9 @@ class _LikeWalker:
                 LikeTensor(given, local, placed.shape, placed.sharding, spec_of(given).mesh), placed.rank
             )
         if isinstance(given, torch.Tensor):
-            check_plain(waited(given))
-            return LikeTensor(given, waited(given), tuple(given.shape))
+            local = waited(given)
+            check_plain(local)
+            return LikeTensor(given, local, tuple(given.shape))
         if isinstance(given, LocalShard):
             return self._shard(LikeTensor(given, given.data, given.shape, given.sharding), given.rank)
         if isinstance(given, NamedSharding):

@@ -76,14 +76,12 @@ class Placement:
 
     def as_saved(self, node: ArrayNode, path: Path) -> Result:
         """As the reader's rank had it."""
-        reader = self._reader
-        sharding = None if isinstance(reader, NoRank) else form_for(reader.rank, node.form, node.other_forms).sharding
-        return self.on_sharding(sharding, node, path)
+        return self.on_sharding(self._own_sharding(node), node, path)
 
     def unasked(self, node: ArrayNode, path: Path) -> Result:
         """An array in a part of `like` that has no tensors."""
         reader = self._reader
-        own = None if isinstance(reader, NoRank) else form_for(reader.rank, node.form, node.other_forms).sharding
+        own = self._own_sharding(node)
         if isinstance(reader, NoRank) or (own is None and not node.form.chunked):
             return self.on_sharding(None, node, path)
         for sharding in (own, node.form.sharding, *(form.sharding for _, form in node.other_forms)):
@@ -152,6 +150,10 @@ class Placement:
             return NewContainer(like.shell, list(map(self.kept, like.children)))
         return KeptTensor(like.given, _tie_key(like)) if isinstance(like, LikeTensor) else Constant(like.given)
 
+    def _own_sharding(self, node: ArrayNode) -> NamedSharding | None:
+        reader = self._reader
+        return None if isinstance(reader, NoRank) else form_for(reader.rank, node.form, node.other_forms).sharding
+
     def _device_of(self, like: LikeTensor) -> torch.device:
         """A tensor stays where its `like` is. A shard that has no place yet, or no job, goes to the reader's device."""
         if like.sharding is None:
@@ -165,11 +167,8 @@ class Placement:
         found = self._boxes.get(key)
         if found is None:
             box = self._box(sharding, node.form.shape, path)
-            found = self._boxes[key] = (
-                box,
-                box_shape(box),
-                sharding,
-            )  # The sharding is kept so that its id stays its own.
+            # The sharding is kept so that its id stays its own.
+            found = self._boxes[key] = box, box_shape(box), sharding
         return Wanted(node, found[0], found[1], device, path)
 
     def _box(self, sharding: NamedSharding | None, shape: Shape, path: Path) -> Box:

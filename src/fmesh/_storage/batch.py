@@ -28,6 +28,10 @@ def _raise(index: int, error: CheckpointError) -> NoReturn:
     raise error
 
 
+def _missing(storage: Storage, name: str) -> CheckpointDamaged:
+    return CheckpointDamaged(f"{where(storage, name)} is missing.")
+
+
 class _Started(NamedTuple):
     request: Request
     buffer: memoryview
@@ -59,7 +63,7 @@ def _read(file: File, offset: int, pieces: Sequence[memoryview]) -> None:
     try:
         size = file.storage.read(file.name, offset, pieces)
     except FileNotFoundError:
-        raise CheckpointDamaged(f"{file} is missing.") from None
+        raise _missing(file.storage, file.name) from None
     if size != file.size:
         cause = "cut short" if size < file.size else "extended"
         raise CheckpointDamaged(
@@ -194,7 +198,7 @@ def find_file(storage: Storage, name: str) -> File:
     try:
         return File(storage, name, storage.size(name))
     except FileNotFoundError:
-        raise CheckpointDamaged(f"{where(storage, name)} is missing.") from None
+        raise _missing(storage, name) from None
 
 
 def read_whole(storage: Storage, name: str, limit: int) -> bytes:
@@ -205,7 +209,7 @@ def read_whole(storage: Storage, name: str, limit: int) -> bytes:
         try:
             size = storage.read(name, 0, [memoryview(buffer)])
         except FileNotFoundError:
-            raise CheckpointDamaged(f"{where(storage, name)} is missing.") from None
+            raise _missing(storage, name) from None
         if size <= len(buffer):
             return bytes(memoryview(buffer)[:size])
     raise CheckpointDamaged(f"{where(storage, name)} has {size:,} bytes, above the limit of {limit:,}.")

@@ -29,7 +29,6 @@ class FoundNothing:
 @message
 @attrs.frozen
 class Unreadable:
-    location: str
     failure: Failure
 
 
@@ -63,10 +62,11 @@ class Agreed:
 
 def may_be_stale(votes: Sequence[Vote[Found]]) -> bool:
     """Whether the ranks see different things at one location, or files that they cannot read."""
-    if any(isinstance(sent, Unreadable) for _, sent in votes):
+    readable = [sent for _, sent in votes if not isinstance(sent, Unreadable)]
+    if len(readable) < len(votes):
         return True
-    identities = {sent.identity if isinstance(sent, Planned) else "nothing" for _, sent in votes}
-    return len(identities) > 1 and len({sent.location for _, sent in votes}) == 1
+    identities = {sent.identity if isinstance(sent, Planned) else "nothing" for sent in readable}
+    return len(identities) > 1 and len({sent.location for sent in readable}) == 1
 
 
 def uncovered_error(paths: Sequence[Path]) -> CheckpointError:

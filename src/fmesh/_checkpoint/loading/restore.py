@@ -63,7 +63,7 @@ class _Restore:
         except CheckpointNotFound as error:
             return FoundNothing(location, str(error))
         except (CheckpointDamaged, MaybeStale) as error:
-            return Unreadable(location, Failure.of(error))
+            return Unreadable(Failure.of(error))
 
     def _plan(self, source: Source, skips: Selection) -> Planned:
         reader = JobRank(self._backend.rank, self._backend.world_size, self._backend.device)

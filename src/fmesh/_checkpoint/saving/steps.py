@@ -80,7 +80,7 @@ class _Member:
 
     def write(self, go: Go) -> Report:
         storage, must_agree = self._order.storage, self._order.options.must_agree
-        _check_shared(self._order, go, self._patience)
+        _check_shared(storage, go, self._patience)
         duties = self.duties = without_collector(
             Duties, self.proposer.parts, go.instructions, self._rank, must_agree=must_agree
         )
@@ -98,10 +98,10 @@ class _Member:
             raise CheckpointError(f"{error} Nothing was replaced.") from error
 
 
-def _check_shared(order: Order, go: Go, patience: float) -> None:
+def _check_shared(storage: Storage, go: Go, patience: float) -> None:
     """The generation's name is new and random, so seeing its mark proves that this is rank 0's location."""
-    location = order.storage.location
-    if order.storage.appears(mark_file(go.generation), patience):
+    location = storage.location
+    if storage.appears(mark_file(go.generation), patience):
         return
     if location == go.location:
         raise CheckpointError(
