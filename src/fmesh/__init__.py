@@ -11,12 +11,18 @@ from fmesh._binding.bind import bind
 from fmesh._binding.bound import BoundMesh
 from fmesh._binding.options import GroupOptions
 from fmesh._binding.unbind import unbind
+from fmesh._checkpoint.delete import delete
 from fmesh._checkpoint.export import export
 from fmesh._checkpoint.loading.load import load
 from fmesh._checkpoint.loading.metadata import metadata
 from fmesh._checkpoint.loading.restore import restore
+from fmesh._checkpoint.loading.restore_into import restore_into
 from fmesh._checkpoint.optimizer import load_optimizer_state, optimizer_state
 from fmesh._checkpoint.saving.save import save, save_async
+from fmesh._checkpoint.series.keep import Keep
+from fmesh._checkpoint.series.listing import Saved
+from fmesh._checkpoint.series.series import Series
+from fmesh._checkpoint.verify import verify
 from fmesh._core.errors import (
     AxisError,
     BindError,
@@ -33,6 +39,7 @@ from fmesh._mesh.layout import Layout
 from fmesh._mesh.mesh import Mesh, concatenate, make_mesh
 from fmesh._mesh.universe import Universe
 from fmesh._sharding.spec import NamedSharding, P
+from fmesh._state.objects.merged import merged
 from fmesh._tensors.info import TensorInfo
 from fmesh._tensors.per_rank import PerRank
 from fmesh._tensors.shard import LocalShard
@@ -52,6 +59,7 @@ __all__ = [
     "Description",
     "FmeshError",
     "GroupOptions",
+    "Keep",
     "Layout",
     "LayoutError",
     "LocalShard",
@@ -60,25 +68,31 @@ __all__ = [
     "P",
     "PerRank",
     "Picture",
+    "Saved",
+    "Series",
     "TensorInfo",
     "TensorRow",
     "TreeError",
     "Universe",
     "bind",
     "concatenate",
+    "delete",
     "describe",
     "device_put",
     "export",
     "load",
     "load_optimizer_state",
     "make_mesh",
+    "merged",
     "metadata",
     "optimizer_state",
     "restore",
+    "restore_into",
     "save",
     "save_async",
     "tree",
     "unbind",
+    "verify",
     "visualize",
 ]
 

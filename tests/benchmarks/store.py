@@ -17,6 +17,7 @@ import torch.distributed as dist
 import fmesh
 from fmesh._job.connections import Client
 from fmesh._job.exchange import RoundKeys, StorePeers
+from fmesh._mesh.rank_order import first_ranks
 
 from measure import duration, heading, row
 
@@ -67,7 +68,7 @@ class Counting:
 def replay(clients, call, first, others):
     """`first` are rank 0's steps, and `others` those of the last real rank."""
     for step, ((own, verdict), (ballot, _)) in enumerate(zip(first, others, strict=True)):
-        keys = [RoundKeys(call, step, rank, RANKS) for rank in range(RANKS)]
+        keys = [RoundKeys(str(call), step, rank, first_ranks(RANKS)) for rank in range(RANKS)]
         for rank, each in enumerate(keys):
             each.send(clients[rank % CONNECTIONS], ballot if rank else own)
         assert keys[0].wait_until_full(clients[0], 60) and not keys[0].has_verdict(clients[0])
@@ -75,7 +76,9 @@ def replay(clients, call, first, others):
         keys[0].publish(clients[0], verdict)
         assert all(keys[rank].verdict(clients[rank % CONNECTIONS], 60) == verdict for rank in range(1, RANKS))
     for rank in range(RANKS):
-        StorePeers(None, rank, RANKS, dist.default_pg_timeout)._count_out(clients[rank % CONNECTIONS], call)
+        StorePeers(None, rank, RANKS, first_ranks(RANKS), dist.default_pg_timeout)._count_out(
+            clients[rank % CONNECTIONS], call
+        )
 
 
 def main():

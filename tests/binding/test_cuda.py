@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 
 import fmesh
 from fmesh import Backend, BindError, GroupOptions, bind, make_mesh
@@ -17,7 +18,7 @@ from fmesh._job import device, launch
 from fmesh._torch import groups
 
 from harness import alone, free_port, grid, message_of, put, run, start_fake
-from models import MLP, assert_like_one_process, parallel, train
+from models import MLP, assert_like_one_process, parallel, train, weights
 
 
 @pytest.mark.parametrize(
@@ -174,6 +175,47 @@ def test_checkpoints_leave_and_reach_the_gpu_without_a_second_copy(tmp_path):
             fmesh.restore(tmp_path, backend, like=like, donate=True)
             assert torch.cuda.max_memory_allocated() - before < 2 << 20
             assert like["w"].full_tensor().cpu().equal(whole) and like["plain"].tolist() == [0, 1, 2]
+
+    on_gpus(job, "by the Backend")
+
+
+@pytest.mark.cuda
+def test_a_run_resumes_on_the_gpu_from_meta_without_a_second_copy(tmp_path):
+    def job(rank, count):
+        with Backend("cuda") as backend:
+            mesh = bind(make_mesh((count,), ("dp",)), backend).device_mesh
+
+            def make(device, dtype=torch.float32):
+                model = torch.nn.Sequential(
+                    *[torch.nn.Linear(2048, 2048, device=device, dtype=dtype) for _ in range(4)]
+                )
+                fully_shard(model, mesh=mesh)
+                optimizer = torch.optim.AdamW(model.parameters(), torch.tensor(1e-3, device="cuda"), fused=True)
+                return {
+                    "model": model,
+                    "optimizer": optimizer,
+                    "rng": fmesh.PerRank(torch.cuda.default_generators[rank]),
+                }
+
+            def step(run):
+                loss = run["model"](torch.randn(4, 2048, device="cuda")).square().mean()
+                loss.backward(), run["optimizer"].step(), run["optimizer"].zero_grad()
+                return loss.item()
+
+            series = fmesh.Series(tmp_path)
+            step(run := make("cuda"))
+            series.save_async(1, run, backend, metrics={"loss": torch.ones((), device="cuda")})
+            saved, expected = weights(run["model"]), [step(run), step(run)]
+            size = sum(each.to_local().nbytes for each in run["model"].parameters())
+            for target, allocated in ((run, 0), (make("cuda"), 2 * size), (make("meta"), 3 * size)):
+                torch.cuda.reset_peak_memory_stats()
+                before = torch.cuda.memory_allocated()
+                fmesh.restore_into(series.latest(backend).path, target, backend)
+                assert torch.cuda.max_memory_allocated() - before < allocated + (2 << 20)
+                assert [step(target), step(target)] == expected
+            narrow = make("meta", torch.bfloat16)["model"]
+            fmesh.restore_into(series.latest(backend).path, {"model": narrow}, backend, partial=True, cast=True)
+            assert all(each.equal(saved[name].bfloat16()) for name, each in weights(narrow).items())
 
     on_gpus(job, "by the Backend")
 

@@ -17,9 +17,7 @@ from fmesh import CheckpointError, load, make_mesh, save
 from fmesh._checkpoint.formats.native import writer
 
 from compare import assert_same, data_files
-from harness import DIED, alone, bound_run, grid, message_of, put, run, same_on_all
-
-FILE_CALLS = ("mkdir", "write", "fsync", "link", "replace", "unlink", "rmdir")
+from harness import DIED, alone, at_file_call, bound_run, grid, message_of, put, run, same_on_all
 
 
 def whole(version):
@@ -28,16 +26,6 @@ def whole(version):
 
 def sharded(version, backend):
     return {"version": version, "w": put(whole(version)["w"], make_mesh((2,), ("x",)), backend, "x")}
-
-
-def at_file_call(number, action):
-    """Runs `action` in place of this process's nth call that changes the file system."""
-    counter = itertools.count()
-
-    def wrap(call):
-        return lambda *args, **options: action() if next(counter) == number else call(*args, **options)
-
-    return mock.patch.multiple(os, **{name: wrap(getattr(os, name)) for name in FILE_CALLS})
 
 
 def assert_tidy(path):

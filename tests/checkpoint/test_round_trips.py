@@ -199,7 +199,7 @@ def test_a_like_that_does_not_fit_is_refused(like, text, path):
         load(path, like=like)
 
 
-class Colour(enum.IntEnum):
+class Colour(enum.Enum):
     RED = 1
 
 
@@ -207,13 +207,10 @@ class Colour(enum.IntEnum):
     "leaf",
     [
         object(),
-        {1, 2},
-        Colour.RED,
-        [Colour.RED],
-        {Colour.RED: 1},
-        Path("x"),
+        {1, len},
+        {frozenset([1]): 1},
+        {Colour.RED: 1, 1: 2},
         len,
-        MLP(),
         np.array([None]),
         np.ma.masked_array([1]),
         grid(2).to_sparse(),

@@ -11,7 +11,22 @@ from fmesh import BindError, bind, make_mesh, unbind
 
 from compare import assert_same
 from harness import TORCH, bound_run, grid, message_of, run, same_on_all
-from stored import FIXTURES, MESH, meshes, nested, plain, sharded, stepped, uneven, write_torchs
+from models import MLP, parallel, train
+from stored import (
+    FIXTURES,
+    MESH,
+    meshes,
+    nested,
+    newer_tensors,
+    newer_values,
+    plain,
+    sharded,
+    stepped,
+    stepped_run,
+    uneven,
+    write_torchs,
+)
+from subclasses import Blocks
 
 VERSION_1 = FIXTURES / "version-1"
 each_version = pytest.mark.parametrize("folder", [VERSION_1, FIXTURES / "version-2"], ids=lambda folder: folder.name)
@@ -59,6 +74,46 @@ def test_version_2_checkpoints_open_in_a_job():
         assert_same(found, uneven(backend) | {"shared": [grid(n) for n in range(40)]})
 
     bound_run(4, job)
+
+
+def test_the_nodes_that_version_2_added_open():
+    def job(backend):
+        torch.serialization.add_safe_globals([Blocks])
+        found = fmesh.restore(FIXTURES / "version-2" / "newer", backend)
+        found |= fmesh.load(
+            FIXTURES / "version-2" / "newer",
+            like={"classes": newer_values()["classes"], "whole parts": Blocks.of(grid(8))},
+        )
+        assert found.pop("stream").read() == b"bc"
+        expected = newer_values() | newer_tensors(backend)
+        assert_same(found.pop("packed"), expected["packed"])
+        assert_same(vars(found.pop("parts")._local_tensor), vars(expected["parts"]._local_tensor))
+        assert_same(vars(found.pop("whole parts")), vars(expected["whole parts"]))
+        assert_same(found, {key: expected[key] for key in newer_values() if key != "stream"})
+
+    bound_run(4, job)
+
+
+def test_a_version_2_series_of_objects_from_a_part_of_a_job_opens():
+    saved, model = fmesh.Series(FIXTURES / "version-2" / "series").latest(), torch.nn.Linear(2, 1)
+    assert (saved.step, saved.metrics, saved.time.year) == (7, {"loss": 0.5, "tokens": 3}, 2026)
+    run = {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "rng": torch.Generator()}
+    fmesh.restore_into(saved.path, run, skip=["rank"])
+    for key in ("model", "optimizer"):
+        assert_same(
+            *(dict(each[key].state_dict().get("state", each[key].state_dict())) for each in (run, stepped_run()))
+        )
+    assert run["rng"].initial_seed() == 5 and fmesh.load(saved.path)["rank"] == (1, 3)
+
+
+def test_a_version_1_run_restores_into_objects():
+    def job(backend):
+        model = parallel(MLP(1), bind(make_mesh((3,), ("dp",)), backend).device_mesh)
+        run = {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), foreach=False), "step": 0}
+        fmesh.restore_into(VERSION_1 / "run", run, backend)
+        return train(model, range(run["step"], 4), optimizer=run["optimizer"], part=(backend.rank, 3))
+
+    torch.testing.assert_close(bound_run(3, job)[0], train(MLP(), range(4))[2:], rtol=1e-4, atol=1e-6)
 
 
 def test_version_1_files_open_in_a_job():

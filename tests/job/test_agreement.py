@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import fmesh
 from fmesh import Backend, BindError, GroupOptions, bind, make_mesh
+from fmesh._binding.calls import team_of
 
 from harness import DIED, bound_run, grid, group_calls, message_of, put, run, same_on_all
 
@@ -164,7 +165,7 @@ def test_agreeing_costs_the_same_store_calls_in_any_world_and_leaves_no_keys():
 def test_messages_longer_than_a_store_request():
     def job(backend):
         text = str(backend.rank % 2) * (9 << 20)
-        decision = backend._session("test").step(lambda: text, lambda votes: [[list(r), m] for r, m in votes])
+        decision = team_of(backend).begin("test").step(lambda: text, lambda votes: [[list(r), m] for r, m in votes])
         assert decision == [[[0, 2], "0" * (9 << 20)], [[1, 3], "1" * (9 << 20)]]
 
     bound_run(4, job)

@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from fmesh import Backend, BindError, CheckpointError, FmeshError, bind, load, make_mesh, save, save_async
-from fmesh._checkpoint.saving import save as saving
+from fmesh._checkpoint.saving import running as saving
 from fmesh._job import connections
 from fmesh._job.background import BackgroundQueue
 

@@ -1,6 +1,17 @@
+import importlib
+import itertools
+import logging
+import os
+import re
+import signal
+import sys
+
 import pytest
 
-from harness import run_python
+import fmesh
+
+from compare import damage_last_array, data_files
+from harness import run, run_python
 from repository import ROOT
 
 EXAMPLES = ROOT / "examples"
@@ -22,3 +33,48 @@ def test_an_example_runs_with_plain_python(name, last_words):
 def test_resume_runs_under_torchrun():
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     assert "The losses are bit-equal." in run_python(*torchrun, EXAMPLES / "resume.py")
+
+
+def train(ranks, root, signals=None):
+    """The losses by step. `signals` says for a step which ranks get which signal just before it."""
+    log = root.with_suffix(".log")
+
+    def job(rank):
+        sys.path.insert(0, str(EXAMPLES))
+        example = importlib.import_module("train")
+        logging.basicConfig(filename=log if rank == 0 else os.devnull, filemode="w", level=logging.INFO, force=True)
+        train_step, steps = example.train_step, itertools.count(1)
+
+        def interrupted(*args):
+            victims, number = (signals or {}).get(next(steps), ((), None))
+            if rank in victims:
+                os.kill(os.getpid(), number)
+            return train_step(*args)
+
+        example.train_step = interrupted
+        example.main("cpu", str(root), 16, 2)
+
+    run(ranks, job, may_die=range(ranks) if signals else ())
+    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+): loss (\S+)", log.read_text())}
+
+
+def test_train_goes_on_after_a_kill_a_sigterm_and_damage_as_if_it_had_not_stopped(tmp_path):
+    expected, root = train(4, tmp_path / "unbroken"), tmp_path / "broken"
+    series = fmesh.Series(root)
+    assert list(expected) == list(range(1, 17)) and expected[16] < expected[1] / 2
+
+    train(4, root, {7: (range(4), signal.SIGKILL)})
+    first = series.latest().step + 1
+    assert first in (5, 7)  # The save of step 6 was under way.
+    found = train(4, root, {10 - first: ([2], signal.SIGTERM)})
+    assert found == {step: expected[step] for step in range(first, 10)}
+    assert [each.step for each in series.list()] == [6, 8, 9]
+
+    damage_last_array(data_files(root / "step-9")[0])
+    found = train(3, root)
+    assert found == pytest.approx({step: expected[step] for step in range(9, 17)}, rel=1e-4)
+    assert sorted(os.listdir(root)) == ["step-12", "step-14", "step-16"]
+
+
+def test_train_runs_with_plain_python(tmp_path):
+    assert "Finished at step 3." in run_python(EXAMPLES / "train.py", tmp_path, "--steps=3", "--ranks=2")

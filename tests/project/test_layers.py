@@ -15,6 +15,7 @@ LAYERS = [
     "_job",
     "_binding",
     "_state",
+    "_state.objects",
     "_transfer",
     "_checkpoint.formats",
     "_checkpoint.formats.native",
@@ -22,6 +23,7 @@ LAYERS = [
     "_checkpoint.formats.opening",
     "_checkpoint.saving",
     "_checkpoint.loading",
+    "_checkpoint.series",
     "_checkpoint",
     "_display",
     "_cli",
@@ -94,4 +96,6 @@ def test_calls_of_the_file_system_are_recognised():
 def test_only_the_storage_package_calls_the_file_system(file):
     # The command sends its own output to the null device once a pipe has closed.
     if module_of(file) != "_cli.__init__" and file.parent.name != "_storage":
-        assert not file_system_calls(file)
+        # Paths are also values that can be saved.
+        calls = file_system_calls(file)
+        assert not [name for name in calls if module_of(file) != "_state.values" or not name.startswith("pathlib")]

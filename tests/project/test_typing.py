@@ -11,6 +11,7 @@ from repository import ROOT, blocks
 SOURCES = {
     "sample": (ROOT / "tests" / "project" / "typing_sample.py").read_text(),
     "docs": blocks(ROOT / "docs" / "typing.md", "python")[0][1],
+    "coordinate": blocks(ROOT / "docs" / "typing.md", "python")[1][1],
 }
 
 

@@ -1,6 +1,8 @@
 """User code for test_typing.py. It is checked, never run."""
 
+import dataclasses
 import enum
+import re
 from typing import Literal, reveal_type
 
 import numpy as np
@@ -32,6 +34,8 @@ def literal_names(backend: fmesh.Backend) -> None:
     reveal_type(bound["tp"])  # is BoundMesh[Literal['dp'] | Literal['tp'] | Literal['flat']]
     reveal_type(bound.device_mesh)  # is DeviceMesh
     reveal_type(bound.group("dp"))  # is ProcessGroup
+    reveal_type(bound.axis_index("dp"))  # is int
+    bound.axis_index("tpp")  # error
     bound.group("tpp")  # error
     bound.flatten()  # error
     fmesh.unbind(bound)["tpp"]  # error
@@ -76,3 +80,26 @@ def checkpoints(backend: fmesh.Backend, state: dict[str, torch.Tensor]) -> None:
     fmesh.restore("path", backend, like=state, skip=["a.b", ("c", 0)])
     fmesh.save("path", state, on_mismatch="last")  # error
     fmesh.restore("path")  # error
+
+
+@dataclasses.dataclass
+class Run:
+    weight: torch.Tensor
+    step: int
+
+
+def runs(bound: fmesh.BoundMesh[Axis], model: torch.nn.Module, optimizer: torch.optim.Optimizer, run: Run) -> None:
+    reveal_type(fmesh.restore("path", bound, like=run))  # is Run
+    reveal_type(fmesh.restore("path", bound, like={"model": model.state_dict(), "step": 0}))  # is dict[str, Any]
+    reveal_type(fmesh.load("path", like={"step": 0}))  # is dict[str, Any]
+    reveal_type(fmesh.restore("path", bound))  # is Any
+    series = fmesh.Series("path", keep=fmesh.Keep(last=3, lowest={"loss": 1}))
+    fmesh.Series("path", keep=lambda saved: [each.step for each in saved if each.metrics["loss"] < 1])
+    reveal_type(series.latest(bound))  # is Saved | None
+    reveal_type(series.list())  # is tuple[Saved, ...]
+    series.save(1, fmesh.merged(model, optimizer), bound, metrics={"loss": run.weight, "tokens": 3})
+    series.save(1, run, on_mismatch={re.compile("running_"): "first", "seed": "first"})
+    fmesh.restore_into("path", fmesh.merged([model]), skip=[re.compile("lora_"), "head"], cast=True)
+    fmesh.NamedSharding(bound.mesh, fmesh.P((2, "tp"), ["dp"]))
+    fmesh.restore_into(series.latest(), model)  # error
+    fmesh.merged(run)  # error

@@ -101,7 +101,7 @@ def test_placements_that_p_cannot_express_are_refused_by_path():
             return message_of(fmesh.BindError, fmesh.unbind, {"model": [tensor]})
 
         assert "at 'model.0': only shards and replicas" in refusal([Partial(), Replicate()], (2,))
-        assert "several pieces" in refusal([_StridedShard(0, split_factor=2), Replicate()], (4,))
+        assert "splits them further" in refusal([Shard(0), _StridedShard(0, split_factor=2)], (8,))
         assert "but its data has shape (2,)" in refusal([Shard(0), Replicate()], (6,))
 
         custom = DTensor.from_local(grid(4, 2)[[0, 2, 1, 3][backend.rank]], device_mesh, [Shard(0), Shard(0)])

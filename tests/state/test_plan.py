@@ -7,6 +7,7 @@ from fmesh import NamedSharding, P, make_mesh
 from fmesh._state.like import read_like
 from fmesh._state.match import plan_like
 from fmesh._state.outline import Keeps, Node
+from fmesh._state.placement import Options
 from fmesh._state.plan import CPU, JobRank
 from fmesh._state.scan import scan_tree
 from fmesh._tree.selection import Selection
@@ -21,11 +22,10 @@ READER = JobRank(rank=64 * 3 + 5, world_size=MESH.size, device=CPU)
 class InMemory:
     root: Node
     keeps = Keeps(ranks=True, key_types=True, empty_containers=True, ties=True)
-    world_size = 1
 
 
 def plan(outline, like, skip=(), **options):
-    return plan_like(outline, read_like(like, READER), Selection(skip), **options)
+    return plan_like(outline, read_like(like, READER), Selection(skip), Options(**options))
 
 
 def test_a_plan_lists_the_boxes_and_what_is_left_over():
@@ -34,9 +34,9 @@ def test_a_plan_lists_the_boxes_and_what_is_left_over():
     outline, own = InMemory(scan_tree(saved, 0, 1).root), torch.zeros(4)
     like = {"w": NamedSharding(MESH, P("dp", "tp")), "a": own, "b": own, "step": 0}
     found = plan(outline, like, ["skipped"], donate=True)
-    assert [(each.path, each.array.name, each.box) for each in found.wanted] == [
-        (("w",), "w", ((6, 8), (50, 60))),
-        (("a",), "a", ((0, 4),)),
+    assert [(each.path, each.array.name, each.region) for each in found.wanted] == [
+        (("w",), "w", (((6, 8),), ((50, 60),))),
+        (("a",), "a", (((0, 4),),)),
     ]
     assert [(each.wanted, each.given is own) for each in found.donations] == [(1, True)]
     assert (found.meshes, found.uncovered) == ([MESH], [outline.root.children["left"]])

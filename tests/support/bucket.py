@@ -23,6 +23,9 @@ class Bucket:
         parent, _, name = self.prefix.rstrip("/").rpartition("/")
         return self.at(f"{parent}/".lstrip("/")), name
 
+    def below(self, folder):
+        return self.at(f"{self.prefix}{folder}/")
+
     def _get(self, name):
         if self.prefix + name not in self.objects:
             raise FileNotFoundError(name)
@@ -66,7 +69,7 @@ class Bucket:
             raise FileExistsError(name)
         self.objects[self.prefix + name] = upload.getvalue(), time.time()
 
-    def delete(self, name):
+    def delete(self, name, *, durably=False):
         self.objects.pop(self.prefix + name, None)
 
     def hold(self):

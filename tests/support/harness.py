@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import itertools
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -23,6 +24,7 @@ import fmesh
 TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
 JOB_TIMEOUT = timedelta(seconds=45)
 DIED = "died"
+FILE_CALLS = ("mkdir", "write", "fsync", "link", "replace", "unlink", "rmdir")
 
 
 def _serve(rank, world_size, job, pipe, listener, backend, timeout, limit):
@@ -139,6 +141,16 @@ def group_calls():
     c10d = dist.distributed_c10d
     with mock.patch.object(c10d, "_new_process_group_helper", wraps=c10d._new_process_group_helper) as helper:
         yield helper.call_args_list
+
+
+def at_file_call(number, action):
+    """Runs `action` in place of this process's nth call that changes the file system."""
+    counter = itertools.count()
+
+    def wrap(call):
+        return lambda *args, **options: action() if next(counter) == number else call(*args, **options)
+
+    return mock.patch.multiple(os, **{name: wrap(getattr(os, name)) for name in FILE_CALLS})
 
 
 def put(tensor, mesh, backend, *partitions):

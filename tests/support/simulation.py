@@ -12,7 +12,7 @@ import torch
 import fmesh
 from fmesh._checkpoint.formats import json_text
 from fmesh._checkpoint.formats.native import document
-from fmesh._checkpoint.formats.native.manifest import FileRecord
+from fmesh._checkpoint.formats.native.manifest import FileRecord, Head
 from fmesh._checkpoint.saving.assigning import SavePlan
 from fmesh._checkpoint.saving.collecting import OutlineInbox
 from fmesh._checkpoint.saving.comparing import find_differences
@@ -22,8 +22,11 @@ from fmesh._checkpoint.saving.proposing import Proposer
 from fmesh._core.collector import without_collector
 from fmesh._job import messages
 from fmesh._job.verdicts import Vote
-from fmesh._sharding.holders import box_of
+from fmesh._mesh.rank_order import first_ranks
+from fmesh._sharding.boxes import boxes_in
+from fmesh._sharding.holders import region_of
 from fmesh._sharding.pieces import pieces_of
+from fmesh._state.mismatch import MismatchPolicy
 from fmesh._state.scan import scan_tree
 
 STAGES, TP, ROWS = 4, 8, 8192
@@ -98,10 +101,10 @@ def _simulate(tensors, world_size, own_keys):
         answer = step(
             ballots_of(on_ranks(Proposer.answer, proposers, [sent_back(answer)] * len(alike))), collector.take
         )
-    plan = clocked("rank 0 spends", lambda: SavePlan(answer, world_size, must_agree=True))
+    plan = clocked("rank 0 spends", lambda: SavePlan(answer, first_ranks(world_size), MismatchPolicy()))
     instructions = sent_back(clocked("rank 0 spends", plan.instructions))
     all_duties = on_ranks(
-        lambda each, ranks: Duties(each.parts, instructions, ranks[0], must_agree=True), proposers, alike
+        lambda each, ranks: Duties(each.parts, instructions, ranks[0], MismatchPolicy()), proposers, alike
     )
     reports = [
         duties.report(FileRecord(10**9, "0" * 32, 4096, 8000), duties.comparisons.digests()) for duties in all_duties
@@ -115,7 +118,11 @@ def _simulate(tensors, world_size, own_keys):
             file = attrs.evolve(own.file, header_checksum=f"{rank:032}")
             ballots.append(([rank], messages.encode(attrs.evolve(own, file=file))))
     differences, manifest = step(
-        ballots, lambda votes: (find_differences(votes), plan.manifest(votes, "fmesh-data-" + "0" * 16))
+        ballots,
+        lambda votes: (
+            find_differences(votes),
+            plan.manifest(votes, Head("fmesh-data-" + "0" * 16, world_size, first_ranks(world_size))),
+        ),
     )
     assert not differences
 
@@ -123,7 +130,7 @@ def _simulate(tensors, world_size, own_keys):
     saved = document.decode(json_text.loads(manifest)["tree"], world_size).children["model"].children
     for name, shard in trees[0]["model"].items():
         if isinstance(shard, fmesh.LocalShard):
-            node, box = saved[name], box_of(shard.sharding, shard.shape, 0)
+            node, box = saved[name], boxes_in(region_of(shard.sharding, shard.shape, 0))[0][0]
             assert len(list(pieces_of(node.form.shape, node.form.sharding, node.writer, box))) == 1
     assert len(saved) == tensors + own_keys * world_size
     return figures | {"rank plans a restore": time.perf_counter() - start, "manifest bytes": len(manifest)}

@@ -5,11 +5,16 @@ python tests/support/stored.py pickles      # likewise
 python tests/support/stored.py torch        # plain torch.save files from the installed torch
 """
 
+import argparse
 import collections
+import datetime
 import difflib
+import enum
+import io
 import pickle
 import pstats
 import sys
+import types
 from pathlib import Path
 from unittest import mock
 
@@ -26,6 +31,8 @@ from fmesh._checkpoint.saving import collecting
 from fmesh._core.value import PICKLE_VERSION
 
 from harness import TORCH, bound_run, grid, put, run
+from models import MLP, adamw, parallel, train
+from subclasses import Blocks
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 MESH = fmesh.make_mesh((2, 2), ("dp", "tp"), ranks=[2, 0, 3, 1], universe="stored")
@@ -67,6 +74,7 @@ def sharded(backend):
 def stepped():
     """A model and its optimizer, with values that are exact in binary."""
     model = torch.nn.Linear(2, 1)
+    model.load_state_dict({"weight": grid(1, 2), "bias": grid(1)})
     optimizer = torch.optim.SGD(model.parameters(), lr=0.25, momentum=0.5)
     model(grid(1, 2)).sum().backward()
     optimizer.step()
@@ -96,12 +104,59 @@ def uneven(backend):
     }
 
 
+class Mode(enum.Enum):
+    ON = (1, "on")
+
+
+def newer_values():
+    """The kinds of leaf and container that version 2 added."""
+    stream = io.BytesIO(b"abc")
+    stream.seek(1)
+    moments = [datetime.datetime(2020, 1, 2, 3, tzinfo=datetime.UTC), datetime.date(2020, 1, 2), datetime.time(3, 4)]
+    return {
+        "values": [{1, "a"}, frozenset([2]), range(1, 9, 2), Path("a/b"), torch.int8, torch.device("cuda", 1)],
+        "times": [*moments, datetime.timedelta(1, 2, 3)],
+        "classes": [Mode.ON, type(torch.__version__)("2.13")],
+        "namespaces": [argparse.Namespace(a=1), types.SimpleNamespace(b=2)],
+        "packed spec": fmesh.P((2, "tp")),
+        "stream": stream,
+    }
+
+
+def newer_tensors(backend):
+    rows = put(grid(4, 4), MESH["dp"], backend, "dp")
+    blocks = type(rows)(Blocks.of(rows.to_local()), rows._spec, requires_grad=False)
+    return {
+        "packed": put(grid(7, 2), MESH, backend, (2, "tp"), "dp"),
+        "parts": blocks,
+        "whole parts": Blocks.of(grid(8)),
+    }
+
+
+def stepped_run():
+    return dict(zip(["model", "optimizer"], stepped(), strict=True)) | {"rng": torch.Generator().manual_seed(5)}
+
+
 def write_checkpoints(backend):
     folder = FIXTURES / f"version-{VERSION}"
     fmesh.save(folder / "checkpoint", {"plain": plain(), "sharded": sharded(backend)}, backend)
     fmesh.save(folder / "optimizer", fmesh.optimizer_state(*stepped()), backend)
     with mock.patch.object(collecting, "FEW_OUTLINES", 0):  # As in a large job, ranks offer their own keys apart.
         fmesh.save(folder / "uneven", uneven(backend) | {"shared": [grid(n) for n in range(40)]}, backend)
+    fmesh.save(folder / "newer", newer_values() | newer_tensors(backend), backend)
+    part = fmesh.bind(MESH.select("dp", 1), backend)
+    if part.coordinate is not None:
+        run = stepped_run() | {"rank": fmesh.PerRank(backend.rank)}
+        fmesh.Series(folder / "series").save(7, run, part, metrics={"loss": 0.5, "tokens": 3})
+
+
+def write_run(backend):
+    """tests/fixtures/version-1/run, on 2 ranks, with the first release."""
+    model = parallel(MLP(), fmesh.bind(fmesh.make_mesh((2,), ("dp",)), backend).device_mesh)
+    train(model, range(2), optimizer=(optimizer := adamw(model)), part=(backend.rank, 2))
+    model = torch.compile(model)
+    state = {"model": model.state_dict(), "optimizer": fmesh.optimizer_state(model, optimizer), "step": 2}
+    fmesh.save(FIXTURES / "version-1" / "run", state, backend)
 
 
 def write_pickles(backend):

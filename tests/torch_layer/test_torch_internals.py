@@ -8,9 +8,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 import fmesh
+from fmesh._torch import modules
 
 from harness import TORCH, alone, message_of, run, start_fake
 from repository import OWN_NAMES, SOURCE, private_attributes
@@ -62,11 +64,14 @@ DTENSOR_FIELDS = ["_local_tensor", "_spec"]
 SPEC_FIELDS = ["mesh", "placements", "tensor_meta", "shard_order", "use_strided_shard_as_shard_order"]
 GROUP_FIELDS = ["_device_types", "_get_backend", "bound_device_id"]
 OPTIONS_FIELDS = ["_timeout"]
+RNN_FIELDS = ["_flat_weight_refs", "_init_flat_weights", "_non_persistent_buffers_set"]
+FSDP_FIELDS = ["_get_fsdp_state", "_fsdp_param_groups", "_fsdp_param_group"]
 
 
 def test_the_lists_cover_the_source():
     listed = {part for module, names in MODULE_NAMES.items() for part in (*module.split("."), *names)}
     listed.update(CONDITIONAL_NAMES, MESH_FIELDS, NEWER_MESH_FIELDS, DTENSOR_FIELDS, GROUP_FIELDS, OPTIONS_FIELDS)
+    listed.update(RNN_FIELDS, FSDP_FIELDS)
     used = set().union(*map(private_attributes, (SOURCE / "_torch").glob("*.py")))
     assert used - OWN_NAMES <= listed
 
@@ -78,6 +83,17 @@ def test_the_names_exist():
     parameters = list(inspect.signature(dist.distributed_c10d._new_process_group_helper).parameters)
     assert parameters[:6] == ["group_size", "group_rank", "global_ranks_in_group", "backend", "store", "group_name"]
     assert {"backend_options", "timeout", "device_id", "group_desc"} < set(parameters)
+
+
+def test_the_fields_of_modules_exist():
+    assert not [name for name in RNN_FIELDS if not hasattr(torch.nn.GRU(1, 1), name)]
+
+    def job():
+        start_fake(2)
+        model = fully_shard(torch.nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,)))
+        return [(each.sharded_param.shape, each.offload_to_cpu) for each in modules._fsdp_parameters(model)]
+
+    assert alone(job) == [((2, 2), False), ((2,), False)]
 
 
 def test_the_fields_exist():

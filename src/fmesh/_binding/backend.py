@@ -29,6 +29,7 @@ from fmesh._job.sequence import CallSequence
 from fmesh._job.session import Session
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import holds, mesh_text
+from fmesh._mesh.rank_order import RankOrder, first_ranks
 from fmesh._mesh.universe import Universe
 from fmesh._tensors.staging import KEPT_SETS, BufferPool
 from fmesh._torch import cuda, dtensor, groups
@@ -92,8 +93,9 @@ class Backend(Live, metaclass=Public):
         self._adopted: dict[Universe, AdoptedMesh] = {}
         self._bound: set[Universe] = set()
         self._gpus_checked: set[Mesh[Any]] = set()
-        self._sequence = CallSequence(self._job.peers(self._timeout))
-        self._background = BackgroundQueue(on_interrupt=self._sequence.note_interrupt)
+        self._teams: dict[RankOrder, tuple[CallSequence, BackgroundQueue]] = {}
+        self._sequence, self._background = self._team(first_ranks(self.world_size))
+        self._unseen_failures: list[BaseException] = []
         self._buffers = BufferPool(KEPT_SETS)
         self._broken = self._closed = False
 
@@ -157,22 +159,30 @@ class Backend(Live, metaclass=Public):
         adopted.add(found)
 
     def close(self) -> None:
-        """Waits for `save_async`, then frees its buffers and the groups. Closing twice is harmless."""
+        """Waits for `save_async`, then frees its buffers and the groups. Closing twice is harmless.
+
+        Raises:
+            CheckpointError: once all is closed, if a `Series.save_async` has failed and nobody has seen that.
+        """
         if self._retire():
             self._destroy_groups()
+            for failure in self._unseen_failures:
+                raise failure
 
     def _retire(self) -> bool:
         """The part of closing that never waits for a collective. False if it was done before."""
         if self._closed or self._is_inherited:
             return False
-        if self._background.is_own_thread:
+        if any(queue.is_own_thread for _, queue in self._teams.values()):
             raise BindError(IN_CALLBACK)
-        if isinstance(sys.exception(), KeyboardInterrupt):
-            self._sequence.note_unwinding()
-        self._background.close()
+        for sequence, _ in self._teams.values() if isinstance(sys.exception(), KeyboardInterrupt) else ():
+            sequence.note_unwinding()
+        for _, queue in self._teams.values():
+            self._unseen_failures += queue.close()
         self._closed = True
         self._buffers.free()
-        self._sequence.peers.close()
+        for sequence, _ in self._teams.values():
+            sequence.peers.close()
         for bridge in self._bridges.values():
             bridge.close()
         if self._bridges:
@@ -212,11 +222,17 @@ class Backend(Live, metaclass=Public):
                 "this Backend's job has ended: its default process group was destroyed. Make a new Backend."
             )
 
-    def _session(self, verb: str, error: type[FmeshError] = BindError) -> Session:
+    def _team(self, ranks: RankOrder) -> tuple[CallSequence, BackgroundQueue]:
+        """Each set of ranks has its own order of calls, and of background saves."""
+        if ranks not in self._teams:
+            sequence = CallSequence(self._job.peers(ranks, self._timeout))
+            self._teams.setdefault(ranks, (sequence, BackgroundQueue(on_interrupt=sequence.note_interrupt)))
+        return self._teams[ranks]
+
+    def _check_may_call(self, verb: str, error: type[FmeshError]) -> None:
         self._check_open()
         if self._is_inherited:
             raise error(f"a forked child is not a rank, so it cannot call {verb} with its parent's Backend.")
-        return Session(self._sequence, verb, error)
 
     @property
     def _is_inherited(self) -> bool:
@@ -270,6 +286,11 @@ class Backend(Live, metaclass=Public):
     def _is_adopted(self, mesh: Mesh[Any]) -> bool:
         adopted = self._adopted.get(mesh.universe)
         return adopted is not None and adopted.serves(mesh)
+
+    def _has_bound(self, mesh: Mesh[Any]) -> bool:
+        """Whether this rank has all its groups in the mesh."""
+        axes = [mesh[name] for name in mesh.axis_names if holds(mesh, self.rank)]
+        return self._is_adopted(mesh) or all(map(self._pool.serves, axes))
 
     def _group(self, axis: Mesh[Any], adopted: bool) -> ProcessGroup:
         self._check_open()

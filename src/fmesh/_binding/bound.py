@@ -12,8 +12,9 @@ from fmesh._binding.live import Live
 from fmesh._core.errors import AxisError, BindError
 from fmesh._core.public import Public
 from fmesh._core.value import Leaf
+from fmesh._mesh import factors as algebra
 from fmesh._mesh.mesh import A, HasMesh, Mesh
-from fmesh._mesh.queries import axis_number, holds, mesh_text, plain_names
+from fmesh._mesh.queries import axis_factors, axis_number, holds, mesh_text, plain_names, position_of
 
 
 @final
@@ -33,6 +34,12 @@ class BoundMesh(Live, Leaf, HasMesh, Generic[A], metaclass=Public):
     def coordinate(self) -> Mapping[A, int] | None:
         """This rank's place along each axis, or None if it is outside the mesh."""
         return self.mesh.coordinate(self.backend.rank)
+
+    def axis_index(self, axis: A) -> int:
+        """This rank's coordinate along `axis`. Outside the mesh that is a BindError, so the result is never None."""
+        number = axis_number(self.mesh, axis)
+        self._check_member()
+        return algebra.index_of(axis_factors(self.mesh)[number], position_of(self.mesh, self.backend.rank))
 
     @property
     def device_mesh(self) -> DeviceMesh:
@@ -66,8 +73,8 @@ class BoundMesh(Live, Leaf, HasMesh, Generic[A], metaclass=Public):
     def _check_member(self) -> None:
         if not holds(self.mesh, self.backend.rank):
             raise BindError(
-                f"rank {self.backend.rank} is outside mesh {mesh_text(self.mesh)}, so it has no group there. "
-                "Check `coordinate is not None` first."
+                f"rank {self.backend.rank} is outside mesh {mesh_text(self.mesh)}, so it has no place and no group "
+                "there. Check `coordinate is not None` first."
             )
 
     def __repr__(self) -> str:

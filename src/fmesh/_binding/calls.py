@@ -1,18 +1,31 @@
 """What other packages need of a Backend to make a collective call on it."""
 
+import functools
 from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias, TypeVar
+
+import attrs
+import torch
 
 from fmesh._binding.backend import IN_CALLBACK, Backend
+from fmesh._binding.bound import BoundMesh
 from fmesh._binding.claims import Claim
-from fmesh._core.errors import BindError, FmeshError
+from fmesh._core.errors import BindError, CheckpointError
+from fmesh._core.text import brief
+from fmesh._job import background
 from fmesh._job.background import BackgroundQueue
+from fmesh._job.peers import OneProcess
+from fmesh._job.sequence import CallSequence
 from fmesh._job.session import Session
+from fmesh._mesh import rank_order
+from fmesh._mesh.mesh import Mesh
+from fmesh._mesh.queries import holds, mesh_text, ranks_of
 from fmesh._tensors.staging import BufferPool
 
+T = TypeVar("T")
 
-def begin_call(backend: Backend, verb: str, error: type[FmeshError] = BindError) -> Session:
-    """Takes the next place in the Backend's sequence of collective calls, which is the same on every rank."""
-    return backend._session(verb, error)
+Callers: TypeAlias = Backend | BoundMesh[Any]
+"""Who makes a checkpoint call: all the job, or the ranks of a mesh."""
 
 
 def bind_meshes(backend: Backend, session: Session, collect: Callable[[], Iterable[Claim]]) -> None:
@@ -22,19 +35,84 @@ def bind_meshes(backend: Backend, session: Session, collect: Callable[[], Iterab
 
 def call_to_bind(backend: Backend, verb: str, collect: Callable[[], Iterable[Claim]]) -> None:
     """A whole collective call that does only that."""
-    session = begin_call(backend, verb)
+    backend._check_may_call(verb, BindError)
+    session = Session(backend._sequence, verb, BindError)
     session.carry_out(lambda: bind_meshes(backend, session, collect))
 
 
-def background_of(backend: Backend) -> BackgroundQueue:
-    return backend._background
+@attrs.frozen
+class Team:
+    """The ranks that make a checkpoint call together: a job, a part of one, or a process without a Backend."""
+
+    backend: Backend | None
+    _sequence: CallSequence
+    queue: BackgroundQueue
+    may_bind: bool
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu") if self.backend is None else self.backend.device
+
+    @property
+    def job_id(self) -> str | None:
+        return None if self.backend is None else self.backend._job.id
+
+    @property
+    def buffers(self) -> BufferPool:
+        return BufferPool(0) if self.backend is None else self.backend._buffers
+
+    def has_bound(self, mesh: Mesh[Any]) -> bool:
+        return self.backend is not None and self.backend._has_bound(mesh)
+
+    def begin(self, verb: str) -> Session:
+        """Takes the next place in the team's sequence of collective calls, which is the same on all its ranks."""
+        if self.backend is not None:
+            self.backend._check_may_call(verb, CheckpointError)
+        return Session(self._sequence, verb, CheckpointError)
+
+    def before(self, verb: str, action: Callable[[], T]) -> T:
+        """Runs what precedes a call, and may itself make collective calls. If it raises, that call fails on all."""
+        try:
+            return action()
+        except Exception as error:
+            session = self.begin(verb)
+            return session.carry_out(functools.partial(session.fail, error))
+        except BaseException as error:
+            self.begin(verb).withdraw(error)
+            raise
+
+    def together(self, verb: str, action: Callable[[], None]) -> None:
+        """Runs `action`, then makes a call that only tells every rank whether it succeeded on all."""
+        self.before(verb, action)
+        session = self.begin(verb)
+        session.carry_out(lambda: session.run(lambda: None))
+
+    def wait_for_background(self, session: Session) -> None:
+        if self.backend is None:
+            return
+        if self.queue.is_own_thread:
+            session.refuse_for_good(IN_CALLBACK)
+        self.queue.drain()
 
 
-def buffers_of(backend: Backend) -> BufferPool:
-    return backend._buffers
-
-
-def wait_for_background(backend: Backend, session: Session) -> None:
-    if backend._background.is_own_thread:
-        session.refuse_for_good(IN_CALLBACK)
-    backend._background.drain()
+def team_of(callers: object, *, may_be_none: bool = True) -> Team:
+    if callers is None and may_be_none:
+        return Team(None, CallSequence(OneProcess()), background.without_backend, may_bind=False)
+    if isinstance(callers, Backend):
+        return Team(callers, callers._sequence, callers._background, may_bind=True)
+    if not isinstance(callers, BoundMesh):
+        hint = " For the ranks of a mesh, pass what fmesh.bind makes of it." if isinstance(callers, Mesh) else ""
+        raise TypeError(f"expected an fmesh.Backend, such as fmesh.Backend('cuda'), but got {brief(callers)}.{hint}")
+    mesh, backend = callers.mesh, callers.backend
+    if mesh.num_copies != 1:
+        raise CheckpointError(
+            f"a checkpoint call over a mesh needs one with a single copy, but {mesh_text(mesh)} has {mesh.num_copies}, "
+            "which would overwrite each other. Bind the part that you mean, as from mesh.root.select(axis, index)."
+        )
+    if not holds(mesh, backend.rank):
+        raise CheckpointError(
+            f"only the ranks of mesh {mesh_text(mesh)} make this call, but rank {backend.rank} is outside it. "
+            "Check `coordinate is not None` first.",
+            ranks=[backend.rank],
+        )
+    return Team(backend, *backend._team(rank_order.listed(sorted(ranks_of(mesh).expand()))), may_bind=False)

@@ -16,6 +16,7 @@ from fmesh._job.messages import message
 from fmesh._job.verdicts import Vote
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import holds, mesh_text, rank_in_copy, ranks_of
+from fmesh._mesh.rank_order import RankOrder
 
 
 @message
@@ -137,3 +138,12 @@ def check_gpus_differ(axes: Sequence[Mesh[Any]], gpus: Sequence[Vote[str]]) -> N
                     "torch.cuda.set_device with each process's own index.",
                     ranks=sharing,
                 )
+
+
+def check_within(mesh: Mesh[Any], rank: int, team: RankOrder) -> None:
+    """For a call by a part of the job: the copy of the mesh that holds `rank` must lie in that part."""
+    if holds(mesh, rank) and (others := [each for each in mesh.ranks(rank) if each not in team]):
+        raise BindError(
+            f"in a call by {name_ranks(team.expand())} alone, every mesh must lie within them, but {mesh_text(mesh)} "
+            f"also has {name_ranks(others)}. Make the call on all its ranks."
+        )

@@ -117,6 +117,9 @@ class GroupPool:
         if group is not None:
             self._serving.setdefault(key, group)
 
+    def serves(self, axis: Mesh[Any]) -> bool:
+        return self._key(axis) in self._serving
+
     def group(self, axis: Mesh[Any]) -> ProcessGroup:
         group = self._serving.get(self._key(axis))
         if group is None:

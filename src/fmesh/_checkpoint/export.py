@@ -22,12 +22,12 @@ from fmesh._storage.interface import Storage, where
 from fmesh._storage.locations import PathLike
 from fmesh._tensors.dtypes import SAFETENSORS_CODES, Element
 from fmesh._tensors.memory import memory_of
+from fmesh._torch.modules import WRAPPER_NAMES
 from fmesh._tree.selection import Selection
 from fmesh._tree.traversal import Path
 
 _CODES = SAFETENSORS_CODES | {"complex64": "C64", "float8_e8m0fnu": "F8_E8M0"}
 _ROOT: Path = ()
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 @attrs.frozen
@@ -38,13 +38,13 @@ class Exported:
 
     @property
     def warning(self) -> str | None:
-        wrapped = [name for name in self.names if any(f".{wrapper}." in f".{name}" for wrapper in _WRAPPERS)]
+        wrapped = [name for name in self.names if any(f".{wrapper}." in f".{name}" for wrapper in WRAPPER_NAMES)]
         if not wrapped:
             return None
         return (
             f"the names {some(list(map(repr, wrapped)), 3)} come from a wrapper such as torch.compile. A model without "
-            "it has other names, and `from_pretrained` would keep random weights there. Save the state dict from "
-            "torch.distributed.checkpoint.state_dict.get_model_state_dict, whose names are free of wrappers."
+            "it has other names, and `from_pretrained` would keep random weights there. Save the model itself, not "
+            "its state_dict(): then the names are free of wrappers."
         )
 
 

@@ -1,6 +1,6 @@
 """Optimizer state by parameter name, so that it survives another order, grouping or mesh."""
 
-import copy
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,10 +9,8 @@ from torch.distributed.tensor import DTensor
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import brief, some
+from fmesh._state.objects.optimizers import OTHER, as_entries, load_entries
 from fmesh._tensors.shard import LocalShard
-from fmesh._tree.traversal import leaves_with_path, map_leaves
-
-_NOT_OPTIONS = ("params", "param_names")
 
 
 def _names_by_group(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> list[list[str]]:
@@ -42,25 +40,14 @@ def optimizer_state(model: torch.nn.Module, optimizer: torch.optim.Optimizer) ->
         name: {"shape": tuple(parameter.shape), "state": {}, "options": None}
         for name, parameter in model.named_parameters()
     }
-    states = dict(packed["state"])
-    for names, group in zip(groups, packed["param_groups"], strict=True):
-        options = {key: value for key, value in group.items() if key not in _NOT_OPTIONS}
-        for name, index in zip(names, group["params"], strict=True):
-            entries[name] |= {"state": dict(states.pop(index, {})), "options": dict(options)}
-    if unnamed := [*states, *(packed.keys() - {"state", "param_groups"})]:
+    entries |= as_entries(optimizer, packed, groups)
+    if other := entries.get(OTHER):
+        unnamed = [*other.pop("state", ()), *other]
         raise CheckpointError(
             f"this optimizer has state that belongs to no parameter ({some([repr(key) for key in unnamed])}). "
-            "Save optimizer.state_dict() instead."
+            "Save the optimizer itself, beside its model."
         )
     return entries
-
-
-def _same(first: object, second: object) -> bool:
-    a, b = (
-        {path: leaf.tolist() if hasattr(leaf, "tolist") else leaf for path, leaf in leaves_with_path(each)}
-        for each in (first, second)
-    )
-    return a == b
 
 
 def _check_state(name: str, parameter: torch.Tensor, entry: Mapping[str, Any]) -> None:
@@ -69,6 +56,7 @@ def _check_state(name: str, parameter: torch.Tensor, entry: Mapping[str, Any]) -
             f"the state of {name!r} is for a parameter of shape {tuple(entry['shape'])}, but this one has "
             f"{tuple(parameter.shape)}. To start it afresh, set that entry's 'state' to {{}}."
         )
+    has_shards = any(isinstance(each, DTensor) and each.shape == parameter.shape for each in entry["state"].values())
     for key, value in entry["state"].items():
         if isinstance(value, LocalShard):
             raise CheckpointError(f"the state of {name!r} is unbound. Call fmesh.bind(state, backend) first.")
@@ -77,7 +65,7 @@ def _check_state(name: str, parameter: torch.Tensor, entry: Mapping[str, Any]) -
                 (each.device_mesh, each.placements) if isinstance(each, DTensor) else "whole"
                 for each in (value, parameter)
             )
-            if found != needed:
+            if found != needed and not (has_shards and found == "whole"):
                 raise CheckpointError(
                     f"{key!r} of {name!r} must be sharded like its parameter, {needed}, but is {found}. "
                     "Restore the state with like=dict(model.named_parameters())."
@@ -101,31 +89,6 @@ def load_optimizer_state(model: torch.nn.Module, optimizer: torch.optim.Optimize
         raise CheckpointError(
             f"the optimizer does not have {some(lost)}, whose state would be lost. Remove those entries."
         )
-    packed = optimizer.state_dict()
-    states = {}
-    for names, group in zip(groups, packed["param_groups"], strict=True):
-        known = [name for name in names if state[name]["options"] is not None]
-        for name in known[1:]:
-            if not _same(state[name]["options"], state[known[0]]["options"]):
-                raise CheckpointError(
-                    f"{known[0]!r} and {name!r} are in one group, but were saved with different options: "
-                    f"{state[known[0]]['options']} and {state[name]['options']}. Group the parameters as they were."
-                )
-        if known:
-            group.update(copy.deepcopy(state[known[0]]["options"]))
-        for name, index in zip(names, group["params"], strict=True):
-            _check_state(name, parameters[name], state[name])
-            if state[name]["state"]:
-                states[index] = dict(state[name]["state"])
-    optimizer.load_state_dict({**packed, "state": states})
-    for name in optimized:
-        _undo_casts(parameters[name], state[name]["state"], optimizer.state.get(parameters[name], {}))
-
-
-def _undo_casts(parameter: torch.Tensor, saved: Mapping[str, Any], loaded: dict[str, Any]) -> None:
-    """torch casts every tensor in the state to its parameter's dtype, and rebuilds strings and containers wrongly."""
-    for key in saved.keys() & loaded.keys() - {"step"}:
-        if not isinstance(saved[key], torch.Tensor):
-            loaded[key] = map_leaves(lambda x: x.to(parameter.device) if torch.is_tensor(x) else x, saved[key])
-        elif isinstance(loaded[key], torch.Tensor) and loaded[key].dtype != saved[key].dtype:
-            loaded[key] = saved[key].to(loaded[key].device)
+    for name in itertools.chain(*groups):
+        _check_state(name, parameters[name], state[name])
+    load_entries(optimizer, groups, state)

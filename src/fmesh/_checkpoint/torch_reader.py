@@ -17,6 +17,7 @@ from fmesh._checkpoint.formats.opening import open_source
 from fmesh._checkpoint.loading.running import LocatedPlan
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import dotted
+from fmesh._sharding.boxes import as_region
 from fmesh._state.build import Unbound
 from fmesh._state.forms import LIST
 from fmesh._state.match import plan_as_saved
@@ -111,7 +112,7 @@ class StorageReader(dcp.StorageReader):
     def _read_value(self, item: dcp.ReadItem, planner: dcp.LoadPlanner) -> None:
         plan = plan_as_saved(self._source, NoRank(), self._items[item.storage_index.fqn][1])
         buffer = io.BytesIO()
-        torch.save(LocatedPlan(self._source, plan).run(Unbound(0)), buffer)
+        torch.save(LocatedPlan(self._source, plan).run(Unbound(0)).tree, buffer)
         buffer.seek(0)
         planner.load_bytes(item, buffer)
 
@@ -129,7 +130,7 @@ class StorageReader(dcp.StorageReader):
             text = f"{name!r} is on the meta device, so it cannot be filled. Use fmesh.restore."
             raise CheckpointError(text, path=path)
         box = tuple([(start, start + size) for start, size in zip(item.storage_offsets, shape, strict=True)])
-        wanted = [Wanted(array, box, shape, target.device, path)]
+        wanted = [Wanted(array, as_region(box), shape, target.device, path)]
         fill(self._source, wanted, self._source.locate(wanted), [target])
         torch.autograd.graph.increment_version(target)
         planner.commit_tensor(item, target)

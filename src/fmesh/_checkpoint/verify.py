@@ -3,10 +3,25 @@
 from collections.abc import Iterator
 
 from fmesh._checkpoint.formats.filling import whole_array
+from fmesh._checkpoint.formats.opening import open_source, unless_replaced
 from fmesh._checkpoint.formats.source import Progress, Source
-from fmesh._core.errors import CheckpointError
+from fmesh._core.errors import CheckpointDamaged, CheckpointError
+from fmesh._core.text import counted
+from fmesh._sharding.boxes import region_shape
 from fmesh._state.outline import ArrayNode, Node, PerRankNode, PickleNode, walk
+from fmesh._state.parts import saved_shards
+from fmesh._state.plan import CPU, Wanted
+from fmesh._storage.locations import PathLike
 from fmesh._tree.traversal import Path
+
+
+def _stored_arrays(source: Source, node: ArrayNode, path: Path) -> Iterator[Wanted]:
+    """The parts of each shard, or the shard itself if it is plain."""
+    for rank, region in saved_shards(node, whole_array(node, path).region).items():
+        if (parts := source.saved_parts(node, rank, path)) is None:
+            yield Wanted(node, region, region_shape(region), CPU, path)
+        else:
+            yield from (whole_array(each, path) for each in parts.arrays.values())
 
 
 def _check_outline(source: Source, root: Node, prefix: Path) -> Iterator[CheckpointError]:
@@ -14,7 +29,9 @@ def _check_outline(source: Source, root: Node, prefix: Path) -> Iterator[Checkpo
     for path, node in walk(root, prefix):
         for index in range(len(node.writers) if isinstance(node, PerRankNode) else 1):
             try:
-                if isinstance(node, ArrayNode):
+                if isinstance(node, ArrayNode) and node.in_parts:
+                    source.locate(list(_stored_arrays(source, node, path)))
+                elif isinstance(node, ArrayNode):
                     source.locate([whole_array(node, path)])
                 elif isinstance(node, PerRankNode):
                     yield from _check_outline(source, source.per_rank_values(node, [index], path)[0], path)
@@ -32,3 +49,18 @@ def find_damage(source: Source, progress: Progress) -> list[CheckpointError]:
         if error.__cause__ not in causes:
             found.setdefault(str(error), error)
     return list(found.values())
+
+
+def verify(path: PathLike) -> None:
+    """Reads every byte of a checkpoint and checks it. Local.
+
+    Raises:
+        CheckpointDamaged: listing all the damage.
+        CheckpointError: if there is none, but a part could not be checked.
+    """
+    source = open_source(path)
+    with unless_replaced(source):
+        if found := find_damage(source, lambda done, total: None):
+            kind = CheckpointDamaged if any(isinstance(each, CheckpointDamaged) for each in found) else CheckpointError
+            lines = [f"{source.storage.location} has {counted(len(found), 'problem')}:", *map(str, found)]
+            raise kind("\n".join(lines), path=found[0].path)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from fmesh._cli import files, inspect, show
+from fmesh._cli import files, inspect, show, steps
 from fmesh._core.errors import FmeshError
 from fmesh._core.text import printable
 from fmesh._version import __version__
@@ -32,13 +32,16 @@ def _parser() -> _Parser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         # An abbreviated flag would stop working once a later release adds a similar one.
         added = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
-        if name != "show":
+        if name not in ("show", "list"):
             added.add_argument("path", metavar="PATH", help="an fmesh checkpoint, or torch's distributed checkpoint")
         return added
 
     command("inspect", "list a checkpoint's tree with shapes, dtypes, shardings and sizes").add_argument(
         "--json", action="store_true", help="print JSON for other programs"
     )
+    series = command("list", "list the steps of a series with their times, sizes and metrics")
+    series.add_argument("root", metavar="ROOT", help="the directory that holds the step-<n> folders")
+    series.add_argument("--json", action="store_true", help="print JSON for other programs")
     command("verify", "check every checksum, and list all the damage")
     export = command("export", "write whole tensors under dotted names to one safetensors file")
     export.add_argument("out", metavar="OUT.safetensors", help="the file to write or replace")
@@ -56,6 +59,8 @@ def _run(parser: _Parser, given: argparse.Namespace) -> bool:
         return files.verify(given.path)
     if given.command == "export":
         files.export(given.path, given.out, given.key)
+    elif given.command == "list":
+        print(steps.report(given.root, as_json=given.json))
     elif given.command == "inspect":
         print(inspect.report(given.path, as_json=given.json))
     else:

@@ -4,14 +4,14 @@ import json
 from typing import Any
 
 from fmesh._checkpoint.formats.opening import open_source
-from fmesh._checkpoint.formats.source import opened_ends
+from fmesh._checkpoint.formats.source import opened_ends, savers_text
 from fmesh._core.text import brief, byte_size, counted, dotted, printable
 from fmesh._display import table
 from fmesh._display.describe import sharding_text
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import mesh_text
+from fmesh._sharding.spec import written
 from fmesh._state import values
-from fmesh._state.forms import ArrayForm
 from fmesh._state.outline import ArrayNode, ContainerNode, PerRankNode, ValueNode
 from fmesh._tree.traversal import Path
 
@@ -22,11 +22,13 @@ def _mesh_record(mesh: Mesh[Any]) -> Record:
     return {"axes": dict(mesh.shape), "copies": mesh.num_copies, "universe": mesh.universe.id}
 
 
-def _array(form: ArrayForm, tied_to: str | None) -> tuple[Record, list[str]]:
-    sharding = form.sharding
+def _array(node: ArrayNode, tied_to: str | None) -> tuple[Record, list[str]]:
+    form, sharding = node.form, node.form.sharding
     record: Record = {"kind": form.kind, "shape": form.shape, "dtype": form.dtype, "bytes": form.nbytes}
-    record["sharding"] = sharding and {"mesh": _mesh_record(sharding.mesh), "spec": sharding.spec.partitions}
+    record["sharding"] = sharding and {"mesh": _mesh_record(sharding.mesh), "spec": written(sharding.spec)}
     split = sharding_text(sharding) if sharding else "in chunks" if form.chunked else "whole"
+    if node.in_parts:
+        record["in_parts"], split = True, f"{split}, a subclass in parts"
     detail = split if form.is_tensor else form.kind
     cells = [str(form.shape), form.dtype, byte_size(form.nbytes), f"tied to {tied_to}" if tied_to else detail]
     return record | {"tied_to": tied_to}, cells
@@ -57,7 +59,7 @@ def report(path: str, *, as_json: bool) -> str:
     for keys, node in opened_ends(source, source.root):
         if isinstance(node, ArrayNode):
             first = firsts.setdefault(node.name, keys)
-            record, cells = _array(node.form, None if first is keys else dotted(first))
+            record, cells = _array(node, None if first is keys else dotted(first))
             tensors += node.form.is_tensor
             total += node.form.nbytes if first is keys else 0
         elif isinstance(node, PerRankNode | ContainerNode | ValueNode):
@@ -68,10 +70,10 @@ def report(path: str, *, as_json: bool) -> str:
         plain_keys = [key if type(key) in (str, int) else brief(key) for key in keys]
         records.append({"path": plain_keys, "name": dotted(keys)} | record)
         rows.append([dotted(keys) or "(root)", *cells])
-    location, world_size = source.storage.location, source.world_size if source.keeps.ranks else None
+    location, world_size = source.storage.location, len(source.savers) if source.keeps.ranks else None
     if as_json:
         head = {"directory": location, "format": source.format.name, "world_size": world_size}
         return json.dumps(head | {"bytes": total, "leaves": records}, indent=2)
-    origin = f"saved by {counted(source.world_size, 'rank')}" if source.keeps.ranks else source.format.title
+    origin = f"saved by {savers_text(source.savers)}" if source.keeps.ranks else source.format.title
     title = printable(f"{location}: {origin}, {counted(tensors, 'tensor')}, {byte_size(total)}")
     return f"{title}\n{table.as_text(rows)}"

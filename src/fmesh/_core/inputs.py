@@ -41,6 +41,12 @@ def as_int(value: object, what: str) -> int:
     return int(operator.index(plain))
 
 
+def as_flag(value: object, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{what} must be True or False, but got {brief(value)}.")
+    return value
+
+
 def as_items(value: object, what: str, example: str) -> tuple[Any, ...]:
     """The items of an ordered collection. A string or a set is never what the caller meant."""
     if type(value) is tuple:

@@ -12,8 +12,8 @@ from fmesh._core.public import Public
 from fmesh._core.text import dotted
 from fmesh._display import table
 from fmesh._mesh.queries import mesh_text
-from fmesh._sharding.boxes import Shape
-from fmesh._sharding.holders import held_box
+from fmesh._sharding.boxes import Shape, box_shape, boxes_in
+from fmesh._sharding.holders import held_region
 from fmesh._sharding.spec import NamedSharding
 from fmesh._tensors.shard import LocalShard
 from fmesh._torch import sharded_tensor
@@ -68,12 +68,13 @@ def _blocks(leaf: Any, unbind: Unbinder) -> Iterator[tuple[Shape, Shape]]:
                 yield tuple(map(sum, zip(origin, offset, strict=True))), shape
     elif not isinstance(leaf, DTensor | LocalShard):
         yield (0,) * leaf.ndim, tuple(leaf.shape)
-    elif (box := held_box((shard := unbind((), leaf)).sharding, shard.shape, shard.rank)) is not None:
-        yield tuple([start for start, _ in box]), tuple(shard.data.shape)
+    elif (region := held_region((shard := unbind((), leaf)).sharding, shard.shape, shard.rank)) is not None:
+        for box, _ in boxes_in(region):
+            yield tuple([start for start, _ in box]), box_shape(box)
 
 
 def describe(tree: object) -> Description:
-    """A row for each tensor in `tree`, or for each local piece of a ShardedTensor. Local, and no data is read.
+    """A row for each tensor in `tree`, or for each local piece of a packed or ShardedTensor. Local; no data is read.
 
     >>> fmesh.describe({"head": {"bias": torch.zeros(3)}, "step": 7})
     path       shape  dtype    sharding  offset  local shape

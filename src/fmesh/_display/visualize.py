@@ -17,8 +17,8 @@ from fmesh._mesh import factors as algebra
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import copy_factors, flat_factors, layout_of, plain_names, ranks_of
 from fmesh._sharding.boxes import Shape, as_shape
-from fmesh._sharding.holders import box_of, check_ndim, cuts, split_factors
-from fmesh._sharding.spec import NamedSharding
+from fmesh._sharding.holders import check_ndim, cuts, region_of, split_factors
+from fmesh._sharding.spec import NamedSharding, packing
 from fmesh._tensors.info import TensorInfo
 from fmesh._tensors.shard import LocalShard
 
@@ -90,27 +90,35 @@ def _draw_blocks(sharding: NamedSharding, shape: Shape) -> Picture:
     """The last dim that is split runs across, unless it is a matrix's rows. The other split dims run down."""
     check_ndim(sharding, shape)
     order, factors = ranks_of(sharding.mesh), split_factors(sharding)
-    counts = {dim: math.prod(cut) for dim, cut in enumerate(cuts(sharding)) if cut}
+    shards = {dim: math.prod(cut) for dim, cut in enumerate(cuts(sharding))}
+    parts = dict(enumerate(packing(sharding.spec)))
+    counts = {dim: n for dim in range(len(shape)) if (n := shards.get(dim, 1) * parts.get(dim, 1)) > 1}
     down = list(counts)
     across = [down.pop()] if down and (down[-1] or len(shape) == 1) else []
     width = math.prod(counts[dim] for dim in across)
     alike = layout_of([factors]).complement(len(order))
 
-    def box(block: int) -> Sequence[tuple[int, int]]:
-        return box_of(sharding, shape, order[algebra.offset_at(factors, block)])
+    def locate(block: int) -> tuple[int, list[tuple[int, int]]]:
+        """The number of the shard that a block belongs to, and the block's box."""
+        shard, part_of = 0, {}
+        for dim, digit in zip(counts, _digits(block, list(counts.values())), strict=True):
+            part_of[dim], index = divmod(digit, shards.get(dim, 1))
+            shard = shard * shards.get(dim, 1) + index
+        region = region_of(sharding, shape, order[algebra.offset_at(factors, shard)])
+        return shard, [runs[part_of.get(dim, 0)] for dim, runs in enumerate(region)]
 
     def label(block: int, dims: list[int]) -> str:
-        spans = [f"{start}:{stop}" if dim in dims else ":" for dim, (start, stop) in enumerate(box(block))]
+        spans = [f"{start}:{stop}" if dim in dims else ":" for dim, (start, stop) in enumerate(locate(block)[1])]
         return f"[{', '.join(spans)}]" if dims else ""
 
     def cell(row: int, column: int) -> tuple[str, int | None]:
-        block, count = row * width + column, math.prod(alike.sizes[0])
-        first = algebra.offset_at(factors, block)
+        (shard, box), count = locate(row * width + column), math.prod(alike.sizes[0])
+        first = algebra.offset_at(factors, shard)
         listed = range(count if count <= _MOST_HOLDERS else _MOST_HOLDERS - 2)
         ranks = ", ".join(str(order[first + algebra.offset_at(flat_factors(alike), each)]) for each in listed)
         text = f"rank{'s' if count > 1 else ''} {ranks}" + (f" +{count - len(listed)}" if count > len(listed) else "")
-        is_empty = any(start == stop for start, stop in box(block))
-        return (f"{text} (empty)", None) if is_empty else (text, block)
+        is_empty = any(start == stop for start, stop in box)
+        return (f"{text} (empty)", None) if is_empty else (text, shard)
 
     return _grid(
         f"{shape} as {sharding.spec} on {sharding.mesh}",

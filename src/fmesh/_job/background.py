@@ -42,6 +42,9 @@ class _Work(concurrent.futures.Future[None]):
         self.locations, self._on_interrupt, self._pid = locations, on_interrupt, os.getpid()
         self.ended = _Flag()
         self.called_back = _Flag()
+        self.failure: BaseException | None = None
+        self.is_seen = False
+        """Whether the program has been told how it ended."""
 
     def wait_for(self, flag: _Flag, seconds: float | None = None) -> None:
         if os.getpid() != self._pid and not self.done():
@@ -54,10 +57,12 @@ class _Work(concurrent.futures.Future[None]):
 
     def result(self, timeout: float | None = None) -> None:
         self.wait_for(self.ended, timeout)
+        self.is_seen |= self.ended.is_set
         return super().result(None if self.ended.is_set else 0)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self.wait_for(self.ended, timeout)
+        self.is_seen |= self.ended.is_set
         return super().exception(None if self.ended.is_set else 0)
 
 
@@ -87,7 +92,7 @@ def wait_for(location: str) -> None:
 
 
 class BackgroundQueue:
-    """Runs one piece of work at a time, in order. Each Backend has one, and `without_backend` serves the rest."""
+    """Runs one piece of work at a time, in order. Each Team has one, and `without_backend` serves the rest."""
 
     def __init__(self, on_interrupt: Callable[[], None] = lambda: None) -> None:
         """`on_interrupt` is called when Ctrl-C ends a wait for the work."""
@@ -99,6 +104,7 @@ class BackgroundQueue:
         self._executor: concurrent.futures.ThreadPoolExecutor | None = None
         self._worker: threading.Thread | None = None
         self._queued: list[_Work] = []
+        self._watched: dict[str, _Work] = {}
 
     @property
     def unfinished(self) -> int:
@@ -108,7 +114,10 @@ class BackgroundQueue:
     def is_own_thread(self) -> bool:
         return threading.current_thread() is self._worker
 
-    def start(self, locations: Sequence[str], run: Callable[[], None]) -> concurrent.futures.Future[None]:
+    def start(
+        self, locations: Sequence[str], run: Callable[[], None], *, watch: str | None = None
+    ) -> concurrent.futures.Future[None]:
+        """Work that is watched under a name reports its failure to `take_failure`, or else to `close`."""
         work, earlier = _Work(locations, self._on_interrupt), _started.unfinished_at(locations)
 
         def finish() -> None:
@@ -117,7 +126,7 @@ class BackgroundQueue:
                 _wait_until_ended(earlier)
                 run()
             except BaseException as error:
-                failure = error
+                failure = work.failure = error
                 _log.error("save_async failed: %s", error)  # In case nobody looks at the future.
             work.ended.set()
             try:
@@ -135,19 +144,32 @@ class BackgroundQueue:
             with contextlib.suppress(ValueError):  # Another thread may be doing the same.
                 self._queued.remove(each)
         _started.work.append(work)
+        if watch is not None:
+            self._watched[watch] = work
         return work
+
+    def take_failure(self, name: str) -> BaseException | None:
+        """Waits for the work that is watched under this name. Not for the queue's own thread."""
+        if (work := self._watched.get(name)) is None:
+            return None
+        work.wait_for(work.ended)
+        self._watched.pop(name, None)
+        return work.failure
 
     def drain(self) -> None:
         """Waits for all the work, and for its callbacks. Not for the queue's own thread."""
         while waiting := [work for work in self._queued if not work.called_back.is_set]:
             waiting[-1].wait_for(waiting[-1].called_back)
 
-    def close(self) -> None:
+    def close(self) -> list[BaseException]:
+        """Returns the failures of watched work that nobody has seen."""
         self.drain()
         executor = self._executor
+        unseen = [work.failure for work in self._watched.values() if work.failure and not work.is_seen]
         self.forget()
         if executor is not None:
             executor.shutdown()
+        return unseen
 
 
 without_backend = BackgroundQueue()

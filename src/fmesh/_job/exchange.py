@@ -11,6 +11,7 @@ from datetime import timedelta
 
 from fmesh._job.connections import Client, Connections
 from fmesh._job.peers import Ballots, Round, StoreLost
+from fmesh._mesh.rank_order import RankOrder
 
 _PIECE = 4 << 20  # A TCPStore drops a request of more than 8 MiB.
 _SHORT = 1024  # A shorter ballot is cheaper to send again than to look up.
@@ -25,8 +26,8 @@ def _digest(text: str) -> str:
 class RoundKeys:
     """One round's keys in the store. These methods run on a connection's thread."""
 
-    def __init__(self, call: int, step: int, rank: int, world_size: int) -> None:
-        self._name, self._rank, self._world_size = f"{call}.{step}", rank, world_size
+    def __init__(self, call: str, step: int, rank: int, ranks: RankOrder) -> None:
+        self._name, self._rank, self._ranks = f"{call}.{step}", rank, ranks
         self.used = [self._key(name) for name in ("log", "arrived", "full", "verdict")]
 
     def _key(self, name: str) -> str:
@@ -37,7 +38,7 @@ class RoundKeys:
         text = ballot if len(ballot) <= _SHORT or store.add(self._key(digest), 1) == 1 else ""
         for start in range(0, len(text) or 1, _PIECE):
             store.append(self._key("log"), f"{self._rank} {digest} {start} {text[start : start + _PIECE]}\n")
-        if store.add(self._key("arrived"), 1) == self._world_size:
+        if store.add(self._key("arrived"), 1) == len(self._ranks):
             store.set(self._key("full"), "1")
 
     def wait_until_full(self, client: Client, seconds: float) -> bool:
@@ -55,7 +56,7 @@ class RoundKeys:
         texts = {digest: "".join(parts.values()) for digest, parts in pieces.items()}
         self.used += [self._key(digest) for digest, text in texts.items() if len(text) > _SHORT]
         ballots = sorted((sorted(senders[digest]), text) for digest, text in texts.items() if _digest(text) == digest)
-        return sorted(set(range(self._world_size)).difference(*senders.values())), list(ballots)
+        return sorted(set(self._ranks.expand()).difference(*senders.values())), list(ballots)
 
     def has_verdict(self, client: Client) -> bool:
         return bool(client.store.check([self._key("verdict")]))
@@ -67,7 +68,7 @@ class RoundKeys:
     def publish(self, client: Client, verdict: str) -> str:
         """The verdict that stands, which is this one if it is the first."""
         stored = verdict
-        if len(verdict) > _PIECE:  # Only rank 0's can be.
+        if len(verdict) > _PIECE:  # Only the leader's can be.
             stored = _LONG
             self.used.append(key := self._key(_LONG))
             for start in range(0, len(verdict), _PIECE):
@@ -90,21 +91,32 @@ class RoundKeys:
 class StorePeers:
     is_one_process = False
 
-    def __init__(self, connections: Connections, rank: int, world_size: int, timeout: timedelta) -> None:
+    def __init__(
+        self, connections: Connections, rank: int, world_size: int, ranks: RankOrder, timeout: timedelta
+    ) -> None:
         self._connections = connections
-        self.rank, self.world_size, self.timeout = rank, world_size, timeout
+        self.rank, self.world_size, self.ranks, self.timeout = rank, world_size, ranks, timeout
+        self._leads = rank == ranks[0]
+        self._prefix = "" if len(ranks) == world_size else f"{_digest(repr(ranks.state()))}/"
         self._seconds = timeout.total_seconds()
         self._grace = min(self._seconds / 4 + 0.5, 30)
         """How long a rank waits beyond the timeout for a verdict that another is working on."""
         self._keys: dict[int, list[RoundKeys]] = {}
 
+    def _name(self, call: int) -> str:
+        """Each set of ranks numbers its own calls."""
+        return f"{self._prefix}{call}"
+
+    def _round(self, call: int, step: int) -> RoundKeys:
+        return RoundKeys(self._name(call), step, self.rank, self.ranks)
+
     def exchange(self, round: Round) -> str:
-        keys, deadline = RoundKeys(round.call, round.step, self.rank, self.world_size), time.monotonic() + self._seconds
+        keys, deadline = self._round(round.call, round.step), time.monotonic() + self._seconds
         self._keys.setdefault(round.call, []).append(keys)
 
         def take_part(client: Client) -> str | Ballots | None:
             keys.send(client, round.ballot)
-            if self.rank:
+            if not self._leads:
                 return keys.verdict(client, deadline - time.monotonic())
             if not keys.wait_until_full(client, deadline - time.monotonic()):
                 return None
@@ -120,10 +132,10 @@ class StorePeers:
         return self._connections.run(lambda client: keys.publish(client, verdict), time.monotonic() + self._seconds)
 
     def _give_up(self, client: Client, keys: RoundKeys, round: Round) -> str:
-        """One rank reads the log to name the absent. If none is absent, rank 0 may be deciding right now."""
+        """One rank reads the log to name the absent. If none is absent, the leader may be deciding right now."""
         if keys.is_first_to_give_up(client):
             absent, ballots = keys.read_log(client)
-            if absent or self.rank == 0:
+            if absent or self._leads:
                 keys.interrupt(client, round.give_up(absent, ballots))
         return keys.verdict(client, self._grace) or keys.publish(client, round.give_up([], []))
 
@@ -131,7 +143,7 @@ class StorePeers:
         def tell(client: Client) -> None:
             # The others may just have finished this step.
             for at in (step, step + 1):
-                if RoundKeys(call, at, self.rank, self.world_size).interrupt(client, verdict):
+                if self._round(call, at).interrupt(client, verdict):
                     break
             self._count_out(client, call)
 
@@ -141,27 +153,27 @@ class StorePeers:
     def halt(self, call: int, verdict: str) -> None:
         def tell(client: Client) -> None:
             at = call
-            while not RoundKeys(at, 0, self.rank, self.world_size).interrupt(client, verdict):
+            while not self._round(at, 0).interrupt(client, verdict):
                 at += 1
 
         self._connections.post(tell)
 
     def _count_out(self, client: Client, call: int) -> None:
-        if client.store.add(f"{call}/left", 1) == self.world_size:
-            client.store.set(f"{call}/empty", "1")
+        if client.store.add(f"{self._name(call)}/left", 1) == len(self.ranks):
+            client.store.set(f"{self._name(call)}/empty", "1")
 
     def leave(self, call: int, *, all_came: bool) -> None:
-        """Rank 0 may host the store, so it stays until the others have their verdict, then frees the keys."""
+        """The leader may host the store, so it stays until the others have their verdict, then frees the keys."""
         used, seconds = [key for keys in self._keys.pop(call, ()) for key in keys.used], min(self._seconds, _SHORT_WAIT)
 
         def tidy(client: Client) -> None:
             self._count_out(client, call)
-            if self.rank == 0 and all_came and client.get(f"{call}/empty", seconds) is not None:
-                for key in (*used, f"{call}/left", f"{call}/empty"):
+            if self._leads and all_came and client.get(f"{self._name(call)}/empty", seconds) is not None:
+                for key in (*used, f"{self._name(call)}/left", f"{self._name(call)}/empty"):
                     client.store.delete_key(key)
 
         with contextlib.suppress(StoreLost):
-            self._connections.run(tidy, time.monotonic() + (seconds if self.rank == 0 and all_came else 0))
+            self._connections.run(tidy, time.monotonic() + (seconds if self._leads and all_came else 0))
 
     def close(self) -> None:
         self._connections.close()

@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 import os
+import secrets
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -19,6 +20,7 @@ from fmesh._job.connections import SLACK, Connections
 from fmesh._job.exchange import StorePeers
 from fmesh._job.helpers import Unanswered, call_within
 from fmesh._job.peers import OneProcess, Peers
+from fmesh._mesh.rank_order import RankOrder
 from fmesh._torch import groups
 
 T = TypeVar("T")
@@ -93,6 +95,12 @@ def _next_serial(store: Store, counter: str, rank: int, world_size: int, timeout
     return own, own.add(f"{counter}/{rank}", 1)
 
 
+def _register(store: Store, rank: int, world_size: int, timeout: timedelta) -> tuple[Store, int, str]:
+    """Our part of the store, the number of this Backend, and a name for the job that no other job has."""
+    own, serial = _next_serial(store, "backends", rank, world_size, timeout)
+    return own, serial, own.compare_set("id", "", secrets.token_hex(8)).decode()
+
+
 def _start(device: torch.device, timeout: timedelta | None) -> None:
     patience = timeout or dist.default_pg_timeout
     store, rank, world_size = _within(patience, "joining the job", device, lambda: _connect(patience))
@@ -133,23 +141,23 @@ class Job:
         self.has_lazy_gloo = group in _started_for_cuda
         self.group_store = groups.default_store()
         if self.is_fake:
-            self.serial = next(_fake_serials)
+            self.serial, self.id = next(_fake_serials), ""
         else:
             # The store counts each rank's Backends, since the ranks of the threaded backend share one process.
             store, patience = _started_over.get(group) or self.group_store, timeout or self.timeout
-            count = functools.partial(_next_serial, store, "backends", self.rank, self.world_size, patience)
-            self.group_store, self.serial = self.call(patience, "making the Backend", count)
+            register = functools.partial(_register, store, self.rank, self.world_size, patience)
+            self.group_store, self.serial, self.id = self.call(patience, "making the Backend", register)
         # Group names leave out the attempt, so that a restarted job finds its compiled graphs in the cache.
         self.prefix = f"fmesh-{self.serial}"
         self._group: ProcessGroup | None = group
         with _lock:
             _users[group] += 1
 
-    def peers(self, timeout: timedelta) -> Peers:
+    def peers(self, ranks: RankOrder, timeout: timedelta) -> Peers:
         if self.is_fake or self.world_size == 1:
-            return OneProcess(self.rank, self.world_size)
+            return OneProcess(self.rank, self.world_size, ranks=ranks)
         connections = Connections(PrefixStore(f"backend-{self.serial}", self.group_store))
-        return StorePeers(connections, self.rank, self.world_size, timeout)
+        return StorePeers(connections, self.rank, self.world_size, ranks, timeout)
 
     def call(self, timeout: timedelta, what: str, call: Callable[[], T]) -> T:
         """For a call into torch that may wait for other ranks. It ends with the timeout, and on Ctrl-C."""

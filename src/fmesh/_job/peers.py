@@ -6,6 +6,8 @@ from typing import Protocol, TypeAlias
 
 import attrs
 
+from fmesh._mesh.rank_order import RankOrder, first_ranks
+
 Ballots: TypeAlias = list[tuple[Sequence[int], str]]
 """Each distinct text with the ranks that sent it, ordered by lowest rank."""
 
@@ -26,7 +28,7 @@ class Round:
     step: int
     ballot: str
     judge: Callable[[Ballots], str]
-    """Gives the verdict, on rank 0."""
+    """Gives the verdict, on the leader."""
     give_up: Callable[[list[int], Ballots], str]
     """Gives the verdict after the timeout, from the absent ranks and the ballots of the others."""
     check: Callable[[], None]
@@ -38,6 +40,10 @@ class Peers(Protocol):
     def rank(self) -> int: ...
     @property
     def world_size(self) -> int: ...
+    @property
+    def ranks(self) -> RankOrder:
+        """Those that make the calls, ascending: all of the job, or a part. The first is the *leader*."""
+
     @property
     def timeout(self) -> timedelta: ...
     @property
@@ -65,10 +71,12 @@ class OneProcess:
     rank: int = 0
     world_size: int = 1
     timeout: timedelta = timedelta.max
+    ranks: RankOrder = attrs.Factory(lambda self: first_ranks(self.world_size), takes_self=True)
     is_one_process = True
 
     def exchange(self, round: Round) -> str:
-        return round.judge([(range(self.world_size), round.ballot)])
+        ranks = range(self.world_size) if len(self.ranks) == self.world_size else self.ranks.expand()
+        return round.judge([(ranks, round.ballot)])
 
     def withdraw(self, call: int, step: int, verdict: str) -> None:
         """Nobody is waiting."""

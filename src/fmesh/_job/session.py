@@ -36,6 +36,7 @@ class Session:
         self._number = sequence.next_number()
         self._sequence, self._error, self._vain_waits_before = sequence, error, sequence.vain_waits
         self.peers, self.rank, self.world_size = sequence.peers, sequence.peers.rank, sequence.peers.world_size
+        self.ranks, self.leader = sequence.peers.ranks, sequence.peers.ranks[0]
         self._call = Call(verb)
         self._steps_done = 0
         self._is_over = False
@@ -101,7 +102,7 @@ class Session:
         raise Failure.of(cause).as_error(self._error)
 
     def step(self, prepare: Callable[[], M], decide: Callable[[Sequence[Vote[M]]], D]) -> D:
-        """Runs `prepare` on every rank and `decide` on rank 0, and returns the decision. Both give messages."""
+        """Runs `prepare` on every rank and `decide` on the leader, and returns the decision. Both give messages."""
         self._check_may_go_on()
         causes: list[Exception] = []
         try:
@@ -160,7 +161,8 @@ class Session:
         fatal_interrupts = 2 if self._steps_done else 1  # A call that all ranks have entered outlasts one.
 
         def give_up(absent: list[int], ballots: Ballots) -> str:
-            return messages.encode(verdicts.timed_out(self._call, absent, _decoded(ballots), self.peers.timeout))
+            votes = _decoded(ballots)
+            return messages.encode(verdicts.timed_out(self._call, absent, votes, self.peers.timeout, self.leader))
 
         def check() -> None:
             if sequence.interrupts >= fatal_interrupts and time.monotonic() > start + _WAIT_AFTER_INTERRUPT:

@@ -85,15 +85,15 @@ def with_locations_checked(failure: Failure, votes: Sequence[Vote[Ballot]]) -> F
     return attrs.evolve(failure, text=text, is_out_of_step=True)
 
 
-def timed_out(call: Call, absent: list[int], votes: Sequence[Vote[Ballot]], timeout: timedelta) -> GivenUp:
-    who = f"{name_ranks(absent)} did not arrive" if absent else "rank 0 did not answer"
+def timed_out(call: Call, absent: list[int], votes: Sequence[Vote[Ballot]], timeout: timedelta, leader: int) -> GivenUp:
+    who = f"{name_ranks(absent)} did not arrive" if absent else f"rank {leader} did not answer"
     advice = "Look there for a crash or a skipped call, or raise Backend(timeout=...)."
     for ranks, ballot in votes:
         if isinstance(ballot.content, Failure):
             advice = f"The cause may be that it failed on {name_ranks(ranks)}: {ballot.content.text}"
     text = f"every rank must call {call.verb}, but {who} within {timeout.total_seconds():g} s. {advice}"
     calls = list(dict.fromkeys([call, *(ballot.call for _, ballot in votes)]))
-    return GivenUp(Failure(text, ranks=absent or [0]), calls, is_timeout=True)
+    return GivenUp(Failure(text, ranks=absent or [leader]), calls, is_timeout=True)
 
 
 def came_to_another_call(rank: int, own: Call, others: Sequence[Call]) -> Failure:

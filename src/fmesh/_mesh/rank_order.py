@@ -129,6 +129,11 @@ def strided(start: int, factors: Iterable[tuple[int, int]]) -> RankOrder:
     return Strided(start, merged) if _nested(merged) else Listed(tuple(algebra.offsets(merged, start)))
 
 
+def first_ranks(count: int) -> RankOrder:
+    """0, 1, 2 and so on."""
+    return strided(0, [(count, 1)])
+
+
 def listed(ranks: Sequence[int]) -> RankOrder:
     """The canonical order for a list of distinct ranks: equal lists give equal values."""
     factors: list[tuple[int, int]] = []

@@ -1,5 +1,6 @@
 """Shapes, and boxes within them."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
@@ -10,6 +11,8 @@ from fmesh._core.inputs import as_ints
 Shape: TypeAlias = tuple[int, ...]
 Box: TypeAlias = tuple[tuple[int, int], ...]
 """A part of a tensor: (start, stop) for each dim."""
+Region: TypeAlias = tuple[tuple[tuple[int, int], ...], ...]
+"""What a rank holds of a tensor: for each dim its runs, laid end to end. Only a packed dim has more than one."""
 
 
 def whole(shape: Iterable[int]) -> Box:
@@ -18,6 +21,23 @@ def whole(shape: Iterable[int]) -> Box:
 
 def box_shape(box: Box) -> Shape:
     return tuple([stop - start for start, stop in box])
+
+
+def as_region(box: Box) -> Region:
+    return tuple([(run,) for run in box])
+
+
+def region_shape(region: Region) -> Shape:
+    return tuple([sum([stop - start for start, stop in runs]) for runs in region])
+
+
+def boxes_in(region: Region) -> list[tuple[Box, Box]]:
+    """Each box of a region, and where it lies among them all."""
+    places = []
+    for runs in region:
+        stops = itertools.accumulate([stop - start for start, stop in runs], initial=0)
+        places.append(list(itertools.pairwise(stops)))
+    return list(zip(itertools.product(*region), itertools.product(*places), strict=True))
 
 
 def slices(box: Box) -> tuple[slice, ...]:
@@ -33,6 +53,11 @@ def overlap(first: Box, second: Box) -> Box | None:
 def relative(box: Box, within: Box) -> Box:
     """`box` counted from the corner of `within`."""
     return tuple([(start - origin, stop - origin) for (start, stop), (origin, _) in zip(box, within, strict=True)])
+
+
+def moved_into(box: Box, place: Box) -> Box:
+    """The inverse of `relative`."""
+    return tuple([(start + origin, stop + origin) for (start, stop), (origin, _) in zip(box, place, strict=True)])
 
 
 def row_major_stride(shape: Sequence[int]) -> Shape:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from fmesh._mesh import factors as algebra
 from fmesh._mesh.factors import Factors
 from fmesh._mesh.queries import holds, position_of
-from fmesh._sharding.boxes import Box
+from fmesh._sharding.boxes import Region
 from fmesh._sharding.spec import NamedSharding
 
 
@@ -16,18 +16,18 @@ def check_ndim(sharding: NamedSharding, shape: Sequence[int]) -> None:
     sharding._check_ndim(shape)
 
 
-def box_of(sharding: NamedSharding, shape: Sequence[int], rank: int) -> Box:
-    return sharding._box(shape, rank)
+def region_of(sharding: NamedSharding, shape: Sequence[int], rank: int) -> Region:
+    return sharding._region(shape, rank)
 
 
-def held_box(sharding: NamedSharding, shape: Sequence[int], rank: int) -> Box | None:
-    """The box that `rank` holds, or None if it is outside the mesh."""
+def held_region(sharding: NamedSharding, shape: Sequence[int], rank: int) -> Region | None:
+    """What `rank` holds, or None if it is outside the mesh."""
     sharding._check_ndim(shape)
-    return sharding._box(shape, rank) if holds(sharding.mesh, rank) else None
+    return sharding._region(shape, rank) if holds(sharding.mesh, rank) else None
 
 
 def cuts(sharding: NamedSharding) -> tuple[tuple[int, ...], ...]:
-    """Into how many chunks each dim is cut, axis by axis. Equal cuts make equal boxes, whatever the meshes."""
+    """Into how many chunks each dim is cut, axis by axis. With equal packing, equal cuts make equal shards."""
     found = [tuple(size for size, _ in axes if size > 1) for axes in sharding._splits]
     while found and not found[-1]:
         found.pop()

@@ -1,15 +1,16 @@
 """Which parts of which ranks' shards make up a wanted box."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import attrs
 
 from fmesh._mesh import factors as algebra
 from fmesh._mesh.factors import Factors
 from fmesh._mesh.queries import position_of, ranks_of
-from fmesh._sharding.boxes import Box, Shape, box_shape, chunk, overlap, relative, whole
-from fmesh._sharding.spec import NamedSharding
+from fmesh._sharding.boxes import Box, Shape, box_shape, chunk, whole
+from fmesh._sharding.spec import NamedSharding, packing
 
 
 @attrs.frozen
@@ -24,29 +25,57 @@ class Piece:
 
 
 def pieces_of(shape: Shape, sharding: NamedSharding | None, holder: int, wanted: Box) -> Iterator[Piece]:
-    """Pieces that tile `wanted` exactly, from the replica of `holder`. Without a sharding it has the whole tensor."""
-    for rank, held in [(holder, whole(shape))] if sharding is None else _shards_in(sharding, shape, wanted, holder):
-        if (part := overlap(held, wanted)) is not None:
-            yield Piece(rank, box_shape(held), relative(part, held), relative(part, wanted))
+    """Pieces that tile `wanted` exactly, from the replica of `holder`. Without a sharding it has the whole tensor.
 
-
-def _shards_in(sharding: NamedSharding, shape: Shape, wanted: Box, holder: int) -> Iterator[tuple[int, Box]]:
-    """The shards that overlap `wanted`, with their ranks. The cost follows their number, not the size of the mesh."""
+    The cost follows their number, not the size of the mesh.
+    """
     if not all(start < stop for start, stop in wanted):
+        return
+    if sharding is None:
+        yield Piece(holder, shape, wanted, whole(box_shape(wanted)))
         return
     order = ranks_of(sharding.mesh)
     base = algebra.origin(sharding._split_factors, position_of(sharding.mesh, holder))
-    splits = sharding._splits + ((),) * (len(shape) - len(sharding._splits))
-    along = [_overlapping_chunks(size, *wanted[dim], splits[dim]) for dim, size in enumerate(shape)]
-    for choice in itertools.product(*along):
-        yield order[base + sum([offset for offset, _ in choice])], tuple([span for _, span in choice])
+    dims = itertools.zip_longest(shape, wanted, sharding._splits, packing(sharding.spec))
+    along = [_runs(size, low, high, axes or (), factor or 1) for size, (low, high), axes, factor in dims]
+    for runs in itertools.product(*along):
+        yield Piece(
+            order[base + sum([run.offset for run in runs])],
+            tuple([run.size for run in runs]),
+            tuple([run.source for run in runs]),
+            tuple([run.target for run in runs]),
+        )
 
 
-def _overlapping_chunks(
-    size: int, low: int, high: int, axes: Iterable[tuple[int, Factors]]
+class _Run(NamedTuple):
+    """A piece along one dim."""
+
+    offset: int
+    """What it adds to the holder's position."""
+    size: int
+    source: tuple[int, int]
+    target: tuple[int, int]
+
+
+def _runs(size: int, low: int, high: int, axes: Sequence[tuple[int, Factors]], factor: int) -> list[_Run]:
+    """The runs of one dim that make up `low` up to `high`."""
+    parts, runs = [chunk(0, size, factor, part) for part in range(factor)], []
+    for number, (first, last) in enumerate(parts):
+        for offset, (start, stop) in _chunks(first, last, low, high, axes) if first < high and low < last else ():
+            lengths = [stop - start]
+            if factor > 1:  # The holder has the same chunk of every part.
+                ((count, factors),) = axes
+                lengths = list(box_shape(tuple(chunk(*p, count, algebra.index_of(factors, offset)) for p in parts)))
+            begin, end, shift = max(start, low), min(stop, high), sum(lengths[:number]) - start
+            runs.append(_Run(offset, sum(lengths), (begin + shift, end + shift), (begin - low, end - low)))
+    return runs
+
+
+def _chunks(
+    first: int, last: int, low: int, high: int, axes: Sequence[tuple[int, Factors]]
 ) -> list[tuple[int, tuple[int, int]]]:
-    """The (position offset, span) of each nested chunk of one dim that meets `low` up to `high`."""
-    found = [(0, (0, size))]
+    """The (position offset, span) of each nested chunk of `first` up to `last` that meets `low` up to `high`."""
+    found = [(0, (first, last))]
     for count, factors in axes:
         finer = []
         for offset, (start, stop) in found:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, SupportsIndex, final
+from typing import Any, SupportsIndex, TypeAlias, final
 
 import attrs
 
@@ -16,7 +16,30 @@ from fmesh._mesh import factors as algebra
 from fmesh._mesh.factors import Factors
 from fmesh._mesh.mesh import Mesh, check_mesh
 from fmesh._mesh.queries import axis_factors, axis_number, position_of
-from fmesh._sharding.boxes import Box, as_shape, chunk, slices, whole
+from fmesh._sharding.boxes import Region, as_shape, chunk, slices
+
+MAX_PACKED = 1 << 16
+
+Written: TypeAlias = tuple[tuple[str | int, ...], ...]
+"""Partitions with their packing factors, as `P` takes them."""
+
+
+def _is_int(item: object) -> bool:
+    return isinstance(item, SupportsIndex) and not isinstance(item, bool)
+
+
+def _read_partition(given: object) -> tuple[int, tuple[str, ...]]:
+    """The packing factor and the axes of one dim."""
+    listed = (given,) if isinstance(given, str) else () if given is None else given
+    items = as_items(listed, "each partition that is not an axis name or None", "('tp', 'dp')")
+    if not any(map(_is_int, items)):
+        return 1, tuple(plain_str(as_name(axis)) for axis in items)
+    if len(items) != 2 or _is_int(items[1]):
+        raise LayoutError(f"a packed dim takes one leading int and one axis, as in (2, 'tp'), but got {brief(given)}.")
+    factor = as_int(items[0], "a packing factor")
+    if not 1 <= factor <= MAX_PACKED:
+        raise LayoutError(f"a packing factor must be from 1 to {MAX_PACKED:,}, but got {brief(given)}.")
+    return factor, (plain_str(as_name(items[1])),)
 
 
 @final
@@ -24,35 +47,52 @@ from fmesh._sharding.boxes import Box, as_shape, chunk, slices, whole
 class P(Value, metaclass=Public):
     """A partition spec: for each tensor dim, the mesh axes that split it, major first, or None.
 
+    An int before an axis *packs* the dim: `(2, "tp")` chunks it in two and splits each half over tp, as fused gate
+    and up weights are. A rank then holds a box of each half, laid end to end.
+
     >>> fmesh.P(("tp", "dp"), None)
     P(('tp', 'dp'))
+    >>> fmesh.P((2, "tp")), fmesh.P((2, "tp")).partitions
+    (P((2, 'tp')), (('tp',),))
     """
 
     partitions: tuple[tuple[str, ...], ...]
     """The axes of each dim as a tuple, without trailing empty ones."""
+    _packing: tuple[int, ...]
+    """The factor of each of those dims, or nothing if none is packed."""
 
-    def __init__(self, *partitions: str | tuple[str, ...] | list[str] | None) -> None:
+    def __init__(self, *partitions: str | tuple[str | int, ...] | list[str] | list[str | int] | None) -> None:
         self._load(*partitions)
 
     def _fields(self) -> tuple[Any, ...]:
-        return self.partitions
+        if not self._packing:
+            return self.partitions
+        dims = zip(self._packing, self.partitions, strict=True)
+        return tuple(axes if factor == 1 else (factor, *axes) for factor, axes in dims)
 
     def _load(self, *fields: Any) -> None:
-        dims = []
-        for field in fields:
-            axes = (field,) if isinstance(field, str) else () if field is None else field
-            items = as_items(axes, "each partition that is not an axis name or None", "('tp', 'dp')")
-            dims.append(tuple(plain_str(as_name(axis)) for axis in items))
-        while dims and not dims[-1]:
+        dims = list(map(_read_partition, fields))
+        while dims and not dims[-1][1]:
             dims.pop()
-        used = [axis for dim in dims for axis in dim]
+        used = [axis for _, axes in dims for axis in axes]
         if len(set(used)) != len(used):
             raise AxisError(f"an axis may split a tensor only once, but one is repeated in P{brief(fields)}.")
-        self._set(partitions=tuple(dims))
+        packing = tuple(factor for factor, _ in dims)
+        self._set(partitions=tuple(axes for _, axes in dims), _packing=packing if max(packing, default=1) > 1 else ())
 
     def __repr__(self) -> str:
-        shown = [None if not axes else axes[0] if len(axes) == 1 else axes for axes in self.partitions]
+        shown = [None if not axes else axes[0] if len(axes) == 1 else axes for axes in self._fields()]
         return f"P({', '.join(map(repr, shown))})"
+
+
+def written(spec: P) -> Written:
+    """`P(*written(spec)) == spec`. Use this and not `partitions` to store a spec or to tell two apart."""
+    return spec._fields()
+
+
+def packing(spec: P) -> tuple[int, ...]:
+    """The packing factor of each dim in `partitions`, or nothing if none is packed."""
+    return spec._packing
 
 
 @final
@@ -80,7 +120,7 @@ class NamedSharding(Value, metaclass=Public):
         self._set(mesh=mesh, spec=spec)
 
     def _fields(self) -> tuple[Any, ...]:
-        return self.mesh, self.spec.partitions
+        return self.mesh, written(self.spec)
 
     def _load(self, *fields: Any) -> None:
         if len(fields) != 2:
@@ -89,7 +129,17 @@ class NamedSharding(Value, metaclass=Public):
 
     def indices(self, shape: Ints, rank: SupportsIndex) -> tuple[slice, ...]:
         """The block that `rank` holds of a tensor of this shape: nested `torch.chunk`, major axis first."""
-        return slices(self._box(as_shape(shape), as_int(rank, "rank")))
+        if self.spec._packing:
+            raise LayoutError(f"under {self.spec} a rank holds several boxes. Ask for them with `boxes`.")
+        return self.boxes(shape, rank)[0]
+
+    def boxes(self, shape: Ints, rank: SupportsIndex) -> tuple[tuple[slice, ...], ...]:
+        """All that `rank` holds: one box, or under a packed spec several, in the order in which they are laid.
+
+        >>> fmesh.NamedSharding(fmesh.make_mesh((2,), ("tp",)), fmesh.P((2, "tp"))).boxes((8,), rank=1)
+        ((slice(2, 4, None),), (slice(6, 8, None),))
+        """
+        return tuple(map(slices, itertools.product(*self._region(as_shape(shape), as_int(rank, "rank")))))
 
     @functools.cached_property
     def _splits(self) -> tuple[tuple[tuple[int, Factors], ...], ...]:
@@ -115,14 +165,17 @@ class NamedSharding(Value, metaclass=Public):
                 f"has only {len(shape)} dims."
             )
 
-    def _box(self, shape: Sequence[int], rank: int) -> Box:
+    def _region(self, shape: Sequence[int], rank: int) -> Region:
         self._check_ndim(shape)
         position = position_of(self.mesh, rank)
-        box = list(whole(shape))
+        region: list[tuple[tuple[int, int], ...]] = [((0, size),) for size in shape]
+        for dim, factor in enumerate(self.spec._packing):
+            region[dim] = tuple([chunk(0, shape[dim], factor, part) for part in range(factor)])
         for dim, axes in enumerate(self._splits):
             for count, factors in axes:
-                box[dim] = chunk(*box[dim], count, algebra.index_of(factors, position))
-        return tuple(box)
+                index = algebra.index_of(factors, position)
+                region[dim] = tuple([chunk(*span, count, index) for span in region[dim]])
+        return tuple(region)
 
     def __repr__(self) -> str:
         return f"NamedSharding({self.mesh}, {self.spec})"

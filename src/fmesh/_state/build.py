@@ -1,7 +1,8 @@
 """Builds a plan's result around the boxes that were read."""
 
+import io
 from collections.abc import Hashable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 import torch
@@ -15,27 +16,35 @@ from fmesh._state.forms import ArrayForm
 from fmesh._state.plan import (
     CPU,
     Constant,
+    FromParts,
     KeptTensor,
     MeshToBind,
     NewArray,
     NewContainer,
     NewPerRank,
+    NewStates,
     Plan,
     Result,
     Wanted,
 )
-from fmesh._tensors.dtypes import TORCH_DTYPES, numpy_dtype
+from fmesh._tensors.dtypes import numpy_dtype
 from fmesh._tensors.per_rank import PerRank
 from fmesh._tensors.shard import trusted_shard
+from fmesh._tensors.subclasses import put_together, rewrapped
 from fmesh._tensors.views import with_flags
 from fmesh._torch.dtensor import DTensorMaker
+from fmesh._tree.traversal import Path
 
 
 def allocate(wanted: Wanted) -> torch.Tensor:
     """Room for a box: a tensor of its shape and dtype, or for an ndarray or bytes a flat one of uint8."""
     form = wanted.array.form
+    if wanted.stride is not None:
+        return torch.empty_strided(
+            wanted.shape, wanted.stride, dtype=wanted.cast_to or form.read_as, device=wanted.device
+        )
     if form.is_tensor:
-        return torch.empty(wanted.shape, dtype=TORCH_DTYPES[form.dtype], device=wanted.device)
+        return torch.empty(wanted.shape, dtype=wanted.cast_to or form.read_as, device=wanted.device)
     return torch.empty(form.nbytes, dtype=torch.uint8, device=CPU)
 
 
@@ -81,21 +90,38 @@ class Bound:
         return bound_mesh(mesh, self._backend)
 
 
-def build(plan: Plan, data: Sequence[torch.Tensor], finish: Finish) -> Any:
+class States(NamedTuple):
+    """A NewStates, built."""
+
+    given: Any
+    states: Sequence[Any]
+    path: Path
+
+
+class Built(NamedTuple):
+    tree: Any
+    to_load: Sequence[States]
+    """An object comes after those that lie in its state."""
+
+
+def build(plan: Plan, data: Sequence[torch.Tensor], finish: Finish) -> Built:
     """`data` has a filled tensor for each wanted box."""
-    return _Builder(plan, data, finish).build(plan.result)
+    builder = _Builder(plan, data, finish)
+    return Built(builder.build(plan.result), builder.to_load)
 
 
 class _Builder:
     def __init__(self, plan: Plan, data: Sequence[torch.Tensor], finish: Finish) -> None:
         self._ties, self._data, self._finish = plan.ties, data, finish
         self._arrays: dict[Hashable, object] = {}
+        self.to_load: list[States] = []
 
     def build(self, result: Result) -> Any:
         if type(result) is Constant:
             return result.value
         if type(result) is NewArray:
-            key = result.wanted, result.form.kind, result.form.requires_grad
+            wanted = result.wanted
+            key = wanted if type(wanted) is int else (id(wanted),), result.form.kind, result.form.requires_grad
             built = self._arrays.get(key)
             if built is None:
                 built = self._arrays[key] = self._array(result)
@@ -105,17 +131,29 @@ class _Builder:
                 return self._container(result)
             case KeptTensor():
                 return self.build(self._ties.get(result.tie, Constant(result.given)))
+            case NewStates():
+                self.to_load.append(States(result.given, list(map(self.build, result.states)), result.path))
+                return result.given
             case MeshToBind():
                 return self._finish.mesh(result.mesh)
             case NewPerRank():
                 return PerRank(self.build(result.inner), result.over)
 
     def _array(self, result: NewArray) -> object:
-        form, data = result.form, self._data[result.wanted]
+        form, wanted = result.form, result.wanted
+        if isinstance(wanted, FromParts):
+            parts = {name: self._data[index] for name, index in wanted.wanted.items()}
+            data = put_together(wanted.recipe, parts, result.subclass)
+        else:
+            data = self._data[wanted] if result.subclass is None else rewrapped(result.subclass, self._data[wanted])
         if result.sharding is not None:
             return self._finish.shard(data, form, result.sharding, result.device_mesh)
         if form.kind == "bytes":
             return data.numpy().tobytes()
+        if form.kind == "BytesIO":
+            stream = io.BytesIO(data.numpy().tobytes())
+            stream.seek(form.position)
+            return stream
         if form.kind == "ndarray":
             return data.numpy().view(numpy_dtype(form.dtype)).reshape(form.shape)
         return _flagged(data, form)

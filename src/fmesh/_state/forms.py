@@ -1,8 +1,10 @@
 """A node's *form* says what it is. Nodes that are alike share one form, so what follows from it is worked out once."""
 
+import argparse
 import collections
 import functools
 import math
+import types
 from typing import Any, Literal, TypeAlias
 
 import attrs
@@ -21,6 +23,8 @@ CONTAINERS: dict[str, tuple[type, Kind]] = {
     "Counter": (collections.Counter, Kind.MAPPING),
     "defaultdict": (collections.defaultdict, Kind.MAPPING),
     "fields": (dict, Kind.MAPPING),
+    "Namespace": (argparse.Namespace, Kind.NAMESPACE),
+    "SimpleNamespace": (types.SimpleNamespace, Kind.NAMESPACE),
     "list": (list, Kind.SEQUENCE),
     "tuple": (tuple, Kind.SEQUENCE),
     "deque": (collections.deque, Kind.SEQUENCE),
@@ -29,7 +33,7 @@ CONTAINERS: dict[str, tuple[type, Kind]] = {
 """What each kind of container comes back as, when `like` has no class for it."""
 FACTORIES = {factory.__name__: factory for factory in (bool, dict, float, int, list, set, str, tuple)}
 
-ArrayKind: TypeAlias = Literal["tensor", "parameter", "ndarray", "bytes"]
+ArrayKind: TypeAlias = Literal["tensor", "parameter", "ndarray", "bytes", "BytesIO"]
 
 
 @attrs.frozen(cache_hash=True)
@@ -41,7 +45,7 @@ class ContainerForm:
 
     @property
     def is_mapping(self) -> bool:
-        return CONTAINERS[self.kind][1] is Kind.MAPPING
+        return CONTAINERS[self.kind][1] is not Kind.SEQUENCE
 
     @property
     def takes_any_keys(self) -> bool:
@@ -59,6 +63,8 @@ class ArrayForm:
     sharding: NamedSharding | None = None
     chunked: bool = False
     """Saved in pieces by a format that records no mesh."""
+    position: int = 0
+    """A BytesIO's."""
 
     @functools.cached_property
     def is_tensor(self) -> bool:
@@ -71,6 +77,11 @@ class ArrayForm:
     @functools.cached_property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.element.size
+
+    @functools.cached_property
+    def read_as(self) -> torch.dtype:
+        """An array that is no tensor is read as its bytes."""
+        return TORCH_DTYPES[self.dtype] if self.is_tensor else torch.uint8
 
     @property
     def live_dtype(self) -> torch.dtype | np.dtype[Any]:

@@ -1,6 +1,6 @@
 """Reads `like`: which tensors a rank wants, and how they are sharded."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
@@ -16,13 +16,15 @@ from fmesh._sharding.boxes import Shape, as_shape
 from fmesh._sharding.spec import NamedSharding
 from fmesh._state.plan import NoRank, OneRank, Reader
 from fmesh._tensors.info import TensorInfo
-from fmesh._tensors.memory import check_plain
 from fmesh._tensors.per_rank import PerRank
 from fmesh._tensors.shard import LocalShard
+from fmesh._tensors.subclasses import Parts, contents
 from fmesh._tensors.views import ShardReader
 from fmesh._torch.dtensor import spec_of, waited
-from fmesh._tree.containers import Shell, entries, kind_of, shell_of
+from fmesh._tree.containers import Shell, entries, saved_kind_of, shell_of
 from fmesh._tree.traversal import MAX_DEPTH, Path, too_deep
+
+LIKE, TARGET = "`like`", "the target"
 
 
 class LikeTensor(NamedTuple):
@@ -30,6 +32,9 @@ class LikeTensor(NamedTuple):
 
     given: Any
     local: torch.Tensor
+    """This rank's shard, which may be a subclass."""
+    stored: torch.Tensor | Parts
+    """What a checkpoint would hold of `local`."""
     shape: Shape
     sharding: NamedSharding | None = None
     device_mesh: DeviceMesh | None = None
@@ -58,13 +63,21 @@ class LikeContainer(NamedTuple):
     """Whether anything below asks for a tensor or a PerRank. If not, it means "whatever was saved there"."""
 
 
+class LikeObject(NamedTuple):
+    """In the target of `restore_into`."""
+
+    given: Any
+    states: Sequence["Like"]
+    """Its state, or that of each object that is merged in it."""
+
+
 class LikeAnything(NamedTuple):
     """Any other leaf. It stands for whatever was saved there."""
 
     given: Any
 
 
-Like: TypeAlias = LikeTensor | LikeInfo | LikeSharding | LikePerRank | LikeContainer | LikeAnything
+Like: TypeAlias = LikeTensor | LikeInfo | LikeSharding | LikePerRank | LikeContainer | LikeObject | LikeAnything
 
 
 @attrs.frozen
@@ -74,33 +87,42 @@ class Template:
     """Each mesh that occurs, with the DeviceMesh of a DTensor on it if there is one."""
     reader: Reader
     """Whom it is for. Shards in `like` give a reader without a rank their own."""
+    subject: str = LIKE
+    """What messages call it."""
+    shard_meshes: Collection[Mesh[Any]] = ()
+    """The meshes that its tensors and PerRanks lie on."""
 
 
-def read_like(like: object, reader: Reader) -> Template:
-    walker = _LikeWalker(like, reader)
-    return Template(walker.visit(like, (), 0), walker.meshes, walker.reader)
+def read_like(like: object, reader: Reader, objects: Mapping[int, Sequence[object]] | None = None) -> Template:
+    """`objects` makes it a target: it has the states of each object in the tree, by the object's id."""
+    walker = _LikeWalker(like, reader, objects or {}, LIKE if objects is None else TARGET)
+    return Template(walker.visit(like, (), 0), walker.meshes, walker.reader, walker.subject, walker.shard_meshes)
 
 
 class _LikeWalker:
-    def __init__(self, like: object, reader: Reader) -> None:
+    def __init__(self, like: object, reader: Reader, objects: Mapping[int, Sequence[object]], subject: str) -> None:
         self._like, self._has_rank = like, not isinstance(reader, NoRank)
         self._shards = ShardReader()
         self._seen: set[int] = set()
-        self.reader = reader
+        self._objects, self.reader, self.subject = objects, reader, subject
+        self.shard_meshes: set[Mesh[Any]] = set()
         self.meshes: dict[Mesh[Any], DeviceMesh | None] = {}
 
     def visit(self, given: Any, path: Path, depth: int) -> Like:
-        kind = None if isinstance(given, torch.Tensor) else kind_of(given)
+        if self._objects and id(given) in self._objects:
+            return LikeObject(given, [self.visit(state, path, depth) for state in self._objects[id(given)]])
+        kind = None if isinstance(given, torch.Tensor) else saved_kind_of(given)
         if kind is None and not isinstance(given, PerRank):
             try:
                 return self._leaf(given)
             except (ValueError, FmeshError) as error:
-                raise unusable(path, error) from None
+                raise unusable(self.subject, path, error) from None
         if depth >= MAX_DEPTH:
             raise too_deep(self._like, path)
         if kind is None:
             if given.over is not None:
                 self.meshes.setdefault(given.over)
+                self.shard_meshes.add(given.over)
             return LikePerRank(given, self.visit(given.value, path, depth + 1))
         keys, items = entries(given, kind)
         children = [self.visit(item, path + (key,), depth + 1) for key, item in zip(keys, items, strict=True)]
@@ -110,14 +132,15 @@ class _LikeWalker:
         if isinstance(given, DTensor):
             local, placed = self._shards.split(given)
             return self._shard(
-                LikeTensor(given, local, placed.shape, placed.sharding, spec_of(given).mesh), placed.rank
+                LikeTensor(given, local, contents(local), placed.shape, placed.sharding, spec_of(given).mesh),
+                placed.rank,
             )
         if isinstance(given, torch.Tensor):
             local = waited(given)
-            check_plain(local)
-            return LikeTensor(given, local, tuple(given.shape))
+            return LikeTensor(given, local, contents(local), tuple(given.shape))
         if isinstance(given, LocalShard):
-            return self._shard(LikeTensor(given, given.data, given.shape, given.sharding), given.rank)
+            like = LikeTensor(given, given.data, contents(given.data), given.shape, given.sharding)
+            return self._shard(like, given.rank)
         if isinstance(given, NamedSharding):
             self._note(given, None)
             return LikeSharding(given)
@@ -127,12 +150,12 @@ class _LikeWalker:
             self.meshes.setdefault(given if isinstance(given, Mesh) else given.mesh)
         elif isinstance(given, DeviceMesh):
             self.meshes[self._shards.read(given)[0]] = given
-        elif callable(getattr(given, "state_dict", None)):
-            raise ValueError(f"a {type(given).__name__} is not a tree. Pass its state_dict()")
+        elif callable(getattr(given, "state_dict", None)) or isinstance(given, torch.Generator):
+            cure = "or use fmesh.restore_into" if self.subject == LIKE else "since it has no load_state_dict"
+            raise ValueError(f"a {type(given).__name__} is not a tree. Pass its state_dict(), {cure}")
         return LikeAnything(given)
 
     def _shard(self, like: LikeTensor, rank: int) -> LikeTensor:
-        check_plain(like.local)
         if isinstance(self.reader, NoRank):
             self.reader = OneRank(rank)
         elif rank != self.reader.rank:
@@ -150,6 +173,7 @@ class _LikeWalker:
     def _note(self, sharding: NamedSharding | None, device_mesh: DeviceMesh | None) -> None:
         if sharding is not None and id(sharding) not in self._seen:  # Hashing a mesh for each tensor would be slow.
             self._seen.add(id(sharding))
+            self.shard_meshes.add(sharding.mesh)
             if self.meshes.get(sharding.mesh) is None:
                 self.meshes[sharding.mesh] = device_mesh
 
@@ -158,14 +182,17 @@ def _is_explicit(like: Like) -> bool:
     return like.is_explicit if type(like) is LikeContainer else type(like) is not LikeAnything
 
 
-def unusable(path: Path, cause: Exception) -> CheckpointError:
-    return CheckpointError(f"`like` cannot be used at {name_path(path)}: {str(cause).rstrip('.')}.", path=path)
+def unusable(subject: str, path: Path, cause: Exception) -> CheckpointError:
+    return CheckpointError(f"{subject} cannot be used at {name_path(path)}: {str(cause).rstrip('.')}.", path=path)
 
 
-def paths_in(like: Like, path: Path = ()) -> Iterator[Path]:
-    yield path
+def likes_in(like: Like, path: Path = ()) -> Iterator[tuple[Path, Like]]:
+    yield path, like
     if isinstance(like, LikePerRank):
-        yield from paths_in(like.inner, path)
+        yield from likes_in(like.inner, path)
+    elif isinstance(like, LikeObject):
+        for state in like.states:
+            yield from likes_in(state, path)
     elif isinstance(like, LikeContainer):
         for key, child in zip(like.shell.keys, like.children, strict=True):
-            yield from paths_in(child, path + (key,))
+            yield from likes_in(child, path + (key,))

@@ -1,5 +1,6 @@
 """Makes a load's plan: walks the saved outline beside `like`, and checks everything before any memory is allocated."""
 
+import enum
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -20,6 +21,7 @@ from fmesh._state.like import (
     LikeSharding,
     LikeTensor,
     Template,
+    unusable,
 )
 from fmesh._state.outline import (
     ATTRIBUTES,
@@ -36,42 +38,45 @@ from fmesh._state.outline import (
     walk,
 )
 from fmesh._state.per_rank_choice import check_mesh_stands, value_index
-from fmesh._state.placement import Placement
+from fmesh._state.placement import Options, Placement, is_split
 from fmesh._state.plan import Constant, JobRank, MeshToBind, NewContainer, NewPerRank, NoRank, Plan, Reader, Result
 from fmesh._state.shells import in_class_of, plain_shell, saved_keys
 from fmesh._tree.containers import Kind, Shell
 from fmesh._tree.selection import Selection
 from fmesh._tree.traversal import Path, leaves_with_path
 
-Place: TypeAlias = Callable[[ArrayNode, Path], Result]
+Placer: TypeAlias = Callable[[ArrayNode, Path], Result]
 """Decides how a saved array comes back."""
 
-_ANYTHING = LikeAnything(None)
-_NO_SKIPS = Selection()
+ANYTHING = LikeAnything(None)
+_NO_SKIPS, _PLAIN = Selection(), Options()
 
 
-def plan_like(outline: Outline, template: Template, skips: Selection = _NO_SKIPS, *, donate: bool = False) -> Plan:
+def plan_like(outline: Outline, template: Template, skips: Selection = _NO_SKIPS, options: Options = _PLAIN) -> Plan:
     """The plan for what `like` asks for."""
-    matcher = _Matcher(outline, template, skips, donate=donate)
+    matcher = Matcher(outline, template, skips, options)
     return matcher.plan(matcher.match(template.root, outline.root, ()))
 
 
 def plan_as_saved(outline: Outline, reader: Reader, node: Node, skips: Selection = _NO_SKIPS) -> Plan:
     """The plan for what the reader's rank saved under `node`, or without a rank for what any rank did."""
-    matcher = _Matcher(outline, Template(_ANYTHING, {}, reader), skips, donate=False)
-    return matcher.plan(matcher.take(node, (), matcher.placement.as_saved, _ANYTHING, only_own=True))
+    matcher = Matcher(outline, Template(ANYTHING, {}, reader), skips, _PLAIN)
+    return matcher.plan(matcher.take(node, (), matcher.placement.as_saved, ANYTHING, only_own=True))
 
 
 def saved_paths(outline: Outline, root: Node, skips: Selection, rank: int, prefix: Path = ()) -> Iterator[Path]:
     """The paths that a skip could name. What lies inside a leaf is listed only if a skip leads into it."""
     for path, node in walk(root, prefix):
         yield path
-        if isinstance(node, ArrayNode | ContainerNode) or not skips.reaches_into(path):
+        if isinstance(node, ArrayNode | ContainerNode) or not skips.reaches_into(path) or skips.covers(path):
             continue
         if isinstance(node, PerRankNode):
             (inner,) = outline.per_rank_values(node, [rank % len(node.writers)], path)
         else:
-            inner = outline.unpickled(node) if isinstance(node, PickleNode) else _item_by_item(node)
+            try:
+                inner = outline.unpickled(node) if isinstance(node, PickleNode) else _item_by_item(node)
+            except CheckpointError:  # If it is to be read, the plan has said so.
+                continue
         if inner is not node:
             yield from saved_paths(outline, inner, skips, rank, path)
 
@@ -81,41 +86,58 @@ def _item_by_item(node: ValueNode) -> Node:
     value = values.decode(node.encoded)
     if type(value) is not list and type(value) is not tuple:
         return node
-    items = {index: ValueNode(values.encode(item)) for index, item in enumerate(value)}
+    items = {index: ValueNode(item) for index, item in enumerate(node.encoded[1:])}
     return ContainerNode(ContainerForm(type(value).__name__), items)
 
 
-def _misfit(like: Like, node: Node, path: Path) -> CheckpointError:
+def misfit(subject: str, like: Like, node: Node, path: Path) -> CheckpointError:
     hint = " Wrap it in fmesh.PerRank." if isinstance(node, PerRankNode) else ""
     hint = " A P has no mesh: write NamedSharding(mesh, P(...))." if isinstance(like.given, P) else hint
     return CheckpointError(
-        f"`like` has a {type(like.given).__name__} at {name_path(path)}, but the checkpoint has "
+        f"{subject} has a {type(like.given).__name__} at {name_path(path)}, but the checkpoint has "
         f"{describe(node)}.{hint}",
         path=path,
     )
 
 
-def _not_saved(node: ContainerNode, path: Path, like_keys: list[Any]) -> CheckpointError:
+def not_saved(subject: str, node: ContainerNode, path: Path, like_keys: list[Any]) -> CheckpointError:
     saved, taken = list(node.without_attributes()), set(like_keys)
     hint = did_you_mean(str(path[-1]), [key for key in saved if isinstance(key, str) and key not in taken])
     return CheckpointError(
-        f"`like` has {name_path(path)}, which is not in the checkpoint: {name_path(path[:-1])} holds "
+        f"{subject} has {name_path(path)}, which is not in the checkpoint: {name_path(path[:-1])} holds "
         f"{some([repr(key) for key in saved]) or 'nothing'}.{hint}",
         path=path,
     )
 
 
-class _Matcher:
-    def __init__(self, outline: Outline, template: Template, skips: Selection, *, donate: bool) -> None:
-        self._outline, self._keeps, self._skips = outline, outline.keeps, skips
-        self._reader, self._like_meshes = template.reader, template.meshes
-        self.placement = Placement(template, outline.keeps, donate=donate)
+def like_for_others(like: Like) -> Like:
+    """For the items that a list has gained. If it holds enums, they lend their classes."""
+    if isinstance(like, LikeContainer) and like.shell.kind is Kind.SEQUENCE:
+        return LikeAnything([child.given for child in like.children if isinstance(child.given, enum.Enum)] or None)
+    return ANYTHING
+
+
+def _whole_ones(node: ContainerNode) -> set[Node]:
+    """The arrays that were whole beside a sharded one of their shape, and so beside a sharded parameter."""
+    arrays = [each for each in leaf_nodes(node) if isinstance(each, ArrayNode)]
+    shapes = {each.form.shape for each in arrays if is_split(each)}
+    return {each for each in arrays if not is_split(each) and each.form.shape in shapes}
+
+
+class Matcher:
+    def __init__(self, outline: Outline, template: Template, skips: Selection, options: Options) -> None:
+        self.outline, self.keeps, self.skips = outline, outline.keeps, skips
+        self.reader, self._like_meshes = template.reader, template.meshes
+        self.placement = Placement(template, outline, options)
+        self.unasked: Placer = self.placement.unasked
+        self.subject = template.subject
         self._uncovered: list[tuple[Path, Node]] = []
         self._uncovered_inside: list[Path] = []
         self._dropped: list[Path] = []
 
     def plan(self, result: Result) -> Plan:
         return Plan(
+            subject=self.subject,
             wanted=self.placement.wanted,
             result=result,
             ties=self.placement.tied_results,
@@ -133,139 +155,149 @@ class _Matcher:
             return self.placement.as_tensor(like, node, path)
         match like, node:
             case _, PickleNode():
-                return self._match_inside(like, self._outline.unpickled(node), path)
+                return self.match_inside(like, self.outline.unpickled(node), path)
             case LikeTensor(), ContainerNode():
-                return self.take(node, path, functools.partial(self.placement.beside, like), _ANYTHING)
+                return self.take(
+                    node, path, functools.partial(self.placement.beside, like, _whole_ones(node)), ANYTHING
+                )
             case LikeInfo(), ArrayNode():
                 return self.placement.as_info(like, node, path)
             case LikeSharding(), ArrayNode() if node.form.is_tensor:
                 return self.placement.on_sharding(like.given, node, path)
             case LikeSharding(), ValueNode():
-                return self._value(node, path)
+                return self._value(node, path, None)
             case LikePerRank(), PerRankNode():
-                return self._per_rank(node, path, like.given.over, functools.partial(self._match_inside, like.inner))
+                return self.per_rank(node, path, like.given.over, functools.partial(self.match_inside, like.inner))
             case LikeContainer(is_explicit=True), ContainerNode():
                 return self._match_container(like, node, path)
             case LikeContainer(is_explicit=False) | LikeAnything(), _:
-                return self.take(node, path, self.placement.unasked, like)
-        raise _misfit(like, node, path)
+                return self.take(node, path, self.unasked, like)
+        raise misfit(self.subject, like, node, path)
 
     def _match_container(self, like: LikeContainer, node: ContainerNode, path: Path) -> Result:
-        saved, keys = node.children, saved_keys(like.shell, node, self._keeps)
-        children, found, has_skips = [], 0, bool(self._skips)
+        saved, keys = node.children, saved_keys(like.shell, node, self.keeps)
+        children, found, has_skips = [], 0, bool(self.skips)
         for key, child in zip(keys, like.children, strict=True):
             inner, place = saved.get(key), path + (key,)
             found += inner is not None
-            if has_skips and (place in self._skips or (inner is None and self._all_skipped(child, place))):
+            if has_skips and (place in self.skips or (inner is None and self.all_skipped(child, place))):
                 children.append(self.placement.kept(child))
             elif inner is not None:
                 children.append(self.match(child, inner, place))
-            elif self._cannot_be_saved(child):
+            elif self.cannot_be_saved(child):
                 children.append(Constant(child.given))
             else:
-                raise _not_saved(node, place, keys)
+                raise not_saved(self.subject, node, place, keys)
         attributes = saved.get(ATTRIBUTES)
         if found + (attributes is not None) < len(saved):
             covered = set(keys)
             for key, inner in node.without_attributes().items():
                 if key not in covered:
-                    self._leave(inner, path + (key,))
+                    self.leave(inner, path + (key,))
         if attributes is None or like.shell.attributes is None:
             return NewContainer(like.shell, children)
-        taken = self.take(attributes, path + (ATTRIBUTES,), self.placement.unasked, _ANYTHING)
+        taken = self.take(attributes, path + (ATTRIBUTES,), self.unasked, ANYTHING)
         return NewContainer(like.shell, children, taken)
 
-    def _match_inside(self, like: Like, inner: Node, path: Path) -> Result:
+    def match_inside(self, like: Like, inner: Node, path: Path) -> Result:
+        return self.as_own(functools.partial(self.match, like), inner, path)
+
+    def as_own(self, match: Callable[[Node, Path], Result], inner: Node, path: Path) -> Result:
+        """For a PerRank's value or a pickle, which no other rank can cover."""
         before = len(self._uncovered)
-        result = self.match(like, inner, path)
+        result = match(inner, path)
         self._uncovered_inside += [left for left, _ in self._uncovered[before:]]
         del self._uncovered[before:]
         return result
 
-    def _cannot_be_saved(self, like: Like) -> bool:
-        return not self._keeps.empty_containers and not leaves_with_path(like.given)
+    def cannot_be_saved(self, like: Like) -> bool:
+        return not self.keeps.empty_containers and not leaves_with_path(like.given)
 
-    def _all_skipped(self, like: Like, path: Path) -> bool:
-        if path in self._skips or not isinstance(like, LikeContainer):
-            return path in self._skips
+    def all_skipped(self, like: Like, path: Path) -> bool:
+        if path in self.skips or not isinstance(like, LikeContainer):
+            return path in self.skips
         pairs = zip(like.shell.keys, like.children, strict=True)
-        return bool(like.children) and all(self._all_skipped(child, path + (key,)) for key, child in pairs)
+        return bool(like.children) and all(self.all_skipped(child, path + (key,)) for key, child in pairs)
 
-    def _leave(self, node: Node, path: Path) -> None:
+    def leave(self, node: Node, path: Path) -> None:
         """Notes a saved subtree that `like` does not have, less what is skipped."""
-        if path in self._skips:
+        if path in self.skips:
             return
-        if self._skips and isinstance(node, ContainerNode) and node.children:
+        if self.skips and isinstance(node, ContainerNode) and node.children:
             for key, child in node.without_attributes().items():
-                self._leave(child, path + (key,))
+                self.leave(child, path + (key,))
         else:
             self._uncovered.append((path, node))
 
-    def take(self, node: Node, path: Path, place: Place, like: Like, *, only_own: bool = False) -> Result:
+    def take(self, node: Node, path: Path, place: Placer, like: Like, *, only_own: bool = False) -> Result:
         """Whatever was saved, or with `only_own` what the reader's rank saved. `like` only lends its classes."""
         if isinstance(node, PickleNode):
-            return self.take(self._outline.unpickled(node), path, place, like)
+            return self.take(self.outline.unpickled(node), path, place, like)
         if isinstance(like.given, P) and any(isinstance(leaf, ArrayNode) for leaf in leaf_nodes(node)):
-            raise _misfit(like, node, path)
+            raise misfit(self.subject, like, node, path)
         if isinstance(node, ArrayNode):
             return place(node, path)
         if isinstance(node, PerRankNode):
             return self._take_per_rank(node, path, place, like, only_own=only_own)
         if isinstance(node, ContainerNode):
             return self._take_container(node, path, place, like, only_own=only_own)
-        if self._skips and self._skips.reaches_into(path) and (items := _item_by_item(node)) is not node:
+        if self.skips and self.skips.reaches_into(path) and (items := _item_by_item(node)) is not node:
             return self.take(items, path, place, like)
-        return self._value(node, path)
+        return self._value(node, path, like.given)
 
-    def _take_container(self, node: ContainerNode, path: Path, place: Place, like: Like, *, only_own: bool) -> Result:
-        reader, has_skips = self._reader, bool(self._skips)
+    def _take_container(self, node: ContainerNode, path: Path, place: Placer, like: Like, *, only_own: bool) -> Result:
+        reader, has_skips = self.reader, bool(self.skips)
         saved = node.children_for(reader.rank) if only_own and not isinstance(reader, NoRank) else node.children
         likes: dict[Any, Like] = {}
         if isinstance(like, LikeContainer):
-            likes = dict(zip(saved_keys(like.shell, node, self._keeps), like.children, strict=True))
+            likes = dict(zip(saved_keys(like.shell, node, self.keeps), like.children, strict=True))
         results: dict[Any, Result] = {}
+        other = like_for_others(like)
         for key, child in saved.items():
-            if not (has_skips and path + (key,) in self._skips):
-                results[key] = self.take(child, path + (key,), place, likes.get(key, _ANYTHING), only_own=only_own)
+            if not (has_skips and path + (key,) in self.skips):
+                results[key] = self.take(child, path + (key,), place, likes.get(key, other), only_own=only_own)
             elif key in likes or not node.form.is_mapping:
-                results[key] = Constant(likes.get(key, _ANYTHING).given)
+                results[key] = Constant(likes.get(key, ANYTHING).given)
         for key, child_like in likes.items():
             if key in saved:
                 continue
-            if has_skips and self._all_skipped(child_like, path + (key,)):
+            if has_skips and self.all_skipped(child_like, path + (key,)):
                 results[key] = Constant(child_like.given)
-            elif node.form.is_mapping and not self._cannot_be_saved(child_like):
+            elif node.form.is_mapping and not self.cannot_be_saved(child_like):
                 self._dropped.append(path + (key,))
         attributes = results.pop(ATTRIBUTES, None)
         if isinstance(like, LikeContainer):
-            return in_class_of(like.shell, node, self._keeps, results, attributes, path)
+            return in_class_of(like.shell, node, self.keeps, results, attributes, path)
         return NewContainer(plain_shell(node.form, results), list(results.values()), attributes)
 
-    def _take_per_rank(self, node: PerRankNode, path: Path, place: Place, like: Like, *, only_own: bool) -> Result:
-        reader = self._reader
+    def _take_per_rank(self, node: PerRankNode, path: Path, place: Placer, like: Like, *, only_own: bool) -> Result:
+        reader = self.reader
         over = None if isinstance(reader, NoRank) else form_for(reader.rank, node.form, node.other_forms).over
         if isinstance(reader, JobRank) and not only_own:
-            check_mesh_stands(over, self._like_meshes, reader, self._outline.world_size, path)
-        return self._per_rank(node, path, over, lambda inner, at: self.take(inner, at, place, like))
+            check_mesh_stands(over, self._like_meshes, reader, self.outline.savers, self.subject, path)
+        return self.per_rank(node, path, over, lambda inner, at: self.take(inner, at, place, like))
 
-    def _per_rank(
+    def per_rank(
         self, node: PerRankNode, path: Path, over: Mesh[Any] | None, take: Callable[[Node, Path], Result]
     ) -> Result:
-        if isinstance(self._reader, NoRank):
-            inners = self._outline.per_rank_values(node, range(len(node.writers)), path)
-            each = [self.take(inner, path, self.placement.as_saved, _ANYTHING) for inner in inners]
+        if isinstance(self.reader, NoRank):
+            inners = self.outline.per_rank_values(node, range(len(node.writers)), path)
+            each = [self.take(inner, path, self.placement.as_saved, ANYTHING) for inner in inners]
             return NewContainer(Shell(tuple, Kind.SEQUENCE, ()), each)
-        index = value_index(node, over, self._reader, self._outline.world_size, path)
-        return NewPerRank(take(self._outline.per_rank_values(node, [index], path)[0], path), over)
+        index = value_index(node, over, self.reader, self.outline.savers, path)
+        return NewPerRank(take(self.outline.per_rank_values(node, [index], path)[0], path), over)
 
-    def _value(self, node: ValueNode, path: Path) -> Result:
-        value = values.decode(node.encoded)
+    def _value(self, node: ValueNode, path: Path, like: object) -> Result:
+        try:
+            value = values.decode(node.encoded, like)
+        except ValueError as error:
+            raise unusable(self.subject, path, error) from None
         if not isinstance(value, values.ToBind):
             return Constant(value)
-        if isinstance(self._reader, JobRank) and ranks_of(value.mesh).highest >= self._reader.world_size:
+        if isinstance(self.reader, JobRank) and ranks_of(value.mesh).highest >= self.reader.world_size:
             raise CheckpointError(
                 f"{name_path(path)} is a mesh bound to {mesh_text(value.mesh)}, which does not fit in a world of "
-                f"{self._reader.world_size}. Leave it out with skip=[{dotted(path)!r}]; fmesh.load gives it unbound.",
+                f"{self.reader.world_size}. Leave it out with skip=[{dotted(path)!r}]; fmesh.load gives it unbound.",
                 path=path,
             )
         self.placement.meshes[value.mesh] = None

@@ -8,7 +8,7 @@ import attrs
 
 from fmesh._mesh.queries import mesh_text
 from fmesh._mesh.rank_order import RankOrder
-from fmesh._state.forms import VALUE, ArrayForm, ContainerForm, PerRankForm, ValueForm
+from fmesh._state.forms import DICT, VALUE, ArrayForm, ContainerForm, PerRankForm, ValueForm
 from fmesh._tree.traversal import Path
 
 F = TypeVar("F")
@@ -51,6 +51,28 @@ class ArrayNode:
     saved_by: RankSet = ALL_RANKS
     other_forms: Sequence[tuple[RankOrder, ArrayForm]] = ()
     """Ranks that had it on another mesh."""
+    in_parts: bool = False
+    """Whether any of its shards was a tensor subclass that is stored in parts."""
+
+
+@attrs.frozen
+class SavedParts:
+    """One shard of a tensor that is stored in parts."""
+
+    recipe: Any
+    """As `values.encode` gives it."""
+    arrays: Mapping[str, ArrayNode]
+
+    def as_node(self) -> "Node":
+        return ContainerNode(DICT, {"recipe": ValueNode(self.recipe), "parts": ContainerNode(DICT, self.arrays)})
+
+    @classmethod
+    def of_node(cls, node: "Node") -> "SavedParts":
+        match node:
+            case ContainerNode(children={"recipe": ValueNode() as recipe, "parts": ContainerNode() as parts}):
+                arrays = {name: each for name, each in parts.children.items() if isinstance(each, ArrayNode)}
+                return cls(recipe.encoded, arrays)
+        raise ValueError("it has a bad list of a tensor's parts")
 
 
 @attrs.frozen(eq=False)
@@ -137,9 +159,13 @@ class Outline(Protocol):
     @property
     def keeps(self) -> Keeps: ...
     @property
-    def world_size(self) -> int: ...
+    def savers(self) -> RankOrder:
+        """The ranks that saved, ascending: all of a job, or a part."""
 
     def per_rank_values(self, node: PerRankNode, indices: Sequence[int], path: Path) -> list[Node]: ...
+
+    def saved_parts(self, node: ArrayNode, rank: int, path: Path) -> SavedParts | None:
+        """The shard that `rank` wrote of an array that is `in_parts`, or None if that shard is plain."""
 
     def unpickled(self, node: PickleNode) -> Node: ...
 
@@ -171,11 +197,11 @@ def leaf_nodes(root: Node) -> list[Node]:
     return found
 
 
-def map_arrays(root: Node, replacements: Mapping[ArrayNode, ArrayNode]) -> Node:
+def map_leaf_nodes(root: Node, replacements: Mapping[Any, Node]) -> Node:
     if isinstance(root, ContainerNode):
-        children = {key: map_arrays(child, replacements) for key, child in root.children.items()}
+        children = {key: map_leaf_nodes(child, replacements) for key, child in root.children.items()}
         return attrs.evolve(root, children=children)
-    return replacements[root] if isinstance(root, ArrayNode) else root
+    return replacements.get(root, root)
 
 
 def ends(root: Node, prefix: Path = ()) -> list[tuple[Path, Node]]:

@@ -11,15 +11,17 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from fmesh._mesh.mesh import Mesh
-from fmesh._sharding.boxes import Box, Shape
+from fmesh._mesh.rank_order import RankOrder, first_ranks
+from fmesh._sharding.boxes import Region, Shape
 from fmesh._sharding.spec import NamedSharding
 from fmesh._state.forms import ArrayForm
 from fmesh._state.outline import ArrayNode, Node
+from fmesh._tensors.subclasses import Recipe
 from fmesh._tree.containers import Shell
 from fmesh._tree.traversal import Path
 
 CPU = torch.device("cpu")
-NO_BOX: Box = ((0, 0),)
+NOTHING: Region = (((0, 0),),)
 """What a rank outside a tensor's mesh holds: an empty vector, as in torch."""
 
 
@@ -45,6 +47,8 @@ class JobRank:
     rank: int
     world_size: int
     device: torch.device
+    team: RankOrder = attrs.Factory(lambda self: first_ranks(self.world_size), takes_self=True)
+    """The ranks that read."""
 
 
 Reader: TypeAlias = NoRank | OneRank | JobRank
@@ -52,14 +56,17 @@ Reader: TypeAlias = NoRank | OneRank | JobRank
 
 
 class Wanted(NamedTuple):
-    """One box of one saved array. Tied leaves of the result share one."""
+    """A rank's shard of one saved array, or all of it. Tied leaves of the result share one."""
 
     array: ArrayNode
-    box: Box
+    region: Region
     shape: Shape
-    """The box's."""
+    """The region's."""
     device: torch.device
     path: Path
+    cast_to: torch.dtype | None = None
+    stride: Shape | None = None
+    """For new memory that is not to be row-major."""
 
 
 class Donation(NamedTuple):
@@ -82,11 +89,20 @@ class Constant(NamedTuple):
 
 
 class NewArray(NamedTuple):
-    wanted: int
+    wanted: "int | FromParts"
     form: ArrayForm
     sharding: NamedSharding | None
     device_mesh: DeviceMesh | None
     """The very mesh of a DTensor in `like`, if there is one."""
+    subclass: torch.Tensor | None = None
+    """A local tensor of `like` whose class it gets."""
+
+
+class FromParts(NamedTuple):
+    """A shard of a subclass. It stands where a NewArray has the number of its wanted box."""
+
+    recipe: Recipe
+    wanted: Mapping[str, int]
 
 
 class KeptTensor(NamedTuple):
@@ -111,13 +127,23 @@ class NewContainer(NamedTuple):
     attributes: "Result | None" = None
 
 
-Result: TypeAlias = Constant | NewArray | KeptTensor | MeshToBind | NewPerRank | NewContainer
+class NewStates(NamedTuple):
+    """What an object is to load, or each object that is merged in it. The object itself stays in the result."""
+
+    given: Any
+    states: Sequence["Result"]
+    path: Path
+
+
+Result: TypeAlias = Constant | NewArray | NewStates | KeptTensor | MeshToBind | NewPerRank | NewContainer
 
 
 @attrs.frozen(kw_only=True)
 class Plan:
     """Everything that says `wanted: int` means a place in this plan's `wanted`."""
 
+    subject: str
+    """What messages call the template."""
     wanted: Sequence[Wanted]
     result: Result
     ties: Mapping[Hashable, Result]

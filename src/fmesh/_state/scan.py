@@ -1,7 +1,8 @@
 """Turns a live tree into an outline and its leaves, refusing by path whatever would not come back as it is."""
 
 import collections
-from collections.abc import Sequence
+import io
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
@@ -11,37 +12,39 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fmesh._binding.bound import BoundMesh
-from fmesh._binding.claims import check_fits
+from fmesh._binding.claims import check_fits, check_within
 from fmesh._core.errors import CheckpointError, FmeshError
 from fmesh._core.text import name_path
 from fmesh._mesh import rank_order
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import holds, mesh_text, ranks_of
+from fmesh._mesh.rank_order import RankOrder
 from fmesh._sharding.spec import NamedSharding
 from fmesh._state import values
 from fmesh._state.forms import CONTAINERS, DICT, FACTORIES, ArrayForm, ContainerForm, PerRankForm
 from fmesh._state.names import Names, child_name
 from fmesh._state.outline import ATTRIBUTES, ArrayNode, ContainerNode, Node, PerRankNode, ValueNode, is_attribute_name
 from fmesh._tensors.dtypes import DTYPE_NAMES, numpy_dtype
-from fmesh._tensors.memory import Data, check_plain
+from fmesh._tensors.memory import Data
 from fmesh._tensors.per_rank import PerRank
 from fmesh._tensors.shard import LocalShard
-from fmesh._tensors.views import ShardReader, view_key
+from fmesh._tensors.subclasses import Parts, contents, tie_key
+from fmesh._tensors.views import ShardReader
 from fmesh._torch.dtensor import Placed, waited
-from fmesh._tree.containers import Kind, entries, kind_of, shell_of
+from fmesh._tree.containers import Kind, entries, saved_kind_of, shell_of
 from fmesh._tree.traversal import MAX_DEPTH, Path, too_deep
 
-_BASES = ("Counter", "defaultdict", "OrderedDict", "dict", "deque", "list", "tuple")
+_BASES = ("Counter", "defaultdict", "OrderedDict", "dict", "deque", "list", "tuple", "Namespace", "SimpleNamespace")
 _WHAT_IT_HOLDS = (
-    " It holds tensors, numpy arrays and scalars, None, bool, int, float, complex, str, bytes, meshes and "
-    "shardings. Save an object's state_dict(), or convert it to one of those."
+    " It holds tensors, numpy arrays, plain values such as numbers, text, enums, sets, paths and dates, meshes, and "
+    "objects with state_dict and load_state_dict. Convert it to one of those."
 )
 
 
 class ArrayLeaf(NamedTuple):
     path: Path
     node: ArrayNode
-    data: Data
+    data: Data | Parts
     """This rank's shard, or the whole array."""
     is_outside: bool = False
     """Whether it is a DTensor whose mesh leaves this rank out."""
@@ -72,8 +75,23 @@ class Scan:
     leaves: Sequence[Leaf]
 
 
-def scan_tree(tree: object, rank: int, world_size: int) -> Scan:
-    return _Scanner(tree, rank, world_size, (), is_per_rank=False).scan()
+States: TypeAlias = Mapping[int, object]
+"""The state of each object in a tree, by the object's id."""
+_NO_STATES: States = {}
+
+
+class _Saver(NamedTuple):
+    rank: int
+    world_size: int
+    savers: RankOrder
+
+
+def scan_tree(
+    tree: object, rank: int, world_size: int, savers: RankOrder | None = None, states: States = _NO_STATES
+) -> Scan:
+    """`savers` are the ranks that save, if not all do."""
+    saver = _Saver(rank, world_size, savers or rank_order.first_ranks(world_size))
+    return _Scanner(tree, saver, states, (), is_per_rank=False).scan()
 
 
 def _container_form(container: Any, kind: Kind) -> ContainerForm:
@@ -98,20 +116,31 @@ def _take_apart(container: Any, kind: Kind) -> tuple[ContainerForm, dict[Any, An
             if form.kind not in ("OrderedDict", "fields"):
                 raise ValueError(f"a {form.kind} comes back without attributes, but this one has {list(attributes)}")
             children[ATTRIBUTES] = attributes
-    for key in children:
-        if type(key) is not str and key is not ATTRIBUTES:
-            try:
-                values.encode(key)
-            except ValueError as error:
-                raise ValueError(f"{error} as a key. Convert {key!r} to a plain str or int") from None
+    if any(type(key) is not str for key in children):
+        children = _with_plain_keys(children)
     return form, children
+
+
+def _with_plain_keys(children: dict[Any, Any]) -> dict[Any, Any]:
+    found = {}
+    for key, child in children.items():
+        try:
+            plain = key if key is ATTRIBUTES else values.as_key(key)
+            is_taken = plain in found
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{error} as a key. Convert {key!r} to a plain str or int") from None
+        if is_taken:
+            raise ValueError(f"the key {key!r} is stored as {plain!r}, and so is another. Rename one")
+        found[plain] = child
+    return found
 
 
 class _Scanner:
     """Scans one tree, or the value of the PerRank at `prefix`."""
 
-    def __init__(self, tree: object, rank: int, world_size: int, prefix: Path, *, is_per_rank: bool) -> None:
-        self._tree, self._rank, self._world_size = tree, rank, world_size
+    def __init__(self, tree: object, saver: _Saver, states: States, prefix: Path, *, is_per_rank: bool) -> None:
+        self._tree, self._saver, self._states = tree, saver, states
+        self._rank, self._world_size, self._savers = saver
         self._prefix, self._is_per_rank = prefix, is_per_rank
         self._reader = ShardReader()
         self._names = Names()
@@ -123,8 +152,10 @@ class _Scanner:
         return Scan(self._visit(self._tree, self._prefix, None, len(self._prefix) + self._is_per_rank), self._leaves)
 
     def _visit(self, given: Any, path: Path, name: str | None, depth: int) -> Node:
+        if self._states:
+            given = self._states.get(id(given), given)
         try:
-            kind = None if isinstance(given, torch.Tensor) else kind_of(given)
+            kind = None if isinstance(given, torch.Tensor) else saved_kind_of(given)
             if kind is None or (type(given) in (list, tuple) and values.SCALARS.issuperset(map(type, given))):
                 self._leaves.append(leaf := self._leaf(given, path, name))
                 return leaf.node
@@ -156,22 +187,30 @@ class _Scanner:
             return ArrayLeaf(path, ArrayNode(form, self._name_of(id(leaf), name)), leaf)
         if type(leaf) is bytes:
             return ArrayLeaf(path, ArrayNode(ArrayForm("bytes", "uint8", (len(leaf),)), self._names.take(name)), leaf)
+        if type(leaf) is io.BytesIO:
+            data = leaf.getvalue()
+            form = ArrayForm("BytesIO", "uint8", (len(data),), position=leaf.tell())
+            return ArrayLeaf(path, ArrayNode(form, self._names.take(name)), data)
         if type(leaf) is PerRank:
             return self._per_rank(leaf, path, name)
         if isinstance(leaf, BoundMesh | DeviceMesh):
             leaf = values.ToBind(leaf.mesh if isinstance(leaf, BoundMesh) else self._reader.read(leaf)[0])
+            if len(self._savers) < self._world_size:
+                check_within(leaf.mesh, self._rank, self._savers)
         return ValueLeaf(path, ValueNode(values.encode(leaf)))
 
     def _tensor(
         self, outer: torch.Tensor, local: torch.Tensor, placed: Placed | None, path: Path, name: str | None
     ) -> ArrayLeaf:
-        check_plain(local)
+        stored = contents(local)
         if local.is_meta:
             raise ValueError("a tensor on the meta device has no data")
         is_parameter, requires_grad = isinstance(outer, torch.nn.Parameter), outer.requires_grad
         key = placed or local.shape, local.dtype, is_parameter, requires_grad
         found = self._kinds.get(key)
         if found is None:
+            if local.dtype not in DTYPE_NAMES:
+                raise ValueError(f"a checkpoint cannot hold a tensor of dtype {local.dtype}")
             form = ArrayForm("parameter" if is_parameter else "tensor", DTYPE_NAMES[local.dtype], (), requires_grad)
             if placed is None:
                 found = attrs.evolve(form, shape=tuple(local.shape)), 0, False
@@ -180,8 +219,11 @@ class _Scanner:
                 found = form, ranks_of(placed.sharding.mesh)[0], not holds(placed.sharding.mesh, self._rank)
             self._kinds[key] = found
         form, writer, is_outside = found
-        node = ArrayNode(form, self._name_of((placed, *view_key(local)), name), writer)
-        return ArrayLeaf(path, node, local, is_outside)
+        name = self._name_of((placed, *tie_key(stored)), name)
+        if isinstance(stored, Parts):
+            values.encode(stored.recipe)  # To refuse it here, by path.
+            return ArrayLeaf(path, ArrayNode(form, name, writer, in_parts=True), stored, is_outside)
+        return ArrayLeaf(path, ArrayNode(form, name, writer), stored, is_outside)
 
     def _name_of(self, identity: object, usual: str | None) -> str:
         """Arrays of one identity are tied, and share the name of the first."""
@@ -204,15 +246,17 @@ class _Scanner:
 
     def _check_mesh(self, mesh: Mesh[Any], *, needs_rank: bool) -> None:
         check_fits(mesh, self._world_size)
+        if len(self._savers) < self._world_size:
+            check_within(mesh, self._rank, self._savers)
         if needs_rank and not holds(mesh, self._rank):
             raise ValueError(f"a PerRank's meshes must hold the rank that saves it, but {mesh} lacks rank {self._rank}")
 
     def _per_rank(self, leaf: PerRank[Any], path: Path, name: str | None) -> PerRankLeaf:
         if self._is_per_rank:
             raise ValueError("a PerRank cannot lie inside another. Keep only the outer one")
-        writers = rank_order.strided(0, [(self._world_size, 1)])
+        writers = self._savers
         if leaf.over is not None:
             self._check_mesh(leaf.over, needs_rank=True)
             writers = rank_order.listed(leaf.over.ranks(ranks_of(leaf.over)[0]))
-        inner = _Scanner(leaf.value, self._rank, self._world_size, path, is_per_rank=True).scan()
+        inner = _Scanner(leaf.value, self._saver, self._states, path, is_per_rank=True).scan()
         return PerRankLeaf(path, PerRankNode(PerRankForm(leaf.over), self._names.take(name), writers), inner)

@@ -1,5 +1,6 @@
 """Which class a saved container comes back as, and which of its keys goes with which of `like`'s."""
 
+import enum
 import itertools
 import re
 from collections.abc import Iterable, Mapping
@@ -9,6 +10,7 @@ import attrs
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path
+from fmesh._state import values
 from fmesh._state.forms import CONTAINERS, FACTORIES, ContainerForm
 from fmesh._state.outline import ContainerNode, Keeps
 from fmesh._state.plan import NewContainer, Result
@@ -32,7 +34,15 @@ def saved_keys(like: Shell, node: ContainerNode, keeps: Keeps) -> list[Any]:
     by_position = like.kind is Kind.SEQUENCE or (like.kind is Kind.NAMEDTUPLE and node.form.kind != "namedtuple")
     if by_position and not node.form.is_mapping:
         return list(itertools.islice(itertools.chain(saved, itertools.count(len(saved))), len(like.keys)))
-    return list(like.keys) if keeps.key_types else [key if key in saved else str(key) for key in like.keys]
+    keys = [key if type(key) is str else _stored_key(key) for key in like.keys]
+    return keys if keeps.key_types else [key if key in saved else str(key) for key in keys]
+
+
+def _stored_key(key: Any) -> Any:
+    try:
+        return values.as_key(key)
+    except ValueError:
+        return key
 
 
 def in_class_of(
@@ -48,14 +58,16 @@ def in_class_of(
     if like.kind in (Kind.FIELDS, Kind.NAMEDTUPLE):
         if like_keys.keys() != children.keys():
             raise CheckpointError(
-                f"`like` has a {like.cls.__name__} with the fields {list(like.keys)} at {name_path(path)}, but "
+                f"there is a {like.cls.__name__} with the fields {list(like.keys)} at {name_path(path)}, but "
                 f"the checkpoint has {list(children)}. Put None there to get a plain container.",
                 path=path,
             )
         return NewContainer(like, [children[key] for key in like_keys], attributes)
     if not keeps.key_types and {type(key) for key in like.keys} == {int}:
         like_keys = {key: int(key) for key in children if _INT.fullmatch(str(key))} | like_keys
+    if len(classes := set(map(type, like.keys))) == 1 and issubclass(cls := classes.pop(), enum.Enum):
+        like_keys = {_stored_key(member): member for member in cls} | like_keys
     keys = tuple([like_keys.get(key, key) for key in children])
-    is_subclass = like.cls not in _PLAIN_CLASSES and (like.kind is Kind.MAPPING) == form.is_mapping
+    is_subclass = like.cls not in _PLAIN_CLASSES and like.kind is CONTAINERS[form.kind][1]
     shell = attrs.evolve(like, keys=keys) if is_subclass else plain_shell(form, keys)
     return NewContainer(shell, list(children.values()), attributes)

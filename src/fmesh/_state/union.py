@@ -18,7 +18,10 @@ from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import mesh_text
 from fmesh._mesh.rank_order import RankOrder
 from fmesh._sharding.holders import cuts
+from fmesh._sharding.spec import packing
+from fmesh._state import mismatch
 from fmesh._state.forms import ArrayForm, ContainerForm, Form, mesh_of
+from fmesh._state.mismatch import MismatchPolicy
 from fmesh._state.names import child_name
 from fmesh._state.outline import (
     ALL_RANKS,
@@ -32,12 +35,6 @@ from fmesh._state.outline import (
     describe,
 )
 from fmesh._tree.traversal import Path
-
-MISMATCH_RULE = "ranks that save one path must save the same thing"
-MISMATCH_CURES = (
-    "If it is meant to differ, wrap it in fmesh.PerRank(value, over=...) or give each its own key; "
-    "to keep the lowest rank's, pass on_mismatch='first'."
-)
 
 OfferNumbers: TypeAlias = tuple[int, ...]
 
@@ -86,7 +83,8 @@ def _form(node: Node) -> Form:
 
 
 def _without_mesh(form: ArrayForm) -> object:
-    return attrs.evolve(form, sharding=None), cuts(form.sharding) if form.sharding else ()
+    sharding = form.sharding
+    return attrs.evolve(form, sharding=None), (cuts(sharding), packing(sharding.spec)) if sharding else ((), ())
 
 
 def _alike(first: Node, second: Node) -> bool:
@@ -101,13 +99,13 @@ def _alike(first: Node, second: Node) -> bool:
 
 
 class Union:
-    def __init__(self, offers: Sequence[Offer], world_size: int, *, must_agree: bool) -> None:
-        """`offers` are ordered by lowest rank. Unless they `must_agree`, that rank's subtree wins where they differ."""
-        self.offers, self.must_agree = offers, must_agree
+    def __init__(self, offers: Sequence[Offer], savers: RankOrder, policy: MismatchPolicy) -> None:
+        """`offers` are ordered by lowest rank. Where the policy lets them differ, that rank's subtree wins."""
+        self.offers, self.policy = offers, policy
         self.leaves: list[UnionLeaf] = []
         self.leaf_of: dict[Node, UnionLeaf] = {}
         """For each offered node that has data and did not lose."""
-        self._world_size = world_size
+        self._savers, self._saver_count = savers, len(savers)
         self._ranks: dict[OfferNumbers, RankOrder] = {}
         self._complete: set[tuple[OfferNumbers, Mesh[Any]]] = set()
         self._root = self._merge([Offered(number, offer.root) for number, offer in enumerate(offers)], (), None, ())
@@ -117,8 +115,8 @@ class Union:
         found = self._ranks.get(offers)
         if found is None:
             lists = [self.offers[number].ranks for number in offers]
-            if len(lists[0]) == self._world_size:
-                found = rank_order.strided(0, [(self._world_size, 1)])
+            if len(lists[0]) == self._saver_count:
+                found = self._savers
             else:
                 found = rank_order.listed(sorted(set(itertools.chain(*lists))))
             self._ranks[offers] = found
@@ -133,13 +131,13 @@ class Union:
         if len(found) > 1:
             first = next((each for each in found if each.node not in self.offers[each.offer].outside), first)
             if odd := [each for each in found if not _alike(first.node, each.node)]:
-                if self.must_agree:
+                if self.policy.must_agree(path):
                     raise self._mismatch(path, first, odd[0])
                 lost = {each.offer for each in odd}
                 found, losers = [each for each in found if each.offer not in lost], (*losers, *lost)
         numbers = tuple([each.offer for each in found])
         ranks = self.ranks(tuple(sorted(numbers + losers)) if losers else numbers)
-        saved_by = ALL_RANKS if len(ranks) == self._world_size else ranks
+        saved_by = ALL_RANKS if len(ranks) == self._saver_count else ranks
         if not isinstance(first.node, ContainerNode):
             return self._add_leaf(found, path, name, saved_by)
         containers = [(offer, node) for offer, node in found if isinstance(node, ContainerNode)]
@@ -170,8 +168,8 @@ class Union:
     def _mismatch(self, path: Path, first: Offered, odd: Offered) -> CheckpointError:
         ours, theirs = (self.offers[each.offer].ranks for each in (first, odd))
         return CheckpointError(
-            f"{MISMATCH_RULE}, but {name_path(path)} is {describe(first.node)} on {name_ranks(ours)} and "
-            f"{describe(odd.node)} on {name_ranks(theirs)}. {MISMATCH_CURES}",
+            f"{mismatch.RULE}, but {name_path(path)} is {describe(first.node)} on {name_ranks(ours)} and "
+            f"{describe(odd.node)} on {name_ranks(theirs)}. {mismatch.CURES}",
             path=path,
             ranks=[*ours, *theirs],
         )
@@ -196,7 +194,7 @@ class Union:
         if (offers, mesh) in self._complete:
             return
         present = self.ranks(offers)
-        if len(present) < self._world_size and (absent := absent_from_copies(mesh, present.expand())):
+        if len(present) < self._saver_count and (absent := absent_from_copies(mesh, present.expand())):
             raise CheckpointError(
                 f"every rank in a mesh must save what lies on it, but {name_ranks(present.expand())} passed "
                 f"{name_path(path)} on {mesh_text(mesh)}, and {name_ranks(absent)} did not.",

@@ -28,7 +28,8 @@ class _Tie:
         if ours and theirs and not set(union.ranks(ours).expand()).isdisjoint(union.ranks(theirs).expand()):
             return False
         # Where ranks may differ, each leaf is its lowest holder's, so only that rank's ties mean equal values.
-        return union.must_agree or min(self.names) == min(other.names)
+        must_agree = all(union.policy.must_agree(leaf.path) for leaf in (*self.leaves, *other.leaves))
+        return must_agree or min(self.names) == min(other.names)
 
 
 def find_ties(union: Union) -> dict[UnionLeaf, UnionLeaf]:

@@ -69,6 +69,9 @@ class Storage(Protocol):
     def split(self) -> tuple["Storage", str]:
         """The storage one level up, and this one's name in it."""
 
+    def below(self, folder: str) -> "Storage":
+        """The storage in one of this one's folders. If that is a link, its location lies elsewhere."""
+
     def list(self, folder: str = "") -> Sequence[str]:
         """The files and folders directly in a folder, sorted. A file raises NotADirectoryError."""
 
@@ -100,8 +103,12 @@ class Storage(Protocol):
         After that error or CannotPublish nothing has appeared. After any other at the block's end, it may have.
         """
 
-    def delete(self, name: str) -> None:
-        """Removes a file or an empty folder. A name that is not there is no error."""
+    def delete(self, name: str, *, durably: bool = False) -> None:
+        """Removes a file or an empty folder. A name that is not there is no error.
+
+        Args:
+            durably: so that no loss of power brings it back.
+        """
 
     def hold(self) -> Hold: ...
 

@@ -16,11 +16,15 @@ PathLike: TypeAlias = str | os.PathLike[str]
 _URL = re.compile(r"(\w\w+)://(.*)|(s3a?|gs|gcs|az|abfss?|https?|hdfs|hf):/(.*)", re.DOTALL | re.IGNORECASE)
 
 
-def storage_at(path: object) -> Storage:
-    """Links are followed now, so that a later chdir or a moved `latest` link changes nothing."""
+def as_text(path: object) -> str:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"the path must be a str or a Path, but got {brief(path)}.")
-    text = os.fsdecode(path)
+    return os.fsdecode(path)
+
+
+def storage_at(path: object) -> Storage:
+    """Links are followed now, so that a later chdir or a moved `latest` link changes nothing."""
+    text = as_text(path)
     if url := _URL.fullmatch(text):
         text = "://".join(part for part in url.groups() if part is not None)
     if url or not text or "\0" in text:

@@ -96,6 +96,9 @@ class Directory:
     def split(self) -> tuple[Storage, str]:
         return Directory(self._path.parent), self._path.name
 
+    def below(self, folder: str) -> Storage:
+        return Directory(Path(os.path.realpath(self._path / folder)))
+
     def list(self, folder: str = "") -> Sequence[str]:
         path = self._path / folder
         with failing_to("list", path, FileNotFoundError, NotADirectoryError):
@@ -197,10 +200,12 @@ class Directory:
             with contextlib.suppress(OSError):
                 os.unlink(unfinished)
 
-    def delete(self, name: str) -> None:
+    def delete(self, name: str, *, durably: bool = False) -> None:
         path = self._path / name
         with failing_to("delete", path), contextlib.suppress(FileNotFoundError):
             (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
+            if durably:
+                sync_directory(path.parent)
 
     def hold(self) -> Hold:
         return DirectoryHold(self._path)

@@ -33,6 +33,9 @@ _RAW = ("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in (*SAFETENSORS_CODES, *_PAIRS, *_RAW)}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
+CASTABLE = frozenset(dtype for dtype in DTYPE_NAMES if dtype.is_floating_point and dtype != torch.float4_e2m1fn_x2)
+"""The dtypes that `cast=True` converts between. torch has no conversion for pairs of float4."""
+
 _NUMPY = re.compile(r"[<>|][biufcSUmM][1-9]\d{0,7}(\[\d{0,9}[A-Za-z]{1,2}\])?")
 
 

@@ -31,7 +31,10 @@ def check_plain(tensor: torch.Tensor) -> None:
     if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
         if sharded_tensor.is_sharded_tensor(tensor):
             raise ValueError(sharded_tensor.ADVICE)
-        raise ValueError(f"a checkpoint cannot hold the tensor subclass {type(tensor).__name__}. Save its parts")
+        raise ValueError(
+            f"a checkpoint cannot hold the tensor subclass {type(tensor).__name__}. It takes those that have "
+            "__tensor_flatten__ and plain tensors inside. Save its parts"
+        )
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.dtype not in DTYPE_NAMES:
         raise ValueError(f"a checkpoint holds dense tensors, not sparse, nested or quantized ones ({tensor.dtype})")
     # FSDP frees unsharded parameters by resizing their storage.
@@ -55,15 +58,17 @@ def pinned_buffer(size: int) -> memoryview:
     return memory_of(cuda.pinned_bytes(size))
 
 
-def copy_bits(source: memoryview, strides: Sequence[int], target: torch.Tensor) -> None:
-    """Fills `target`, on any device, from elements that lie in `source` with these strides."""
-    # Some dtypes have no copy kernel, so the bits move as integers.
-    bits = target.dtype if target.is_conj() or target.is_neg() else _SAME_WIDTH[target.element_size()]
-    elements = torch.frombuffer(source, dtype=bits).as_strided(target.shape, strides)
-    if target.is_cuda and not elements.is_contiguous():
-        # torch would gather them in pageable memory.
-        elements = cuda.pinned_bytes(target.nbytes).view(bits).view(target.shape).copy_(elements)
-    (target if target.dtype == bits else target.view(bits)).copy_(elements)
+def copy_elements(source: memoryview, dtype: torch.dtype, strides: Sequence[int], target: torch.Tensor) -> None:
+    """Fills `target`, on any device, from elements that lie in `source` with these strides. It casts as `to` does."""
+    if dtype == target.dtype and not (target.is_conj() or target.is_neg()):
+        # Some dtypes have no copy kernel, so the bits move as integers.
+        dtype = _SAME_WIDTH[dtype.itemsize]
+        target = target if target.dtype == dtype else target.view(dtype)
+    elements = torch.frombuffer(source, dtype=dtype).as_strided(target.shape, strides)
+    if target.is_cuda and not (elements.is_contiguous() and dtype == target.dtype):
+        # torch would gather or convert them in pageable memory.
+        elements = cuda.pinned_bytes(target.nbytes).view(target.dtype).view(target.shape).copy_(elements)
+    target.copy_(elements)
 
 
 def host_copy(data: Data) -> Data:

@@ -12,16 +12,17 @@ from fmesh._core.inputs import Ints, as_int
 from fmesh._core.public import Public
 from fmesh._core.text import brief
 from fmesh._core.value import Value
-from fmesh._sharding.boxes import Shape, as_shape, box_shape
-from fmesh._sharding.holders import held_box
+from fmesh._sharding.boxes import Shape, as_shape, region_shape
+from fmesh._sharding.holders import held_region
 from fmesh._sharding.spec import NamedSharding
 
 
 def check_local_shape(found: Sequence[int], sharding: NamedSharding, shape: Shape, rank: int) -> None:
-    box = held_box(sharding, shape, rank)
-    if 0 not in found if box is None else tuple(found) != box_shape(box):
+    region = held_region(sharding, shape, rank)
+    if 0 not in found if region is None else tuple(found) != region_shape(region):
+        held = "nothing" if region is None else f"a block of shape {region_shape(region)}"
         raise LayoutError(
-            f"rank {rank} holds {'nothing' if box is None else f'a block of shape {box_shape(box)}'} of a tensor "
+            f"rank {rank} holds {held} of a tensor "
             f"of shape {shape} under {sharding}, but its data has shape {tuple(found)}. Uneven splits must follow "
             "NamedSharding.indices; fmesh.device_put makes them so."
         )

@@ -16,10 +16,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, _dtensor_spec, _redistribute, debug
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from fmesh._core.errors import BindError
+from fmesh._core.errors import BindError, LayoutError
 from fmesh._mesh.mesh import Mesh
 from fmesh._sharding.boxes import Shape, row_major_stride
-from fmesh._sharding.spec import NamedSharding, P
+from fmesh._sharding.spec import NamedSharding, P, packing, written
 from fmesh._torch.meshes import MeshReader, check_rank_order
 
 if TYPE_CHECKING:
@@ -55,30 +55,38 @@ def _split_order(placements: Sequence[Any], dims: list[int], sizes: Sequence[int
     return order
 
 
-def _partitions(spec: "Spec", mesh: Mesh[Any]) -> list[list[int]]:
-    shape, sizes = spec.tensor_meta.shape, mesh.axis_sizes
-    refusal = f"only shards and replicas have a P, but this DTensor is placed as {tuple(spec.placements)}"
+def _divides(size: int, dims: Sequence[int], sizes: Sequence[int]) -> bool:
+    return not size % math.prod(sizes[dim] for dim in dims)
+
+
+def _partitions(spec: "Spec", mesh: Mesh[Any]) -> tuple[list[list[int]], dict[int, int]]:
+    """The mesh dims that split each tensor dim, major first, and the factor of each packed dim."""
+    shape, sizes, placements = spec.tensor_meta.shape, mesh.axis_sizes, spec.placements
+    refusal = f"only shards and replicas have a P, but this DTensor is placed as {tuple(placements)}"
     split: list[list[int]] = [[] for _ in shape]
-    for dim, placement in enumerate(spec.placements):
+    for dim, placement in enumerate(placements):
         if type(placement) is Shard or type(placement) is _StridedShard:
             split[placement.dim].append(dim)
         elif type(placement) is not Replicate:
             raise BindError(f"{refusal}. Redistribute it to Shard or Replicate first.")
+    strided = [at for at, dims in enumerate(split) if any(type(placements[dim]) is _StridedShard for dim in dims)]
+    packed = {at: int(placements[split[at][0]].split_factor) for at in strided if len(split[at]) == 1}
+    # A view's strided shard chunks left to right, and so do all beside a packed dim. That matches nested chunks only
+    # where sizes divide.
+    is_nested = spec.use_strided_shard_as_shard_order and max(packed.values(), default=1) == 1
     explicit = {entry.tensor_dim: list(entry.mesh_dims) for entry in spec.shard_order or ()}
     for tensor_dim, dims in enumerate(split):
-        if not any(type(spec.placements[dim]) is _StridedShard for dim in dims):
+        if tensor_dim not in strided:
             split[tensor_dim] = explicit.get(tensor_dim, dims)
-            continue
-        order = _split_order(spec.placements, dims, sizes)
-        # A view's strided shard chunks left to right. That matches nested chunks only where sizes divide.
-        nested = spec.use_strided_shard_as_shard_order or not shape[tensor_dim] % math.prod(sizes[d] for d in dims)
-        if order is None or not nested:
-            raise BindError(
-                f"{refusal}, which gives a rank several pieces of dim {tensor_dim}. "
-                "Redistribute it to Shard or Replicate first."
-            )
-        split[tensor_dim] = order
-    return split
+        elif tensor_dim not in packed:
+            order = _split_order(placements, dims, sizes)
+            if order is None or not (is_nested or _divides(shape[tensor_dim], dims, sizes)):
+                raise BindError(
+                    f"{refusal}, which gives a rank several pieces of dim {tensor_dim} and splits them further. "
+                    "Redistribute it to Shard or Replicate first."
+                )
+            split[tensor_dim] = order
+    return split, packed
 
 
 class DTensorReader(MeshReader):
@@ -97,9 +105,10 @@ class DTensorReader(MeshReader):
 
     def _place(self, spec: "Spec") -> Placed:
         mesh, rank = self.read(spec.mesh)
-        split = _partitions(spec, mesh)
+        split, packed = _partitions(spec, mesh)
         check_rank_order(spec.mesh, mesh, list(itertools.chain.from_iterable(split)), rank)
-        sharding = NamedSharding(mesh, P(*[[mesh.axis_names[dim] for dim in dims] for dims in split]))
+        names = [tuple([mesh.axis_names[dim] for dim in dims]) for dims in split]
+        sharding = NamedSharding(mesh, P(*[(packed[at], *n) if at in packed else n for at, n in enumerate(names)]))
         shape, stride = tuple(spec.tensor_meta.shape), tuple(spec.tensor_meta.stride)
         return self.intern(sharding, shape, None if stride == row_major_stride(shape) else stride, rank)
 
@@ -117,19 +126,31 @@ def local_of(tensor: Any) -> torch.Tensor:
     return waited(tensor._local_tensor)
 
 
+def with_local(tensor: DTensor, local: torch.Tensor) -> DTensor:
+    """A DTensor that lies as `tensor` does, around other data."""
+    made: DTensor = _new_dtensor.__new__(DTensor, local, spec_of(tensor), requires_grad=False)
+    return made
+
+
 def waited(tensor: Any) -> torch.Tensor:
     done: torch.Tensor = tensor.wait() if type(tensor) is AsyncCollectiveTensor else tensor
     return done
 
 
-def _placements(sharding: NamedSharding) -> tuple[Any, ...]:
+def _placements(sharding: NamedSharding, shape: Shape) -> tuple[Any, ...]:
     mesh = sharding.mesh
-    sizes = mesh.axis_sizes
+    sizes, packed = mesh.axis_sizes, packing(sharding.spec)
     placements: list[Any] = [Replicate()] * len(sizes)
     for tensor_dim, axes in enumerate(sharding.spec.partitions):
         dims = [mesh.axis_names.index(axis) for axis in axes]
         for count, dim in enumerate(dims):
             factor = math.prod(sizes[major] for major in dims[:count] if major > dim)
+            if packed and factor > 1 and not _divides(shape[tensor_dim], dims, sizes):
+                raise LayoutError(
+                    f"beside a packed dim, DTensor splits a dim over axes out of mesh order only if that is even, but "
+                    f"{sharding.spec} splits dim {tensor_dim} of {shape} unevenly. Reorder the mesh's axes."
+                )
+            factor *= packed[tensor_dim] if packed else 1
             placements[dim] = Shard(tensor_dim) if factor == 1 else _StridedShard(tensor_dim, split_factor=factor)
     return tuple(placements)
 
@@ -149,11 +170,11 @@ class DTensorMaker:
         stride: Shape | None = None,
     ) -> DTensor:
         """A DTensor around `local`, which is outside autograd."""
-        key = (id(device_mesh), sharding.spec.partitions, shape, stride, local.dtype)
+        key = (id(device_mesh), written(sharding.spec), shape, stride, local.dtype)
         spec = self._specs.get(key)
         if spec is None:
             meta = _specs.TensorMeta(torch.Size(shape), stride or row_major_stride(shape), local.dtype)
-            spec = self._specs[key] = _specs.DTensorSpec(device_mesh, _placements(sharding), tensor_meta=meta)
+            spec = self._specs[key] = _specs.DTensorSpec(device_mesh, _placements(sharding, shape), tensor_meta=meta)
         # Specs are mutable, so each tensor gets its own. Copying the fields skips torch's slow `__setattr__`.
         own = object.__new__(type(spec))
         vars(own).update(vars(spec))

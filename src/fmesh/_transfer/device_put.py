@@ -10,8 +10,8 @@ from fmesh._binding.bound import device_mesh_for
 from fmesh._binding.calls import call_to_bind
 from fmesh._binding.claims import Binds, Claim, Does
 from fmesh._core.text import brief
-from fmesh._sharding.boxes import slices
-from fmesh._sharding.holders import held_box
+from fmesh._sharding.boxes import boxes_in, region_shape, slices
+from fmesh._sharding.holders import held_region
 from fmesh._sharding.spec import NamedSharding
 from fmesh._tensors.views import flagged_like
 from fmesh._torch.dtensor import DTensorMaker
@@ -31,11 +31,12 @@ def device_put(tensor: torch.Tensor, sharding: NamedSharding, backend: Backend) 
             raise TypeError(f"device_put takes a whole tensor, but got a {type(tensor).__name__}.{hint}")
         if not isinstance(sharding, NamedSharding):
             raise TypeError(f"device_put takes a NamedSharding(mesh, P(...)), but got {brief(sharding)}.")
-        box = held_box(sharding, tuple(tensor.shape), backend.rank)
-        source = tensor.detach()
-        block = source.new_empty(0) if box is None else source[slices(box)]
+        region = held_region(sharding, tuple(tensor.shape), backend.rank)
         device = tensor.device if tensor.is_meta else backend.device
-        blocks.append(torch.empty(block.shape, dtype=block.dtype, device=device).copy_(block))
+        block = torch.empty(0 if region is None else region_shape(region), dtype=tensor.dtype, device=device)
+        for box, place in () if region is None else boxes_in(region):
+            block[slices(place)].copy_(tensor.detach()[slices(box)])
+        blocks.append(block)
         yield Binds(sharding.mesh)
         yield Does(sharding.mesh, f"put a {tensor.dtype} tensor of shape {tuple(tensor.shape)} as {sharding.spec}")
 

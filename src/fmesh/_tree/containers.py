@@ -1,9 +1,11 @@
 """How each kind of container is taken apart and put together again."""
 
+import argparse
 import collections
 import dataclasses
 import enum
 import functools
+import types
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ import attrs
 from fmesh._core.value import Leaf
 
 _ATTRS_HASH = "_attrs_cached_hash"
+_NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 
 
 class Kind(enum.Enum):
@@ -19,6 +22,8 @@ class Kind(enum.Enum):
     SEQUENCE = enum.auto()
     NAMEDTUPLE = enum.auto()
     FIELDS = enum.auto()
+    NAMESPACE = enum.auto()
+    """Only checkpoints look inside one. To `fmesh.tree` it is a leaf."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -43,6 +48,12 @@ def kind_of(node: object) -> Kind | None:
     return _kind_of(cls)
 
 
+def saved_kind_of(node: object) -> Kind | None:
+    """The kind of container that a checkpoint takes `node` for."""
+    kind = kind_of(node)
+    return Kind.NAMESPACE if kind is None and isinstance(node, _NAMESPACES) else kind
+
+
 def _field_names(node: Any) -> list[str]:
     fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else attrs.fields(type(node))
     return [field.name for field in fields if hasattr(node, field.name)]
@@ -56,7 +67,7 @@ def entries(node: Any, kind: Kind) -> tuple[Collection[Any], Collection[Any]]:
         return range(len(node)), node
     if kind is Kind.NAMEDTUPLE:
         return node._fields, node
-    names = _field_names(node)
+    names = list(vars(node)) if kind is Kind.NAMESPACE else _field_names(node)
     return names, [getattr(node, name) for name in names]
 
 
@@ -86,6 +97,8 @@ class Shell:
             vars(node).update(self.attributes)
         if self.kind is Kind.MAPPING:
             self._fill_mapping(node, children)
+        elif self.kind is Kind.NAMESPACE:
+            vars(node).update(zip(self.keys, children, strict=True))
         elif self.kind is Kind.FIELDS:
             for name, child in zip(self.keys, children, strict=True):
                 object.__setattr__(node, name, child)
@@ -115,7 +128,7 @@ Kind.__module__ = Shell.__module__ = "fmesh._containers"
 
 def shell_of(node: Any, kind: Kind, keys: Collection[Any]) -> Shell:
     cls = type(node)
-    if cls is dict or cls is list or cls is tuple:
+    if cls is dict or cls is list or cls is tuple or kind is Kind.NAMESPACE:
         return Shell(cls, kind, tuple(keys))
     setting: Any = None
     if isinstance(node, collections.defaultdict):

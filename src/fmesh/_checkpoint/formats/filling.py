@@ -8,7 +8,7 @@ import torch
 
 from fmesh._checkpoint.formats.source import LoadedPart, Part, Read, Source, about
 from fmesh._core.errors import CheckpointError
-from fmesh._sharding.boxes import slices, whole
+from fmesh._sharding.boxes import as_region, slices, whole
 from fmesh._state.outline import ArrayNode
 from fmesh._state.plan import CPU, Wanted
 from fmesh._storage.batch import read_spans
@@ -20,7 +20,7 @@ _GPU_BUFFER = 32 << 20
 
 
 def whole_array(node: ArrayNode, path: Path) -> Wanted:
-    return Wanted(node, whole(node.form.shape), node.form.shape, CPU, path)
+    return Wanted(node, as_region(whole(node.form.shape)), node.form.shape, CPU, path)
 
 
 def _for_gpu(limits: ReadLimits) -> ReadLimits:
@@ -33,7 +33,7 @@ def _for_gpu(limits: ReadLimits) -> ReadLimits:
 
 def _copy(part: LoadedPart, out: torch.Tensor) -> None:
     if isinstance(part.data, torch.Tensor):
-        out.copy_(part.data.detach()[slices(part.box)])
+        out[slices(part.target)].copy_(part.data.detach()[slices(part.box)])
     else:
         memory_of(out)[:] = bytes_of(part.data)
 

@@ -47,11 +47,15 @@ def _open(storage: Storage) -> Source:
             f"Move {MANIFEST} or {TORCH_METADATA} away."
         )
     if not (ours or torchs):
-        raise CheckpointNotFound(f"{storage.location} is not a checkpoint: {_what_is_there(storage)}")
+        raise not_found(storage)
     return NativeSource(storage) if ours else TorchSource(storage)
 
 
-def _holds_checkpoint(storage: Storage, prefix: str = "") -> bool:
+def not_found(storage: Storage) -> CheckpointNotFound:
+    return CheckpointNotFound(f"{storage.location} is not a checkpoint: {_what_is_there(storage)}")
+
+
+def holds_checkpoint(storage: Storage, prefix: str = "") -> bool:
     try:
         return storage.exists(prefix + MANIFEST) or storage.exists(prefix + TORCH_METADATA)
     except CheckpointError:
@@ -67,7 +71,7 @@ def _what_is_there(storage: Storage) -> str:
     except NotADirectoryError:
         if not parent.exists(own_name):
             return "it does not exist."
-        if _holds_checkpoint(parent):
+        if holds_checkpoint(parent):
             return f"it is a file in one. Pass the directory, {parent.location}."
         return "it is a file. Open a torch.save file with torch.load, then fmesh.bind."
     if not names:
@@ -78,6 +82,6 @@ def _what_is_there(storage: Storage) -> str:
         return f"it has data files of torch's distributed checkpoint but no {TORCH_METADATA}, which is a hidden file."
     if GENERATION.fullmatch(own_name):
         return f"it is the data directory of one. Pass its parent, {parent.location}."
-    if inside := [name for name in names[:_MOST_SEARCHED] if _holds_checkpoint(storage, f"{name}/")]:
+    if inside := [name for name in names[:_MOST_SEARCHED] if holds_checkpoint(storage, f"{name}/")]:
         return f"it contains the checkpoints {some(inside)}. Pass one of those."
     return f"it has no {MANIFEST}, only {some(names)}."

@@ -15,7 +15,7 @@ from fmesh._sharding.boxes import Box, Shape, box_shape, row_major_stride, slice
 from fmesh._sharding.pieces import Piece
 from fmesh._storage.interface import ReadLimits
 from fmesh._storage.spans import File
-from fmesh._tensors.memory import copy_bits, is_dense, memory_of
+from fmesh._tensors.memory import copy_elements, is_dense, memory_of
 
 BLOCK = 256 << 10
 """Each array's bytes are checksummed in blocks of this size, counted from its start."""
@@ -76,6 +76,7 @@ class BufferedRead(NamedTuple):
     array: RawArray
     skip: int
     """The bytes before the first element."""
+    dtype: torch.dtype
     strides: Shape
     target: torch.Tensor
     into: None = None
@@ -84,20 +85,22 @@ class BufferedRead(NamedTuple):
         self.array.verify(self.offset, data)
 
     def deliver(self, data: memoryview) -> None:
-        copy_bits(data[self.skip :], self.strides, self.target)
+        copy_elements(data[self.skip :], self.dtype, self.strides, self.target)
 
 
 class RawPart(NamedTuple):
     array: RawArray
+    dtype: torch.dtype
+    """As it is stored. If `out` has another, the reads convert it."""
     piece: Piece
     is_everything: bool
     """Whether the stored array is just the wanted box, as it is on an unchanged mesh."""
 
     def reads(self, out: torch.Tensor, limits: ReadLimits) -> Iterable[Read]:
         array, piece = self.array, self.piece
-        if self.is_everything and array.size <= limits.request and is_dense(out):
+        if self.is_everything and array.size <= limits.request and out.dtype == self.dtype and is_dense(out):
             return (BlockRead(array.file, array.offset, array.size, memory_of(out), array),)
-        return _reads(array, piece.source, row_major_stride(piece.shape), out[slices(piece.target)], limits)
+        return _reads(array, self.dtype, piece.source, row_major_stride(piece.shape), out[slices(piece.target)], limits)
 
 
 def _extent(box: Box, strides: Shape, width: int) -> tuple[int, int]:
@@ -107,19 +110,23 @@ def _extent(box: Box, strides: Shape, width: int) -> tuple[int, int]:
     return first * width, (last + 1) * width
 
 
-def _buffered(array: RawArray, start: int, stop: int, strides: Shape, target: torch.Tensor) -> BufferedRead:
+def _buffered(
+    array: RawArray, start: int, stop: int, dtype: torch.dtype, strides: Shape, target: torch.Tensor
+) -> BufferedRead:
     low, high = start - start % BLOCK, min(stop + -stop % BLOCK, array.size)
-    return BufferedRead(array.file, array.offset + low, high - low, array, start - low, strides, target)
+    return BufferedRead(array.file, array.offset + low, high - low, array, start - low, dtype, strides, target)
 
 
-def _reads(array: RawArray, box: Box, strides: Shape, target: torch.Tensor, limits: ReadLimits) -> Iterator[Read]:
+def _reads(
+    array: RawArray, dtype: torch.dtype, box: Box, strides: Shape, target: torch.Tensor, limits: ReadLimits
+) -> Iterator[Read]:
     """Cuts a box until each part either needs no buffer or fits in one."""
-    width = target.element_size()
+    width = dtype.itemsize
     start, stop = _extent(box, strides, width)
-    if stop - start == math.prod(box_shape(box)) * width and is_dense(target):
+    if stop - start == math.prod(box_shape(box)) * width and target.dtype == dtype and is_dense(target):
         yield from _unbroken(array, start, stop, target.view(-1), limits)
         return
-    read = _buffered(array, start, stop, strides, target)
+    read = _buffered(array, start, stop, dtype, strides, target)
     if read.length <= max(limits.buffer, 3 * BLOCK):
         yield read
         return
@@ -128,7 +135,7 @@ def _reads(array: RawArray, box: Box, strides: Shape, target: torch.Tensor, limi
     for low in range(first, last, step):
         high = min(low + step, last)
         part = (*box[:dim], (low, high), *box[dim + 1 :])
-        yield from _reads(array, part, strides, target.narrow(dim, low - first, high - low), limits)
+        yield from _reads(array, dtype, part, strides, target.narrow(dim, low - first, high - low), limits)
 
 
 def _unbroken(array: RawArray, start: int, stop: int, flat: torch.Tensor, limits: ReadLimits) -> Iterator[Read]:
@@ -138,7 +145,8 @@ def _unbroken(array: RawArray, start: int, stop: int, flat: torch.Tensor, limits
     high = stop if stop == array.size else max(stop - stop % BLOCK, low)
     for first, last in ((start, low), (high, stop)):
         if first < last:
-            yield _buffered(array, first, last, (1,), flat[(first - start) // width : (last - start) // width])
+            end = flat[(first - start) // width : (last - start) // width]
+            yield _buffered(array, first, last, flat.dtype, (1,), end)
     for offset, length in array.in_runs(low, high, limits.request):
         at = offset - array.offset - start
         yield BlockRead(array.file, offset, length, memory[at : at + length], array)

@@ -7,6 +7,8 @@ import attrs
 import torch
 
 from fmesh._core.errors import CheckpointError
+from fmesh._core.text import counted, name_ranks
+from fmesh._mesh.rank_order import RankOrder
 from fmesh._sharding.boxes import Box
 from fmesh._state.outline import Node, Outline, PickleNode, ends
 from fmesh._state.plan import Wanted
@@ -48,6 +50,7 @@ class LoadedPart(NamedTuple):
 
     data: Data
     box: Box
+    target: Box
 
 
 Part: TypeAlias = StoredPart | LoadedPart
@@ -88,3 +91,7 @@ def opened_ends(outline: Outline, root: Node, prefix: Path = ()) -> Iterator[tup
 def about(path: Path, error: CheckpointError, context: str = "") -> CheckpointError:
     """The same error, for the leaf at `path`."""
     return type(error)(f"{context}{error}", path=path)
+
+
+def savers_text(savers: RankOrder) -> str:
+    return counted(len(savers), "rank") if savers.highest < len(savers) else name_ranks(savers.expand())

@@ -1,7 +1,7 @@
 """What the ranks of a restore tell rank 0 after planning, and what it checks. Nothing here acts."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import attrs
@@ -12,10 +12,8 @@ from fmesh._core.text import dotted, name_path, name_ranks, sentence, some
 from fmesh._job.failures import Failure, combined
 from fmesh._job.messages import message
 from fmesh._job.verdicts import Vote
-from fmesh._state.like import Like, paths_in
-from fmesh._state.match import saved_paths
 from fmesh._state.outline import Node, ends, walk
-from fmesh._tree.selection import Selection
+from fmesh._tree.selection import Selection, Written
 from fmesh._tree.traversal import Path
 
 
@@ -42,6 +40,8 @@ class Planned:
     skips_found: Sequence[str]
     skips_not_found: Sequence[str]
     binds: bool
+    allocates: bool = False
+    """Whether its target has tensors on the meta device, which must get memory before anything is read."""
 
 
 Found: TypeAlias = Planned | FoundNothing | Unreadable
@@ -58,6 +58,7 @@ class LookAgain:
 class Agreed:
     binds: bool
     """Whether any rank has a mesh to bind."""
+    allocates: bool
 
 
 def may_be_stale(votes: Sequence[Vote[Found]]) -> bool:
@@ -69,10 +70,14 @@ def may_be_stale(votes: Sequence[Vote[Found]]) -> bool:
     return len(identities) > 1 and len({sent.location for sent in readable}) == 1
 
 
-def uncovered_error(paths: Sequence[Path]) -> CheckpointError:
+def _noun(subject: str) -> str:
+    return subject.removeprefix("the ")
+
+
+def uncovered_error(subject: str, paths: Sequence[Path]) -> CheckpointError:
     return CheckpointError(
-        f"the checkpoint holds {some([name_path(path) for path in paths])}, which no rank's `like` covers. "
-        f"Add it to `like`, leave it out with skip=[{dotted(paths[0])!r}, ...], or pass partial=True.",
+        f"the checkpoint holds {some([name_path(path) for path in paths])}, which no rank's {_noun(subject)} covers. "
+        f"Add it to {subject}, leave it out with skip=[{dotted(paths[0])!r}, ...], or pass partial=True.",
         path=paths[0],
     )
 
@@ -88,12 +93,17 @@ def _runs(root: Node, subtrees: Sequence[Node]) -> list[tuple[int, int]]:
 
 
 def planned(
-    source: Source, like: Like, uncovered: Sequence[Node], skips: Selection, rank: int, *, binds: bool
+    source: Source, paths: Iterable[Path], uncovered: Sequence[Node], skips: Selection, *, binds: bool, allocates: bool
 ) -> Planned:
-    paths = itertools.chain(saved_paths(source, source.root, skips, rank), paths_in(like)) if skips else ()
-    found = {entry for path in paths for entry in skips.matching(path)}
+    """`paths` are those that a skip could name. They are listed only until every skip is found."""
+    found: set[Written] = set()
+    for path in paths if skips else ():
+        found |= skips.matching(path)
+        if len(found) == len(skips.entries):
+            break
     named, unnamed = (sorted(map(repr, entries)) for entries in (found, skips.entries - found))
-    return Planned(source.identity, source.storage.location, _runs(source.root, uncovered), named, unnamed, binds)
+    runs = _runs(source.root, uncovered)
+    return Planned(source.identity, source.storage.location, runs, named, unnamed, binds, allocates)
 
 
 def check_all_found(votes: Sequence[Vote[Found]]) -> list[Vote[Planned]]:
@@ -112,7 +122,7 @@ def check_all_found(votes: Sequence[Vote[Found]]) -> list[Vote[Planned]]:
     return [Vote(ranks, sent) for ranks, sent in votes if isinstance(sent, Planned)]
 
 
-def check_plans(votes: Sequence[Vote[Planned]], root: Node) -> None:
+def check_plans(votes: Sequence[Vote[Planned]], root: Node, subject: str) -> None:
     """That all opened one checkpoint, that every skip names something, and that together they cover the rest."""
     if odd := [rank for ranks, sent in votes if sent.identity != votes[0].message.identity for rank in ranks]:
         found = [f"{name_ranks(ranks)} opened {sent.identity} in {sent.location}" for ranks, sent in votes]
@@ -125,8 +135,8 @@ def check_plans(votes: Sequence[Vote[Planned]], root: Node) -> None:
     unknown = {entry for _, sent in votes for entry in sent.skips_not_found}
     if unknown := unknown.difference(*(sent.skips_found for _, sent in votes)):
         raise CheckpointError(
-            f"skip names {some(sorted(unknown))}, which is neither in the checkpoint nor in any rank's `like`. "
-            "It takes a list of paths, each a dotted string or a tuple of keys."
+            f"skip names {some(sorted(unknown))}, which is neither in the checkpoint nor in any rank's "
+            f"{_noun(subject)}. It takes a list of paths, each a dotted string, a tuple of keys or a compiled pattern."
         )
     if all(sent.uncovered for _, sent in votes):
         leaves = ends(root)
@@ -136,4 +146,4 @@ def check_plans(votes: Sequence[Vote[Planned]], root: Node) -> None:
             changes[stop] -= 1
         counts = itertools.accumulate(changes)
         if left := [path for (path, _), count in zip(leaves, counts, strict=False) if count == len(votes)]:
-            raise uncovered_error(left)
+            raise uncovered_error(subject, left)

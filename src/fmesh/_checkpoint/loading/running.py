@@ -2,14 +2,13 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from fmesh._checkpoint.formats.filling import fill
 from fmesh._checkpoint.formats.source import Part, Source
 from fmesh._core.text import name_path, some
-from fmesh._state.build import Finish, allocate, build
+from fmesh._state.build import Built, Finish, allocate, build
 from fmesh._state.donations import cannot_share, may_overlap, take_donations
 from fmesh._state.placement import saved_untied
 from fmesh._state.plan import CPU, Plan, Wanted
@@ -25,7 +24,12 @@ class LocatedPlan:
         self._parts = source.locate(plan.wanted)
         self._other_parts = source.locate([check.other for check in plan.equality_checks])
 
-    def run(self, finish: Finish) -> Any:
+    def run(self, finish: Finish) -> Built:
+        # These come first, so that a tie which cannot hold changes nothing.
+        for (index, other), parts in zip(self.plan.equality_checks, self._other_parts, strict=True):
+            first = self.plan.wanted[index]
+            if not self._holds(self._read(first, self._parts[index]), other, parts):
+                raise saved_untied(self.plan.subject, other.path, first.path)
         wanted, donated = self.plan.wanted, take_donations(self.plan)
         data = [donated[index] if index in donated else allocate(each) for index, each in enumerate(wanted)]
         # Tensors that may share memory are read one at a time, or one could spoil another's checksum.
@@ -34,17 +38,17 @@ class LocatedPlan:
             fill(self.source, [wanted[i] for i in batch], [self._parts[i] for i in batch], [data[i] for i in batch])
         for index in sorted(alone):
             if not self._holds(data[index], wanted[index], self._parts[index]):
-                raise cannot_share(wanted[index].path)
-        for (index, other), parts in zip(self.plan.equality_checks, self._other_parts, strict=True):
-            if not self._holds(data[index], other, parts):
-                raise saved_untied(other.path, wanted[index].path)
+                raise cannot_share(self.plan, wanted[index].path)
         return build(self.plan, data, finish)
+
+    def _read(self, wanted: Wanted, parts: Sequence[Part]) -> torch.Tensor:
+        saved = allocate(Wanted(wanted.array, wanted.region, wanted.shape, CPU, wanted.path, wanted.cast_to))
+        fill(self.source, [wanted], [parts], [saved])
+        return saved
 
     def _holds(self, tensor: torch.Tensor, wanted: Wanted, parts: Sequence[Part]) -> bool:
         """Whether a tensor now has the very bytes of a saved box."""
-        saved = allocate(Wanted(wanted.array, wanted.box, wanted.shape, CPU, wanted.path))
-        fill(self.source, [wanted], [parts], [saved])
-        return bytes_of(saved) == bytes_of(tensor)
+        return bytes_of(self._read(wanted, parts)) == bytes_of(tensor)
 
 
 def warn_of_dropped(plan: Plan) -> None:

@@ -15,6 +15,7 @@ from fmesh._job.verdicts import Vote
 from fmesh._mesh import rank_order
 from fmesh._mesh.rank_order import RankOrder
 from fmesh._state.forms import ArrayForm, Form
+from fmesh._state.mismatch import MismatchPolicy
 from fmesh._state.names import Names
 from fmesh._state.outline import ArrayNode, Node, PerRankNode, ValueNode, leaf_nodes
 from fmesh._state.union import Offer, OfferNumbers, Union, UnionLeaf
@@ -22,10 +23,10 @@ from fmesh._state.union_ties import find_ties
 
 
 class SavePlan:
-    def __init__(self, offers: Mapping[str, Offer], world_size: int, *, must_agree: bool) -> None:
+    def __init__(self, offers: Mapping[str, Offer], savers: RankOrder, policy: MismatchPolicy) -> None:
         """`offers` are by digest."""
-        self._digests, self._world_size = list(offers), world_size
-        self._union = Union(list(offers.values()), world_size, must_agree=must_agree)
+        self._digests = list(offers)
+        self._union = Union(list(offers.values()), savers, policy)
         self._ties = find_ties(self._union)
         self._nodes: dict[UnionLeaf, ArrayNode | PerRankNode] = {}
         self._array_bytes = 0
@@ -40,19 +41,18 @@ class SavePlan:
 
     def _array_node(self, leaf: UnionLeaf, form: ArrayForm, names: Names) -> ArrayNode:
         union = self._union
+        must_agree = union.policy.must_agree(leaf.path)
         if (tied_to := self._ties.get(leaf)) is not None and isinstance(first := self._nodes[tied_to], ArrayNode):
             name, writer, form = first.name, first.writer, attrs.evolve(form, sharding=first.form.sharding)
         else:
-            holder = choose_holder(union.ranks(leaf.offers), form, leaf.path, must_agree=union.must_agree)
+            holder = choose_holder(union.ranks(leaf.offers), form, leaf.path, must_agree=must_agree)
             if len(leaf.forms) > 1:
                 theirs = next(node for offer, node in leaf.held if holder in union.ranks((offer,)))
                 form = theirs.form if isinstance(theirs, ArrayNode) else form
-            name, writer = (
-                names.take(leaf.usual_name),
-                writing_rank(holder, form, leaf.path, must_agree=union.must_agree),
-            )
+            name, writer = names.take(leaf.usual_name), writing_rank(holder, form, leaf.path, must_agree=must_agree)
             self._array_bytes += form.nbytes
-        return ArrayNode(form, name, writer, leaf.saved_by, self._other_forms(leaf, form))
+        in_parts = any(isinstance(node, ArrayNode) and node.in_parts for _, node in (tied_to or leaf).held)
+        return ArrayNode(form, name, writer, leaf.saved_by, self._other_forms(leaf, form), in_parts)
 
     def _per_rank_node(self, leaf: UnionLeaf, offered: PerRankNode, name: str) -> PerRankNode:
         holders, over = self._union.ranks(leaf.offers), offered.form.over
@@ -106,7 +106,7 @@ class SavePlan:
         ]
         return Assignment(numbered, renamed, tied, on_several_meshes)
 
-    def manifest(self, reports: Sequence[Vote[Report]], generation: str) -> bytes:
+    def manifest(self, reports: Sequence[Vote[Report]], head: manifest.Head) -> bytes:
         """Refuses unless every value has arrived and every array is written, so that no commit has a hole."""
         values: dict[UnionLeaf, Any] = {}
         for _, report in reports:
@@ -127,4 +127,4 @@ class SavePlan:
             return ValueNode(values[leaf], leaf.saved_by)
 
         files = {ranks[0]: report.file for ranks, report in reports if report.file is not None}
-        return manifest.encode(generation, self._world_size, files, self._union.outline(make_node))
+        return manifest.encode(head, files, self._union.outline(make_node))

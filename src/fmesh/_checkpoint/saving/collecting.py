@@ -10,6 +10,7 @@ from fmesh._checkpoint.formats.native import document
 from fmesh._checkpoint.saving.messages import OfferedOutline, Proposal, SendOutlines, SplitOff
 from fmesh._checkpoint.saving.proposing import key_hashes
 from fmesh._core.errors import CheckpointError
+from fmesh._core.text import name_ranks, some
 from fmesh._job.verdicts import Vote
 from fmesh._state.outline import Node, leaf_nodes
 from fmesh._state.union import Offer
@@ -59,5 +60,9 @@ class OutlineInbox:
 
 def _check_options(votes: Sequence[Vote[Proposal]]) -> None:
     if odd := [rank for ranks, sent in votes if sent.options != votes[0].message.options for rank in ranks]:
-        found = sorted({(sent.options.overwrite, sent.options.on_mismatch) for _, sent in votes})
-        raise CheckpointError(f"all ranks must pass the same overwrite and on_mismatch, but got {found}.", ranks=odd)
+        by_text: dict[str, list[int]] = {}
+        for ranks, sent in votes:
+            by_text.setdefault(str(sent.options), []).extend(ranks)
+        found = some([f"{name_ranks(ranks)} passed {text}" for text, ranks in by_text.items()], 4, "; ")
+        what = "overwrite" if votes[0].message.options.step is None else "step, rewind"
+        raise CheckpointError(f"all ranks must pass the same {what} and on_mismatch, but {found}.", ranks=odd)

@@ -16,21 +16,28 @@ from fmesh._core.text import name_path, some
 from fmesh._job import messages
 from fmesh._job.failures import path_from_json, path_to_json
 from fmesh._job.verdicts import Vote
-from fmesh._state.union import MISMATCH_CURES, MISMATCH_RULE
+from fmesh._state import mismatch, values
 from fmesh._tensors.memory import Data, bytes_of
+from fmesh._tensors.subclasses import Parts
 from fmesh._tree.traversal import Path
 
 _MOST_WARNED = 16
+
+
+def _checksum(data: Data | Parts) -> object:
+    if isinstance(data, Parts):
+        return [values.encode(data.recipe), *map(_checksum, data.tensors.values())]
+    return xxh3_64_intdigest(bytes_of(data))
 
 
 class Comparisons:
     """One rank's groups. Adding touches no data; `digests` does."""
 
     def __init__(self) -> None:
-        self._arrays: list[tuple[Group, Path, Data]] = []
+        self._arrays: list[tuple[Group, Path, Data | Parts]] = []
         self._contents: dict[Group, dict[Path, Any]] = {}
 
-    def add_array(self, group: Group, path: Path, data: Data) -> None:
+    def add_array(self, group: Group, path: Path, data: Data | Parts) -> None:
         self._arrays.append((group, path, data))
 
     def add_value(self, group: Group, path: Path, value: Any) -> None:
@@ -39,7 +46,7 @@ class Comparisons:
     def digests(self) -> list[tuple[Group, str]]:
         while self._arrays:
             group, path, data = self._arrays.pop()
-            self.add_value(group, path, xxh3_64_intdigest(bytes_of(data)))
+            self.add_value(group, path, _checksum(data))
         return [(group, digest(self._in_order(group))) for group in self._contents]
 
     def _in_order(self, group: Group) -> list[tuple[str, Any]]:
@@ -103,7 +110,7 @@ def explain(differences: Sequence[Difference], votes: Sequence[Vote[list[dict[st
             "the ranks initialised it differently."
         )
     group, ranks = differences[0].group, differences[0].witnesses
-    text = f"{MISMATCH_RULE}, but {_between(paths[0], ranks)}. {MISMATCH_CURES}"
+    text = f"{mismatch.RULE}, but {_between(paths[0], ranks)}. {mismatch.CURES}"
     if group.rule == "complete":
         text = (
             "inside a PerRank, all the ranks in a tensor's mesh must save it with the same path, shape and ties, "

@@ -15,10 +15,15 @@ from fmesh._mesh import rank_order
 from fmesh._mesh.queries import flat_index, holds, rank_in_copy
 from fmesh._mesh.rank_order import RankOrder
 from fmesh._sharding.holders import replica_index, same_replica, shard_index
-from fmesh._sharding.spec import NamedSharding
+from fmesh._sharding.spec import NamedSharding, written
+from fmesh._state import values
 from fmesh._state.forms import ArrayForm
-from fmesh._state.outline import ArrayNode, Node, map_arrays
+from fmesh._state.mismatch import MismatchPolicy
+from fmesh._state.outline import ArrayNode, Node, SavedParts, ValueNode, map_leaf_nodes
 from fmesh._state.scan import ArrayLeaf, PerRankLeaf
+from fmesh._tensors.dtypes import DTYPE_NAMES
+from fmesh._tensors.memory import Data
+from fmesh._tensors.subclasses import Parts
 from fmesh._tree.traversal import Path
 
 
@@ -35,7 +40,7 @@ class _Role(NamedTuple):
 
 def _shard(sharding: NamedSharding | None, rank: int) -> list[Any]:
     """Equal on ranks that hold the same shard of the same sharding."""
-    return [] if sharding is None else [sharding.mesh, sharding.spec.partitions, shard_index(sharding, rank)]
+    return [] if sharding is None else [sharding.mesh, written(sharding.spec), shard_index(sharding, rank)]
 
 
 def _held_leaves(assignment: Assignment, rank_sets: Sequence[RankOrder]) -> Iterator[tuple[int, _Holders]]:
@@ -48,11 +53,13 @@ def _held_leaves(assignment: Assignment, rank_sets: Sequence[RankOrder]) -> Iter
 
 
 class Duties:
-    def __init__(self, parts: Sequence[TreePart], instructions: Instructions, rank: int, *, must_agree: bool) -> None:
-        self._rank, self._must_agree = rank, must_agree
+    def __init__(
+        self, parts: Sequence[TreePart], instructions: Instructions, rank: int, policy: MismatchPolicy
+    ) -> None:
+        self._rank, self._policy = rank, policy
         self.items: list[Item] = []
         self.per_rank: dict[str, Node] = {}
-        """The outline of this rank's value, for each PerRank that it writes."""
+        """The outline of this rank's value, for each PerRank that it writes, and the list of a tensor's parts."""
         self.comparisons = Comparisons()
         self._values: dict[str, list[Any]] = {}
         self._array_bytes = 0
@@ -67,17 +74,18 @@ class Duties:
 
     def _add_part(self, part: TreePart, assignment: Assignment, rank_sets: Sequence[RankOrder]) -> None:
         renamed, tied, numbers = dict(assignment.renamed), set(assignment.tied), dict(assignment.on_several_meshes)
-        roles: dict[tuple[ArrayForm, int, int | None], _Role] = {}
+        roles: dict[tuple[ArrayForm, int, int | None, bool], _Role] = {}
         for index, holders in _held_leaves(assignment, rank_sets):
             leaf = part.leaves[index]
+            must_agree = self._policy.must_agree(leaf.path)
             if isinstance(leaf, ArrayLeaf):
                 form = leaf.node.form
-                key = form, holders.number, numbers.get(index)
+                key = form, holders.number, numbers.get(index), must_agree
                 role = roles.get(key)
                 if role is None or form.nbytes >= writer_choice.LARGE:  # Only a large array's role depends on its path.
                     role = roles[key] = self._role(form, leaf.path, holders, numbers.get(index))
                 if role.writes and index not in tied:
-                    self.items.append(Item(renamed.get(index, leaf.node.name), form.element, leaf.data))
+                    self._write(renamed.get(index, leaf.node.name), form, leaf.data)
                     self._array_bytes += len(leaf.data) if isinstance(leaf.data, bytes) else leaf.data.nbytes
                 for group in role.groups:
                     self.comparisons.add_array(group, leaf.path, leaf.data)
@@ -86,12 +94,23 @@ class Duties:
             else:
                 if holders.ranks[0] == self._rank:
                     self._values.setdefault(part.digest, []).append(leaf.node.encoded)
-                if self._must_agree and len(holders.ranks) > 1:
+                if must_agree and len(holders.ranks) > 1:
                     self.comparisons.add_value(Group(f"values {holders.number}", "equal"), leaf.path, leaf.node.encoded)
+
+    def _write(self, name: str, form: ArrayForm, data: Data | Parts) -> None:
+        if not isinstance(data, Parts):
+            self.items.append(Item(name, form.element, data))
+            return
+        arrays = {}
+        for part, tensor in data.tensors.items():
+            part_form = ArrayForm("tensor", DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))
+            arrays[part] = ArrayNode(part_form, f"@{name}/{part}", self._rank)
+            self.items.append(Item(arrays[part].name, part_form.element, tensor))
+        self.per_rank[name] = SavedParts(values.encode(data.recipe), arrays).as_node()
 
     def _role(self, form: ArrayForm, path: Path, holders: _Holders, leaf_number: int | None) -> _Role:
         """An array has a `leaf_number` if its holders have it on different meshes."""
-        rank, must_agree, sharding, groups = self._rank, self._must_agree, form.sharding, []
+        rank, must_agree, sharding, groups = self._rank, self._policy.must_agree(path), form.sharding, []
         answers = writer_choice.answers_for_array(rank, form, path, must_agree=must_agree)
         if writer_choice.watches_replicas(form, must_agree=must_agree):
             groups.append(Group(digest([holders.number, _shard(sharding, rank)]), "warn"))
@@ -112,39 +131,42 @@ class Duties:
         """Rank 0 does not see inside a PerRank, so the ranks name its arrays, and check them, among themselves."""
         over, rank = leaf.node.form.over, self._rank
         writers = [rank] if over is None else over.ranks(holders[0])
-        has_twins = self._must_agree and over is not None and len(holders) > over.size
+        has_twins = self._policy.must_agree(leaf.path) and over is not None and len(holders) > over.size
         place = [name, over and flat_index(over, rank)]
         arrays = [each for each in leaf.inner.leaves if isinstance(each, ArrayLeaf)]
         # Other ranks' shards are found by name, so a name must not depend on the order of the keys.
         paths = dict(sorted((each.node.name, repr(each.path)) for each in arrays))
         roles: dict[NamedSharding | None, _Role] = {}
         names: dict[ArrayNode, str] = {}
-        items: dict[str, Item] = {}
+        done: set[str] = set()
         for path, node, data, _ in arrays:
             form, sharding = node.form, node.form.sharding
             if sharding not in roles:
                 roles[sharding] = self._inner_role(sharding, name, writers, place, has_twins=has_twins)
             identity = [
                 paths[node.name],
-                sharding and [sharding.mesh, sharding.spec.partitions],
+                sharding and [sharding.mesh, written(sharding.spec)],
                 form.shape,
                 form.dtype,
+                *(["in parts"] if node.in_parts else []),
             ]
             stored = names[node] = f"@{name}/{digest(identity)}"
-            if roles[sharding].writes:
-                items.setdefault(stored, Item(stored, form.element, data))
+            if roles[sharding].writes and stored not in done:
+                done.add(stored)
+                self._write(stored, form, data)
             for group in roles[sharding].groups:
                 if group.rule == "complete":
                     self.comparisons.add_value(group, path, stored)
-                else:
+                elif self._policy.must_agree(path):
                     self.comparisons.add_array(group, path, data)
-        self.items += items.values()
         if has_twins:
-            outline = map_arrays(leaf.inner.root, {n: ArrayNode(n.form, stored) for n, stored in names.items()})
+            compared: dict[Node, Node] = {node: ArrayNode(node.form, stored) for node, stored in names.items()}
+            free = [each.node for each in leaf.inner.leaves if not self._policy.must_agree(each.path)]
+            outline = map_leaf_nodes(leaf.inner.root, compared | dict.fromkeys(free, ValueNode(None)))
             self.comparisons.add_value(Group(digest(place), "equal"), leaf.path, document.encode(outline))
         if rank in writers:
-            nodes = {node: ArrayNode(node.form, stored, rank) for node, stored in names.items()}
-            self.per_rank[name] = map_arrays(leaf.inner.root, nodes)
+            nodes = {node: ArrayNode(node.form, stored, rank, in_parts=node.in_parts) for node, stored in names.items()}
+            self.per_rank[name] = map_leaf_nodes(leaf.inner.root, nodes)
 
     def _inner_role(
         self, sharding: NamedSharding | None, name: str, writers: Sequence[int], place: list[Any], *, has_twins: bool

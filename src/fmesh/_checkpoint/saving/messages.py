@@ -4,7 +4,7 @@ No message grows as tensors times ranks. Outlines go by digest, and each distinc
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import attrs
 from xxhash import xxh3_128_hexdigest
@@ -14,8 +14,6 @@ from fmesh._checkpoint.formats.native.manifest import FileRecord
 from fmesh._job import messages
 from fmesh._job.messages import message
 from fmesh._mesh.rank_order import RankOrder
-
-OnMismatch: TypeAlias = Literal["error", "first"]
 
 
 def digest(value: object) -> str:
@@ -27,11 +25,14 @@ def digest(value: object) -> str:
 @attrs.frozen
 class SaveOptions:
     overwrite: bool
-    on_mismatch: OnMismatch
+    on_mismatch: str
+    """The policy, in words."""
+    step: int | None = None
+    rewind: bool = False
 
-    @property
-    def must_agree(self) -> bool:
-        return self.on_mismatch == "error"
+    def __str__(self) -> str:
+        own = f"overwrite={self.overwrite}" if self.step is None else f"step {self.step}, rewind={self.rewind}"
+        return f"{own}, on_mismatch={self.on_mismatch!r}"
 
 
 @message
@@ -145,6 +146,7 @@ class Report:
     values: Mapping[str, Sequence[Any]]
     """For each of its offers, the plain values that it is the lowest holder of."""
     digests: Sequence[tuple[Group, str]]
+    milliseconds: int = 0
 
 
 @message

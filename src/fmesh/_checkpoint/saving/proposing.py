@@ -40,15 +40,15 @@ class TreePart:
 
 
 class Proposer:
-    def __init__(self, scan: Scan, options: SaveOptions, rank: int) -> None:
-        self._options, self._rank = options, rank
+    def __init__(self, scan: Scan, options: SaveOptions, rank: int, leader: int = 0) -> None:
+        self._options, self._rank, self._leader = options, rank, leader
         self.parts = [TreePart(scan.root, scan.leaves)]
         # A few keys of a rank's own are unlikely to be among the names with the lowest hashes.
         hashes = [xxh3_64_intdigest(name.encode()) for name in self.parts[0].array_names()]
         self._family = digest(heapq.nsmallest(_FAMILY_SAMPLE, hashes))
 
     def first(self) -> Proposal:
-        return self._proposal(self.parts if self._rank == 0 else [])
+        return self._proposal(self.parts if self._rank == self._leader else [])
 
     def answer(self, request: SendOutlines | SplitOff) -> Proposal:
         if isinstance(request, SendOutlines):

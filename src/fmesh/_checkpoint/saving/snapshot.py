@@ -5,24 +5,26 @@ from collections.abc import Iterator
 import torch
 
 from fmesh._checkpoint.saving import writer_choice
+from fmesh._state.mismatch import MismatchPolicy
 from fmesh._state.outline import ArrayNode
 from fmesh._state.scan import ArrayLeaf, Leaf, PerRankLeaf, Scan
 from fmesh._tensors.memory import Data, host_copy
 from fmesh._tensors.staging import BufferPool
+from fmesh._tensors.subclasses import Parts, plain_tensors
 
 _LEFT_OUT = b""
 
 
-def _is_needed(leaf: ArrayLeaf, rank: int, *, must_agree: bool) -> bool:
+def _is_needed(leaf: ArrayLeaf, rank: int, policy: MismatchPolicy) -> bool:
     """Whether this rank may have to write or compare it."""
-    form = leaf.node.form
+    form, must_agree = leaf.node.form, policy.must_agree(leaf.path)
     return not leaf.is_outside and (
         writer_choice.watches_replicas(form, must_agree=must_agree)
         or writer_choice.answers_for_array(rank, form, leaf.path, must_agree=must_agree)
     )
 
 
-def _needed_arrays(scan: Scan, rank: int, *, must_agree: bool) -> Iterator[tuple[Data, list[ArrayNode]]]:
+def _needed_arrays(scan: Scan, rank: int, policy: MismatchPolicy) -> Iterator[tuple[Data | Parts, list[ArrayNode]]]:
     """Each array to copy, with the nodes that are tied to it. Who writes inside a PerRank is known only later."""
     for part in (scan, *(leaf.inner for leaf in scan.leaves if isinstance(leaf, PerRankLeaf))):
         tied: dict[str, list[ArrayLeaf]] = {}
@@ -30,11 +32,11 @@ def _needed_arrays(scan: Scan, rank: int, *, must_agree: bool) -> Iterator[tuple
             if isinstance(leaf, ArrayLeaf):
                 tied.setdefault(leaf.node.name, []).append(leaf)
         for leaves in tied.values():
-            if part is not scan or any(_is_needed(leaf, rank, must_agree=must_agree) for leaf in leaves):
+            if part is not scan or any(_is_needed(leaf, rank, policy) for leaf in leaves):
                 yield leaves[0].data, [leaf.node for leaf in leaves]
 
 
-def _with_copies(scan: Scan, copies: dict[ArrayNode, Data]) -> Scan:
+def _with_copies(scan: Scan, copies: dict[ArrayNode, Data | Parts]) -> Scan:
     leaves: list[Leaf] = []
     for leaf in scan.leaves:
         if isinstance(leaf, PerRankLeaf):
@@ -45,18 +47,24 @@ def _with_copies(scan: Scan, copies: dict[ArrayNode, Data]) -> Scan:
     return Scan(scan.root, leaves)
 
 
+def _copy_of(data: Data | Parts, copied: Iterator[torch.Tensor]) -> Data | Parts:
+    if isinstance(data, Parts):
+        return Parts(data.recipe, {name: next(copied) for name in data.tensors}, data.nbytes)
+    return next(copied) if isinstance(data, torch.Tensor) else host_copy(data)
+
+
 class Snapshot:
     """Its tensors lie in buffers from the pool, until `release`."""
 
-    def __init__(self, scan: Scan, pool: BufferPool, rank: int, *, must_agree: bool) -> None:
-        arrays = list(_needed_arrays(scan, rank, must_agree=must_agree))
-        tensors = [data for data, _ in arrays if isinstance(data, torch.Tensor)]
+    def __init__(self, scan: Scan, pool: BufferPool, rank: int, policy: MismatchPolicy) -> None:
+        arrays = list(_needed_arrays(scan, rank, policy))
+        tensors = [each for data, _ in arrays if isinstance(data, torch.Tensor | Parts) for each in plain_tensors(data)]
         self._pool, self._buffers = pool, pool.lend(tensors)
         try:
             copied = iter(self._buffers.copy(tensors))
-            copies: dict[ArrayNode, Data] = {}
+            copies: dict[ArrayNode, Data | Parts] = {}
             for data, nodes in arrays:
-                copies |= dict.fromkeys(nodes, next(copied) if isinstance(data, torch.Tensor) else host_copy(data))
+                copies |= dict.fromkeys(nodes, _copy_of(data, copied))
             self.scan = _with_copies(scan, copies)
         except BaseException:
             pool.take_back(self._buffers)

@@ -12,16 +12,16 @@ from fmesh._checkpoint.formats.native.manifest import FileRecordV1, Manifest
 from fmesh._checkpoint.formats.raw_arrays import BLOCK, RawArray
 from fmesh._checkpoint.formats.safetensors_header import LENGTH
 from fmesh._core.errors import CheckpointDamaged
-from fmesh._state.outline import ContainerNode, Node
+from fmesh._state.outline import ContainerNode, Node, SavedParts
 from fmesh._storage.spans import File
 
 
 class DataFile:
     def __init__(self, file: File, manifest: Manifest, rank: int, header: bytes, table: bytes) -> None:
         """`header` is the start of the file up to its data, and `table` its end, which in version 1 is empty."""
-        self.file, self._world_size, record = file, manifest.world_size, manifest.files[rank]
+        self.file, self._world_size, record = file, manifest.head.world_size, manifest.files[rank]
         if header_checksum(header) != record.header_checksum:
-            raise CheckpointDamaged(f"{file} {_why_foreign(header, manifest.generation, rank)}.")
+            raise CheckpointDamaged(f"{file} {_why_foreign(header, manifest.head.generation, rank)}.")
         with json_text.reading(file):
             self._members: dict[str, Any] = json_text.loads(header[LENGTH.size :])
             self._metadata = self._members.pop("__metadata__")
@@ -66,6 +66,11 @@ class DataFile:
     def per_rank_value(self, name: str) -> Node:
         with json_text.reading(self.file):
             return self._per_rank_values[name]
+
+    def saved_parts(self, name: str) -> SavedParts | None:
+        with json_text.reading(self.file):
+            node = self._per_rank_values.get(name) if "per_rank" in self._metadata else None
+            return None if node is None else SavedParts.of_node(node)
 
 
 def _why_foreign(header: bytes, generation: str, rank: int) -> str:

@@ -35,7 +35,7 @@ class DataFiles:
                 manifest = where(self._storage, MANIFEST)
                 self._opened[rank] = CheckpointDamaged(f"{manifest} is damaged: it lists no file for rank {rank}.")
                 continue
-            file = File(self._storage, data_file(self._manifest.generation, rank), record.size)
+            file = File(self._storage, data_file(self._manifest.head.generation, rank), record.size)
             if isinstance(record, FileRecordV1):
                 old_starts[rank] = [Range(file, 0, LENGTH.size)]
             else:

@@ -86,6 +86,8 @@ class _Encoder:
             datum: Any = node.writer if isinstance(node, ArrayNode) else _number(self.rank_lists, node.writers)
             if node.name != usual_name:
                 extras["name"] = node.name
+            if isinstance(node, ArrayNode) and node.in_parts:
+                extras["in_parts"] = True
             if node.other_forms:
                 extras["others"] = [[_number(self.rank_lists, r), _number(self.forms, f)] for r, f in node.other_forms]
         elif isinstance(node, ValueNode):
@@ -136,7 +138,10 @@ class _Decoder:
             if type(datum) is not int or (number, datum) not in self._checked_writers:
                 self._check_writer(form, datum)
                 self._checked_writers.add((number, datum))
-            return key, ArrayNode(form, name, datum, saved_by, self._other_forms(form, extras) if extras else ())
+            if not extras:
+                return key, ArrayNode(form, name, datum, saved_by)
+            in_parts = form.is_tensor and extras.get("in_parts") is True
+            return key, ArrayNode(form, name, datum, saved_by, self._other_forms(form, extras), in_parts)
         if type(form) is ContainerForm:
             children = self._children(form, datum, rows, usual_name, depth)
             return key, ContainerNode(form, children, saved_by, self._orders(list(children), extras.get("orders", [])))
@@ -164,7 +169,7 @@ class _Decoder:
         children = dict([self.node(rows, name, depth + 1) for _ in range(count)])
         require(len(children) == count, "a container repeats a key")
         keys = [key for key in children if key is not ATTRIBUTES] if form.kind != "dict" else []
-        if form.kind in ("namedtuple", "fields"):
+        if form.kind in ("namedtuple", "fields", "Namespace", "SimpleNamespace"):
             require(all(type(key) is str for key in keys), "a field's name is not a string")
         elif not form.is_mapping:
             require(keys == list(range(len(keys))), "a sequence's keys do not count from 0")

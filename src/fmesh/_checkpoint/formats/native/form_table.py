@@ -6,7 +6,7 @@ from typing import Any
 from fmesh._checkpoint.formats.json_text import checked_shape, require
 from fmesh._mesh.mesh import Mesh
 from fmesh._sharding.holders import check_ndim
-from fmesh._sharding.spec import NamedSharding, P
+from fmesh._sharding.spec import NamedSharding, P, written
 from fmesh._state.forms import (
     CONTAINERS,
     FACTORIES,
@@ -31,7 +31,9 @@ def form_to_json(form: Form, number_of: Callable[[Mesh[Any]], int]) -> dict[str,
     if isinstance(form, PerRankForm):
         return {"is": "per_rank"} | data
     if form.sharding is not None:
-        data["spec"] = form.sharding.spec.partitions
+        data["spec"] = written(form.sharding.spec)
+    if form.kind == "BytesIO":
+        data["position"] = form.position
     return {"is": form.kind, "dtype": form.dtype, "shape": form.shape, "requires_grad": form.requires_grad} | data
 
 
@@ -48,9 +50,11 @@ def form_from_json(data: dict[str, Any], mesh_at: Callable[[object], Mesh[Any]])
         return ContainerForm(kind, setting)
     shape, dtype, requires_grad = checked_shape(data["shape"]), data["dtype"], data["requires_grad"]
     if kind not in ("tensor", "parameter"):
-        is_bytes = kind == "bytes" and dtype == "uint8" and len(shape) == 1
+        is_bytes = kind in ("bytes", "BytesIO") and dtype == "uint8" and len(shape) == 1
         require(is_bytes or (kind == "ndarray" and numpy_dtype(dtype).str == dtype), f"a bad {kind}")
-        return ArrayForm(kind, dtype, shape)
+        position = data.get("position", 0)
+        require(type(position) is int and 0 <= position < 1 << 53, f"a bad {kind}")
+        return ArrayForm(kind, dtype, shape, position=position)
     differentiable = TORCH_DTYPES[dtype].is_floating_point or TORCH_DTYPES[dtype].is_complex
     require(requires_grad is False or (requires_grad is True and differentiable), f"a bad {kind}")
     sharding = None if mesh is None else NamedSharding(mesh, P(*data["spec"]))

@@ -15,6 +15,9 @@ from fmesh._checkpoint.formats.safetensors_header import LENGTH, MAX_HEADER
 from fmesh._core.errors import CheckpointError
 from fmesh._core.inputs import MAX_WORLD_SIZE
 from fmesh._job.messages import message
+from fmesh._mesh import rank_order
+from fmesh._mesh.rank_order import RankOrder
+from fmesh._state import values
 from fmesh._state.outline import Node
 from fmesh._storage.batch import read_whole
 from fmesh._storage.interface import Storage, where
@@ -44,11 +47,29 @@ class FileRecordV1:
 AnyFileRecord: TypeAlias = FileRecord | FileRecordV1
 
 
+@message
+@attrs.frozen
+class Head:
+    """Who saved a checkpoint, and when."""
+
+    generation: str
+    world_size: int
+    savers: RankOrder
+    job: str | None = None
+    """A random name of the job, which tells its parts from those of another."""
+    time: int | None = None
+    """Of the commit, in microseconds since 1970."""
+    metrics: Mapping[str, float] = attrs.Factory(dict)
+
+    def is_of_another_part(self, job: str | None, savers: RankOrder, world_size: int) -> bool:
+        """Whether these ranks are a part of the job that saved it, but not the part that did."""
+        return job is not None and job == self.job and savers != self.savers and len(savers) < world_size
+
+
 @attrs.frozen
 class Manifest:
     version: int
-    generation: str
-    world_size: int
+    head: Head
     files: Mapping[int, AnyFileRecord]
     root: Node
 
@@ -58,12 +79,16 @@ def checksum(body: dict[str, Any]) -> str:
     return hashlib.sha256(json_text.dumps(body, sort_keys=True).encode()).hexdigest()
 
 
-def encode(generation: str, world_size: int, files: Mapping[int, FileRecord], root: Node) -> bytes:
+def encode(head: Head, files: Mapping[int, FileRecord], root: Node) -> bytes:
     body = {
         "format": FORMAT,
         "version": VERSION,
-        "generation": generation,
-        "world_size": world_size,
+        "generation": head.generation,
+        "world_size": head.world_size,
+        "savers": head.savers.state(),
+        "job": head.job,
+        "time": head.time,
+        "metrics": {name: values.encode(value) for name, value in head.metrics.items()},
         "files": [
             [rank, file.size, file.header_checksum, file.header_length, file.table_length]
             for rank, file in sorted(files.items())
@@ -98,8 +123,34 @@ def _read_body(storage: Storage) -> dict[str, Any]:
     return body
 
 
-def read_generation(storage: Storage) -> str:
-    return str(_read_body(storage)["generation"])
+def _head(body: dict[str, Any]) -> Head:
+    """Version 1 has only the generation and the world size."""
+    world_size, job, time = body["world_size"], body.get("job"), body.get("time")
+    require(type(world_size) is int and 0 < world_size <= MAX_WORLD_SIZE, "its world size is out of range")
+    savers = rank_order.from_state(body["savers"]) if "savers" in body else rank_order.first_ranks(world_size)
+    require(savers.highest < world_size, "a rank that saved it lies outside the world")
+    require(job is None or type(job) is str, "its job's name is not a string")
+    require(time is None or (type(time) is int and 0 <= time < 1 << 53), "its time is out of range")
+    metrics = {name: values.decode(value) for name, value in body.get("metrics", {}).items()}
+    require(all(type(value) in (int, float) for value in metrics.values()), "a metric is not a number")
+    return Head(
+        generation=body["generation"], world_size=world_size, savers=savers, job=job, time=time, metrics=metrics
+    )
+
+
+def _files(body: dict[str, Any]) -> dict[int, AnyFileRecord]:
+    files = {}
+    for rank, *fields in body["files"]:
+        require(type(rank) is int and 0 <= rank < body["world_size"], "it lists a file of a rank outside the world")
+        files[rank] = _file_record(body["version"], fields)
+    return files
+
+
+def read_head(storage: Storage) -> tuple[Head, int]:
+    """Also gives the size of the data files. It spares decoding the tree."""
+    body = _read_body(storage)
+    with json_text.reading(where(storage, MANIFEST)):
+        return _head(body), sum(record.size for record in _files(body).values())
 
 
 def _file_record(version: int, fields: list[Any]) -> AnyFileRecord:
@@ -116,10 +167,5 @@ def _file_record(version: int, fields: list[Any]) -> AnyFileRecord:
 def read(storage: Storage) -> Manifest:
     body = _read_body(storage)
     with json_text.reading(where(storage, MANIFEST)):
-        version, world_size = body["version"], body["world_size"]
-        require(type(world_size) is int and 0 < world_size <= MAX_WORLD_SIZE, "its world size is out of range")
-        files = {}
-        for rank, *fields in body["files"]:
-            require(type(rank) is int and 0 <= rank < world_size, "it lists a file of a rank outside the world")
-            files[rank] = _file_record(version, fields)
-        return Manifest(version, body["generation"], world_size, files, document.decode(body["tree"], world_size))
+        head = _head(body)
+        return Manifest(body["version"], head, _files(body), document.decode(body["tree"], head.world_size))

@@ -9,10 +9,11 @@ from fmesh._checkpoint.formats.native.data_files import DataFiles
 from fmesh._checkpoint.formats.raw_arrays import BlockRead, RawPart
 from fmesh._checkpoint.formats.source import Format, Part, Progress, about
 from fmesh._core.errors import CheckpointError
-from fmesh._sharding.boxes import Box, whole
+from fmesh._sharding.boxes import Region, boxes_in, moved_into, whole
 from fmesh._sharding.pieces import Piece, pieces_of
 from fmesh._state.forms import ArrayForm
-from fmesh._state.outline import Keeps, Node, PerRankNode, PickleNode
+from fmesh._state.outline import ArrayNode, Keeps, Node, PerRankNode, PickleNode, SavedParts
+from fmesh._state.parts import only_as_saved
 from fmesh._state.plan import Wanted
 from fmesh._storage.batch import read_spans
 from fmesh._storage.interface import Storage
@@ -36,7 +37,11 @@ def _expect(wanted: Wanted) -> list[_Expected]:
     form, found = wanted.array.form, []
     if 0 in wanted.shape:
         return []
-    pieces = list(pieces_of(form.shape, form.sharding, wanted.array.writer, wanted.box))
+    pieces = [
+        Piece(piece.rank, piece.shape, piece.source, moved_into(piece.target, place))
+        for box, place in boxes_in(wanted.region)
+        for piece in pieces_of(form.shape, form.sharding, wanted.array.writer, box)
+    ]
     for piece in pieces:
         shape, size = [*piece.shape, *form.element.last_dim], math.prod(piece.shape) * form.element.size
         is_everything = len(pieces) == 1 and piece.shape == wanted.shape
@@ -51,8 +56,8 @@ class NativeSource:
 
     def __init__(self, storage: Storage) -> None:
         self.storage, self._manifest = storage, manifest.read(storage)
-        self.root, self.world_size = self._manifest.root, self._manifest.world_size
-        self.identity = self._manifest.generation
+        self.root, self.savers = self._manifest.root, self._manifest.head.savers
+        self.identity = self._manifest.head.generation
         self.format = Format("fmesh", "an fmesh checkpoint", _CAVEATS.get(self._manifest.version, ""))
         self._files = DataFiles(storage, self._manifest)
 
@@ -64,14 +69,20 @@ class NativeSource:
         except CheckpointError as error:
             raise about(path, error, f"cannot read the PerRank {node.name!r}: ") from error
 
+    def saved_parts(self, node: ArrayNode, rank: int, path: Path) -> SavedParts | None:
+        try:
+            return self._files.get(rank).saved_parts(node.name)
+        except CheckpointError as error:
+            raise about(path, error, f"cannot read tensor {node.name!r}: ") from error
+
     def unpickled(self, node: PickleNode) -> Node:
         raise TypeError("fmesh's format holds no pickles.")
 
     def locate(self, wanted: Sequence[Wanted]) -> list[Sequence[Part]]:
-        by_kind: dict[tuple[ArrayForm, int, Box], list[_Expected]] = {}
+        by_kind: dict[tuple[ArrayForm, int, Region], list[_Expected]] = {}
         expected = []
         for each in wanted:
-            key = each.array.form, each.array.writer, each.box
+            key = each.array.form, each.array.writer, each.region
             if (found := by_kind.get(key)) is None:
                 found = by_kind[key] = _expect(each)
             expected.append(found)
@@ -79,10 +90,13 @@ class NativeSource:
         return list(map(self._parts, wanted, expected))
 
     def _parts(self, wanted: Wanted, expected: list[_Expected]) -> Sequence[Part]:
-        name, code, parts = wanted.array.name, wanted.array.form.element.code, []
+        name, code, dtype, parts = wanted.array.name, wanted.array.form.element.code, wanted.array.form.read_as, []
+        if wanted.array.in_parts and any(self.saved_parts(wanted.array, e.piece.rank, wanted.path) for e in expected):
+            raise only_as_saved(wanted.array, wanted.path)
         try:
             for piece, shape, size, is_everything in expected:
-                parts.append(RawPart(self._files.get(piece.rank).array(name, code, shape, size), piece, is_everything))
+                array = self._files.get(piece.rank).array(name, code, shape, size)
+                parts.append(RawPart(array, dtype, piece, is_everything))
         except CheckpointError as error:
             raise about(wanted.path, error, f"cannot read tensor {name!r}: ") from error
         return parts

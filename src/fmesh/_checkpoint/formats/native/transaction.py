@@ -1,34 +1,38 @@
-"""Rank 0's hold on a location during a save: a fresh generation, the commit, and the removal of what it replaces.
+"""The leader's hold on a location during a save: a fresh generation, the commit, and the removal of what it replaces.
 
 Nothing here rests on a lock, since locks may be local to a host. Publishing the manifest is the commit. A generation
 is deleted only when it can never again be the manifest's: its writer could no longer commit, and a manifest has been
-published since. While a writer can still commit, its *mark* lies beside its generation.
+published since.
 """
 
 import contextlib
-import time
 from collections.abc import Iterable
 
 from fmesh._checkpoint.formats import file_names
-from fmesh._checkpoint.formats.file_names import DATA_FILE, MANIFEST, TORCH_METADATA, generation_of, mark_file
-from fmesh._checkpoint.formats.native import manifest
+from fmesh._checkpoint.formats.file_names import MANIFEST, TORCH_METADATA, mark_file
+from fmesh._checkpoint.formats.native import generations, manifest
+from fmesh._checkpoint.formats.native.manifest import Head
 from fmesh._core.errors import CheckpointError
+from fmesh._core.text import name_ranks
 from fmesh._storage import writers
-from fmesh._storage.batch import read_whole
 from fmesh._storage.interface import CannotPublish, Storage, where
 
-_ABANDONED_AFTER = 24 * 60 * 60
-"""In seconds. A writer on another host cannot be asked whether it lives."""
-_MAX_MARK = 4096
+
+def check_same_part(earlier: Head, now: Head, location: str) -> None:
+    if earlier.is_of_another_part(now.job, now.savers, now.world_size):
+        raise CheckpointError(
+            f"one part of a job may not replace what another saved, but {name_ranks(earlier.savers.expand())} saved "
+            f"{location}, and this call is by {name_ranks(now.savers.expand())}. Give each part a path of its own."
+        )
 
 
 class Transaction:
     """`begin`, then `commit` once the data files are durable, and always `end`."""
 
-    def __init__(self, storage: Storage, patience: float, *, overwrite: bool) -> None:
+    def __init__(self, storage: Storage, head: Head, patience: float, *, overwrite: bool) -> None:
         """`patience` is how many seconds a cache may hide another host's file."""
         self._storage, self._patience, self._overwrite = storage, patience, overwrite
-        self.generation = file_names.new_generation()
+        self._head, self.generation = head, head.generation
         self._hold = storage.hold()
         self._is_marked = self._may_be_committed = False
 
@@ -42,35 +46,53 @@ class Transaction:
             )
         if not self._overwrite and storage.exists(MANIFEST):
             raise CheckpointError(f"{storage.location} already holds a checkpoint. To replace it, pass overwrite=True.")
+        if self._is_by_a_part:
+            self._replaced_generation()
         self._free_space()
-        mark = writers.begin(self.generation)
         self._is_marked = True
-        with storage.create(mark_file(self.generation)) as output:
-            output.write(mark)
+        generations.mark(storage, self.generation)
+
+    @property
+    def _is_by_a_part(self) -> bool:
+        return len(self._head.savers) < self._head.world_size
+
+    def _replaced_generation(self) -> str | None:
+        """That of the checkpoint which is there now, if it can be told. It refuses another part's."""
+        try:
+            earlier = manifest.read_head(self._storage)[0] if self._storage.exists(MANIFEST) else None
+        except CheckpointError:
+            return None
+        if earlier is None:
+            return None
+        check_same_part(earlier, self._head, self._storage.location)
+        return earlier.generation
 
     def _free_space(self) -> None:
         """Removes what writers left that died on this host, or long ago. Then no cache can hide a commit of theirs."""
-        dead = [each for each in self._other_generations() if self._writer_has_died(each) or self._is_abandoned(each)]
+        dead = [each for each in self._other_generations() if generations.is_given_up(self._storage, each)]
         if dead:
             with contextlib.suppress(CheckpointError):  # Beside a damaged manifest they may be all that remains.
-                current = manifest.read_generation(self._storage) if self._storage.exists(MANIFEST) else None
+                current = manifest.read_head(self._storage)[0].generation if self._storage.exists(MANIFEST) else None
                 self._remove(generation for generation in dead if generation != current)
 
     def commit(self, text: bytes, ranks_with_files: Iterable[int]) -> None:
         storage = self._storage
         # Judged before the commit: afterwards, a writer that has finished may have finished later than this one.
-        obsolete = {generation for generation in self._other_generations() if self._cannot_commit(generation)}
-        with contextlib.suppress(CheckpointError):
-            obsolete |= {manifest.read_generation(storage)} if storage.exists(MANIFEST) else set()
+        obsolete = {each for each in self._other_generations() if generations.cannot_commit(storage, each)}
+        # Two parts of a job may come to a new path at once. Then only the first wins.
+        replace = self._overwrite and (not self._is_by_a_part or storage.exists(MANIFEST))
+        if (replaced := self._replaced_generation()) is not None:
+            obsolete.add(replaced)
         self._check_files(ranks_with_files)
         try:
-            with storage.publish(MANIFEST, draft=f"{self.generation}/{MANIFEST}", replace=self._overwrite) as output:
+            with storage.publish(MANIFEST, draft=f"{self.generation}/{MANIFEST}", replace=replace) as output:
                 output.write(text)
                 self._may_be_committed = True
         except FileExistsError:
             self._may_be_committed = False
             raise CheckpointError(
-                f"another job saved a checkpoint to {storage.location} meanwhile. Choose another path."
+                f"another job{', or part of this one,' if self._is_by_a_part else ''} saved a checkpoint to "
+                f"{storage.location} meanwhile. Choose another path."
             ) from None
         except CannotPublish:
             self._may_be_committed = False
@@ -89,49 +111,19 @@ class Transaction:
 
     def _check_files(self, ranks: Iterable[int]) -> None:
         storage, names = self._storage, [file_names.data_file(self.generation, rank) for rank in ranks]
-        listed = {f"{self.generation}/{name}" for name in self._list(self.generation)}
+        listed = {f"{self.generation}/{name}" for name in generations.names_in(storage, self.generation)}
         for name in (mark_file(self.generation), *names):
             if name not in listed and not storage.appears(name, self._patience):
                 raise CheckpointError(
-                    f"{where(storage, name)} was written, but is not there for rank 0. Something has removed it, or "
-                    "the ranks share no file system. Nothing was replaced."
+                    f"{where(storage, name)} was written, but is not there for rank {self._head.savers[0]}. Something "
+                    "has removed it, or the ranks share no file system. Nothing was replaced."
                 )
 
-    def _list(self, folder: str = "") -> Iterable[str]:
-        try:
-            return self._storage.list(folder)
-        except (FileNotFoundError, NotADirectoryError):
-            return ()
-
     def _other_generations(self) -> set[str]:
-        return {found for name in self._list() if (found := generation_of(name))} - {self.generation}
+        return generations.found_in(self._storage) - {self.generation}
 
-    def _writer_has_died(self, generation: str) -> bool:
-        try:
-            mark = read_whole(self._storage, mark_file(generation), _MAX_MARK)
-            # A mark is written before its generation is made, so an empty one beside nothing guards no data.
-            return writers.has_ended(mark, generation) if mark else not self._list(generation)
-        except CheckpointError:
-            return False
-
-    def _cannot_commit(self, generation: str) -> bool:
-        has_finished = not self._storage.exists(mark_file(generation))
-        return has_finished or self._writer_has_died(generation) or self._is_abandoned(generation)
-
-    def _is_abandoned(self, generation: str) -> bool:
-        """Whether it has lain untouched for a day. Its folder changes when it is committed."""
-        times = []
-        for name in (mark_file(generation), generation):
-            with contextlib.suppress(FileNotFoundError):
-                times.append(self._storage.modified(name))
-        return bool(times) and time.time() - max(times) > _ABANDONED_AFTER
-
-    def _remove(self, generations: Iterable[str]) -> None:
-        """Only the files that fmesh writes, and their folder if it is then empty. Failures are left to a later save."""
-        for generation in generations:
+    def _remove(self, obsolete: Iterable[str]) -> None:
+        """Failures are left to a later save."""
+        for generation in obsolete:
             with contextlib.suppress(CheckpointError):
-                for name in self._list(generation):
-                    if name == MANIFEST or DATA_FILE.fullmatch(name):
-                        self._storage.delete(f"{generation}/{name}")
-                self._storage.delete(mark_file(generation))
-                self._storage.delete(generation)
+                generations.remove(self._storage, generation)

@@ -1,6 +1,7 @@
 """torch's distributed checkpoint as a Source."""
 
 import hashlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +12,8 @@ from fmesh._checkpoint.formats.source import Format, LoadedPart, Part, Progress,
 from fmesh._checkpoint.formats.torch_dcp import metadata
 from fmesh._checkpoint.formats.torch_dcp.chunks import ChunkPart, load_blob, tiles, unpickling
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
-from fmesh._sharding.boxes import box_shape, overlap, relative
+from fmesh._mesh.rank_order import first_ranks
+from fmesh._sharding.boxes import box_shape, boxes_in, moved_into, overlap, relative
 from fmesh._state import values
 from fmesh._state.build import allocate
 from fmesh._state.forms import LIST
@@ -23,7 +25,7 @@ from fmesh._state.outline import (
     PerRankNode,
     PickleNode,
     ValueNode,
-    map_arrays,
+    map_leaf_nodes,
     walk,
 )
 from fmesh._state.plan import Wanted
@@ -32,6 +34,7 @@ from fmesh._storage.batch import find_file, read_spans, read_whole
 from fmesh._storage.interface import Storage, where
 from fmesh._storage.spans import File, Range
 from fmesh._tensors.memory import Data
+from fmesh._tensors.subclasses import Parts
 from fmesh._torch import pickles
 from fmesh._tree.traversal import Path, map_leaves
 
@@ -41,7 +44,7 @@ _MAX_METADATA = 2 << 30  # It grows with tensors times ranks.
 class TorchSource:
     keeps = Keeps(ranks=False, key_types=False, empty_containers=False, ties=False)
     format = Format("torch", "torch's distributed checkpoint", "torch's format has no checksum for its metadata.")
-    world_size = 1
+    savers = first_ranks(1)
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
@@ -93,6 +96,9 @@ class TorchSource:
     def per_rank_values(self, node: PerRankNode, indices: Sequence[int], path: Path) -> list[Node]:
         raise TypeError("torch's format holds no PerRank.")
 
+    def saved_parts(self, node: ArrayNode, rank: int, path: Path) -> None:
+        raise TypeError("torch's format holds no tensor in parts.")
+
     def unpickled(self, node: PickleNode) -> Node:
         if node not in self._unpickled:
             self._unpickled[node] = self._unpickle(node.name)
@@ -111,8 +117,8 @@ class TorchSource:
                 raise pickles.Refused(str(error.__cause__ or error).rstrip(".")) from None
         arrays = [leaf for leaf in scan.leaves if isinstance(leaf, ArrayLeaf)]
         renamed = {leaf.node: ArrayNode(leaf.node.form, f"{name}/{leaf.node.name}") for leaf in arrays}
-        self._loaded |= {renamed[leaf.node]: leaf.data for leaf in arrays}
-        return map_arrays(scan.root, renamed)
+        self._loaded |= {renamed[leaf.node]: leaf.data for leaf in arrays if not isinstance(leaf.data, Parts)}
+        return map_leaf_nodes(scan.root, renamed)
 
     def locate(self, wanted: Sequence[Wanted]) -> list[Sequence[Part]]:
         located = []
@@ -128,15 +134,16 @@ class TorchSource:
         if 0 in wanted.shape:
             return []
         if node in self._loaded:
-            return [LoadedPart(self._loaded[node], wanted.box)]
+            return [LoadedPart(self._loaded[node], box, place) for box, place in boxes_in(wanted.region)]
         chunks = self._metadata.chunks[node.name]
         with unpickling(where(self.storage, TORCH_METADATA)):
             require(tiles(chunks, form.shape), f"the chunks of {node.name!r} do not make up the tensor")
-        for chunk in chunks:
-            if (both := overlap(chunk, wanted.box)) is not None:
+        for chunk, (box, place) in itertools.product(chunks, boxes_in(wanted.region)):
+            if (both := overlap(chunk, box)) is not None:
                 blob = self._metadata.chunk_blobs.get((node.name, tuple([start for start, _ in chunk])))
                 found = self._range(node.name, blob, math.prod(box_shape(chunk)) * form.element.size)
-                parts.append(ChunkPart(node, found, chunk, relative(both, chunk), relative(both, wanted.box)))
+                target = moved_into(relative(both, box), place)
+                parts.append(ChunkPart(node, found, chunk, relative(both, chunk), target))
         return parts
 
     def check_data(self, progress: Progress) -> Iterator[CheckpointError]:

@@ -1,0 +1,32 @@
+"""`delete`."""
+
+from fmesh._checkpoint.formats.file_names import MANIFEST, TORCH_METADATA
+from fmesh._checkpoint.formats.native import generations
+from fmesh._checkpoint.formats.native.deleting import delete_checkpoint, sweep
+from fmesh._checkpoint.formats.opening import not_found
+from fmesh._core.errors import CheckpointError
+from fmesh._job import background
+from fmesh._storage import locations
+from fmesh._storage.locations import PathLike
+
+
+def delete(path: PathLike) -> None:
+    """Deletes a checkpoint's own files, and its folder if that is then empty. Local: call it on one rank.
+
+    A kill leaves the checkpoint whole or gone, and calling it again removes the rest.
+
+    Raises:
+        CheckpointNotFound: if there is none.
+        CheckpointError: for one in torch's format, which fmesh never deletes.
+    """
+    storage = locations.storage_at(path)
+    background.wait_for(storage.location)
+    if storage.exists(TORCH_METADATA):
+        raise CheckpointError(f"{storage.location} holds torch's distributed checkpoint, which fmesh never deletes.")
+    if storage.exists(MANIFEST):
+        delete_checkpoint(storage)
+        return
+    if leftovers := generations.found_in(storage):
+        sweep(storage)
+    if not leftovers or generations.found_in(storage):
+        raise not_found(storage)

@@ -1,0 +1,77 @@
+"""The generations at a location: which can still be committed, and how one is removed.
+
+While a writer can still commit, its *mark* lies beside its generation.
+"""
+
+import contextlib
+import time
+from collections.abc import Iterable
+
+from fmesh._checkpoint.formats.file_names import DATA_FILE, MANIFEST, generation_of, mark_file
+from fmesh._core.errors import CheckpointError
+from fmesh._storage import writers
+from fmesh._storage.batch import read_whole
+from fmesh._storage.interface import Storage
+
+_ABANDONED_AFTER = 24 * 60 * 60
+"""In seconds. A writer on another host cannot be asked whether it lives."""
+_MAX_MARK = 4096
+
+
+def names_in(storage: Storage, folder: str = "") -> Iterable[str]:
+    try:
+        return storage.list(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return ()
+
+
+def found_in(storage: Storage) -> set[str]:
+    return {found for name in names_in(storage) if (found := generation_of(name))}
+
+
+def mark(storage: Storage, generation: str) -> None:
+    """Says that this process is at work on it, until `writers.end`."""
+    text = writers.begin(generation)
+    with storage.create(mark_file(generation)) as output:
+        output.write(text)
+
+
+def is_marked(storage: Storage, generation: str) -> bool:
+    return storage.exists(mark_file(generation))
+
+
+def is_given_up(storage: Storage, generation: str) -> bool:
+    """Whether its writer died on this host, or long ago."""
+    return _writer_has_died(storage, generation) or _is_abandoned(storage, generation)
+
+
+def cannot_commit(storage: Storage, generation: str) -> bool:
+    return not is_marked(storage, generation) or is_given_up(storage, generation)
+
+
+def _writer_has_died(storage: Storage, generation: str) -> bool:
+    try:
+        text = read_whole(storage, mark_file(generation), _MAX_MARK)
+        # A mark is written before its generation is made, so an empty one beside nothing guards no data.
+        return writers.has_ended(text, generation) if text else not names_in(storage, generation)
+    except CheckpointError:
+        return False
+
+
+def _is_abandoned(storage: Storage, generation: str) -> bool:
+    """Whether it has lain untouched for a day. Its folder changes when it is committed."""
+    times = []
+    for name in (mark_file(generation), generation):
+        with contextlib.suppress(FileNotFoundError):
+            times.append(storage.modified(name))
+    return bool(times) and time.time() - max(times) > _ABANDONED_AFTER
+
+
+def remove(storage: Storage, generation: str) -> None:
+    """Only the files that fmesh writes, and their folder if it is then empty."""
+    for name in names_in(storage, generation):
+        if name == MANIFEST or DATA_FILE.fullmatch(name):
+            storage.delete(f"{generation}/{name}")
+    if not names_in(storage, generation):
+        storage.delete(generation)
+    storage.delete(mark_file(generation))

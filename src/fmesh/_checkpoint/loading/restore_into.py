@@ -1,0 +1,78 @@
+"""`restore_into`, the one call that changes objects."""
+
+import functools
+
+from fmesh._binding.calls import Callers, Team, team_of
+from fmesh._checkpoint.formats.source import Source
+from fmesh._checkpoint.loading.together import Planning, Reading
+from fmesh._core.errors import CheckpointError
+from fmesh._core.inputs import as_flag
+from fmesh._job.timing import Stopwatch
+from fmesh._state.objects import meta
+from fmesh._state.objects.target import Target
+from fmesh._state.plan import JobRank
+from fmesh._storage.locations import PathLike
+from fmesh._tree.selection import Selection, Skips, as_skips
+
+_VERB = "restore_into"
+
+
+def _plan(team: Team, target: Target, skips: Selection, cast: bool, source: Source, reader: JobRank) -> Planning:
+    template, plan, renamed = target.plan(source, reader, skips, cast=cast, is_alone=team.backend is None)
+    return Planning(template, plan, renamed, allocates=bool(target.on_meta))
+
+
+def restore_into(
+    source: PathLike,
+    target: object,
+    backend: Callers | None = None,
+    *,
+    skip: Skips = (),
+    partial: bool = False,
+    cast: bool = False,
+) -> None:
+    """Restores all of `target` in place, on any mesh: its objects, its tensors and its plain values.
+
+    Collective with a backend. Tensors are read into their own memory, and those on the meta device get some first.
+    Objects have their `load_state_dict` called. Plain values are replaced in the nearest mutable container.
+
+    Args:
+        source: an fmesh checkpoint, or torch's distributed checkpoint.
+        target: a module, an optimizer, any object with `state_dict` and `load_state_dict`, a `torch.Generator`, or
+            a tree of those, tensors and values. An optimizer's modules must be in it too.
+        backend: or a BoundMesh, whose ranks then restore alone. Without one, this process does.
+        skip: paths that stay as they are: dotted strings, tuples of keys, or compiled patterns that are searched in
+            the dotted path.
+        partial: allow saved paths that no rank's target has.
+        cast: convert between floating dtypes to the target's, as `Tensor.to` does.
+
+    Raises:
+        CheckpointNotFound: on every rank, if there is no checkpoint. Nothing has changed.
+        CheckpointDamaged: on every rank. The target's tensors may be partly filled, so restore another step.
+        CheckpointError: on every rank, for the rest. A target that does not fit is found before anything changes.
+    """
+    team, stopwatch = team_of(backend), Stopwatch()
+    skips, casts = team.before(_VERB, lambda: (as_skips(skip), as_flag(cast, "cast")))
+
+    # The objects' own code runs between fmesh's calls, since it may make collective calls itself.
+    def read(live: Target) -> Reading | None:
+        make_plan = functools.partial(_plan, team, live, skips, casts)
+        reading = Reading(team, _VERB, source, skips, make_plan, stopwatch, partial=partial)
+        return reading if reading.run() else None
+
+    live = team.before(_VERB, lambda: Target(target))
+    on_meta = live.on_meta
+    if (reading := read(live)) is None:
+        team.together(_VERB, lambda: meta.allocate(on_meta, team.device))
+        stopwatch.lap("allocate")
+        reading = read(live := team.before(_VERB, lambda: Target(target)))
+    if reading is None:
+        raise CheckpointError("the target made new tensors on the meta device when it was asked for its state.")
+
+    def load() -> None:
+        live.load(reading.built)
+        meta.check_filled(on_meta)
+
+    team.together(_VERB, load)
+    stopwatch.lap("load")
+    reading.log()

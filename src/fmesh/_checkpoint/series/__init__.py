@@ -1,0 +1,1 @@
+"""A series of steps under one root: what is there, which stay, and the calls."""

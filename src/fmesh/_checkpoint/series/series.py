@@ -1,0 +1,166 @@
+"""`Series`."""
+
+import concurrent.futures
+import contextlib
+import itertools
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import SupportsFloat, SupportsIndex, final
+
+import attrs
+
+from fmesh._binding.backend import IN_CALLBACK
+from fmesh._binding.calls import Callers, Team, team_of
+from fmesh._checkpoint.saving.messages import SaveOptions
+from fmesh._checkpoint.saving.running import save_later, save_now
+from fmesh._checkpoint.saving.steps import Request
+from fmesh._checkpoint.series import listing
+from fmesh._checkpoint.series.housekeeping import KeepRule, StepKeeper
+from fmesh._checkpoint.series.listing import Saved, Step
+from fmesh._core.errors import CheckpointDamaged, CheckpointError
+from fmesh._core.inputs import as_flag, as_int, plain_str
+from fmesh._core.public import Public
+from fmesh._core.text import brief, name_ranks, some
+from fmesh._job import background
+from fmesh._job.verdicts import Vote
+from fmesh._state.mismatch import OnMismatch, as_policy
+from fmesh._storage import locations
+from fmesh._storage.locations import PathLike
+
+_MAX_STEP = 1 << 63
+
+
+def _as_metrics(given: object) -> dict[str, float]:
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f"metrics map names to numbers, as in {{'loss': 0.5}}, but got {brief(given)}.")
+    metrics: dict[str, float] = {}
+    for name, value in (given or {}).items():
+        number = value
+        if hasattr(value, "item"):
+            with contextlib.suppress(RuntimeError, ValueError):
+                number = (value.full_tensor() if hasattr(value, "full_tensor") else value).item()
+        if not isinstance(name, str) or not isinstance(number, numbers.Real):
+            raise TypeError(f"metrics map names to single numbers, but got {brief(name)}: {brief(value)}.")
+        metrics[plain_str(name)] = int(number) if isinstance(number, numbers.Integral) else float(number)
+    return metrics
+
+
+@final
+@attrs.frozen(init=False)
+class Series(metaclass=Public):
+    """The checkpoints of one run, each in the folder `step-<n>` under `root`. A value: it remembers no files.
+
+    With a backend, or a BoundMesh for its ranks alone, every method is collective.
+
+    Args:
+        keep: a `Keep`, or any function from the list of steps to those that stay. After each save the rest are
+            deleted, but never the newest, a damaged one, or one in torch's format. By default all stay.
+    """
+
+    root: str
+    keep: KeepRule | None
+
+    def __init__(self, root: PathLike, *, keep: KeepRule | None = None) -> None:
+        if keep is not None and not callable(keep):
+            raise TypeError(f"keep must be a function such as fmesh.Keep(last=3), but got {brief(keep)}.")
+        object.__setattr__(self, "root", locations.as_text(root))
+        object.__setattr__(self, "keep", keep)
+
+    def list(self, backend: Callers | None = None) -> tuple[Saved, ...]:
+        """The committed steps, ascending. All ranks get the first rank's view."""
+        return self._newest(backend, "list", None)[::-1]
+
+    def latest(self, backend: Callers | None = None) -> Saved | None:
+        """The newest committed step, or None if there is none. A listing that fails is an error.
+
+        Raises:
+            CheckpointDamaged: if its manifest is damaged. `list` gives the steps to fall back to.
+        """
+        return next(iter(self._newest(backend, "latest", 1)), None)
+
+    def _newest(self, backend: Callers | None, verb: str, most: int | None) -> tuple[Saved, ...]:
+        team = team_of(backend)
+        root = team.before(verb, lambda: locations.storage_at(self.root))
+        session = team.begin(verb)
+
+        def read(votes: Sequence[Vote[str]]) -> Sequence[Step]:
+            if len(votes) > 1:  # Only the last name counts, since hosts may mount one place apart.
+                found = some([f"{name_ranks(ranks)} passed {name!r}" for ranks, name in votes], 4, "; ")
+                raise CheckpointError(f"all ranks must use the same series, but {found}.", ranks=votes[1].ranks)
+            steps = [*itertools.islice(listing.newest_first(root), most)]
+            if most == 1 and steps and steps[0].damage is not None:
+                raise CheckpointDamaged(f"{steps[0].damage} It is the newest step; `list` has those before it.")
+            return steps
+
+        def steps() -> Sequence[Step]:
+            session.set_location(root.location)
+            team.wait_for_background(session)
+            background.wait_for(root.location)
+            return session.step(lambda: root.split()[1], read)
+
+        return tuple(step.as_saved(root) for step in session.carry_out(steps))
+
+    def save(
+        self,
+        step: SupportsIndex,
+        tree: object,
+        backend: Callers | None = None,
+        *,
+        metrics: Mapping[str, SupportsFloat] | None = None,
+        rewind: bool = False,
+        on_mismatch: OnMismatch = "error",
+    ) -> None:
+        """`fmesh.save` for one step, and then pruning, whose failures are only logged.
+
+        Saving the latest step again replaces it. It first waits for a `save_async` of this series, and if that has
+        failed, raises the failure instead of saving.
+
+        Args:
+            metrics: numbers for `Keep` and `fmesh list`. The first rank's are stored.
+            rewind: allow a step below the latest, and delete the later ones once this one is committed.
+        """
+        team = team_of(backend)
+        request, _ = self._request(team, step, metrics, rewind, on_mismatch)
+        save_now(team, tree, lambda: request)
+
+    def save_async(
+        self,
+        step: SupportsIndex,
+        tree: object,
+        backend: Callers | None = None,
+        *,
+        metrics: Mapping[str, SupportsFloat] | None = None,
+        rewind: bool = False,
+        on_mismatch: OnMismatch = "error",
+    ) -> concurrent.futures.Future[None]:
+        """Like `save`, but returns once `tree` is copied to host memory. One runs at a time.
+
+        Its failure is in the future, and is raised by the next save on every rank. If there is none and nobody
+        has looked, `Backend.close` raises it.
+        """
+        team = team_of(backend)
+        request, location = self._request(team, step, metrics, rewind, on_mismatch)
+        return save_later(team, tree, lambda: request, series=location)
+
+    def _request(
+        self, team: Team, step: object, metrics: object, rewind: object, on_mismatch: object
+    ) -> tuple[Request, str]:
+        """Waits for the last save and checks the arguments. Also gives the root's location."""
+        if team.queue.is_own_thread:
+            team.begin("save").refuse_for_good(IN_CALLBACK)
+
+        def check() -> tuple[Request, str]:
+            root, policy = locations.storage_at(self.root), as_policy(on_mismatch)
+            number, measured = as_int(step, "the step"), _as_metrics(metrics)
+            if (failure := team.queue.take_failure(root.location)) is not None:
+                raise CheckpointError(
+                    f"the last background save to {root.location} failed, so step {number} was not saved: {failure}"
+                ) from failure
+            if not 0 <= number < _MAX_STEP:
+                raise CheckpointError(f"a step must be from 0 to 2**63 - 1, but got {brief(number)}.")
+            background.wait_for(root.location)
+            options = SaveOptions(True, str(policy), number, as_flag(rewind, "rewind"))
+            keeper = StepKeeper(root, number, self.keep, options.rewind)
+            return Request(root.below(listing.folder_of(number)), policy, options, measured, keeper), root.location
+
+        return team.before("save", check)

@@ -1,0 +1,292 @@
+"""Makes the plan of a `restore_into`.
+
+The target's own containers match as a `like` does. An object's state matches *loosely*: it gets what was saved, and
+what it has now only offers memory, shardings and classes. The exception is a module's weights, which must fit.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+
+from fmesh._core.errors import CheckpointError
+from fmesh._core.text import name_path, some
+from fmesh._state.forms import DICT
+from fmesh._state.like import (
+    Like,
+    LikeContainer,
+    LikeObject,
+    LikePerRank,
+    LikeTensor,
+    Template,
+    likes_in,
+    unusable,
+)
+from fmesh._state.match import ANYTHING, Matcher, Placer, like_for_others, misfit, not_saved
+from fmesh._state.objects.capture import Found
+from fmesh._state.objects.members import GeneratorMember, Member
+from fmesh._state.objects.names import with_names
+from fmesh._state.objects.optimizer_layouts import by_parameter, children_of, value_of
+from fmesh._state.objects.optimizers import OTHER, Named, OptimizerMember
+from fmesh._state.objects.state_placement import SavedParameters, place_state
+from fmesh._state.outline import (
+    ALL_RANKS,
+    ATTRIBUTES,
+    ArrayNode,
+    ContainerNode,
+    Node,
+    Outline,
+    PerRankNode,
+    PickleNode,
+    leaf_nodes,
+    walk,
+)
+from fmesh._state.placement import Options, Place, is_split, tie_of
+from fmesh._state.plan import JobRank, NewContainer, NewStates, Plan, Result
+from fmesh._state.shells import in_class_of, plain_shell, saved_keys
+from fmesh._tree.containers import Kind
+from fmesh._tree.selection import Selection
+from fmesh._tree.traversal import Path
+
+
+class _Rules(NamedTuple):
+    """For a part of an object's state."""
+
+    place: Placer | None = None
+    """For the arrays that cannot go into a live tensor. With it, this rank takes all that was saved."""
+    is_closed: bool = False
+    """Whether the live keys are the ones to restore."""
+
+
+def _children(like: Like) -> dict[Any, Like]:
+    return dict(zip(like.shell.keys, like.children, strict=True)) if isinstance(like, LikeContainer) else {}
+
+
+def _share(node: Node, own: Like, others: Sequence[Like]) -> Node:
+    """For one of several merged objects: all but what only the others have."""
+    if not (others and isinstance(node, ContainerNode) and node.form.is_mapping):
+        return node
+    ours, theirs, kept = _children(own), list(map(_children, others)), {}
+    for key, child in node.children.items():
+        rivals = [each[key] for each in theirs if key in each]
+        if key in ours or not rivals:
+            kept[key] = _share(child, ours[key], rivals) if key in ours else child
+    return attrs.evolve(node, children=kept)
+
+
+class TargetMatcher(Matcher):
+    def __init__(
+        self,
+        outline: Outline,
+        template: Template,
+        skips: Selection,
+        objects: Mapping[int, Found],
+        parameters: Mapping[int, LikeTensor],
+        *,
+        cast: bool,
+        is_alone: bool,
+    ) -> None:
+        """`parameters` are those of the optimizers, by id. A process that `is_alone` has no meshes."""
+        super().__init__(outline, template, skips, Options(donate=True, cast=cast))
+        self._template, self._objects, self._parameters = template, objects, parameters
+        self._saved_parameters = SavedParameters(outline.root)
+        self._renamed: list[tuple[Path, Node]] = []
+        self._is_own = False
+        """Whether the walk is within a value that only this rank sees."""
+        members = [member for found in objects.values() for member in found.members]
+        self._weights = {id(tensor) for member in members for tensor in member.weights()}
+        self._taken = {tie_of(like) for like in self._strict_tensors(template.root, is_loose=False)}
+        if is_alone:
+            self.unasked = functools.partial(self.placement.on_sharding, None)
+
+    def _strict_tensors(self, like: Like, *, is_loose: bool) -> Iterator[LikeTensor]:
+        if isinstance(like, LikeTensor) and (not is_loose or id(like.given) in self._weights):
+            yield like
+        inner = [like.inner] if isinstance(like, LikePerRank) else _children(like).values()
+        for each in like.states if isinstance(like, LikeObject) else inner:
+            yield from self._strict_tensors(each, is_loose=is_loose or isinstance(like, LikeObject))
+
+    def plan_target(self) -> Plan:
+        root = self._template.root
+        if isinstance(root, LikeContainer) and _is_mapping(root):
+            root = LikeContainer(root.given, root.shell, root.children, is_explicit=True)
+        plan = self.plan(self.match(root, self.outline.root, ()))
+        if plan.dropped:
+            raise CheckpointError(
+                f"the target has {some(list(map(name_path, plan.dropped)))}, which is not in the checkpoint. "
+                "To keep the value that it has, name it in `skip`.",
+                path=plan.dropped[0],
+            )
+        return plan
+
+    def renamed_paths(self) -> Iterator[Path]:
+        return (path for prefix, node in self._renamed for path, _ in walk(node, prefix))
+
+    def match(self, like: Like, node: Node, path: Path) -> Result:
+        if isinstance(like, LikeObject) and not isinstance(node, PickleNode):
+            return self._object(like, node, path)
+        if isinstance(like, LikeTensor) and isinstance(node, ContainerNode):
+            raise misfit(self.subject, like, node, path)
+        return super().match(like, node, path)
+
+    def match_inside(self, like: Like, inner: Node, path: Path) -> Result:
+        return self._inside(functools.partial(self.match, like), inner, path)
+
+    def _inside(self, match: Callable[[Node, Path], Result], inner: Node, path: Path) -> Result:
+        was_own, self._is_own = self._is_own, True
+        result = self.as_own(match, inner, path)
+        self._is_own = was_own
+        return result
+
+    def _object(self, like: LikeObject, node: Node, path: Path) -> Result:
+        members = self._objects[id(like.given)].members
+        if isinstance(node, PerRankNode) and not any(isinstance(state, LikePerRank) for state in like.states):
+            raise misfit(self.subject, like, node, path)
+        optimizers = [member for member in members if isinstance(member, OptimizerMember)]
+        if optimizers and len(optimizers) == len(members):
+            try:
+                node = by_parameter(self.outline, node, [names for each in optimizers for names in each.groups])
+            except ValueError as error:
+                raise unusable(self.subject, path, error) from None
+        if isinstance(node, ContainerNode):
+            aliases = {alias: named.name for each in optimizers for named in each.named for alias in named.aliases}
+            node = with_names(node, [key for state in like.states for key in _children(state)], aliases)
+            self._renamed.append((path, node))
+        results = []
+        for member, state in zip(members, like.states, strict=True):
+            share = _share(node, state, [other for other in like.states if other is not state])
+            results.append(self._member(like, member, state, share, path))
+        return NewStates(like.given, results, path)
+
+    def _member(self, like: LikeObject, member: Member, state: Like, node: Node, path: Path) -> Result:
+        is_mapping = isinstance(node, ContainerNode) and node.form.is_mapping
+        if isinstance(member, GeneratorMember):
+            if not (isinstance(node, ArrayNode) and node.form.is_tensor and node.form.dtype == "uint8"):
+                raise misfit(self.subject, like, node, path)
+        elif _is_mapping(state) and _children(state) and not is_mapping:
+            raise misfit(self.subject, like, node, path)
+        if isinstance(member, OptimizerMember) and isinstance(node, ContainerNode):
+            return self._optimizer(member, _children(state), node, path)
+        return self._loose(state, node, path, _Rules(is_closed=member.is_closed))
+
+    def _optimizer(self, member: OptimizerMember, live: Mapping[Any, Like], node: ContainerNode, path: Path) -> Result:
+        saved, results = node.without_attributes(), {}
+        for named in member.named:
+            like, place = live[named.name], path + (named.name,)
+            if place in self.skips:
+                results[named.name] = self.placement.kept(like)
+            elif named.name in saved:
+                results[named.name] = self._entry(named, _children(like), saved[named.name], place)
+            else:
+                raise not_saved(self.subject, node, place, list(live))
+        if OTHER in saved and path + (OTHER,) not in self.skips:
+            results[OTHER] = self._loose(live.get(OTHER, ANYTHING), saved[OTHER], path + (OTHER,), _Rules())
+        # A parameter without state loses nothing. Options may be shared with the parameters of other ranks.
+        for name in saved.keys() - live.keys() - {OTHER}:
+            state = children_of(self.outline, saved[name]).get("state")
+            if state is not None and children_of(self.outline, state) and path + (name,) not in self.skips:
+                self.leave(state, path + (name, "state"))
+        return NewContainer(plain_shell(DICT, results), list(results.values()))
+
+    def _entry(self, named: Named, live: Mapping[Any, Like], node: Node, path: Path) -> Result:
+        saved, parameter = children_of(self.outline, node), self._parameters[id(named.parameter)]
+        state, shape = saved.get("state", ContainerNode(DICT, {})), value_of(self.outline, saved.get("shape"))
+        is_wanted = path + ("state",) not in self.skips and bool(children_of(self.outline, state))
+        if is_wanted and shape is not None and tuple(shape) != parameter.shape:
+            raise CheckpointError(
+                f"{name_path(path)} is the state of a parameter of shape {tuple(shape)}, but this one has "
+                f"{parameter.shape}. To start it afresh, name it in `skip`.",
+                path=path,
+            )
+        place = functools.partial(place_state, self.placement, self._saved_parameters, named, parameter, state)
+        parts: dict[str, tuple[Node | None, Placer]] = {
+            "state": (state, place),
+            "options": (saved.get("options"), self.unasked),
+        }
+        results = [
+            self.placement.kept(live[key])
+            if part is None or path + (key,) in self.skips
+            else self._loose(live[key], part, path + (key,), _Rules(placer))
+            for key, (part, placer) in parts.items()
+        ]
+        return NewContainer(plain_shell(DICT, parts), results)
+
+    def _loose(self, like: Like, node: Node, path: Path, rules: _Rules) -> Result:
+        if isinstance(like, LikeObject) or id(like.given) in self._weights:
+            return self.match(like, node, path)
+        match like, node:
+            case _, PickleNode():
+                return self._inside(
+                    functools.partial(self._loose, like, rules=rules), self.outline.unpickled(node), path
+                )
+            case LikeTensor(), ArrayNode() if node.form.is_tensor:
+                return self._loose_tensor(like, node, path, rules)
+            case LikePerRank(), PerRankNode():
+                inner = functools.partial(self._loose, like.inner, rules=rules)
+                return self.per_rank(node, path, like.given.over, functools.partial(self._inside, inner))
+            case LikeContainer(), ContainerNode():
+                return self._loose_container(like, node, path, rules)
+        if self._is_required(like):
+            raise misfit(self.subject, like, node, path)
+        return self.take(node, path, rules.place or self.unasked, like)
+
+    def _loose_tensor(self, like: LikeTensor, node: ArrayNode, path: Path, rules: _Rules) -> Result:
+        if tie_of(like) not in self._taken and self.placement.fits(like, node, path):
+            return self.placement.as_tensor(like, node, path)
+        if rules.place is not None:
+            return rules.place(node, path)
+        place = self.placement.place_of(like)
+        if place.sharding is not None and len(node.form.shape) == len(like.shape):
+            return self.placement.at(place, node, path)
+        if is_split(node) and node.form.shape != like.shape:
+            return self.unasked(node, path)
+        return self.placement.at(Place(None, place.device), node, path)
+
+    def _loose_container(self, like: LikeContainer, node: ContainerNode, path: Path, rules: _Rules) -> Result:
+        node = with_names(node, like.shell.keys)
+        likes = dict(zip(saved_keys(like.shell, node, self.keeps), like.children, strict=True))
+        is_closed = rules.is_closed or (
+            _is_mapping(like) and any(id(each.given) in self._weights for each in like.children)
+        )
+        inner, other, results = _Rules(rules.place), like_for_others(like), {}
+        for key, child in node.children.items():
+            place = path + (key,)
+            if place in self.skips and (key in likes or not node.form.is_mapping):
+                results[key] = self.placement.kept(likes.get(key, ANYTHING))
+            elif key in likes:
+                results[key] = self._loose(likes[key], child, place, inner)
+            elif key is ATTRIBUTES or not (
+                node.form.is_mapping and (is_closed or self._is_anothers(like, child, rules))
+            ):
+                if place not in self.skips:
+                    results[key] = self.take(child, place, rules.place or self.unasked, other)
+            else:
+                self.leave(child, place)
+        for key, child_like in likes.items():
+            if key in node.children:
+                continue
+            if self.all_skipped(child_like, path + (key,)) or self.cannot_be_saved(child_like):
+                results[key] = self.placement.kept(child_like)
+            elif is_closed or self._is_required(child_like):
+                raise not_saved(self.subject, node, path + (key,), list(likes))
+        attributes = results.pop(ATTRIBUTES, None)
+        return in_class_of(like.shell, node, self.keeps, results, attributes, path)
+
+    def _is_required(self, like: Like) -> bool:
+        return any(isinstance(each, LikeObject) or id(each.given) in self._weights for _, each in likes_in(like))
+
+    def _is_anothers(self, like: LikeContainer, node: Node, rules: _Rules) -> bool:
+        """Whether a saved key that this rank's state lacks is for another rank, such as another pipeline stage."""
+        reader = self.reader
+        if self._is_own or rules.place is not None or not isinstance(reader, JobRank) or len(reader.team) == 1:
+            return False
+        if reader.rank not in node.saved_by:
+            return True
+        split = [each for each in leaf_nodes(node) if isinstance(each, ArrayNode) and is_split(each)]
+        stands = node.saved_by is ALL_RANKS and all(map(self.placement.standing_sharding, split))
+        return bool(split) and like.is_explicit and not stands
+
+
+def _is_mapping(like: Like) -> bool:
+    return isinstance(like, LikeContainer) and like.shell.kind in (Kind.MAPPING, Kind.NAMESPACE)

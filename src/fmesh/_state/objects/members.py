@@ -1,0 +1,134 @@
+"""The kinds of object. A *member* is one object with the state that it had when it was asked."""
+
+import collections
+import functools
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fmesh._core.text import some
+from fmesh._state.objects.names import name_cleaner
+from fmesh._tensors.subclasses import drop_caches, storages_of
+from fmesh._torch import modules
+from fmesh._tree.containers import saved_kind_of
+from fmesh._tree.traversal import leaves_with_path
+
+
+class Group:
+    """What `merged` makes."""
+
+    def __init__(self, objects: Sequence[Any]) -> None:
+        self.objects = tuple(objects)
+
+
+def is_object(given: object) -> bool:
+    """A container stays one whatever methods it has, as a dataclass with a `state_dict` does."""
+    if isinstance(given, torch.nn.Module | torch.optim.Optimizer | torch.Generator):
+        return True
+    if saved_kind_of(given) is not None or isinstance(given, type):
+        return False
+    return callable(getattr(given, "state_dict", None)) and callable(getattr(given, "load_state_dict", None))
+
+
+def tensors_in(state: object) -> list[torch.Tensor]:
+    return [leaf for _, leaf in leaves_with_path(state) if isinstance(leaf, torch.Tensor)]
+
+
+def weights_of(module: torch.nn.Module) -> list[torch.Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+class Member:
+    """Any object with `state_dict` and `load_state_dict`. It gets what was saved, whatever it has now."""
+
+    order = 2
+    """Members are loaded from the lowest on."""
+    is_closed = False
+    """Whether its state has fixed keys."""
+
+    def __init__(self, given: Any, state: object) -> None:
+        self.given, self.state = given, state
+
+    @functools.cached_property
+    def modules(self) -> Mapping[tuple[Any, ...], torch.nn.Module]:
+        """The modules whose weights are in its state, by where they lie in it. Such an object wraps a model."""
+        found = dict(_modules_near(getattr(self.given, "__dict__", {}), ()))
+        stored = storages_of(tensors_in(self.state)) if found else set()
+        return {path: each for path, each in found.items() if not stored.isdisjoint(storages_of(weights_of(each)))}
+
+    def weights(self) -> list[torch.Tensor]:
+        """The tensors of its state that must have been saved, in this very shape and dtype."""
+        own = storages_of([each for module in self.modules.values() for each in weights_of(module)])
+        return [each for each in tensors_in(self.state) if not own.isdisjoint(storages_of([each]))] if own else []
+
+    def load(self, state: Any) -> None:
+        self.given.load_state_dict(state)
+        self._drop_caches()
+
+    def _drop_caches(self) -> None:
+        for module in self.modules.values():
+            for tensor in weights_of(module):
+                drop_caches(tensor)
+
+
+def _modules_near(given: object, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], torch.nn.Module]]:
+    """Among an object's attributes, or in a list or a dict that is one."""
+    if isinstance(given, torch.nn.Module):
+        yield path, given
+    elif isinstance(given, dict | list | tuple) and len(path) < 2:
+        for key, item in given.items() if isinstance(given, dict) else enumerate(given):
+            yield from _modules_near(item, (*path, key))
+
+
+class GeneratorMember(Member):
+    order = 3  # Last, since loading a data loader may draw numbers.
+
+    def load(self, state: Any) -> None:
+        self.given.set_state(state)
+
+
+class ModuleMember(Member):
+    """Its state has names without wrappers."""
+
+    order = 0
+    is_closed = True
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        raw, self._clean = module.state_dict(), name_cleaner(module)
+        self._raw_names: dict[Any, Any] = {}
+        state: Any = collections.OrderedDict()
+        for raw_name, value in raw.items():
+            name = self._clean(raw_name) if isinstance(raw_name, str) else raw_name
+            if self._raw_names.setdefault(name, raw_name) != raw_name:
+                raise ValueError(f"without wrappers, {raw_name!r} and {self._raw_names[name]!r} are one name")
+            state[name] = value
+        self._raw_versions = modules.versions_of(raw)
+        if self._raw_versions:
+            cleaned = [(self._clean(name), version) for name, version in self._raw_versions.items()]
+            modules.set_versions(state, collections.OrderedDict(cleaned))
+        super().__init__(module, state)
+
+    @functools.cached_property
+    def modules(self) -> Mapping[tuple[Any, ...], torch.nn.Module]:
+        return {(): self.given}
+
+    def weights(self) -> list[torch.Tensor]:
+        """If a hook hides any parameter, the tensors that it puts there instead count too."""
+        state: Any = self.state
+        tensors = [value for key, value in state.items() if torch.is_tensor(value) and not modules.is_extra_state(key)]
+        return tensors if storages_of(self.given.parameters()) - storages_of(tensors) else super().weights()
+
+    def load(self, state: Any) -> None:
+        raw = collections.OrderedDict([(self._raw_names[name], value) for name, value in state.items()])
+        saved = modules.versions_of(state)
+        modules.set_versions(raw, {name: saved.get(self._clean(name), own) for name, own in self._raw_versions.items()})
+        # The keys are the module's own. What it finds missing is what a hook of its leaves out, such as frozen weights.
+        lenient = {"strict": False} if "strict" in inspect.signature(self.given.load_state_dict).parameters else {}
+        outcome = self.given.load_state_dict(raw, **lenient)
+        if unexpected := getattr(outcome, "unexpected_keys", None):
+            raise ValueError(
+                f"it does not take back its own keys {some(list(map(repr, unexpected)))}, so it lacks a load hook"
+            )
+        self._drop_caches()

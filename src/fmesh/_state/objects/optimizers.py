@@ -1,0 +1,163 @@
+"""An optimizer's state as `{name: {"shape", "state", "options"}}`, with an entry for each parameter."""
+
+import contextlib
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from fmesh._core.errors import CheckpointError
+from fmesh._state.objects.members import Member
+from fmesh._tree.traversal import Path, leaves_with_path, map_leaves
+
+OTHER = "(other)"
+"""The key of what belongs to no parameter, if there is any."""
+NOT_OPTIONS = ("params", "param_names")
+
+
+def is_packed(optimizer: Any, state: object) -> bool:
+    """Whether a state dict is in torch's layout. Containers of optimizers have their own."""
+    if not isinstance(state, Mapping) or not isinstance(state.get("state"), Mapping):
+        return False
+    groups = state.get("param_groups")
+    if not isinstance(groups, list) or not all(isinstance(group, Mapping) and "params" in group for group in groups):
+        return False
+    return [len(group["params"]) for group in groups] == [len(group["params"]) for group in optimizer.param_groups]
+
+
+def as_entries(optimizer: Any, packed: Mapping[str, Any], names: Sequence[Sequence[str]]) -> dict[str, Any]:
+    """`names` are those of each group's parameters. The tensors are the optimizer's own."""
+    states, entries = dict(packed["state"]), {}
+    for live, group, members in zip(optimizer.param_groups, packed["param_groups"], names, strict=True):
+        options = {key: value for key, value in group.items() if key not in NOT_OPTIONS}
+        for parameter, index, name in zip(live["params"], group["params"], members, strict=True):
+            state = dict(packed["state"].get(index, {}))
+            entries[name] = {"shape": tuple(parameter.shape), "state": state, "options": dict(options)}
+            states.pop(index, None)
+    other = {key: value for key, value in packed.items() if key not in ("state", "param_groups")}
+    if other or states:
+        entries[OTHER] = other | ({"state": states} if states else {})
+    return entries
+
+
+def _as_values(tree: object) -> dict[Path, object]:
+    return {path: leaf.tolist() if hasattr(leaf, "tolist") else leaf for path, leaf in leaves_with_path(tree)}
+
+
+def _group_options(entries: Mapping[str, Any], names: Sequence[str]) -> Mapping[str, Any]:
+    known = [name for name in names if entries[name]["options"] is not None]
+    first = entries[known[0]]["options"] if known else {}
+    expected = _as_values(first)
+    for name in known[1:]:
+        if _as_values(entries[name]["options"]) != expected:
+            raise CheckpointError(
+                f"{known[0]!r} and {name!r} are in one group, but were saved with different options: "
+                f"{first} and {entries[name]['options']}. Group the parameters as they were."
+            )
+    options: Mapping[str, Any] = copy.deepcopy(first)
+    return options
+
+
+def load_entries(optimizer: Any, names: Sequence[Sequence[str]], entries: Mapping[str, Any]) -> None:
+    """Calls the optimizer's `load_state_dict`, which takes the tensors themselves and makes no copy."""
+    packed, other = optimizer.state_dict(), dict(entries.get(OTHER, {}))
+    states, parameters = other.pop("state", {}), {}
+    for live, group, members in zip(optimizer.param_groups, packed["param_groups"], names, strict=True):
+        group.update(_group_options(entries, members))
+        for parameter, index, name in zip(live["params"], group["params"], members, strict=True):
+            if entries[name]["state"]:
+                states[index], parameters[index] = dict(entries[name]["state"]), (parameter, group)
+    before = [{key: each for key, each in group.items() if torch.is_tensor(each)} for group in optimizer.param_groups]
+    _load_without_casts(optimizer, {**packed, **other, "state": states}, parameters)
+    # A learning rate that is a tensor stays the same tensor, on its device: a captured graph may hold it.
+    for tensors, group in zip(before, optimizer.param_groups, strict=True):
+        for key, tensor in tensors.items():
+            if isinstance(group.get(key), torch.Tensor | float) and getattr(group[key], "shape", ()) == tensor.shape:
+                tensor.detach().copy_(group[key])
+                group[key] = tensor
+
+
+def _load_without_casts(optimizer: Any, packed: dict[str, Any], parameters: Mapping[Any, tuple[Any, Any]]) -> None:
+    """torch casts each tensor in the state to its parameter's dtype, and rebuilds strings and containers wrongly.
+
+    It leaves alone what is keyed by anything but an index, so the last hook keys the state by the parameters.
+    """
+    inner, has_run = optimizer, []
+    while isinstance(wrapped := getattr(inner, "optimizer", None), torch.optim.Optimizer):
+        inner = wrapped
+    held = {id(leaf) for state in inner.state.values() for _, leaf in leaves_with_path(state)}
+
+    def placed(index: Any, state: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: _placed(key, value, *parameters[index], held) for key, value in state.items()}
+
+    def by_parameter(_: object, given: dict[str, Any]) -> dict[str, Any]:
+        has_run.append(True)
+        found = {parameters[key][0]: placed(key, state) for key, state in given["state"].items() if key in parameters}
+        return given | {"state": {key: state for key, state in given["state"].items() if key not in parameters} | found}
+
+    register = getattr(inner, "register_load_state_dict_pre_hook", None)
+    with register(by_parameter) if register else contextlib.nullcontext():
+        optimizer.load_state_dict(packed)
+    for index, (parameter, _) in () if has_run else parameters.items():  # It has a `load_state_dict` of its own.
+        loaded = inner.state.get(parameter, {})
+        for key, saved in packed["state"][index].items():
+            if key != "step" and torch.is_tensor(saved) and torch.is_tensor(loaded.get(key)):
+                loaded[key] = loaded[key] if loaded[key].dtype == saved.dtype else saved.to(loaded[key].device)
+
+
+def _placed(key: str, value: Any, parameter: torch.Tensor, group: Mapping[str, Any], held: set[int]) -> Any:
+    """One item of a parameter's state, on the device that torch would choose, unless it is there already."""
+    if not isinstance(value, torch.Tensor):
+        return map_leaves(lambda x: _placed("", x, parameter, group, held) if torch.is_tensor(x) else x, value)
+    if id(value) in held:
+        return value
+    if key == "step":
+        return value.to(parameter.device, torch.float32) if group.get("fused") or group.get("capturable") else value
+    stride = stride_for(parameter)
+    if stride and type(value) is torch.Tensor and value.shape == parameter.shape and value.stride() != stride:
+        return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+    return value if value.device == parameter.device else value.to(parameter.device)
+
+
+def stride_for(parameter: torch.Tensor) -> tuple[int, ...] | None:
+    """Fused optimizers walk a parameter and its state in memory order. None if that is row-major."""
+    if isinstance(parameter, DTensor) or parameter.is_contiguous():
+        return None
+    return torch.empty_like(parameter, device="meta").stride()
+
+
+class Named(NamedTuple):
+    """What one of an optimizer's parameters is called."""
+
+    parameter: torch.Tensor
+    name: str
+    aliases: Sequence[str] = ()
+    """The other names of a tied one."""
+    path: Path = ()
+    """Where it lies in the tree, if it does."""
+
+
+class OptimizerMember(Member):
+    """Its state is torch's own until `take_names` is called."""
+
+    order = 1
+    is_closed = True
+    named: Sequence[Named] = ()
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [each for group in self.given.param_groups for each in group["params"]]
+
+    def take_names(self, names: Mapping[int, Named]) -> None:
+        packed: Any = self.state
+        self.named = [names[id(each)] for each in self.parameters()]
+        self.groups = [[names[id(each)].name for each in group["params"]] for group in self.given.param_groups]
+        self.state = as_entries(self.given, packed, self.groups)
+
+    @property
+    def modules(self) -> Mapping[Path, torch.nn.Module]:
+        return {}
+
+    def load(self, state: Any) -> None:
+        load_entries(self.given, self.groups, state)

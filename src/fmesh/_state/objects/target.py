@@ -1,0 +1,61 @@
+"""The target of one `restore_into`, with the state that its objects have now."""
+
+import functools
+from collections.abc import Iterable
+
+from fmesh._core.errors import CheckpointError
+from fmesh._state.build import Built
+from fmesh._state.like import LikeTensor, Template, likes_in, read_like
+from fmesh._state.objects import meta
+from fmesh._state.objects.capture import about_object, find_objects
+from fmesh._state.objects.matching import TargetMatcher
+from fmesh._state.objects.optimizers import OptimizerMember
+from fmesh._state.objects.put_back import check_has_places, put_back
+from fmesh._state.outline import Outline
+from fmesh._state.placement import tie_of
+from fmesh._state.plan import JobRank, Plan
+from fmesh._tree.selection import Selection
+from fmesh._tree.traversal import Path
+
+
+class Target:
+    def __init__(self, tree: object) -> None:
+        """Calls each object's `state_dict`."""
+        self._tree, self._objects = tree, find_objects(tree)
+        self.on_meta = meta.find_on_meta(self._objects)
+
+    def plan(
+        self, outline: Outline, reader: JobRank, skips: Selection, *, cast: bool, is_alone: bool
+    ) -> tuple[Template, Plan, Iterable[Path]]:
+        """Also gives the saved paths under the names by which they were matched."""
+        states = {key: [member.state for member in found.members] for key, found in self._objects.items()}
+        template = read_like(self._tree, reader, states)
+        if is_alone and template.shard_meshes:
+            raise CheckpointError("the target has sharded tensors or a PerRank over a mesh, so pass the Backend.")
+        check_has_places(template.root, skips)
+        matcher = TargetMatcher(
+            outline, template, skips, self._objects, self._parameters(reader), cast=cast, is_alone=is_alone
+        )
+        plan = matcher.plan_target()
+        likes = likes_in(template.root) if skips else ()
+        on_meta = [(path, like) for path, like in likes if isinstance(like, LikeTensor) and like.local.is_meta]
+        if stuck := [path for path, like in on_meta if skips.covers(path) and tie_of(like) not in plan.ties]:
+            raise meta.would_stay(stuck, "it is skipped")
+        return template, plan, matcher.renamed_paths()
+
+    def _parameters(self, reader: JobRank) -> dict[int, LikeTensor]:
+        members = [member for found in self._objects.values() for member in found.members]
+        named = [each for member in members if isinstance(member, OptimizerMember) for each in member.named]
+        likes = likes_in(read_like([each.parameter for each in named], reader, {}).root)
+        return {id(like.given): like for _, like in likes if isinstance(like, LikeTensor)}
+
+    def load(self, built: Built) -> None:
+        """Gives each object its state, and then puts the plain values in their places."""
+        loads = [
+            (member, state, path)
+            for given, states, path in built.to_load
+            for member, state in zip(self._objects[id(given)].members, states, strict=True)
+        ]
+        for member, state, path in sorted(loads, key=lambda each: each[0].order):
+            about_object(path, member.given, "cannot load the state of", functools.partial(member.load, state))
+        put_back(self._tree, built.tree)

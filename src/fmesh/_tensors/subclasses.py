@@ -1,0 +1,185 @@
+"""Tensor subclasses, through `__tensor_flatten__`.
+
+A *wrapper* only holds a plain tensor of its own shape and dtype, and is stored as that. Any other is stored in *parts*.
+"""
+
+import contextlib
+import enum
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from fmesh._sharding.boxes import row_major_stride
+from fmesh._tensors.memory import check_plain
+from fmesh._tensors.views import view_key
+from fmesh._torch.dtensor import local_of, waited
+from fmesh._tree.containers import entries, kind_of
+from fmesh._tree.traversal import leaves_with_path
+
+Recipe: TypeAlias = dict[str, Any]
+"""How parts make a tensor, as a plain value. docs/format.md describes it."""
+
+
+class Parts(NamedTuple):
+    recipe: Recipe
+    tensors: Mapping[str, torch.Tensor]
+    """The plain tensors inside, by their dotted attribute names."""
+    nbytes: int
+    """What the tensor would take if it were plain."""
+
+
+def _can_flatten(tensor: object) -> bool:
+    return hasattr(tensor, "__tensor_flatten__") and hasattr(tensor, "__tensor_unflatten__")
+
+
+def _is_subclass(tensor: torch.Tensor) -> bool:
+    kind = type(tensor)
+    return kind is not torch.Tensor and _can_flatten(kind) and not (isinstance(tensor, DTensor) or tensor.is_nested)
+
+
+def _as_wrapper(tensor: Any) -> tuple[str, Any] | None:
+    """The attribute that a wrapper holds its tensor in, and its context."""
+    names, context = tensor.__tensor_flatten__()
+    may_have_caches = len(names) > 1 and any(_is_alike(getattr(tensor, name), tensor) for name in names)
+    # What `detach` drops is a cache and not state, as a float8 weight's scale is.
+    if may_have_caches and _can_flatten(detached := tensor.detach()):
+        names, context = detached.__tensor_flatten__()
+    if len(names) != 1 or not _is_alike(getattr(tensor, names[0]), tensor):
+        return None
+    # A float in the context may be a scale, and then the values are not those of the tensor inside.
+    return None if any(isinstance(leaf, float) for _, leaf in leaves_with_path(context)) else (names[0], context)
+
+
+def _is_alike(inner: object, outer: torch.Tensor) -> bool:
+    return isinstance(inner, torch.Tensor) and (inner.shape, inner.dtype) == (outer.shape, outer.dtype)
+
+
+def contents(tensor: torch.Tensor) -> torch.Tensor | Parts:
+    """What is stored of a local tensor. Raises a ValueError if it cannot be."""
+    inner = tensor
+    while _is_subclass(inner):
+        if (wrapper := _as_wrapper(inner)) is None:
+            tensors: dict[str, torch.Tensor] = {}
+            return Parts(_take_apart(tensor, "", tensors), tensors, tensor.numel() * tensor.dtype.itemsize)
+        inner = getattr(inner, wrapper[0])
+    check_plain(inner)
+    return inner
+
+
+def plain_tensors(found: torch.Tensor | Parts) -> list[torch.Tensor]:
+    return list(found.tensors.values()) if isinstance(found, Parts) else [found]
+
+
+def tie_key(found: torch.Tensor | Parts) -> tuple[Hashable, ...]:
+    return (repr(found.recipe), *map(view_key, found.tensors.values())) if isinstance(found, Parts) else view_key(found)
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    return local_of(tensor) if isinstance(tensor, DTensor) else waited(tensor)
+
+
+def storages_of(tensors: Iterable[torch.Tensor]) -> set[torch.UntypedStorage]:
+    """The memory behind tensors, shards and subclasses. A tensor that cannot be saved has none."""
+    found = set()
+    for tensor in tensors:
+        with contextlib.suppress(ValueError):
+            found.update([each.untyped_storage() for each in plain_tensors(contents(local_part(tensor)))])
+    return found
+
+
+def rewrapped(wrapper: Any, plain: torch.Tensor) -> torch.Tensor:
+    """`plain` in the same wrappers, if any."""
+    if not _is_subclass(wrapper) or (found := _as_wrapper(wrapper)) is None:
+        return plain
+    inner = {found[0]: rewrapped(getattr(wrapper, found[0]), plain)}
+    made: torch.Tensor = type(wrapper).__tensor_unflatten__(inner, found[1], plain.shape, plain.stride())
+    return made
+
+
+def drop_caches(tensor: torch.Tensor) -> None:
+    """For a wrapper whose values are about to change."""
+    local: Any = local_part(tensor)
+    while _is_subclass(local) and (found := _as_wrapper(local)) is not None:
+        for name in set(local.__tensor_flatten__()[0]) - {found[0]}:
+            setattr(local, name, None)
+        local = getattr(local, found[0])
+
+
+def _class_name(cls: Any) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _plain_context(context: Any, lost: list[object]) -> Any:
+    """The context in plain containers and values. `lost` collects what cannot be rebuilt from that."""
+    if (kind := kind_of(context)) is not None:
+        keys, items = entries(context, kind)
+        plain = [_plain_context(item, lost) for item in items]
+        if type(context) is list or type(context) is tuple:
+            return type(context)(plain)
+        lost += [] if type(context) is dict else [context]
+        return {_plain_context(key, lost): item for key, item in zip(keys, plain, strict=True)}
+    if isinstance(context, enum.Enum):
+        lost.append(context)
+        return context.name
+    if callable(context) and hasattr(context, "__qualname__"):
+        lost.append(context)
+        return _class_name(context)
+    return context
+
+
+def _take_apart(tensor: Any, prefix: str, tensors: dict[str, torch.Tensor]) -> Recipe:
+    names, context = tensor.__tensor_flatten__()
+    parts: dict[str, Recipe | None] = {}
+    for name in names:
+        if _is_subclass(part := getattr(tensor, name)):
+            parts[name] = _take_apart(part, f"{prefix}{name}.", tensors)
+        else:
+            check_plain(part)
+            parts[name], tensors[prefix + name] = None, part
+    lost: list[object] = []
+    plain = _plain_context(context, lost)
+    shape = tuple(tensor.shape)
+    return {"class": _class_name(type(tensor)), "shape": shape, "context": plain, "exact": not lost, "parts": parts}
+
+
+def _safe_class(recipe: Recipe) -> Any:
+    name = recipe["class"]
+    allowed = [each if isinstance(each, tuple) else (each, None) for each in torch.serialization.get_safe_globals()]
+    classes = [(cls, alias) for cls, alias in allowed if isinstance(cls, type) and issubclass(cls, torch.Tensor)]
+    cls = next((cls for cls, alias in classes if name in (alias, _class_name(cls))), None)
+    if cls is None or cls is DTensor or not _can_flatten(cls):
+        raise ValueError(
+            f"it is a {name}, and loading imports nothing. Import its package, and if that does not do it, pass the "
+            "class to torch.serialization.add_safe_globals. Or give a tensor of that class to restore it like"
+        )
+    if not recipe["exact"]:
+        raise ValueError(f"the settings of a {name} are not plain values. Give such a tensor to restore it like")
+    return cls
+
+
+def check_can_make(recipe: Recipe) -> None:
+    """Raises a ValueError unless `put_together` can do without a `like`."""
+    _safe_class(recipe)
+    for part in recipe["parts"].values():
+        if part is not None:
+            check_can_make(part)
+
+
+def put_together(recipe: Recipe, tensors: Mapping[str, torch.Tensor], like: Any, prefix: str = "") -> torch.Tensor:
+    """`like` is None, or a tensor with this very recipe."""
+    cls, context = (_safe_class(recipe), recipe["context"]) if like is None else (type(like), _context_of(like))
+    inner = {
+        name: tensors[prefix + name]
+        if part is None
+        else put_together(part, tensors, None if like is None else getattr(like, name), f"{prefix}{name}.")
+        for name, part in recipe["parts"].items()
+    }
+    shape = torch.Size(recipe["shape"])
+    made: torch.Tensor = cls.__tensor_unflatten__(inner, context, shape, row_major_stride(shape))
+    return made
+
+
+def _context_of(tensor: Any) -> Any:
+    return tensor.__tensor_flatten__()[1]
