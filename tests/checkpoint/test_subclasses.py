@@ -113,3 +113,29 @@ def test_parts_that_ranks_share_are_compared(tmp_path):
         return message_of(CheckpointError, save, tmp_path, {"a": Blocks.of(grid(4) * (1 + backend.rank))}, backend)
 
     assert "'a' differs" in same_on_all(bound_run(2, job))
+
+
+class Shifted(Wrapped):
+    """Its values are those of its tensor, times a power of two."""
+
+    def __tensor_flatten__(self):
+        return ["inner"], self.exponent
+
+    @staticmethod
+    def __tensor_unflatten__(parts, context, size=None, stride=None):
+        made = Shifted(parts["inner"])
+        made.exponent = context
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args, kwargs=None):
+        return func(
+            *[each.inner * 2**each.exponent if type(each) is Shifted else each for each in args], **kwargs or {}
+        )
+
+
+def test_a_subclass_whose_context_changes_its_values_is_no_wrapper(tmp_path):
+    save(tmp_path, [Shifted.__tensor_unflatten__({"inner": grid(2)}, exponent) for exponent in (0, 3)])
+    with torch.serialization.safe_globals([Shifted]):
+        plain, shifted = load(tmp_path)
+    assert type(plain) is torch.Tensor and (shifted + 0).tolist() == [0, 8]

@@ -184,9 +184,10 @@ def test_new_weights_stay_by_a_pattern(tmp_path):
     train((saved := make(1, []))["model"], optimizer=saved["optimizer"])
     save(tmp_path, saved)
     run = make(2, ["lora_a", "lora_b"])
+    run["optimizer"].param_groups[0]["lr"] = 9
     restore_into(tmp_path, run, skip=[re.compile(r"\.lora_")])
     assert_same(weights(run["model"].up), weights(saved["model"].up) | {"lora_a": grid(2), "lora_b": grid(2)})
-    assert len(run["optimizer"].state) == 4
+    assert len(run["optimizer"].state) == 4 and run["optimizer"].param_groups[0]["lr"] == 0.05
     assert "skip names re.compile('lara')" in message_of(
         CheckpointError, restore_into, tmp_path, saved, skip=re.compile("lara")
     )
@@ -422,3 +423,110 @@ def test_each_call_logs_one_line_on_its_first_rank(tmp_path):
     ):
         times = ", ".join(rf"{phase} [\d.]+ s" for phase in phases.split())
         assert re.fullmatch(rf"{verb} {tmp_path}: 4.0 MB in [\d.]+ s \({times}\); slowest was rank [01], .*", line)
+
+
+def test_a_scheduler_refuses_groups_that_have_moved(tmp_path):
+    def make(order):
+        model = MLP()
+        groups = [{"params": model.up.parameters(), "lr": 0.1}, {"params": model.down.parameters(), "lr": 0.001}]
+        optimizer = torch.optim.SGD(groups[::order])
+        return [model, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)]
+
+    save(tmp_path, make(1))
+    assert "has the rates [0.1, 0.001]" in message_of(CheckpointError, restore_into, tmp_path, make(-1))
+    restore_into(tmp_path, run := make(-1), skip=["2"])
+    assert [group["lr"] for group in run[1].param_groups] == [0.001, 0.1]
+
+
+def test_the_state_of_another_class_of_optimizer_or_scheduler_is_refused(tmp_path):
+    schedulers, model = torch.optim.lr_scheduler, MLP()
+    save(tmp_path, [model, optimizer := adamw(model), schedulers.StepLR(optimizer, 1)])
+    for target in (
+        [torch.optim.SGD(model.parameters()), None],
+        [optimizer, schedulers.CosineAnnealingLR(optimizer, 9)],
+    ):
+        assert "of another class" in message_of(CheckpointError, restore_into, tmp_path, [model, *target])
+
+
+def test_gained_items_take_the_class_of_their_list_or_are_warned_of(tmp_path):
+    save(tmp_path / "values", Holder([[Progress(1, []), Progress(2, [])], Phase.HOT]))
+    with pytest.warns(UserWarning, match="^'1' was saved as an enum"):
+        restore_into(tmp_path / "values", found := Holder([[Progress(0, [])], None]))
+    assert found.state == [[Progress(1, []), Progress(2, [])], "hot"]
+    save(tmp_path / "objects", Holder([Holder(1), Holder(2)]))
+    assert "cannot make one" in message_of(CheckpointError, restore_into, tmp_path / "objects", Holder([Holder(0)]))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_observers_and_the_old_weight_norm(tmp_path):
+    def make():
+        return nn.ModuleList([nn.utils.weight_norm(nn.Linear(2, 2))])
+
+    saved, found = make(), on_meta(make)
+    for model in (saved, found):
+        model.append(torch.ao.quantization.PerChannelMinMaxObserver())
+    saved[1](grid(3, 2))
+    save(tmp_path, saved)
+    restore_into(tmp_path, found)
+    assert found[0](grid(2)).equal(saved[0](grid(2))) and found[1].max_val.tolist() == [1, 3, 5]
+
+
+def test_the_collectives_of_objects_pair_whatever_the_order_of_keys_and_after_a_failure(tmp_path):
+    class Summing(Holder):
+        def state_dict(self):
+            dist.all_reduce(total := torch.tensor(self.state))
+            return total.item()
+
+        def load_state_dict(self, state):
+            dist.barrier()
+            assert self.state + dist.get_rank() != 2, "not here"
+
+    def job(backend):
+        run = dict([("a", Summing(1)), ("b", Summing(100))][:: 1 - 2 * backend.rank])
+        save(tmp_path, run, backend)
+        return message_of(CheckpointError, restore_into, tmp_path, run, backend)
+
+    assert "not here" in same_on_all(bound_run(2, job, limit=20)) and load(tmp_path) == {"a": 2, "b": 200}
+
+
+def test_other_tensors_on_meta_get_memory_or_are_named(tmp_path):
+    class Copying(Holder):
+        def load_state_dict(self, state):
+            self.state.copy_(state)
+
+    class Cloning(Copying):
+        def state_dict(self):
+            return self.state.clone()
+
+    def make(holder=Copying):
+        weight = nn.Parameter(grid(2) + 1)
+        return {"weight": weight, "optimizer": torch.optim.SGD([weight], 0.5), "average": holder(grid(3))}
+
+    save(tmp_path, make())
+    restore_into(tmp_path, run := on_meta(make))
+    assert run["optimizer"].param_groups[0]["params"][0] is run["weight"] and run["weight"].tolist() == [1, 2]
+    assert run["average"].state.equal(grid(3))
+    assert "'average' would stay" in message_of(CheckpointError, restore_into, tmp_path, on_meta(lambda: make(Cloning)))
+
+
+def test_rates_come_back_for_each_group_and_a_new_grouping_is_refused_at_once(tmp_path):
+    def make(seed, rates):
+        model = MLP(seed)
+        groups = [{"params": each.parameters()} | rate for each, rate in zip(model.children(), rates, strict=True)]
+        return {"model": model, "optimizer": torch.optim.SGD(groups, torch.tensor(0.1))}
+
+    save(tmp_path, make(1, [{"lr": 0.5}, {"lr": 0.25}]))
+    restore_into(tmp_path, run := make(0, [{}, {}]))
+    assert [group["lr"].item() for group in run["optimizer"].param_groups] == [0.5, 0.25]
+    run = {"model": (model := MLP()), "optimizer": torch.optim.SGD(model.parameters())}
+    assert "{'lr': 0.5} and {'lr': 0.25}" in message_of(CheckpointError, restore_into, tmp_path, run)
+    assert_same(weights(model), weights(MLP()))
+
+
+def test_an_object_that_one_rank_saved_is_whole_on_all(tmp_path):
+    def job(backend):
+        save(tmp_path, {} if backend.rank else {"x": Holder({"a": 1, "b": 2})}, backend)
+        restore_into(tmp_path, run := {"x": Holder({"a": 0})}, backend)
+        return run["x"].state
+
+    assert bound_run(2, job) == [{"a": 1, "b": 2}] * 2

@@ -1,5 +1,6 @@
 """A Series, and the mistakes that others have made with one."""
 
+import contextlib
 import datetime
 import json
 import logging
@@ -64,6 +65,8 @@ def test_a_best_rule_spares_the_newest_and_never_takes_nan_for_the_best(tmp_path
 def test_a_misspelt_metric_deletes_nothing(tmp_path, caplog):
     fill(Series(tmp_path, keep=Keep(last=1, lowest={"los": 1})), [1, 2], loss=[1, 2])
     assert steps(tmp_path) == [1, 2] and "Did you mean 'loss'" in caplog.text
+    fill(Series(tmp_path / "forgotten", keep=Keep(lowest={"loss": 1})), [1, 2])
+    assert steps(tmp_path / "forgotten") == [1, 2]
 
 
 def test_only_fmeshs_own_files_are_deleted(tmp_path):
@@ -238,8 +241,27 @@ def test_one_background_save_runs_at_a_time_and_its_failure_is_never_lost(tmp_pa
         return texts
 
     at_save, at_close = same_on_all(run(2, job))
-    assert "the last background save" in at_save and "step 3 was not saved" in at_save
+    assert "the last background save" in at_save and "this one was not made" in at_save
     assert "cannot save 'w'" in at_save and "cannot save 'w'" in at_close and steps(tmp_path) == [1, 3]
+
+
+@pytest.mark.parametrize("trouble", ["argument", "interrupt"])
+def test_background_saves_go_on_after_trouble_on_one_rank(trouble, tmp_path):
+    class Interrupting:
+        def state_dict(self):
+            raise KeyboardInterrupt
+
+        load_state_dict = state_dict
+
+    def job(backend):
+        for step in range(1, 7):
+            is_odd = (step, backend.rank) == (2, 1)
+            tree = Interrupting() if is_odd and trouble == "interrupt" else step
+            with contextlib.suppress(CheckpointError, KeyboardInterrupt):
+                Series(tmp_path).save_async(step, tree, backend, metrics={"loss": None if is_odd else 1})
+
+    bound_run(2, job)
+    assert steps(tmp_path) == ([1, 4, 5, 6] if trouble == "argument" else [1, 5, 6])
 
 
 def test_a_listing_waits_for_this_threads_background_save(tmp_path):

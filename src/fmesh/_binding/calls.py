@@ -54,6 +54,10 @@ class Team:
         return torch.device("cpu") if self.backend is None else self.backend.device
 
     @property
+    def size(self) -> int:
+        return len(self._sequence.peers.ranks)
+
+    @property
     def job_id(self) -> str | None:
         return None if self.backend is None else self.backend._job.id
 

@@ -156,6 +156,12 @@ class BackgroundQueue:
         self._watched.pop(name, None)
         return work.failure
 
+    def keep_failure(self, name: str, failure: BaseException) -> None:
+        """For the next `take_failure`. The program has seen it."""
+        work = self._watched[name] = _Work([], self._on_interrupt)
+        work.failure, work.is_seen = failure, True
+        work.ended.set()
+
     def drain(self) -> None:
         """Waits for all the work, and for its callbacks. Not for the queue's own thread."""
         while waiting := [work for work in self._queued if not work.called_back.is_set]:

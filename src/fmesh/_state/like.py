@@ -186,6 +186,10 @@ def unusable(subject: str, path: Path, cause: Exception) -> CheckpointError:
     return CheckpointError(f"{subject} cannot be used at {name_path(path)}: {str(cause).rstrip('.')}.", path=path)
 
 
+def by_key(like: Like) -> dict[Any, Like]:
+    return dict(zip(like.shell.keys, like.children, strict=True)) if isinstance(like, LikeContainer) else {}
+
+
 def likes_in(like: Like, path: Path = ()) -> Iterator[tuple[Path, Like]]:
     yield path, like
     if isinstance(like, LikePerRank):

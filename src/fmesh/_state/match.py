@@ -1,6 +1,5 @@
 """Makes a load's plan: walks the saved outline beside `like`, and checks everything before any memory is allocated."""
 
-import enum
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -13,6 +12,7 @@ from fmesh._sharding.spec import P
 from fmesh._state import values
 from fmesh._state.forms import ContainerForm
 from fmesh._state.like import (
+    TARGET,
     Like,
     LikeAnything,
     LikeContainer,
@@ -103,6 +103,7 @@ def misfit(subject: str, like: Like, node: Node, path: Path) -> CheckpointError:
 def not_saved(subject: str, node: ContainerNode, path: Path, like_keys: list[Any]) -> CheckpointError:
     saved, taken = list(node.without_attributes()), set(like_keys)
     hint = did_you_mean(str(path[-1]), [key for key in saved if isinstance(key, str) and key not in taken])
+    hint += " To leave it as it is, name it in `skip`." if subject == TARGET else ""
     return CheckpointError(
         f"{subject} has {name_path(path)}, which is not in the checkpoint: {name_path(path[:-1])} holds "
         f"{some([repr(key) for key in saved]) or 'nothing'}.{hint}",
@@ -110,11 +111,16 @@ def not_saved(subject: str, node: ContainerNode, path: Path, like_keys: list[Any
     )
 
 
-def like_for_others(like: Like) -> Like:
-    """For the items that a list has gained. If it holds enums, they lend their classes."""
-    if isinstance(like, LikeContainer) and like.shell.kind is Kind.SEQUENCE:
-        return LikeAnything([child.given for child in like.children if isinstance(child.given, enum.Enum)] or None)
-    return ANYTHING
+def like_for_item(like: Like, node: Node) -> Like:
+    """For an item that a list has gained. Its other items lend their classes: enums, or one with the same fields."""
+    if not isinstance(like, LikeContainer) or like.shell.kind is not Kind.SEQUENCE or not like.children:
+        return ANYTHING
+    first = like.children[0]
+    if isinstance(node, ContainerNode) and node.form.kind in ("namedtuple", "fields"):
+        has_fields = isinstance(first, LikeContainer) and first.shell.keys == tuple(node.without_attributes())
+        return first if has_fields and type(first.given) is type(like.children[-1].given) else ANYTHING
+    is_enum = isinstance(node, ValueNode) and values.is_enum(node.encoded)
+    return LikeAnything([child.given for child in like.children]) if is_enum else ANYTHING
 
 
 def _whole_ones(node: ContainerNode) -> set[Node]:
@@ -252,10 +258,10 @@ class Matcher:
         if isinstance(like, LikeContainer):
             likes = dict(zip(saved_keys(like.shell, node, self.keeps), like.children, strict=True))
         results: dict[Any, Result] = {}
-        other = like_for_others(like)
         for key, child in saved.items():
             if not (has_skips and path + (key,) in self.skips):
-                results[key] = self.take(child, path + (key,), place, likes.get(key, other), only_own=only_own)
+                lender = likes[key] if key in likes else like_for_item(like, child)
+                results[key] = self.take(child, path + (key,), place, lender, only_own=only_own)
             elif key in likes or not node.form.is_mapping:
                 results[key] = Constant(likes.get(key, ANYTHING).given)
         for key, child_like in likes.items():

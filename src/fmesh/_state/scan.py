@@ -122,16 +122,17 @@ def _take_apart(container: Any, kind: Kind) -> tuple[ContainerForm, dict[Any, An
 
 
 def _with_plain_keys(children: dict[Any, Any]) -> dict[Any, Any]:
-    found = {}
+    found, taken = {}, set()
     for key, child in children.items():
         try:
-            plain = key if key is ATTRIBUTES else values.as_key(key)
-            is_taken = plain in found
+            stored = key if key is ATTRIBUTES else values.as_key(key)
+            is_taken = (plain := values.plain_key(stored)) in taken
         except (ValueError, TypeError) as error:
             raise ValueError(f"{error} as a key. Convert {key!r} to a plain str or int") from None
         if is_taken:
-            raise ValueError(f"the key {key!r} is stored as {plain!r}, and so is another. Rename one")
-        found[plain] = child
+            raise ValueError(f"the key {key!r} may come back as {plain!r}, and so may another. Rename one")
+        found[stored] = child
+        taken.add(plain)
     return found
 
 

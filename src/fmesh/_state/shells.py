@@ -1,6 +1,5 @@
 """Which class a saved container comes back as, and which of its keys goes with which of `like`'s."""
 
-import enum
 import itertools
 import re
 from collections.abc import Iterable, Mapping
@@ -24,7 +23,7 @@ _INT = re.compile(r"0|-?[1-9][0-9]{0,18}")
 def plain_shell(form: ContainerForm, keys: Iterable[Any]) -> Shell:
     cls, kind = CONTAINERS[form.kind]
     setting = FACTORIES[form.setting] if isinstance(form.setting, str) else form.setting
-    return Shell(cls, kind, tuple(keys), setting, {})
+    return Shell(cls, kind, tuple([values.plain_key(key) for key in keys]), setting, {})
 
 
 def saved_keys(like: Shell, node: ContainerNode, keeps: Keeps) -> list[Any]:
@@ -34,15 +33,27 @@ def saved_keys(like: Shell, node: ContainerNode, keeps: Keeps) -> list[Any]:
     by_position = like.kind is Kind.SEQUENCE or (like.kind is Kind.NAMEDTUPLE and node.form.kind != "namedtuple")
     if by_position and not node.form.is_mapping:
         return list(itertools.islice(itertools.chain(saved, itertools.count(len(saved))), len(like.keys)))
-    keys = [key if type(key) is str else _stored_key(key) for key in like.keys]
+    keys = list(like.keys)
+    if any(type(key) is not str for key in keys) or not all(map(saved.__contains__, keys)):
+        enums = {_live_key(key, like): key for key in saved if type(key) is values.EnumKey}
+        keys = [enums[key] if key in enums else _stored_key(key, saved) for key in keys]
     return keys if keeps.key_types else [key if key in saved else str(key) for key in keys]
 
 
-def _stored_key(key: Any) -> Any:
+def _live_key(key: Any, like: Shell) -> Any:
     try:
-        return values.as_key(key)
+        return values.plain_key(key, like.keys)
+    except ValueError as error:
+        raise CheckpointError(f"cannot restore a key: {error}.") from None
+
+
+def _stored_key(key: Any, saved: Mapping[Any, object]) -> Any:
+    """An enum also stands for its value, where that was saved."""
+    try:
+        stored = values.as_key(key)
     except ValueError:
         return key
+    return plain if (plain := values.plain_key(stored)) in saved else stored
 
 
 def in_class_of(
@@ -65,9 +76,7 @@ def in_class_of(
         return NewContainer(like, [children[key] for key in like_keys], attributes)
     if not keeps.key_types and {type(key) for key in like.keys} == {int}:
         like_keys = {key: int(key) for key in children if _INT.fullmatch(str(key))} | like_keys
-    if len(classes := set(map(type, like.keys))) == 1 and issubclass(cls := classes.pop(), enum.Enum):
-        like_keys = {_stored_key(member): member for member in cls} | like_keys
-    keys = tuple([like_keys.get(key, key) for key in children])
+    keys = tuple([like_keys[key] if key in like_keys else _live_key(key, like) for key in children])
     is_subclass = like.cls not in _PLAIN_CLASSES and like.kind is CONTAINERS[form.kind][1]
     shell = attrs.evolve(like, keys=keys) if is_subclass else plain_shell(form, keys)
     return NewContainer(shell, list(children.values()), attributes)

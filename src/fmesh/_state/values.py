@@ -98,6 +98,8 @@ def _encode_other(value: Any) -> list[Any]:
         return [kind.__name__, str(value)]
     if kind is torch.Size:
         return ["size", *as_shape(value)]
+    if kind is EnumKey:
+        return ["enum", value.class_name, value.name, encode(value.value)]
     if kind is Mesh:
         return ["mesh", mesh_to_json(value)]
     if kind is ToBind:
@@ -109,13 +111,42 @@ def _encode_other(value: Any) -> list[Any]:
     raise UnknownType(f"a checkpoint cannot hold a {kind.__module__}.{kind.__qualname__}".replace("builtins.", ""))
 
 
+def is_enum(encoded: Any) -> bool:
+    return type(encoded) is list and encoded[:1] == ["enum"]
+
+
+@attrs.frozen(repr=False)
+class EnumKey:
+    """An enum as a mapping's key, as it is stored. In a path it reads as its value."""
+
+    class_name: str
+    name: str | None
+    value: Any
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
 def as_key(key: Any) -> Any:
-    """A mapping's key as it is stored: an enum is its value, and a subclass of str or int the plain one."""
+    """A mapping's key as it is stored. A subclass of str or int is the plain one, and so is an enum within a tuple."""
     if type(key) is str or type(key) is int:
         return key
     if isinstance(key, frozenset):
         raise ValueError("a checkpoint cannot hold a frozenset")  # Its text differs between ranks.
-    return tuple(map(as_key, key)) if type(key) is tuple else decode(encode(key))
+    return tuple([plain_key(as_key(item)) for item in key]) if type(key) is tuple else decode_key(encode(key))
+
+
+def decode_key(data: Any) -> Any:
+    value = decode(data)
+    return EnumKey(data[1], data[2], value) if is_enum(data) else value
+
+
+def plain_key(key: Any, like: object = None) -> Any:
+    """A stored key as a result has it. `like` lends its classes."""
+    return _member(key.class_name, key.name, key.value, like) if type(key) is EnumKey else key
 
 
 def decode(data: Any, like: object = None) -> Any:

@@ -48,8 +48,19 @@ def _as_wrapper(tensor: Any) -> tuple[str, Any] | None:
         names, context = detached.__tensor_flatten__()
     if len(names) != 1 or not _is_alike(getattr(tensor, names[0]), tensor):
         return None
-    # A float in the context may be a scale, and then the values are not those of the tensor inside.
-    return None if any(isinstance(leaf, float) for _, leaf in leaves_with_path(context)) else (names[0], context)
+    has_numbers = any(type(leaf) in (int, float) for _, leaf in leaves_with_path(context))
+    return None if has_numbers and not _shows_its_tensor(tensor, names[0], context) else (names[0], context)
+
+
+def _shows_its_tensor(tensor: Any, name: str, context: Any) -> bool:
+    """A number in the context may be a scale. So this makes a small one with that context, and reads its values."""
+    try:
+        shape = (2,) * tensor.ndim
+        inner = torch.full(shape, 3, dtype=tensor.dtype, device="cpu")
+        probe = type(tensor).__tensor_unflatten__({name: inner.clone()}, context, inner.shape, inner.stride())
+        return torch.zeros_like(inner).copy_(probe).equal(inner)
+    except Exception:  # A subclass need not support any of that. Parts are right for all.
+        return False
 
 
 def _is_alike(inner: object, outer: torch.Tensor) -> bool:

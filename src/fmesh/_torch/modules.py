@@ -28,6 +28,12 @@ def is_persistent(module: Any, buffer_name: str) -> bool:
     return buffer_name not in module._non_persistent_buffers_set
 
 
+def resized_on_load(root: torch.nn.Module) -> list[torch.Tensor]:
+    """The buffers of quantization's observers, which get their shape from the first batch or from a state dict."""
+    observers = [each for each in root.modules() if hasattr(each, "calculate_qparams")]
+    return [buffer for each in observers for buffer in each.buffers(recurse=False) if not buffer.is_meta]
+
+
 def _fsdp_parameters(root: torch.nn.Module) -> list[Any]:
     found: dict[int, Any] = {}
     for module in root.modules():
@@ -50,6 +56,11 @@ def swapping_tensors(root: torch.nn.Module) -> Iterator[None]:
     recurrent: list[Any] = [module for module in root.modules() if isinstance(module, torch.nn.RNNBase)]
     for module in recurrent:
         module._flat_weight_refs = []  # A tensor with a weak reference cannot be swapped.
+    for module in root.modules():  # The old `weight_norm` keeps a result, whose graph holds the parameters.
+        results = [
+            name for name, each in vars(module).items() if torch.is_tensor(each) and each.is_meta and each.grad_fn
+        ]
+        vars(module).update({name: vars(module)[name].detach() for name in results})
     yield
     for module in recurrent:
         module._init_flat_weights()

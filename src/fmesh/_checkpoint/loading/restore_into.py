@@ -1,12 +1,13 @@
 """`restore_into`, the one call that changes objects."""
 
 import functools
+import warnings
 
 from fmesh._binding.calls import Callers, Team, team_of
 from fmesh._checkpoint.formats.source import Source
 from fmesh._checkpoint.loading.together import Planning, Reading
-from fmesh._core.errors import CheckpointError
 from fmesh._core.inputs import as_flag
+from fmesh._core.text import name_path, some
 from fmesh._job.timing import Stopwatch
 from fmesh._state.objects import meta
 from fmesh._state.objects.target import Target
@@ -17,7 +18,11 @@ from fmesh._tree.selection import Selection, Skips, as_skips
 _VERB = "restore_into"
 
 
-def _plan(team: Team, target: Target, skips: Selection, cast: bool, source: Source, reader: JobRank) -> Planning:
+def _plan(
+    team: Team, target: Target, skips: Selection, cast: bool, may_allocate: bool, source: Source, reader: JobRank
+) -> Planning:
+    if not may_allocate:
+        target.check_none_on_meta()
     template, plan, renamed = target.plan(source, reader, skips, cast=cast, is_alone=team.backend is None)
     return Planning(template, plan, renamed, allocates=bool(target.on_meta))
 
@@ -49,25 +54,25 @@ def restore_into(
     Raises:
         CheckpointNotFound: on every rank, if there is no checkpoint. Nothing has changed.
         CheckpointDamaged: on every rank. The target's tensors may be partly filled, so restore another step.
-        CheckpointError: on every rank, for the rest. A target that does not fit is found before anything changes.
+        CheckpointError: on every rank, for the rest. Keys, shapes and dtypes are checked before anything changes.
     """
     team, stopwatch = team_of(backend), Stopwatch()
     skips, casts = team.before(_VERB, lambda: (as_skips(skip), as_flag(cast, "cast")))
 
     # The objects' own code runs between fmesh's calls, since it may make collective calls itself.
-    def read(live: Target) -> Reading | None:
-        make_plan = functools.partial(_plan, team, live, skips, casts)
+    def read(live: Target, *, may_allocate: bool) -> Reading:
+        make_plan = functools.partial(_plan, team, live, skips, casts, may_allocate)
         reading = Reading(team, _VERB, source, skips, make_plan, stopwatch, partial=partial)
-        return reading if reading.run() else None
+        reading.run()
+        return reading
 
     live = team.before(_VERB, lambda: Target(target))
-    on_meta = live.on_meta
-    if (reading := read(live)) is None:
+    on_meta, reading = live.on_meta, read(live, may_allocate=True)
+    if not reading.has_read:
         team.together(_VERB, lambda: meta.allocate(on_meta, team.device))
         stopwatch.lap("allocate")
-        reading = read(live := team.before(_VERB, lambda: Target(target)))
-    if reading is None:
-        raise CheckpointError("the target made new tensors on the meta device when it was asked for its state.")
+        live = team.before(_VERB, lambda: Target(target))
+        reading = read(live, may_allocate=False)
 
     def load() -> None:
         live.load(reading.built)
@@ -76,3 +81,10 @@ def restore_into(
     team.together(_VERB, load)
     stopwatch.lap("load")
     reading.log()
+    if live.without_class:
+        warnings.warn(
+            f"{some(list(map(name_path, live.without_class)))} was saved as an enum, a namedtuple or a dataclass, but "
+            "came back as a plain value or container, because the target has none of that class there and loading "
+            "imports nothing. Start with one there, or convert it.",
+            stacklevel=2,
+        )

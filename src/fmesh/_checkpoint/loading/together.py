@@ -48,6 +48,7 @@ class Reading:
 
     located: LocatedPlan
     built: Built
+    has_read: bool
 
     def __init__(
         self,
@@ -66,9 +67,9 @@ class Reading:
         self._patience_ends: float | None = None
         self._reports: Sequence[Vote[Sequence[int]]] = ()
 
-    def run(self) -> bool:
-        """False if nothing was read, because some rank has to allocate first."""
-        return self._session.carry_out(self._steps)
+    def run(self) -> None:
+        """It stops before reading if some rank has to allocate first."""
+        self.has_read = self._session.carry_out(self._steps)
 
     def log(self) -> None:
         """Only the leader has the ranks' reports."""

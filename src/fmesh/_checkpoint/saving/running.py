@@ -23,7 +23,10 @@ _USERS_FRAME = 3
 
 
 def _states_or_error(tree: object) -> Callable[[], States]:
-    """Objects are asked for their state before the call begins, since they may make collective calls of their own."""
+    """Objects are asked for their state before the call begins, since they may make collective calls of their own.
+
+    A failure is kept for later, so that `save_async` reports it through its future, as it does on the other ranks.
+    """
     try:
         states = states_in(tree)
     except Exception as error:

@@ -31,9 +31,9 @@ def _counts(given: object, what: str) -> Mapping[str, int] | None:
 def _best(steps: Sequence[Saved], metric: str, count: int, sign: int) -> Iterable[Saved]:
     """Of equals, the later is the better. NaN is never among them."""
     known = list({name: None for each in steps for name in each.metrics})
-    if known and metric not in known:
+    if steps and metric not in known:
         raise CheckpointError(
-            f"Keep ranks steps by {metric!r}, but they have only {some(list(map(repr, known)))}."
+            f"Keep ranks steps by the metric {metric!r}, but they have {some(list(map(repr, known))) or 'none'}."
             f"{did_you_mean(metric, known)}"
         )
     ranked = [each for each in steps if not math.isnan(each.metrics.get(metric, math.nan))]

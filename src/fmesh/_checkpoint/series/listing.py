@@ -25,7 +25,7 @@ class Saved(metaclass=Public):
     """A committed step of a Series.
 
     Attributes:
-        path: what to pass to `restore_into`.
+        path: what to pass to `restore_into`, which also takes this value itself.
         time: when it was committed, in UTC. None where that is not recorded, as in torch's format.
         metrics: what the first rank passed to `save`.
         damaged: whether its manifest is. Damage to its data shows when that is read.
@@ -36,6 +36,9 @@ class Saved(metaclass=Public):
     time: datetime.datetime | None
     metrics: Mapping[str, float] = attrs.field(hash=False)
     damaged: bool
+
+    def __fspath__(self) -> str:
+        return self.path
 
 
 @message

@@ -25,6 +25,7 @@ from fmesh._job import background
 from fmesh._job.verdicts import Vote
 from fmesh._state.mismatch import OnMismatch, as_policy
 from fmesh._storage import locations
+from fmesh._storage.interface import Storage
 from fmesh._storage.locations import PathLike
 
 _MAX_STEP = 1 << 63
@@ -120,8 +121,8 @@ class Series(metaclass=Public):
             rewind: allow a step below the latest, and delete the later ones once this one is committed.
         """
         team = team_of(backend)
-        request, _ = self._request(team, step, metrics, rewind, on_mismatch)
-        save_now(team, tree, lambda: request)
+        root = self._after_last_save(team)
+        save_now(team, tree, lambda: self._request(root, step, metrics, rewind, on_mismatch))
 
     def save_async(
         self,
@@ -139,28 +140,36 @@ class Series(metaclass=Public):
         has looked, `Backend.close` raises it.
         """
         team = team_of(backend)
-        request, location = self._request(team, step, metrics, rewind, on_mismatch)
-        return save_later(team, tree, lambda: request, series=location)
+        root = self._after_last_save(team, is_async=True)
+        return save_later(
+            team, tree, lambda: self._request(root, step, metrics, rewind, on_mismatch), series=root.location
+        )
 
-    def _request(
-        self, team: Team, step: object, metrics: object, rewind: object, on_mismatch: object
-    ) -> tuple[Request, str]:
-        """Waits for the last save and checks the arguments. Also gives the root's location."""
+    def _after_last_save(self, team: Team, *, is_async: bool = False) -> Storage:
+        """Waits for it, and raises its failure. Gives the root."""
         if team.queue.is_own_thread:
             team.begin("save").refuse_for_good(IN_CALLBACK)
+        root = team.before("save", lambda: locations.storage_at(self.root))
 
-        def check() -> tuple[Request, str]:
-            root, policy = locations.storage_at(self.root), as_policy(on_mismatch)
-            number, measured = as_int(step, "the step"), _as_metrics(metrics)
-            if (failure := team.queue.take_failure(root.location)) is not None:
-                raise CheckpointError(
-                    f"the last background save to {root.location} failed, so step {number} was not saved: {failure}"
-                ) from failure
-            if not 0 <= number < _MAX_STEP:
-                raise CheckpointError(f"a step must be from 0 to 2**63 - 1, but got {brief(number)}.")
+        def wait() -> None:
             background.wait_for(root.location)
-            options = SaveOptions(True, str(policy), number, as_flag(rewind, "rewind"))
-            keeper = StepKeeper(root, number, self.keep, options.rewind)
-            return Request(root.below(listing.folder_of(number)), policy, options, measured, keeper), root.location
+            if (failure := team.queue.take_failure(root.location)) is not None:
+                text = f"the last background save to {root.location} failed, so this one was not made: {failure}"
+                raise CheckpointError(text) from failure
 
-        return team.before("save", check)
+        try:
+            team.before("save", wait)
+        except CheckpointError as error:
+            # Ranks that knew of no failure have one now. Unless this rank has too, they would take turns for ever.
+            if is_async and 0 < len(error.ranks) < team.size:
+                team.queue.keep_failure(root.location, error)
+            raise
+        return root
+
+    def _request(self, root: Storage, step: object, metrics: object, rewind: object, on_mismatch: object) -> Request:
+        number, policy = as_int(step, "the step"), as_policy(on_mismatch)
+        if not 0 <= number < _MAX_STEP:
+            raise CheckpointError(f"a step must be from 0 to 2**63 - 1, but got {brief(number)}.")
+        options = SaveOptions(True, str(policy), number, as_flag(rewind, "rewind"))
+        keeper = StepKeeper(root, number, self.keep, options.rewind)
+        return Request(root.below(listing.folder_of(number)), policy, options, _as_metrics(metrics), keeper)

@@ -15,7 +15,7 @@ from fmesh._state.objects.optimizers import OptimizerMember, is_packed
 from fmesh._state.objects.parameter_names import Scope, name_parameters, scope_of
 from fmesh._state.objects.uniting import union_of
 from fmesh._tensors.per_rank import PerRank
-from fmesh._tree.containers import entries, saved_kind_of
+from fmesh._tree.containers import Kind, entries, saved_kind_of
 from fmesh._tree.traversal import MAX_DEPTH, Path
 
 T = TypeVar("T")
@@ -58,6 +58,7 @@ class _Search:
         self.found: dict[int, Found] = {}
         self.loose: dict[Path, dict[int, list[str]]] = collections.defaultdict(dict)
         """The parameters that lie in each container of the tree itself."""
+        self.failures: list[CheckpointError] = []
         self._open: set[int] = set()
 
     def visit(self, given: Any, path: Path, depth: int) -> None:
@@ -67,19 +68,27 @@ class _Search:
         if type(given) is PerRank:
             self.visit(given.value, path, depth + 1)
         elif is_object(given):
-            members = about_object(path, given, "cannot take the state of", lambda: _members(given))
+            try:
+                members = about_object(path, given, "cannot take the state of", lambda: _members(given))
+            except CheckpointError as error:  # The other ranks may be waiting in a collective of the next object.
+                self.failures.append(error)
+                members = []
             self.found[id(given)] = Found(given, path, members)
             for member in members:
                 self.visit(member.state, path, depth + 1)
         elif (kind := saved_kind_of(given)) is not None:
             self._open.add(id(given))
+            inner = []
             for key, child in zip(*entries(given, kind), strict=True):
                 if type(child) in values.SCALARS:
                     continue
                 if not isinstance(child, torch.Tensor):
-                    self.visit(child, path + (key,), depth + 1)
+                    inner.append((key, child))
                 elif child.requires_grad:
                     self.loose[path].setdefault(id(child), []).append(str(key))
+            # Ranks may have their keys in different orders, and the objects' collectives must pair.
+            for key, child in sorted(inner, key=lambda pair: str(pair[0])) if kind is Kind.MAPPING else inner:
+                self.visit(child, path + (key,), depth + 1)
             self._open.remove(id(given))
 
     def scopes(self) -> list[Scope]:
@@ -97,6 +106,8 @@ def find_objects(tree: object) -> Mapping[int, Found]:
     """By the object's id. Optimizers are named last: FSDP2 reshards a module when it is asked for its state."""
     search, scopes = _Search(), None
     search.visit(tree, (), 0)
+    if search.failures:
+        raise search.failures[0]
     for given, path, members in search.found.values():
         if optimizers := [member for member in members if isinstance(member, OptimizerMember)]:
             scopes = search.scopes() if scopes is None else scopes

@@ -4,15 +4,17 @@ The target's own containers match as a `like` does. An object's state matches *l
 what it has now only offers memory, shardings and classes. The exception is a module's weights, which must fit.
 """
 
+import enum
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import attrs
+from torch.optim.lr_scheduler import LRScheduler
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path, some
-from fmesh._state.forms import DICT
+from fmesh._state import values
 from fmesh._state.like import (
     Like,
     LikeContainer,
@@ -20,16 +22,18 @@ from fmesh._state.like import (
     LikePerRank,
     LikeTensor,
     Template,
+    by_key,
     likes_in,
     unusable,
 )
-from fmesh._state.match import ANYTHING, Matcher, Placer, like_for_others, misfit, not_saved
+from fmesh._state.match import ANYTHING, Matcher, Placer, like_for_item, misfit, not_saved
 from fmesh._state.objects.capture import Found
 from fmesh._state.objects.members import GeneratorMember, Member
 from fmesh._state.objects.names import with_names
-from fmesh._state.objects.optimizer_layouts import by_parameter, children_of, value_of
-from fmesh._state.objects.optimizers import OTHER, Named, OptimizerMember
-from fmesh._state.objects.state_placement import SavedParameters, place_state
+from fmesh._state.objects.optimizer_layouts import by_parameter
+from fmesh._state.objects.optimizer_matching import OptimizerMatcher, check_same_class
+from fmesh._state.objects.optimizers import OptimizerMember
+from fmesh._state.objects.state_placement import SavedParameters
 from fmesh._state.outline import (
     ALL_RANKS,
     ATTRIBUTES,
@@ -39,12 +43,13 @@ from fmesh._state.outline import (
     Outline,
     PerRankNode,
     PickleNode,
+    ValueNode,
     leaf_nodes,
     walk,
 )
 from fmesh._state.placement import Options, Place, is_split, tie_of
-from fmesh._state.plan import JobRank, NewContainer, NewStates, Plan, Result
-from fmesh._state.shells import in_class_of, plain_shell, saved_keys
+from fmesh._state.plan import Constant, JobRank, NewStates, Plan, Result
+from fmesh._state.shells import in_class_of, saved_keys
 from fmesh._tree.containers import Kind
 from fmesh._tree.selection import Selection
 from fmesh._tree.traversal import Path
@@ -59,15 +64,11 @@ class _Rules(NamedTuple):
     """Whether the live keys are the ones to restore."""
 
 
-def _children(like: Like) -> dict[Any, Like]:
-    return dict(zip(like.shell.keys, like.children, strict=True)) if isinstance(like, LikeContainer) else {}
-
-
 def _share(node: Node, own: Like, others: Sequence[Like]) -> Node:
     """For one of several merged objects: all but what only the others have."""
     if not (others and isinstance(node, ContainerNode) and node.form.is_mapping):
         return node
-    ours, theirs, kept = _children(own), list(map(_children, others)), {}
+    ours, theirs, kept = by_key(own), list(map(by_key, others)), {}
     for key, child in node.children.items():
         rivals = [each[key] for each in theirs if key in each]
         if key in ours or not rivals:
@@ -89,9 +90,11 @@ class TargetMatcher(Matcher):
     ) -> None:
         """`parameters` are those of the optimizers, by id. A process that `is_alone` has no meshes."""
         super().__init__(outline, template, skips, Options(donate=True, cast=cast))
-        self._template, self._objects, self._parameters = template, objects, parameters
-        self._saved_parameters = SavedParameters(outline.root)
+        self._template, self._objects = template, objects
+        self._parameters, self._saved_parameters = parameters, SavedParameters(outline.root)
         self._renamed: list[tuple[Path, Node]] = []
+        self.without_class: list[Path] = []
+        """The saved enums, namedtuples and dataclasses for which the target has no class."""
         self._is_own = False
         """Whether the walk is within a value that only this rank sees."""
         members = [member for found in objects.values() for member in found.members]
@@ -103,7 +106,7 @@ class TargetMatcher(Matcher):
     def _strict_tensors(self, like: Like, *, is_loose: bool) -> Iterator[LikeTensor]:
         if isinstance(like, LikeTensor) and (not is_loose or id(like.given) in self._weights):
             yield like
-        inner = [like.inner] if isinstance(like, LikePerRank) else _children(like).values()
+        inner = [like.inner] if isinstance(like, LikePerRank) else by_key(like).values()
         for each in like.states if isinstance(like, LikeObject) else inner:
             yield from self._strict_tensors(each, is_loose=is_loose or isinstance(like, LikeObject))
 
@@ -151,7 +154,7 @@ class TargetMatcher(Matcher):
                 raise unusable(self.subject, path, error) from None
         if isinstance(node, ContainerNode):
             aliases = {alias: named.name for each in optimizers for named in each.named for alias in named.aliases}
-            node = with_names(node, [key for state in like.states for key in _children(state)], aliases)
+            node = with_names(node, [key for state in like.states for key in by_key(state)], aliases)
             self._renamed.append((path, node))
         results = []
         for member, state in zip(members, like.states, strict=True):
@@ -164,53 +167,17 @@ class TargetMatcher(Matcher):
         if isinstance(member, GeneratorMember):
             if not (isinstance(node, ArrayNode) and node.form.is_tensor and node.form.dtype == "uint8"):
                 raise misfit(self.subject, like, node, path)
-        elif _is_mapping(state) and _children(state) and not is_mapping:
+        elif _is_mapping(state) and by_key(state) and not is_mapping:
             raise misfit(self.subject, like, node, path)
         if isinstance(member, OptimizerMember) and isinstance(node, ContainerNode):
-            return self._optimizer(member, _children(state), node, path)
+            optimizers = OptimizerMatcher(self, self._loose_at, self._parameters, self._saved_parameters)
+            return optimizers.match(member, state, node, path)
+        if isinstance(member.given, LRScheduler):
+            check_same_class(self, state, node, path)
         return self._loose(state, node, path, _Rules(is_closed=member.is_closed))
 
-    def _optimizer(self, member: OptimizerMember, live: Mapping[Any, Like], node: ContainerNode, path: Path) -> Result:
-        saved, results = node.without_attributes(), {}
-        for named in member.named:
-            like, place = live[named.name], path + (named.name,)
-            if place in self.skips:
-                results[named.name] = self.placement.kept(like)
-            elif named.name in saved:
-                results[named.name] = self._entry(named, _children(like), saved[named.name], place)
-            else:
-                raise not_saved(self.subject, node, place, list(live))
-        if OTHER in saved and path + (OTHER,) not in self.skips:
-            results[OTHER] = self._loose(live.get(OTHER, ANYTHING), saved[OTHER], path + (OTHER,), _Rules())
-        # A parameter without state loses nothing. Options may be shared with the parameters of other ranks.
-        for name in saved.keys() - live.keys() - {OTHER}:
-            state = children_of(self.outline, saved[name]).get("state")
-            if state is not None and children_of(self.outline, state) and path + (name,) not in self.skips:
-                self.leave(state, path + (name, "state"))
-        return NewContainer(plain_shell(DICT, results), list(results.values()))
-
-    def _entry(self, named: Named, live: Mapping[Any, Like], node: Node, path: Path) -> Result:
-        saved, parameter = children_of(self.outline, node), self._parameters[id(named.parameter)]
-        state, shape = saved.get("state", ContainerNode(DICT, {})), value_of(self.outline, saved.get("shape"))
-        is_wanted = path + ("state",) not in self.skips and bool(children_of(self.outline, state))
-        if is_wanted and shape is not None and tuple(shape) != parameter.shape:
-            raise CheckpointError(
-                f"{name_path(path)} is the state of a parameter of shape {tuple(shape)}, but this one has "
-                f"{parameter.shape}. To start it afresh, name it in `skip`.",
-                path=path,
-            )
-        place = functools.partial(place_state, self.placement, self._saved_parameters, named, parameter, state)
-        parts: dict[str, tuple[Node | None, Placer]] = {
-            "state": (state, place),
-            "options": (saved.get("options"), self.unasked),
-        }
-        results = [
-            self.placement.kept(live[key])
-            if part is None or path + (key,) in self.skips
-            else self._loose(live[key], part, path + (key,), _Rules(placer))
-            for key, (part, placer) in parts.items()
-        ]
-        return NewContainer(plain_shell(DICT, parts), results)
+    def _loose_at(self, like: Like, node: Node, path: Path, place: Placer | None) -> Result:
+        return self._loose(like, node, path, _Rules(place))
 
     def _loose(self, like: Like, node: Node, path: Path, rules: _Rules) -> Result:
         if isinstance(like, LikeObject) or id(like.given) in self._weights:
@@ -249,7 +216,7 @@ class TargetMatcher(Matcher):
         is_closed = rules.is_closed or (
             _is_mapping(like) and any(id(each.given) in self._weights for each in like.children)
         )
-        inner, other, results = _Rules(rules.place), like_for_others(like), {}
+        inner, results = _Rules(rules.place), {}
         for key, child in node.children.items():
             place = path + (key,)
             if place in self.skips and (key in likes or not node.form.is_mapping):
@@ -257,10 +224,10 @@ class TargetMatcher(Matcher):
             elif key in likes:
                 results[key] = self._loose(likes[key], child, place, inner)
             elif key is ATTRIBUTES or not (
-                node.form.is_mapping and (is_closed or self._is_anothers(like, child, rules))
+                node.form.is_mapping and (is_closed or self._is_anothers(like, node, child, rules))
             ):
                 if place not in self.skips:
-                    results[key] = self.take(child, place, rules.place or self.unasked, other)
+                    results[key] = self._gained(like, child, place, rules)
             else:
                 self.leave(child, place)
         for key, child_like in likes.items():
@@ -273,16 +240,31 @@ class TargetMatcher(Matcher):
         attributes = results.pop(ATTRIBUTES, None)
         return in_class_of(like.shell, node, self.keeps, results, attributes, path)
 
+    def _gained(self, like: LikeContainer, node: Node, path: Path, rules: _Rules) -> Result:
+        if not _is_mapping(like) and like.children and all(isinstance(each, LikeObject) for each in like.children):
+            raise unusable(self.subject, path, ValueError("an object was saved there, and fmesh cannot make one"))
+        return self.take(node, path, rules.place or self.unasked, like_for_item(like, node))
+
+    def take(self, node: Node, path: Path, place: Placer, like: Like, *, only_own: bool = False) -> Result:
+        result = super().take(node, path, place, like, only_own=only_own)
+        if isinstance(node, ContainerNode) and node.form.kind in ("namedtuple", "fields"):
+            self.without_class += [] if isinstance(like, LikeContainer) else [path]
+        elif isinstance(node, ValueNode) and values.is_enum(node.encoded) and isinstance(result, Constant):
+            self.without_class += [] if isinstance(result.value, enum.Enum) else [path]
+        return result
+
     def _is_required(self, like: Like) -> bool:
         return any(isinstance(each, LikeObject) or id(each.given) in self._weights for _, each in likes_in(like))
 
-    def _is_anothers(self, like: LikeContainer, node: Node, rules: _Rules) -> bool:
-        """Whether a saved key that this rank's state lacks is for another rank, such as another pipeline stage."""
+    def _is_anothers(self, like: LikeContainer, parent: Node, node: Node, rules: _Rules) -> bool:
+        """Whether a saved key that this rank's state lacks is left to other ranks, one of which must then have it."""
         reader = self.reader
         if self._is_own or rules.place is not None or not isinstance(reader, JobRank) or len(reader.team) == 1:
             return False
-        if reader.rank not in node.saved_by:
+        # This rank saved the mapping without the key, as with a loader's "dp_rank_3".
+        if reader.rank in parent.saved_by and reader.rank not in node.saved_by:
             return True
+        # This rank lists its own tensors, and this is sharded in a way that it cannot place: a pipeline stage's.
         split = [each for each in leaf_nodes(node) if isinstance(each, ArrayNode) and is_split(each)]
         stands = node.saved_by is ALL_RANKS and all(map(self.placement.standing_sharding, split))
         return bool(split) and like.is_explicit and not stands

@@ -118,7 +118,9 @@ class ModuleMember(Member):
         """If a hook hides any parameter, the tensors that it puts there instead count too."""
         state: Any = self.state
         tensors = [value for key, value in state.items() if torch.is_tensor(value) and not modules.is_extra_state(key)]
-        return tensors if storages_of(self.given.parameters()) - storages_of(tensors) else super().weights()
+        found = tensors if storages_of(self.given.parameters()) - storages_of(tensors) else super().weights()
+        resized = storages_of(modules.resized_on_load(self.given))
+        return [each for each in found if resized.isdisjoint(storages_of([each]))] if resized else found
 
     def load(self, state: Any) -> None:
         raw = collections.OrderedDict([(self._raw_names[name], value) for name, value in state.items()])

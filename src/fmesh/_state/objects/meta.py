@@ -24,13 +24,13 @@ from fmesh._tensors.subclasses import (
 from fmesh._tensors.views import flagged_like
 from fmesh._torch import modules
 from fmesh._torch.dtensor import with_local
-from fmesh._tree.traversal import Path
+from fmesh._tree.traversal import Path, leaves_with_path
 
 
 class OnMeta(NamedTuple):
     path: Path
-    module: torch.nn.Module
-    """The outermost one."""
+    module: torch.nn.Module | None
+    """The outermost one, if it is a module's."""
     tensor: torch.Tensor
     is_hidden: bool
     """Whether the state dict has only copies that a hook made of it, or so it seems."""
@@ -51,14 +51,13 @@ def _meta_tensors(root: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor, bo
         found += [
             (name, each, modules.is_persistent(module, name)) for name, each in module.named_buffers(recurse=False)
         ]
-        # An attribute with a `grad_fn` is worked out anew in each forward pass.
-        found += [
-            (name, each, False) for name, each in vars(module).items() if torch.is_tensor(each) and not each.grad_fn
-        ]
+        # An attribute with a `grad_fn` is worked out anew in each forward pass, as `weight_norm`'s is.
+        attributes = [(name, each) for name, each in vars(module).items() if torch.is_tensor(each) and not each.grad_fn]
+        found += [(name, each, False) for name, each in attributes if not hasattr(module, f"{name}_g")]
         yield from ((f"{prefix}.{name}".lstrip("."), each, is_state) for name, each, is_state in found if each.is_meta)
 
 
-def find_on_meta(objects: Mapping[int, Found]) -> list[OnMeta]:
+def find_on_meta(tree: object, objects: Mapping[int, Found]) -> list[OnMeta]:
     """Raises for a tensor that no state can fill."""
     found: list[OnMeta] = []
     stuck: list[Path] = []
@@ -76,19 +75,32 @@ def find_on_meta(objects: Mapping[int, Found]) -> list[OnMeta]:
                 found.append(OnMeta((*path, clean(name)), module, tensor, is_hidden))
     if stuck:
         raise would_stay(stuck, "it is not in the state dict, as a buffer with persistent=False is not")
-    return found
+    return found + _others_on_meta(tree, objects)
+
+
+def _others_on_meta(tree: object, objects: Mapping[int, Found]) -> list[OnMeta]:
+    """Parameters in the tree itself, which an optimizer may hold, and the tensors of objects that are no modules."""
+    found: list[tuple[Path, torch.Tensor]]
+    found = [(path, leaf) for path, leaf in leaves_with_path(tree) if isinstance(leaf, torch.nn.Parameter)]
+    for _, prefix, members in objects.values():
+        for member in (each for each in members if not each.is_closed):
+            leaves = [(prefix + path, leaf) for path, leaf in leaves_with_path(member.state) if torch.is_tensor(leaf)]
+            if any(leaf.is_meta for _, leaf in leaves):
+                weights = set(map(id, member.weights()))
+                found += [(path, leaf) for path, leaf in leaves if id(leaf) not in weights]
+    return [OnMeta(path, None, tensor, is_hidden=False) for path, tensor in found if tensor.is_meta]
 
 
 def allocate(found: Sequence[OnMeta], device: torch.device) -> None:
     """Each tensor stays the same object, so ties and optimizers hold. Views of one storage stay so."""
     storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
-    by_module: dict[torch.nn.Module, list[OnMeta]] = {}
+    by_module: dict[torch.nn.Module | None, list[OnMeta]] = {}
     for each in found:
         by_module.setdefault(each.module, []).append(each)
     with contextlib.ExitStack() as stack, torch.no_grad():
         for module, tensors in by_module.items():
-            offloaded = modules.offloaded_parameters(module)
-            stack.enter_context(modules.swapping_tensors(module))
+            offloaded = set() if module is None else modules.offloaded_parameters(module)
+            stack.enter_context(contextlib.nullcontext() if module is None else modules.swapping_tensors(module))
             for _, _, tensor, is_hidden in tensors:
                 if tensor.is_meta:
                     _swap(tensor, torch.device("cpu") if id(tensor) in offloaded else device, storages)
@@ -125,7 +137,8 @@ def _floats_in(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 def check_filled(found: Sequence[OnMeta]) -> None:
     """Only a module's hooks can fill a hidden tensor. `allocate` made it NaN, so this can tell whether they did."""
-    in_use = {id(tensor) for module in {each.module for each in found} for tensor in weights_of(module)}
+    owners = {each.module for each in found if each.module is not None}
+    in_use = {id(tensor) for module in owners for tensor in weights_of(module)}
     hidden = [each for each in found if each.is_hidden and id(each.tensor) in in_use]
     if unfilled := [each.path for each in hidden if any(plain.isnan().all() for plain in _floats_in(each.tensor))]:
         raise CheckpointError(

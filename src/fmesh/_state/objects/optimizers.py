@@ -3,13 +3,15 @@
 import contextlib
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from fmesh._core.errors import CheckpointError
+from fmesh._core.text import dotted
 from fmesh._state.objects.members import Member
+from fmesh._state.objects.parameter_names import Named
 from fmesh._tree.traversal import Path, leaves_with_path, map_leaves
 
 OTHER = "(other)"
@@ -46,15 +48,17 @@ def _as_values(tree: object) -> dict[Path, object]:
     return {path: leaf.tolist() if hasattr(leaf, "tolist") else leaf for path, leaf in leaves_with_path(tree)}
 
 
-def _group_options(entries: Mapping[str, Any], names: Sequence[str]) -> Mapping[str, Any]:
+def group_options(entries: Mapping[str, Any], names: Sequence[str]) -> Mapping[str, Any]:
     known = [name for name in names if entries[name]["options"] is not None]
     first = entries[known[0]]["options"] if known else {}
     expected = _as_values(first)
     for name in known[1:]:
-        if _as_values(entries[name]["options"]) != expected:
+        if (found := _as_values(entries[name]["options"])) != expected:
+            odd = [key for key in expected | found if expected.get(key) != found.get(key)]
+            ours, theirs = ({dotted(key): each.get(key) for key in odd} for each in (expected, found))
             raise CheckpointError(
                 f"{known[0]!r} and {name!r} are in one group, but were saved with different options: "
-                f"{first} and {entries[name]['options']}. Group the parameters as they were."
+                f"{ours} and {theirs}. Group the parameters as they were."
             )
     options: Mapping[str, Any] = copy.deepcopy(first)
     return options
@@ -65,18 +69,21 @@ def load_entries(optimizer: Any, names: Sequence[Sequence[str]], entries: Mappin
     packed, other = optimizer.state_dict(), dict(entries.get(OTHER, {}))
     states, parameters = other.pop("state", {}), {}
     for live, group, members in zip(optimizer.param_groups, packed["param_groups"], names, strict=True):
-        group.update(_group_options(entries, members))
+        group.update(group_options(entries, members))
         for parameter, index, name in zip(live["params"], group["params"], members, strict=True):
             if entries[name]["state"]:
                 states[index], parameters[index] = dict(entries[name]["state"]), (parameter, group)
     before = [{key: each for key, each in group.items() if torch.is_tensor(each)} for group in optimizer.param_groups]
     _load_without_casts(optimizer, {**packed, **other, "state": states}, parameters)
     # A learning rate that is a tensor stays the same tensor, on its device: a captured graph may hold it.
+    used: dict[int, torch.Tensor] = {}
     for tensors, group in zip(before, optimizer.param_groups, strict=True):
         for key, tensor in tensors.items():
             if isinstance(group.get(key), torch.Tensor | float) and getattr(group[key], "shape", ()) == tensor.shape:
-                tensor.detach().copy_(group[key])
-                group[key] = tensor
+                value = torch.empty_like(tensor.detach()).copy_(group[key])
+                is_free = used.setdefault(id(tensor), value).equal(value)  # Groups may have shared it.
+                group[key] = tensor if is_free else value
+                group[key].detach().copy_(value)
 
 
 def _load_without_casts(optimizer: Any, packed: dict[str, Any], parameters: Mapping[Any, tuple[Any, Any]]) -> None:
@@ -126,17 +133,6 @@ def stride_for(parameter: torch.Tensor) -> tuple[int, ...] | None:
     if isinstance(parameter, DTensor) or parameter.is_contiguous():
         return None
     return torch.empty_like(parameter, device="meta").stride()
-
-
-class Named(NamedTuple):
-    """What one of an optimizer's parameters is called."""
-
-    parameter: torch.Tensor
-    name: str
-    aliases: Sequence[str] = ()
-    """The other names of a tied one."""
-    path: Path = ()
-    """Where it lies in the tree, if it does."""
 
 
 class OptimizerMember(Member):

@@ -9,7 +9,18 @@ import torch
 
 from fmesh._core.text import dotted, some
 from fmesh._state.objects.names import name_cleaner, without_wrappers
-from fmesh._state.objects.optimizers import Named
+from fmesh._tree.traversal import Path
+
+
+class Named(NamedTuple):
+    """What one of an optimizer's parameters is called."""
+
+    parameter: torch.Tensor
+    name: str
+    aliases: Sequence[str] = ()
+    """The other names of a tied one."""
+    path: Path = ()
+    """Where it lies in the tree, if it does."""
 
 
 class Scope(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path
 from fmesh._state.like import Like, LikeContainer, LikeObject, LikePerRank, LikeTensor
+from fmesh._state.objects.uniting import is_same
 from fmesh._tensors.per_rank import PerRank
 from fmesh._tree.containers import Kind, entries, saved_kind_of, shell_of
 from fmesh._tree.selection import Selection
@@ -13,9 +14,9 @@ from fmesh._tree.traversal import Path
 
 
 def _is_mutable(container: Any, kind: Kind) -> bool:
+    """Frozen classes have no common mark, so this assigns one child to its own place and sees whether that works."""
     if kind is Kind.SEQUENCE or kind is Kind.NAMEDTUPLE:
         return not isinstance(container, tuple)
-    # Frozen classes have no common mark, so this tries.
     for key, child in list(zip(*entries(container, kind), strict=True))[:1]:
         try:
             _assign(container, kind, key, child)
@@ -67,15 +68,17 @@ def _merge(old: Any, new: Any, changed: set[int]) -> Any:
         value = _merge(old.value, new.value, changed)
         return old if value is old.value else PerRank(value, new.over)
     kind = saved_kind_of(old)
-    if kind is None or kind is not saved_kind_of(new) or id(old) in changed:
+    if kind is None or kind is not saved_kind_of(new):
         return new
+    if id(old) in changed:  # It occurs twice in the target.
+        return old if is_same(old, new) else new
     before, (keys, children) = dict(zip(*entries(old, kind), strict=True)), entries(new, kind)
     pairs = zip(keys, children, strict=True)
     after = {key: _merge(before[key], child, changed) if key in before else child for key, child in pairs}
     shell = shell_of(new, kind, keys)
     if not _is_mutable(old, kind) or (isinstance(old, collections.deque) and old.maxlen != shell.setting):
-        is_same = after.keys() == before.keys() and all(after[key] is before[key] for key in after)
-        return old if is_same else shell.fill(list(after.values()))
+        is_kept = after.keys() == before.keys() and all(after[key] is before[key] for key in after)
+        return old if is_kept else shell.fill(list(after.values()))
     changed.add(id(old))
     if kind is Kind.SEQUENCE:
         old.clear()

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from fmesh._sharding.spec import NamedSharding, P
 from fmesh._state.like import LikeTensor
 from fmesh._state.objects.names import bare
-from fmesh._state.objects.optimizers import Named, stride_for
+from fmesh._state.objects.optimizers import stride_for
+from fmesh._state.objects.parameter_names import Named
 from fmesh._state.outline import ArrayNode, Node, leaf_nodes, walk
 from fmesh._state.placement import Place, Placement, is_split
 from fmesh._state.plan import Result

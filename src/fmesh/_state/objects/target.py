@@ -1,9 +1,13 @@
 """The target of one `restore_into`, with the state that its objects have now."""
 
+import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+from torch.optim.lr_scheduler import LRScheduler
 
 from fmesh._core.errors import CheckpointError
+from fmesh._core.text import dotted
 from fmesh._state.build import Built
 from fmesh._state.like import LikeTensor, Template, likes_in, read_like
 from fmesh._state.objects import meta
@@ -22,7 +26,8 @@ class Target:
     def __init__(self, tree: object) -> None:
         """Calls each object's `state_dict`."""
         self._tree, self._objects = tree, find_objects(tree)
-        self.on_meta = meta.find_on_meta(self._objects)
+        self.on_meta = meta.find_on_meta(tree, self._objects)
+        self.without_class: Sequence[Path] = ()
 
     def plan(
         self, outline: Outline, reader: JobRank, skips: Selection, *, cast: bool, is_alone: bool
@@ -41,7 +46,13 @@ class Target:
         on_meta = [(path, like) for path, like in likes if isinstance(like, LikeTensor) and like.local.is_meta]
         if stuck := [path for path, like in on_meta if skips.covers(path) and tie_of(like) not in plan.ties]:
             raise meta.would_stay(stuck, "it is skipped")
+        self.without_class = matcher.without_class
         return template, plan, matcher.renamed_paths()
+
+    def check_none_on_meta(self) -> None:
+        """After `meta.allocate`."""
+        if paths := [each.path for each in self.on_meta]:
+            raise meta.would_stay(paths, "the object's state has only a copy or a view of what is there")
 
     def _parameters(self, reader: JobRank) -> dict[int, LikeTensor]:
         members = [member for found in self._objects.values() for member in found.members]
@@ -56,6 +67,34 @@ class Target:
             for given, states, path in built.to_load
             for member, state in zip(self._objects[id(given)].members, states, strict=True)
         ]
-        for member, state, path in sorted(loads, key=lambda each: each[0].order):
-            about_object(path, member.given, "cannot load the state of", functools.partial(member.load, state))
+        failures = []
+        # In one order on all ranks, and to the end, so that the objects' collectives pair whatever happens.
+        for member, state, path in sorted(loads, key=lambda each: (each[0].order, -len(each[2]), dotted(each[2]))):
+            try:
+                about_object(path, member.given, "cannot load the state of", functools.partial(member.load, state))
+            except CheckpointError as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+        restored = {id(member.given) for member, _, _ in loads}
+        for member, _, path in loads:
+            if isinstance(member.given, LRScheduler) and id(member.given.optimizer) in restored:
+                about_object(path, member.given, "cannot resume", functools.partial(_check_rates, member.given))
         put_back(self._tree, built.tree)
+
+
+def _check_rates(scheduler: LRScheduler) -> None:
+    """An optimizer's options follow its parameters, but a scheduler has lists with an item for each group."""
+    groups = scheduler.optimizer.param_groups
+    lists = {"initial_lr": getattr(scheduler, "base_lrs", None), "lr": None}
+    with contextlib.suppress(AttributeError):  # Not all have one before their first step.
+        lists["lr"] = scheduler.get_last_lr()
+    for option, listed in lists.items():
+        if listed is None or any(option not in group for group in groups):
+            continue
+        theirs, ours = list(map(float, listed)), [float(group[option]) for group in groups]
+        if len(theirs) != len(ours) or (theirs != ours and sorted(theirs) == sorted(ours)):
+            raise ValueError(
+                f"it has the rates {theirs}, but the optimizer's groups now have {ours}. Give the optimizer the groups "
+                "that it had, in their order"
+            )

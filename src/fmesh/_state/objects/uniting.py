@@ -19,10 +19,11 @@ def union_of(states: Sequence[Any], path: Path = ()) -> Any:
     if len(states) == 1:
         return states[0]
     if not all(isinstance(state, dict) for state in states):
-        if not all(_is_same(states[0], other) for other in states[1:]):
+        if not all(is_same(states[0], other) for other in states[1:]):
             raise ValueError(
                 f"merged objects must agree on what they share, but {name_path(path)} differs. The parts of a "
-                "pipeline must keep the names that their layers have in the whole model"
+                "pipeline must keep the names that their layers have in the whole model, and other objects need "
+                "a key each"
             )
         return states[0]
     by_key: dict[Any, list[Any]] = {}
@@ -39,7 +40,7 @@ def union_of(states: Sequence[Any], path: Path = ()) -> Any:
     return united
 
 
-def _is_same(first: object, second: object) -> bool:
+def is_same(first: object, second: object) -> bool:
     (ours, structure), (theirs, other_structure) = flatten(first), flatten(second)
     return structure == other_structure and all(map(_is_same_leaf, ours, theirs))
 

@@ -127,7 +127,7 @@ class _Decoder:
         key, number, ranks, datum, *rest = next(rows)
         (extras,) = rest or (_NO_EXTRAS,)
         if type(key) is not str:
-            key = ATTRIBUTES if key == _ATTRIBUTES_KEY else values.decode(key)
+            key = ATTRIBUTES if key == _ATTRIBUTES_KEY else values.decode_key(key)
         form = _entry(self._forms, number)
         usual_name = child_name(prefix, key) if depth else None
         saved_by: RankSet = ALL_RANKS if ranks is None else _entry(self._rank_lists, ranks)

@@ -1,0 +1,97 @@
+"""Matches an optimizer with what was saved of it, parameter by parameter."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from fmesh._core.errors import CheckpointError
+from fmesh._core.text import name_path, some
+from fmesh._state.forms import DICT
+from fmesh._state.like import Like, LikeTensor, by_key, unusable
+from fmesh._state.match import ANYTHING, Matcher, Placer, not_saved
+from fmesh._state.objects.optimizer_layouts import children_of, value_of
+from fmesh._state.objects.optimizers import OTHER, OptimizerMember, group_options
+from fmesh._state.objects.parameter_names import Named
+from fmesh._state.objects.state_placement import SavedParameters, place_state
+from fmesh._state.outline import ContainerNode, Node
+from fmesh._state.plan import Constant, NewContainer, Result
+from fmesh._state.shells import plain_shell
+from fmesh._tree.traversal import Path
+
+Loosely: TypeAlias = Callable[[Like, Node, Path, Placer | None], Result]
+
+
+def check_same_class(matcher: Matcher, live: Like, node: Node | None, path: Path) -> None:
+    """For the settings of an optimizer or a scheduler. A new version of a class only adds some, or only drops some."""
+    ours, theirs = by_key(live), children_of(matcher.outline, node).keys() - {"initial_lr"}
+    absent = ours.keys() - theirs - {"initial_lr"}
+    lacking = [key for key in absent if not (matcher.cannot_be_saved(ours[key]) or path + (key,) in matcher.skips)]
+    if lacking and (unknown := theirs - ours.keys()):
+        cause = (
+            f"it has {some(sorted(map(repr, lacking)))}, but what was saved has {some(sorted(map(repr, unknown)))} "
+            "instead, so that was of another class. To start it afresh, name it in `skip`"
+        )
+        raise unusable(matcher.subject, path, ValueError(cause))
+
+
+def _entry_of(state: Result, options: Result) -> Result:
+    return NewContainer(plain_shell(DICT, ["state", "options"]), [state, options])
+
+
+class OptimizerMatcher:
+    def __init__(
+        self, matcher: Matcher, loosely: Loosely, parameters: Mapping[int, LikeTensor], saved: SavedParameters
+    ) -> None:
+        """`parameters` are those of all the optimizers, by id."""
+        self._matcher, self._loosely, self._parameters = matcher, loosely, parameters
+        self._saved_parameters = saved
+
+    def match(self, member: OptimizerMember, like: Like, node: ContainerNode, path: Path) -> Result:
+        matcher, live, saved = self._matcher, by_key(like), node.without_attributes()
+        results: dict[str, Result] = {}
+        options: dict[str, dict[str, Any]] = {}
+        for named in member.named:
+            name, place = named.name, path + (named.name,)
+            options[name] = {"options": None}
+            if place in matcher.skips:  # It takes the options that the rest of its group gets.
+                results[name] = _entry_of(matcher.placement.kept(by_key(live[name])["state"]), Constant(None))
+            elif name in saved:
+                results[name] = self._entry(named, by_key(live[name]), saved[name], place)
+                options[name] = {"options": self._plain_options(saved[name], place + ("options",))}
+            else:
+                raise not_saved(matcher.subject, node, place, list(live))
+        for names in member.groups:
+            group_options(options, names)  # To refuse a new grouping before anything is read.
+        if OTHER in saved and path + (OTHER,) not in matcher.skips:
+            results[OTHER] = self._loosely(live.get(OTHER, ANYTHING), saved[OTHER], path + (OTHER,), None)
+        # A parameter without state loses nothing. Options may be shared with the parameters of other ranks.
+        for name in saved.keys() - live.keys() - {OTHER}:
+            state = children_of(matcher.outline, saved[name]).get("state")
+            if state is not None and children_of(matcher.outline, state) and path + (name,) not in matcher.skips:
+                matcher.leave(state, path + (name, "state"))
+        return NewContainer(plain_shell(DICT, results), list(results.values()))
+
+    def _plain_options(self, entry: Node, path: Path) -> Any:
+        outline, skips = self._matcher.outline, self._matcher.skips
+        options = {} if path in skips else children_of(outline, children_of(outline, entry).get("options"))
+        return {key: value_of(outline, node) for key, node in options.items() if path + (key,) not in skips} or None
+
+    def _entry(self, named: Named, live: Mapping[Any, Like], node: Node, path: Path) -> Result:
+        matcher, parameter = self._matcher, self._parameters[id(named.parameter)]
+        saved = children_of(matcher.outline, node)
+        state, shape = saved.get("state", ContainerNode(DICT, {})), value_of(matcher.outline, saved.get("shape"))
+        if path + ("state",) in matcher.skips:
+            new_state = matcher.placement.kept(live["state"])
+        elif shape is not None and tuple(shape) != parameter.shape and children_of(matcher.outline, state):
+            raise CheckpointError(
+                f"{name_path(path)} is the state of a parameter of shape {tuple(shape)}, but this one has "
+                f"{parameter.shape}. To start it afresh, name it in `skip`.",
+                path=path,
+            )
+        else:
+            place = functools.partial(place_state, matcher.placement, self._saved_parameters, named, parameter, state)
+            new_state = self._loosely(live["state"], state, path + ("state",), place)
+        if (options := saved.get("options")) is None or path + ("options",) in matcher.skips:
+            return _entry_of(new_state, Constant(None))
+        check_same_class(matcher, live["options"], options, path + ("options",))
+        return _entry_of(new_state, self._loosely(live["options"], options, path + ("options",), matcher.unasked))
