@@ -12,7 +12,8 @@ from fmesh._binding.bound import BoundMesh
 from fmesh._binding.options import GroupOptions
 from fmesh._binding.unbind import unbind
 from fmesh._checkpoint.delete import delete
-from fmesh._checkpoint.export import export
+from fmesh._checkpoint.exporting.one_file import export
+from fmesh._checkpoint.exporting.pretrained import export_pretrained
 from fmesh._checkpoint.loading.load import load
 from fmesh._checkpoint.loading.metadata import metadata
 from fmesh._checkpoint.loading.restore import restore
@@ -80,6 +81,7 @@ __all__ = [
     "describe",
     "device_put",
     "export",
+    "export_pretrained",
     "load",
     "load_optimizer_state",
     "make_mesh",

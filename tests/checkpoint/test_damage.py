@@ -115,7 +115,7 @@ def test_a_cut_missing_swapped_or_foreign_file_is_named(path, tmp_path):
             load(path)
 
 
-def test_nothing_outside_the_directory_is_read(path, tmp_path):
+def test_no_name_leads_outside_the_directory_but_a_link_to_a_file_may(path, tmp_path):
     body, file = body_of(path), data_files(path)[0]
     shutil.copytree(file.parent, tmp_path / file.parent.name)
     for generation in (f"../{file.parent.name}", str(tmp_path / file.parent.name)):
@@ -125,8 +125,7 @@ def test_nothing_outside_the_directory_is_read(path, tmp_path):
     forge(path, body)
     file.unlink()
     file.symlink_to(tmp_path / file.parent.name / file.name)
-    with pytest.raises(CheckpointError, match="reads nothing outside"):
-        load(path)
+    assert fmesh.verify(path) is None
     file.unlink()
     os.mkfifo(file)
     with pytest.raises(CheckpointError, match="not a regular file"):

@@ -50,6 +50,12 @@ class Bucket:
     def modified(self, name):
         return self._get(name)[1]
 
+    def stamp(self, name):
+        return repr(self._get(name)[1])
+
+    def move(self, name, new_name):
+        self.objects[self.prefix + new_name] = self.objects.pop(self.prefix + name)
+
     def read(self, name, offset, buffers):
         data = self._get(name)[0]
         self.reads.append((name, offset, sum(map(len, buffers))))

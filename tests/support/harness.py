@@ -153,6 +153,14 @@ def at_file_call(number, action):
     return mock.patch.multiple(os, **{name: wrap(getattr(os, name)) for name in FILE_CALLS})
 
 
+@contextlib.contextmanager
+def bytes_read():
+    """Counts what this process reads from files, in a list with an item for each read."""
+    counts, preadv = [], os.preadv
+    with mock.patch.object(os, "preadv", lambda *args: counts.append(count := preadv(*args)) or count):
+        yield counts
+
+
 def put(tensor, mesh, backend, *partitions):
     return fmesh.device_put(tensor, fmesh.NamedSharding(mesh, fmesh.P(*partitions)), backend)
 

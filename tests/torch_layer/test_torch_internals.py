@@ -71,7 +71,7 @@ FSDP_FIELDS = ["_get_fsdp_state", "_fsdp_param_groups", "_fsdp_param_group"]
 def test_the_lists_cover_the_source():
     listed = {part for module, names in MODULE_NAMES.items() for part in (*module.split("."), *names)}
     listed.update(CONDITIONAL_NAMES, MESH_FIELDS, NEWER_MESH_FIELDS, DTENSOR_FIELDS, GROUP_FIELDS, OPTIONS_FIELDS)
-    listed.update(RNN_FIELDS, FSDP_FIELDS)
+    listed.update(RNN_FIELDS, FSDP_FIELDS, ["_make_wrapper_subclass", "_schema", "_to_copy", "_unsafe_view"])
     used = set().union(*map(private_attributes, (SOURCE / "_torch").glob("*.py")))
     assert used - OWN_NAMES <= listed
 
@@ -94,6 +94,10 @@ def test_the_fields_of_modules_exist():
         return [(each.sharded_param.shape, each.offload_to_cpu) for each in modules._fsdp_parameters(model)]
 
     assert alone(job) == [((2, 2), False), ((2,), False)]
+
+
+def test_the_dispatchers_names_exist():
+    assert hasattr(torch.Tensor, "_make_wrapper_subclass") and torch.ops.aten.add_.Tensor._schema.is_mutable
 
 
 def test_the_fields_exist():

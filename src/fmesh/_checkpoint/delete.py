@@ -1,6 +1,6 @@
 """`delete`."""
 
-from fmesh._checkpoint.formats.file_names import MANIFEST, TORCH_METADATA
+from fmesh._checkpoint.formats.file_names import MANIFEST, torch_metadata_in
 from fmesh._checkpoint.formats.native import generations
 from fmesh._checkpoint.formats.native.deleting import delete_checkpoint, sweep
 from fmesh._checkpoint.formats.opening import not_found
@@ -21,7 +21,7 @@ def delete(path: PathLike) -> None:
     """
     storage = locations.storage_at(path)
     background.wait_for(storage.location)
-    if storage.exists(TORCH_METADATA):
+    if torch_metadata_in(storage):
         raise CheckpointError(f"{storage.location} holds torch's distributed checkpoint, which fmesh never deletes.")
     if storage.exists(MANIFEST):
         delete_checkpoint(storage)

@@ -65,7 +65,7 @@ class StorageReader(dcp.StorageReader):
         if checkpoint_id is None:
             return
         self._source = open_source(checkpoint_id)
-        directory = self._source.storage.location
+        directory = self._source.location
         if not isinstance(self._source, NativeSource):
             raise CheckpointError(f"{directory} is in torch's own format. Read it with checkpoint_id=... alone.")
         self._items: dict[str, tuple[Path, Node]] = {}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fmesh._checkpoint.formats.filling import whole_array
-from fmesh._checkpoint.formats.opening import open_source, unless_replaced
+from fmesh._checkpoint.formats.opening import SourceLike, open_source, unless_replaced
 from fmesh._checkpoint.formats.source import Progress, Source
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.text import counted
@@ -11,7 +11,6 @@ from fmesh._sharding.boxes import region_shape
 from fmesh._state.outline import ArrayNode, Node, PerRankNode, PickleNode, walk
 from fmesh._state.parts import saved_shards
 from fmesh._state.plan import CPU, Wanted
-from fmesh._storage.locations import PathLike
 from fmesh._tree.traversal import Path
 
 
@@ -51,7 +50,7 @@ def find_damage(source: Source, progress: Progress) -> list[CheckpointError]:
     return list(found.values())
 
 
-def verify(path: PathLike) -> None:
+def verify(path: SourceLike) -> None:
     """Reads every byte of a checkpoint and checks it. Local.
 
     Raises:
@@ -62,5 +61,5 @@ def verify(path: PathLike) -> None:
     with unless_replaced(source):
         if found := find_damage(source, lambda done, total: None):
             kind = CheckpointDamaged if any(isinstance(each, CheckpointDamaged) for each in found) else CheckpointError
-            lines = [f"{source.storage.location} has {counted(len(found), 'problem')}:", *map(str, found)]
+            lines = [f"{source.location} has {counted(len(found), 'problem')}:", *map(str, found)]
             raise kind("\n".join(lines), path=found[0].path)

@@ -7,12 +7,14 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from fmesh._checkpoint.exporting.pretrained import as_dtype, as_size
 from fmesh._cli import files, inspect, show, steps
 from fmesh._core.errors import FmeshError
 from fmesh._core.text import printable
 from fmesh._version import __version__
 
 _FAILED, _USAGE, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
+_SOURCES = "a checkpoint of fmesh's or torch's, a safetensors file, or a Hugging Face folder"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,7 +35,7 @@ def _parser() -> _Parser:
         # An abbreviated flag would stop working once a later release adds a similar one.
         added = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
         if name not in ("show", "list"):
-            added.add_argument("path", metavar="PATH", help="an fmesh checkpoint, or torch's distributed checkpoint")
+            added.add_argument("path", metavar="PATH", help=_SOURCES)
         return added
 
     command("inspect", "list a checkpoint's tree with shapes, dtypes, shardings and sizes").add_argument(
@@ -43,8 +45,13 @@ def _parser() -> _Parser:
     series.add_argument("root", metavar="ROOT", help="the directory that holds the step-<n> folders")
     series.add_argument("--json", action="store_true", help="print JSON for other programs")
     command("verify", "check every checksum, and list all the damage")
-    export = command("export", "write whole tensors under dotted names to one safetensors file")
-    export.add_argument("out", metavar="OUT.safetensors", help="the file to write or replace")
+    export = command("export", "write whole tensors under dotted names to safetensors")
+    export.add_argument(
+        "out", metavar="OUT.safetensors", help="the file to write or replace; with --pretrained, a folder"
+    )
+    export.add_argument("--pretrained", action="store_true", help="write a folder's weights for from_pretrained")
+    export.add_argument("--dtype", help="with --pretrained: convert floating tensors to this, such as bfloat16")
+    export.add_argument("--max-shard-size", metavar="SIZE", help="with --pretrained: 5GB by default")
     export.add_argument("--key", help="export only this subtree, such as model, and leave it out of the names")
     mesh = command("show", "list the groups of each axis of a mesh, and which axes cross hosts")
     mesh.add_argument("axes", metavar="NAME=SIZE", nargs="+", help="the axes, major first: pp=2,dp=4,tp=8")
@@ -57,7 +64,18 @@ def _run(parser: _Parser, given: argparse.Namespace) -> bool:
     """Whether all is well."""
     if given.command == "verify":
         return files.verify(given.path)
-    if given.command == "export":
+    if given.command == "export" and given.pretrained:
+        try:
+            dtype, size = (
+                as_dtype(given.dtype),
+                as_size("5GB" if given.max_shard_size is None else given.max_shard_size),
+            )
+        except ValueError as error:
+            parser.error(str(error))
+        files.export_pretrained(given.path, given.out, given.key, dtype, size)
+    elif given.command == "export":
+        if given.dtype is not None or given.max_shard_size is not None:
+            parser.error("--dtype and --max-shard-size go with --pretrained")
         files.export(given.path, given.out, given.key)
     elif given.command == "list":
         print(steps.report(given.root, as_json=given.json))

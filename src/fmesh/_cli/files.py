@@ -6,7 +6,9 @@ from collections.abc import Iterator
 
 import tqdm
 
-from fmesh._checkpoint.export import write_export
+from fmesh._checkpoint.exporting.one_file import wrapper_warning, write_export
+from fmesh._checkpoint.exporting.pretrained import write_pretrained
+from fmesh._checkpoint.exporting.tensors import Exported
 from fmesh._checkpoint.formats.opening import open_source
 from fmesh._checkpoint.formats.source import Progress
 from fmesh._checkpoint.verify import find_damage
@@ -29,7 +31,7 @@ def verify(path: str) -> bool:
     with _progress("verifying") as progress:
         damage = find_damage(source, progress)
     verdict = f"has {counted(len(damage), 'problem')}." if damage else f"is intact. {source.format.caveat}".strip()
-    for line in (*map(str, damage), f"{source.storage.location} {verdict}"):
+    for line in (*map(str, damage), f"{source.location} {verdict}"):
         print(printable(line))
     return not damage
 
@@ -37,7 +39,17 @@ def verify(path: str) -> bool:
 def export(path: str, out: str, key: str | None) -> None:
     with _progress("exporting") as progress:
         done = write_export(path, out, key, progress)
+    _report(done, out)
+    if warning := wrapper_warning(done):
+        print(printable(f"fmesh: warning: {warning}"), file=sys.stderr)
+
+
+def export_pretrained(path: str, out: str, key: str | None, dtype: object, max_shard_size: object) -> None:
+    with _progress("exporting") as progress:
+        done = write_pretrained(path, out, key, dtype, max_shard_size, progress)
+    _report(done, out)
+
+
+def _report(done: Exported, out: str) -> None:
     left = f" Left out, since they are not tensors: {some(done.left_out)}." if done.left_out else ""
     print(printable(f"Wrote {counted(len(done.names), 'tensor')} to {out}.{left}"))
-    if done.warning:
-        print(printable(f"fmesh: warning: {done.warning}"), file=sys.stderr)

@@ -70,7 +70,7 @@ def report(path: str, *, as_json: bool) -> str:
         plain_keys = [key if type(key) in (str, int) else brief(key) for key in keys]
         records.append({"path": plain_keys, "name": dotted(keys)} | record)
         rows.append([dotted(keys) or "(root)", *cells])
-    location, world_size = source.storage.location, len(source.savers) if source.keeps.ranks else None
+    location, world_size = source.location, len(source.savers) if source.keeps.ranks else None
     if as_json:
         head = {"directory": location, "format": source.format.name, "world_size": world_size}
         return json.dumps(head | {"bytes": total, "leaves": records}, indent=2)

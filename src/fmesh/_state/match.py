@@ -38,7 +38,7 @@ from fmesh._state.outline import (
     walk,
 )
 from fmesh._state.per_rank_choice import check_mesh_stands, value_index
-from fmesh._state.placement import Options, Placement, is_split
+from fmesh._state.placement import Options, Placement, is_split, tie_of
 from fmesh._state.plan import Constant, JobRank, MeshToBind, NewContainer, NewPerRank, NoRank, Plan, Reader, Result
 from fmesh._state.shells import in_class_of, plain_shell, saved_keys
 from fmesh._tree.containers import Kind, Shell
@@ -62,6 +62,22 @@ def plan_as_saved(outline: Outline, reader: Reader, node: Node, skips: Selection
     """The plan for what the reader's rank saved under `node`, or without a rank for what any rank did."""
     matcher = Matcher(outline, Template(ANYTHING, {}, reader), skips, _PLAIN)
     return matcher.plan(matcher.take(node, (), matcher.placement.as_saved, ANYTHING, only_own=True))
+
+
+def plan_with(outline: Outline, stand_in: Callable[[ArrayNode, Path], object]) -> Plan:
+    """The plan for all that any rank saved, with no tensor read: each is what `stand_in` makes. Ties hold."""
+    matcher = Matcher(outline, Template(ANYTHING, {}, NoRank()), _NO_SKIPS, _PLAIN)
+    made: dict[tuple[str, int], Result] = {}
+
+    def place(node: ArrayNode, path: Path) -> Result:
+        if not node.form.is_tensor:
+            return matcher.placement.as_saved(node, path)
+        if (key := (node.name, node.writer)) not in made:
+            made[key] = Constant(stand_in(node, path))
+        return made[key]
+
+    matcher.each_value = place
+    return matcher.plan(matcher.take(outline.root, (), place, ANYTHING))
 
 
 def saved_paths(outline: Outline, root: Node, skips: Selection, rank: int, prefix: Path = ()) -> Iterator[Path]:
@@ -136,12 +152,25 @@ class Matcher:
         self.reader, self._like_meshes = template.reader, template.meshes
         self.placement = Placement(template, outline, options)
         self.unasked: Placer = self.placement.unasked
+        self.each_value: Placer = self.placement.as_saved
+        """For the values of a PerRank, where they are all read."""
         self.subject = template.subject
         self._uncovered: list[tuple[Path, Node]] = []
         self._uncovered_inside: list[Path] = []
         self._dropped: list[Path] = []
+        self._awaiting_ties: list[tuple[LikeTensor, ContainerNode, Path, list[Any]]] = []
+
+    def unsaved(self, like: Like, parent: ContainerNode, path: Path, keys: list[Any]) -> Result:
+        """An error, unless `like` ties it to a tensor that was saved in a format which has no ties."""
+        if self.keeps.ties or not isinstance(like, LikeTensor):
+            raise not_saved(self.subject, parent, path, keys)
+        self._awaiting_ties.append((like, parent, path, keys))
+        return self.placement.kept(like)
 
     def plan(self, result: Result) -> Plan:
+        for like, parent, path, keys in self._awaiting_ties:
+            if tie_of(like) not in self.placement.tied_results:
+                raise not_saved(self.subject, parent, path, keys)
         return Plan(
             subject=self.subject,
             wanted=self.placement.wanted,
@@ -193,7 +222,7 @@ class Matcher:
             elif self.cannot_be_saved(child):
                 children.append(Constant(child.given))
             else:
-                raise not_saved(self.subject, node, place, keys)
+                children.append(self.unsaved(child, node, place, keys))
         attributes = saved.get(ATTRIBUTES)
         if found + (attributes is not None) < len(saved):
             covered = set(keys)
@@ -288,7 +317,7 @@ class Matcher:
     ) -> Result:
         if isinstance(self.reader, NoRank):
             inners = self.outline.per_rank_values(node, range(len(node.writers)), path)
-            each = [self.take(inner, path, self.placement.as_saved, ANYTHING) for inner in inners]
+            each = [self.take(inner, path, self.each_value, ANYTHING) for inner in inners]
             return NewContainer(Shell(tuple, Kind.SEQUENCE, ()), each)
         index = value_index(node, over, self.reader, self.outline.savers, path)
         return NewPerRank(take(self.outline.per_rank_values(node, [index], path)[0], path), over)

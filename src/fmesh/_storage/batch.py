@@ -213,3 +213,9 @@ def read_whole(storage: Storage, name: str, limit: int) -> bytes:
         if size <= len(buffer):
             return bytes(memoryview(buffer)[:size])
     raise CheckpointDamaged(f"{where(storage, name)} has {size:,} bytes, above the limit of {limit:,}.")
+
+
+def read_range(file: File, offset: int, length: int) -> bytes:
+    buffer = bytearray(length)
+    _read(file, offset, [memoryview(buffer)])
+    return bytes(buffer)

@@ -54,7 +54,8 @@ class Hold(Protocol):
 class Storage(Protocol):
     """The files under one location. Names are relative to it, with "/" between folders.
 
-    A folder comes into being with its first file. A name that is not there raises FileNotFoundError. Any other
+    A folder comes into being with its first file. Reading follows links, but no name may lead out of the location.
+    A name that is not there raises FileNotFoundError. Any other
     failure is a CheckpointError that names the file and the cause. `read` is called from several threads at once.
     """
 
@@ -86,6 +87,9 @@ class Storage(Protocol):
     def modified(self, name: str) -> float:
         """When a file last changed, in seconds since 1970."""
 
+    def stamp(self, name: str) -> str:
+        """Changes when the file is written to or replaced."""
+
     def read(self, name: str, offset: int, buffers: Sequence[memoryview]) -> int:
         """Fills the buffers, one after another, from `offset` on or until the file ends. Returns the file's size."""
 
@@ -102,6 +106,9 @@ class Storage(Protocol):
 
         After that error or CannotPublish nothing has appeared. After any other at the block's end, it may have.
         """
+
+    def move(self, name: str, new_name: str) -> None:
+        """Puts a whole file under another name, at once and durably, in the place of any that is there."""
 
     def delete(self, name: str, *, durably: bool = False) -> None:
         """Removes a file or an empty folder. A name that is not there is no error.

@@ -84,7 +84,6 @@ class Directory:
     def __init__(self, path: Path) -> None:
         """`path` is absolute and free of links."""
         self._path = path
-        self._real_paths: dict[str, str] = {}
         self._has_waited = _THIS_THREAD is None
         self.location = str(path)
 
@@ -122,6 +121,11 @@ class Directory:
         with failing_to("look at", self._path / name, FileNotFoundError):
             return os.lstat(self._path / name).st_mtime
 
+    def stamp(self, name: str) -> str:
+        with self._opened(name) as (descriptor, size):
+            status = os.fstat(descriptor)
+        return f"{status.st_ino}-{size}-{status.st_mtime_ns}"
+
     def read(self, name: str, offset: int, buffers: Sequence[memoryview]) -> int:
         waits = _waits_so_far()
         size = self._read(name, offset, buffers)
@@ -158,24 +162,15 @@ class Directory:
                 os.close(descriptor)
 
     def _open(self, name: str) -> int:
-        flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW  # Opening a named pipe would otherwise wait for a writer.
+        if name.startswith("/") or ".." in name.split("/"):
+            raise CheckpointError(f"loading reads nothing outside {self._path}, but a file there names {name!r}.")
+        path, flags = f"{self._path}/{name}", os.O_RDONLY | os.O_NONBLOCK  # A named pipe would wait for a writer.
         try:
-            return os.open(self._real_path(name), flags)
+            return os.open(path, flags)
         except (FileNotFoundError, NotADirectoryError):
             if not posix_caches.exists_now(self._path / name):
                 raise FileNotFoundError(name) from None
-        return os.open(self._real_path(name), flags)
-
-    def _real_path(self, name: str) -> str:
-        if name not in self._real_paths:
-            real = os.path.realpath(self._path / name)
-            if not Path(real).is_relative_to(self._path):
-                raise CheckpointError(
-                    f"loading reads nothing outside a checkpoint's directory, but {self._path / name} leads to {real}. "
-                    "Copy the checkpoint with its links resolved (cp -rL)."
-                )
-            self._real_paths[name] = real
-        return self._real_paths[name]
+        return os.open(path, flags)
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[Output]:
@@ -199,6 +194,11 @@ class Directory:
         finally:
             with contextlib.suppress(OSError):
                 os.unlink(unfinished)
+
+    def move(self, name: str, new_name: str) -> None:
+        with failing_to("write", self._path / new_name):
+            _put_in_place(self._path / name, self._path / new_name, replace=True)
+            sync_directory((self._path / new_name).parent)
 
     def delete(self, name: str, *, durably: bool = False) -> None:
         path = self._path / name

@@ -30,6 +30,15 @@ SAFETENSORS_CODES = {
 _PAIRS = {"complex32": "F16", "complex64": "F32", "complex128": "F64"}
 _RAW = ("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2")
 
+FILE_CODES = SAFETENSORS_CODES | {
+    "complex64": "C64",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+    "float4_e2m1fn_x2": "F4",
+}
+"""All that safetensors 0.8 knows, for other people's files. It counts each of a pair of float4 in the last dim."""
+
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in (*SAFETENSORS_CODES, *_PAIRS, *_RAW)}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 

@@ -29,6 +29,8 @@ def is_dense(tensor: torch.Tensor) -> bool:
 def check_plain(tensor: torch.Tensor) -> None:
     """Raises a ValueError unless the tensor is just its elements."""
     if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
+        if reason := getattr(type(tensor), "why_not_stored", None):
+            raise ValueError(reason)
         if torch.nn.parameter.is_lazy(tensor):
             raise ValueError("a lazy module's parameter has no shape yet. Run one forward pass first")
         if sharded_tensor.is_sharded_tensor(tensor):

@@ -10,7 +10,7 @@ import pickle
 import struct
 import zipfile
 import zlib
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -30,7 +30,16 @@ _RECORDS = [
         "TensorStorageMetadata",
     )
 ] + ["torch.distributed.checkpoint.filesystem._StorageInfo"]
-_UNUSED = [f"{_METADATA}._MEM_FORMAT_ENCODING", "torch.serialization._get_layout"] + [
+# Megatron keeps the plans of a save in its metadata, and torchao's float8 weights have their settings.
+_PLANNER = "torch.distributed.checkpoint.planner"
+_RECORDS += [f"{_PLANNER}.{name}" for name in ("SavePlan", "WriteItem", "TensorWriteData", "BytesIOWriteData")]
+_RECORDS += ["torch.distributed.checkpoint.filesystem._StoragePrefix"]
+_RECORDS += [
+    f"torchao.float8.{module}.{name}"
+    for module in ("float8_tensor", "float8_training_tensor")
+    for name in ("LinearMMConfig", "ScaledMMConfig")
+]
+_UNUSED = [f"{_METADATA}._MEM_FORMAT_ENCODING", "torch.serialization._get_layout", f"{_PLANNER}.WriteItemType"] + [
     f"{module}.{name}" for module in ("pathlib", "pathlib._local") for name in ("Path", "PosixPath", "WindowsPath")
 ]
 _STORAGES = {
@@ -58,6 +67,9 @@ class Record:
 
     __slots__ = ("state",)
     state: Any
+
+    def __new__(cls, *fields: object) -> Self:
+        return super().__new__(cls)
 
     def __setstate__(self, state: object) -> None:
         self.state = state
@@ -128,6 +140,16 @@ def _refuse_call(*args: object) -> None:
     raise pickle.UnpicklingError("it calls a type that may only be named")
 
 
+_FLOAT8_WEIGHT = _Call(_refuse_call)
+
+
+def _from_type(make: object, cls: object, arguments: object, state: dict[str, Any]) -> Any:
+    """Of the tensor subclasses only this one is allowed. It just wraps the weight."""
+    if cls is not _FLOAT8_WEIGHT:
+        raise Refused("it holds a tensor with attributes of its own")
+    return state["_tensor"]
+
+
 _FACTORIES: dict[Any, Any] = {None: None} | {cls: _Call(_refuse_call) for cls in (dict, list, int, float)}
 _ALLOWED: dict[str, Any] = {
     **dict.fromkeys(_RECORDS, Record),
@@ -140,6 +162,12 @@ _ALLOWED: dict[str, Any] = {
     "torch._utils._rebuild_tensor_v2": _Call(_tensor),
     "torch._utils._rebuild_tensor_v3": _Call(_tensor),
     "torch._utils._rebuild_parameter": _Call(lambda data, grad, hooks: torch.nn.Parameter(data, grad)),
+    "torch._tensor._rebuild_from_type_v2": _Call(_from_type),
+    "torch._utils._rebuild_wrapper_subclass": _Call(_refuse_call),
+    "torchao.float8.fsdp_utils.WeightWithDynamicFloat8CastTensor": _FLOAT8_WEIGHT,
+    "torch.device": _Call(lambda *parts: torch.device(*parts)),
+    "_io.BytesIO": io.BytesIO,
+    "builtins.set": _Call(lambda items=(): set(items)),
     "collections.OrderedDict": _mapping(collections.OrderedDict),
     "collections.Counter": _mapping(collections.Counter),
     "collections.defaultdict": _Call(_defaultdict),

@@ -3,12 +3,19 @@
 import re
 import secrets
 
+from fmesh._storage.interface import Storage
+
 MANIFEST = "fmesh-manifest.json"
 TORCH_METADATA = ".metadata"
 GENERATION = re.compile(r"fmesh-data-[0-9a-f]{16}")
 """A *generation* is the folder of one save's data files. Its name is random."""
 DATA_FILE = re.compile(r"rank-\d{5,}\.safetensors")
 _MARK = ".writer"
+
+
+def torch_metadata_in(storage: Storage, prefix: str = "") -> str | None:
+    """The file that shows torch's distributed checkpoint, if there is one."""
+    return next((name for name in (TORCH_METADATA, "__0.metadata") if storage.exists(prefix + name)), None)
 
 
 def new_generation() -> str:

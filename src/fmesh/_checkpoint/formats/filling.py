@@ -6,14 +6,14 @@ from typing import NoReturn
 import attrs
 import torch
 
-from fmesh._checkpoint.formats.source import LoadedPart, Part, Read, Source, about
+from fmesh._checkpoint.formats.source import Part, Read, Source, about
 from fmesh._core.errors import CheckpointError
-from fmesh._sharding.boxes import as_region, slices, whole
+from fmesh._sharding.boxes import as_region, whole
 from fmesh._state.outline import ArrayNode
 from fmesh._state.plan import CPU, Wanted
-from fmesh._storage.batch import read_spans
+from fmesh._storage.batch import Allocate, read_spans
 from fmesh._storage.interface import ReadLimits
-from fmesh._tensors.memory import bytes_of, host_buffer, memory_of, pinned_buffer
+from fmesh._tensors.memory import host_buffer, pinned_buffer
 from fmesh._tree.traversal import Path
 
 _GPU_BUFFER = 32 << 20
@@ -31,33 +31,30 @@ def _for_gpu(limits: ReadLimits) -> ReadLimits:
     )
 
 
-def _copy(part: LoadedPart, out: torch.Tensor) -> None:
-    if isinstance(part.data, torch.Tensor):
-        out[slices(part.target)].copy_(part.data.detach()[slices(part.box)])
-    else:
-        memory_of(out)[:] = bytes_of(part.data)
-
-
 def fill(
     source: Source, wanted: Sequence[Wanted], parts: Sequence[Sequence[Part]], outs: Sequence[torch.Tensor]
 ) -> None:
     """The three lists run side by side. The tensors are outside autograd, and share no memory."""
-    limits, allocate = source.storage.limits, host_buffer
+    limits, allocate = source.limits, host_buffer
     if any(out.is_cuda for out in outs):
         limits, allocate = _for_gpu(limits), pinned_buffer
     reads: list[Read] = []
     paths: list[Path] = []
     for each, located, out in zip(wanted, parts, outs, strict=True):
         for part in located:
-            if isinstance(part, LoadedPart):
-                _copy(part, out)
-                continue
             for read in part.reads(out, limits):
                 reads.append(read)
                 paths.append(each.path)
+    run_reads(reads, limits, paths, allocate)
+
+
+def run_reads(
+    reads: Sequence[Read], limits: ReadLimits, paths: Sequence[Path] = (), allocate: Allocate = host_buffer
+) -> None:
+    """`paths` say for errors which leaf each read is for."""
 
     def failed(index: int, error: CheckpointError) -> NoReturn:
-        raise about(paths[index], error) from error.__cause__
+        raise (about(paths[index], error) if paths else error) from error.__cause__
 
     def arrived(index: int, data: memoryview) -> None:
         try:

@@ -1,10 +1,17 @@
 """Opens whichever format a location holds, or says what is there instead."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
-from fmesh._checkpoint.formats.file_names import GENERATION, MANIFEST, TORCH_METADATA, generation_of
+import torch
+
+from fmesh._checkpoint.formats.file_names import GENERATION, MANIFEST, TORCH_METADATA, generation_of, torch_metadata_in
+from fmesh._checkpoint.formats.lazy.source import LazySource
 from fmesh._checkpoint.formats.native.source import NativeSource
+from fmesh._checkpoint.formats.safetensors.file import looks_like_one
+from fmesh._checkpoint.formats.safetensors.folder import SUFFIX, Weights, find_weights
+from fmesh._checkpoint.formats.safetensors.source import SafetensorsSource
 from fmesh._checkpoint.formats.source import Source
 from fmesh._checkpoint.formats.torch_dcp.source import TorchSource
 from fmesh._core.collector import without_collector
@@ -12,43 +19,87 @@ from fmesh._core.errors import CheckpointDamaged, CheckpointError, CheckpointNot
 from fmesh._core.text import some
 from fmesh._job import background
 from fmesh._storage import locations
+from fmesh._storage.batch import find_file, read_range
 from fmesh._storage.interface import Storage
+from fmesh._storage.locations import PathLike
+from fmesh._tree.containers import saved_kind_of
 
 _MOST_SEARCHED = 10_000
 
 
-def open_source(path: object) -> Source:
-    storage = locations.storage_at(path)
+SourceLike: TypeAlias = PathLike | Mapping[Any, Any] | Sequence[Any] | torch.Tensor
+"""A path, or a lazy tree."""
+
+
+def is_tree(given: object) -> bool:
+    return isinstance(given, torch.Tensor) or (saved_kind_of(given) is not None and not hasattr(given, "__fspath__"))
+
+
+def location_of(given: object) -> str:
+    return LazySource.location if is_tree(given) else locations.storage_at(given).location
+
+
+def open_source(given: object) -> Source:
+    if is_tree(given):
+        return without_collector(LazySource, given)
+    storage = locations.storage_at(given)
     background.wait_for(storage.location)
     return without_collector(_open, storage)
 
 
 @contextlib.contextmanager
 def unless_replaced(source: Source) -> Iterator[None]:
-    """An overwrite deletes the old files under a reader. That is no damage, and must not be reported as such."""
+    """An overwrite deletes or changes the old files under a reader. That is no damage, and no success either."""
     try:
         yield
     except CheckpointDamaged as damage:
+        source.check_unchanged()
         try:
-            is_replaced = _open(source.storage).identity != source.identity
+            is_replaced = (
+                isinstance(source, NativeSource | TorchSource) and _open(source.storage).identity != source.identity
+            )
         except CheckpointError:
             is_replaced = False
         if is_replaced:
-            text = f"the checkpoint at {source.storage.location} was replaced while it was being read. Read it again."
+            text = f"the checkpoint at {source.location} was replaced while it was being read. Read it again."
             raise CheckpointError(text) from damage
         raise
+    source.check_unchanged()
 
 
 def _open(storage: Storage) -> Source:
-    ours, torchs = storage.exists(MANIFEST), storage.exists(TORCH_METADATA)
+    ours, torchs = storage.exists(MANIFEST), torch_metadata_in(storage)
     if ours and torchs:
         raise CheckpointError(
             f"{storage.location} holds both an fmesh checkpoint and torch's, and either may be the newer. "
-            f"Move {MANIFEST} or {TORCH_METADATA} away."
+            f"Move {MANIFEST} or {torchs} away."
         )
-    if not (ours or torchs):
+    if ours:
+        return NativeSource(storage)
+    if torchs:
+        return TorchSource(storage, torchs)
+    if (found := _open_safetensors(storage)) is None:
         raise not_found(storage)
-    return NativeSource(storage) if ours else TorchSource(storage)
+    return found
+
+
+def _open_safetensors(storage: Storage) -> Source | None:
+    parent, name = storage.split()
+    try:
+        names = storage.list()
+    except FileNotFoundError:
+        return None
+    except NotADirectoryError:
+        if not parent.exists(name):
+            return None
+        file = find_file(parent, name)
+        is_one = name.endswith(SUFFIX) or looks_like_one(read_range(file, 0, min(file.size, 64)))
+        return SafetensorsSource(parent, Weights([name]), storage.location) if is_one else None
+    # Beside an unfinished checkpoint, weights would pass for that checkpoint.
+    if GENERATION.fullmatch(name) or any(generation_of(each) or each.endswith(".distcp") for each in names):
+        return None
+    weights = find_weights(storage, names)
+    return None if weights is None else SafetensorsSource(storage, weights, storage.location)
 
 
 def not_found(storage: Storage) -> CheckpointNotFound:
@@ -57,7 +108,7 @@ def not_found(storage: Storage) -> CheckpointNotFound:
 
 def holds_checkpoint(storage: Storage, prefix: str = "") -> bool:
     try:
-        return storage.exists(prefix + MANIFEST) or storage.exists(prefix + TORCH_METADATA)
+        return storage.exists(prefix + MANIFEST) or torch_metadata_in(storage, prefix) is not None
     except CheckpointError:
         return False
 
@@ -73,7 +124,9 @@ def _what_is_there(storage: Storage) -> str:
             return "it does not exist."
         if holds_checkpoint(parent):
             return f"it is a file in one. Pass the directory, {parent.location}."
-        return "it is a file. Open a torch.save file with torch.load, then fmesh.bind."
+        if own_name.endswith(".index.json"):
+            return f"it is the index of some weights. Pass its directory, {parent.location}."
+        return "it is a file, and not in safetensors. Open a torch.save file with torch.load, then fmesh.bind."
     if not names:
         return "it is an empty directory."
     if any(map(generation_of, names)):
@@ -84,4 +137,9 @@ def _what_is_there(storage: Storage) -> str:
         return f"it is the data directory of one. Pass its parent, {parent.location}."
     if inside := [name for name in names[:_MOST_SEARCHED] if holds_checkpoint(storage, f"{name}/")]:
         return f"it contains the checkpoints {some(inside)}. Pass one of those."
-    return f"it has no {MANIFEST}, only {some(names)}."
+    if pickled := [name for name in names if name.endswith((".bin", ".pt", ".pth"))]:
+        return (
+            f"it has no safetensors, only {some(pickled)}, which are pickles. Open one with torch.load and pass that "
+            "dict, or save the model again with save_pretrained."
+        )
+    return f"it has no {MANIFEST} and no safetensors, only {some(names)}."

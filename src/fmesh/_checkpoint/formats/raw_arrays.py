@@ -1,6 +1,6 @@
-"""Boxes of arrays that lie in a file as their plain row-major bytes, checksummed in blocks.
+"""Boxes of arrays that lie in a file as their plain row-major bytes.
 
-A read always covers whole blocks, so that every byte which reaches a tensor has been verified.
+Where they are checksummed, a read always covers whole blocks, so that every byte of a tensor has been verified.
 """
 
 import math
@@ -31,11 +31,18 @@ class RawArray(NamedTuple):
     name: str
     offset: int
     size: int
-    checksums: Checksums
-    first_block: int
+    checksums: Checksums | None = None
+    first_block: int = 0
+
+    @property
+    def block(self) -> int:
+        """Reads start and end at multiples of this."""
+        return 1 if self.checksums is None else BLOCK
 
     def verify(self, offset: int, data: memoryview) -> None:
         """`data` is whole blocks, from this offset in the file on."""
+        if self.checksums is None:
+            return
         number = self.first_block + (offset - self.offset) // BLOCK
         for start in range(0, len(data), BLOCK):
             block = data if len(data) <= BLOCK else data[start : start + BLOCK]
@@ -113,25 +120,31 @@ def _extent(box: Box, strides: Shape, width: int) -> tuple[int, int]:
 def _buffered(
     array: RawArray, start: int, stop: int, dtype: torch.dtype, strides: Shape, target: torch.Tensor
 ) -> BufferedRead:
-    low, high = start - start % BLOCK, min(stop + -stop % BLOCK, array.size)
+    low, high = start - start % array.block, min(stop + -stop % array.block, array.size)
     return BufferedRead(array.file, array.offset + low, high - low, array, start - low, dtype, strides, target)
 
 
 def _reads(
     array: RawArray, dtype: torch.dtype, box: Box, strides: Shape, target: torch.Tensor, limits: ReadLimits
 ) -> Iterator[Read]:
-    """Cuts a box until each part either needs no buffer or fits in one."""
+    """Cuts a box until each part either needs no buffer, or fits in one and has no wide gaps."""
     width = dtype.itemsize
     start, stop = _extent(box, strides, width)
     if stop - start == math.prod(box_shape(box)) * width and target.dtype == dtype and is_dense(target):
         yield from _unbroken(array, start, stop, target.view(-1), limits)
         return
     read = _buffered(array, start, stop, dtype, strides, target)
-    if read.length <= max(limits.buffer, 3 * BLOCK):
+    dim = next((dim for dim, (low, high) in enumerate(box) if high - low > 1), None)
+    if dim is None:
         yield read
         return
-    dim = next(dim for dim, (low, high) in enumerate(box) if high - low > 1)
     (first, last), step = box[dim], max(1, (limits.buffer - 2 * BLOCK) // (strides[dim] * width))
+    begin, end = _extent((*box[:dim], (first, first + 1), *box[dim + 1 :]), strides, width)
+    if strides[dim] * width - (end - begin) > limits.gap + 2 * array.block:  # Such as some rows of each expert.
+        step = 1
+    elif read.length <= max(limits.buffer, 3 * BLOCK):
+        yield read
+        return
     for low in range(first, last, step):
         high = min(low + step, last)
         part = (*box[:dim], (low, high), *box[dim + 1 :])
@@ -141,8 +154,8 @@ def _reads(
 def _unbroken(array: RawArray, start: int, stop: int, flat: torch.Tensor, limits: ReadLimits) -> Iterator[Read]:
     """One run of bytes. Only the blocks at its two ends, which hold other bytes too, need a buffer."""
     width, memory = flat.element_size(), memory_of(flat)
-    low = min(start + -start % BLOCK, stop)
-    high = stop if stop == array.size else max(stop - stop % BLOCK, low)
+    low = min(start + -start % array.block, stop)
+    high = stop if stop == array.size else max(stop - stop % array.block, low)
     for first, last in ((start, low), (high, stop)):
         if first < last:
             end = flat[(first - start) // width : (last - start) // width]

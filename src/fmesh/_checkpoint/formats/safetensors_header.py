@@ -16,8 +16,10 @@ MAX_HEADER = 100_000_000
 LENGTH = struct.Struct("<Q")
 
 
-def encode_header(metadata: Mapping[str, str], tensors: Iterable[tuple[str, Element, Shape]]) -> bytes:
-    """For tensors stored in this order. It is padded so that their data starts on a page boundary."""
+def encode_header(
+    metadata: Mapping[str, str], tensors: Iterable[tuple[str, Element, Shape]], alignment: int = 4096
+) -> bytes:
+    """For tensors stored in this order. It is padded so that their data starts at a multiple of `alignment`."""
     kinds: dict[tuple[Any, ...], tuple[str, int]] = {}
     members, offset = [], 0
     for name, element, shape in tensors:
@@ -26,13 +28,13 @@ def encode_header(metadata: Mapping[str, str], tensors: Iterable[tuple[str, Elem
             dims = ",".join(map(str, (*shape, *element.last_dim)))
             kinds[key] = (
                 f':{{"dtype":"{element.code}","shape":[{dims}],"data_offsets":[',
-                math.prod(shape) * element.size,
+                math.prod(shape) * element.size // (2 if element.code == "F4" else 1),
             )
         middle, size = kinds[key]
         members.append(f",{encode_basestring_ascii(name)}{middle}{offset},{offset + size}]}}")
         offset += size
     text = f'{{"__metadata__":{json_text.dumps(metadata)}{"".join(members)}}}'.encode()
-    text += b" " * (-(len(text) + LENGTH.size) % 4096)
+    text += b" " * (-(len(text) + LENGTH.size) % alignment)
     if len(text) > MAX_HEADER:
         raise CheckpointError(
             f"a safetensors header may have {MAX_HEADER:,} bytes, but this one needs {len(text):,}. "

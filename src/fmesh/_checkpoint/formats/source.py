@@ -9,12 +9,12 @@ import torch
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import counted, name_ranks
 from fmesh._mesh.rank_order import RankOrder
-from fmesh._sharding.boxes import Box
-from fmesh._state.outline import Node, Outline, PickleNode, ends
+from fmesh._sharding.boxes import Box, slices
+from fmesh._state.outline import ArrayNode, Node, Outline, PerRankNode, PickleNode, SavedParts, ends
 from fmesh._state.plan import Wanted
-from fmesh._storage.interface import ReadLimits, Storage
+from fmesh._storage.interface import ReadLimits, Storage, where
 from fmesh._storage.spans import Span
-from fmesh._tensors.memory import Data
+from fmesh._tensors.memory import Data, bytes_of, memory_of
 from fmesh._tree.traversal import Path
 
 Progress: TypeAlias = Callable[[int, int], None]
@@ -38,29 +38,39 @@ class Read(Span, Protocol):
         """Moves the checked bytes to their place, unless they were read straight into it."""
 
 
-class StoredPart(Protocol):
-    """Where some of a wanted box lies in a file."""
+class Part(Protocol):
+    """Some of a wanted box, and where it lies."""
 
     def reads(self, out: torch.Tensor, limits: ReadLimits) -> Iterable[Read]:
-        """The reads that bring this part to its place in `out`, which is what `build.allocate` gives or is donated."""
+        """The reads that bring this part to its place in `out`, which is what `build.allocate` gives or is donated.
+
+        If `out` has another dtype, they convert to it.
+        """
 
 
 class LoadedPart(NamedTuple):
-    """A wanted box of an array that is in memory already."""
+    """A box of an array that is in memory already."""
 
     data: Data
     box: Box
     target: Box
 
-
-Part: TypeAlias = StoredPart | LoadedPart
+    def reads(self, out: torch.Tensor, limits: ReadLimits) -> Iterable[Read]:
+        """It needs none, and is copied now."""
+        if isinstance(self.data, torch.Tensor):
+            out[slices(self.target)].copy_(self.data.detach()[slices(self.box)])
+        else:
+            memory_of(out)[:] = bytes_of(self.data)
+        return ()
 
 
 class Source(Outline, Protocol):
     """An outline, and the reads for any box of any array in it. It holds nothing open."""
 
     @property
-    def storage(self) -> Storage: ...
+    def location(self) -> str: ...
+    @property
+    def limits(self) -> ReadLimits: ...
     @property
     def format(self) -> Format: ...
     @property
@@ -72,6 +82,53 @@ class Source(Outline, Protocol):
 
     def check_data(self, progress: Progress) -> Iterator[CheckpointError]:
         """Reads all the arrays' bytes, and goes on after damage."""
+
+    def watch(self) -> None:
+        """From now on, `check_unchanged` notices a change to the files."""
+
+    def check_unchanged(self) -> None:
+        """Raises a CheckpointError if it does."""
+
+
+class InStorage:
+    """What the sources that lie in files share."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage, self.location = storage, storage.location
+        self._stamps: dict[str, str | None] = {}
+
+    @property
+    def limits(self) -> ReadLimits:
+        return self.storage.limits
+
+    def watch_files(self, names: Iterable[str]) -> None:
+        self._stamps = {name: self._stamp(name) for name in names} | self._stamps
+
+    def check_unchanged(self) -> None:
+        for name, stamp in self._stamps.items():
+            if self._stamp(name) != stamp:
+                raise CheckpointError(
+                    f"{where(self.storage, name)} has been changed or replaced since it was opened. Read it again."
+                )
+
+    def _stamp(self, name: str) -> str | None:
+        try:
+            return self.storage.stamp(name)
+        except FileNotFoundError:
+            return None
+
+
+class PlainOutline:
+    """A format overrides what it has: nodes whose contents are read when they are asked for."""
+
+    def per_rank_values(self, node: PerRankNode, indices: Sequence[int], path: Path) -> list[Node]:
+        raise TypeError("this format holds no PerRank.")
+
+    def saved_parts(self, node: ArrayNode, rank: int, path: Path) -> SavedParts | None:
+        raise TypeError("this format holds no tensor in parts.")
+
+    def unpickled(self, node: PickleNode) -> Node:
+        raise TypeError("this format holds no pickles.")
 
 
 def opened_ends(outline: Outline, root: Node, prefix: Path = ()) -> Iterator[tuple[Path, Node | CheckpointError]]:

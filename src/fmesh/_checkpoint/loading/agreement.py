@@ -103,7 +103,7 @@ def planned(
             break
     named, unnamed = (sorted(map(repr, entries)) for entries in (found, skips.entries - found))
     runs = _runs(source.root, uncovered)
-    return Planned(source.identity, source.storage.location, runs, named, unnamed, binds, allocates)
+    return Planned(source.identity, source.location, runs, named, unnamed, binds, allocates)
 
 
 def check_all_found(votes: Sequence[Vote[Found]]) -> list[Vote[Planned]]:
@@ -128,7 +128,8 @@ def check_plans(votes: Sequence[Vote[Planned]], root: Node, subject: str) -> Non
         found = [f"{name_ranks(ranks)} opened {sent.identity} in {sent.location}" for ranks, sent in votes]
         raise CheckpointError(
             "every rank must restore the same checkpoint, but they were given different paths, or share no file "
-            f"system, or it was replaced meanwhile. {sentence(some(found, 4, '; '))}.",
+            f"system, or it was replaced meanwhile. {sentence(some(found, 4, '; '))}. A lazy tree must be the same on "
+            "all ranks too, so seed what is random in it.",
             ranks=odd,
         )
     # A misspelt skip would let through what it was meant to keep out.

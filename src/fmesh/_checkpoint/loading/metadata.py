@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from fmesh._checkpoint.formats.opening import open_source
+from fmesh._checkpoint.formats.opening import SourceLike, open_source
 from fmesh._core.collector import without_collector
 from fmesh._state import values
 from fmesh._state.outline import ArrayNode, ContainerNode, Node, Outline, PerRankNode, PickleNode
 from fmesh._state.shells import plain_shell
-from fmesh._storage.locations import PathLike
 from fmesh._tensors.info import TensorInfo
 from fmesh._tensors.per_rank import PerRank
 
@@ -27,7 +26,7 @@ def _as_tree(outline: Outline, node: Node) -> Any:
     return value.mesh if isinstance(value, values.ToBind) else value
 
 
-def metadata(path: PathLike) -> Any:
+def metadata(path: SourceLike) -> Any:
     """The saved tree with a TensorInfo for each tensor, and `PerRank(None, over)` for each PerRank.
 
     Local. Plain values are there as they are. No tensor data is read.

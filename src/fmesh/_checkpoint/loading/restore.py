@@ -5,6 +5,7 @@ from collections import OrderedDict
 from typing import Any, ClassVar, Protocol, TypeVar, overload
 
 from fmesh._binding.calls import Callers, team_of
+from fmesh._checkpoint.formats.opening import SourceLike
 from fmesh._checkpoint.formats.source import Source, savers_text
 from fmesh._checkpoint.loading.running import warn_of_dropped
 from fmesh._checkpoint.loading.together import Planning, Reading
@@ -16,7 +17,6 @@ from fmesh._state.like import read_like
 from fmesh._state.match import plan_as_saved, plan_like
 from fmesh._state.placement import Options
 from fmesh._state.plan import JobRank
-from fmesh._storage.locations import PathLike
 from fmesh._tree.selection import Selection, Skips, as_skips
 
 
@@ -36,7 +36,7 @@ def _plan(like: object, skips: Selection, options: Options, source: Source, read
         if len(reader.team) < reader.world_size:
             now = f"this call is by {name_ranks(reader.team.expand())}"
         raise CheckpointError(
-            f"without `like` each rank gets back what it saved, but {source.storage.location} was saved by "
+            f"without `like` each rank gets back what it saved, but {source.location} was saved by "
             f"{savers_text(source.savers).removesuffix(' ranks')} and {now}. "
             "Pass like=... to say how to shard it now."
         )
@@ -45,7 +45,7 @@ def _plan(like: object, skips: Selection, options: Options, source: Source, read
 
 @overload
 def restore(
-    path: PathLike,
+    path: SourceLike,
     backend: Callers,
     *,
     like: OrderedDict[str, Any],
@@ -56,7 +56,7 @@ def restore(
 ) -> OrderedDict[str, Any]: ...
 @overload
 def restore(
-    path: PathLike,
+    path: SourceLike,
     backend: Callers,
     *,
     like: dict[str, Any],
@@ -67,7 +67,7 @@ def restore(
 ) -> dict[str, Any]: ...
 @overload
 def restore(
-    path: PathLike,
+    path: SourceLike,
     backend: Callers,
     *,
     like: Fields,
@@ -78,7 +78,7 @@ def restore(
 ) -> Fields: ...
 @overload
 def restore(
-    path: PathLike,
+    path: SourceLike,
     backend: Callers,
     *,
     like: object = ...,
@@ -88,7 +88,7 @@ def restore(
     cast: bool = ...,
 ) -> Any: ...
 def restore(
-    path: PathLike,
+    path: SourceLike,
     backend: Callers,
     *,
     like: object = None,
@@ -99,8 +99,7 @@ def restore(
 ) -> Any:
     """Loads and binds a checkpoint, on any mesh. Each rank reads only its own shards. For objects, see `restore_into`.
 
-    Collective: every rank calls it, and it blocks until all have read. The checkpoint may be fmesh's or torch's
-    distributed checkpoint.
+    Collective: every rank calls it, and it blocks until all have read. It reads any source that `load` does.
 
     Args:
         backend: or a BoundMesh, whose ranks then restore alone.

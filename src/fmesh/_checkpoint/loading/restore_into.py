@@ -4,6 +4,7 @@ import functools
 import warnings
 
 from fmesh._binding.calls import Callers, Team, team_of
+from fmesh._checkpoint.formats.opening import SourceLike
 from fmesh._checkpoint.formats.source import Source
 from fmesh._checkpoint.loading.together import Planning, Reading
 from fmesh._core.inputs import as_flag
@@ -12,7 +13,6 @@ from fmesh._job.timing import Stopwatch
 from fmesh._state.objects import meta
 from fmesh._state.objects.target import Target
 from fmesh._state.plan import JobRank
-from fmesh._storage.locations import PathLike
 from fmesh._tree.selection import Selection, Skips, as_skips
 
 _VERB = "restore_into"
@@ -28,7 +28,7 @@ def _plan(
 
 
 def restore_into(
-    source: PathLike,
+    source: SourceLike,
     target: object,
     backend: Callers | None = None,
     *,
@@ -42,7 +42,7 @@ def restore_into(
     Objects have their `load_state_dict` called. Plain values are replaced in the nearest mutable container.
 
     Args:
-        source: an fmesh checkpoint, or torch's distributed checkpoint.
+        source: a checkpoint of fmesh's or torch's, a safetensors file, a Hugging Face folder, or a lazy tree.
         target: a module, an optimizer, any object with `state_dict` and `load_state_dict`, a `torch.Generator`, or
             a tree of those, tensors and values. An optimizer's modules must be in it too.
         backend: or a BoundMesh, whose ranks then restore alone. Without one, this process does.

@@ -9,7 +9,7 @@ import attrs
 
 from fmesh._binding.calls import Team, bind_meshes
 from fmesh._binding.claims import Binds, check_within
-from fmesh._checkpoint.formats.opening import open_source, unless_replaced
+from fmesh._checkpoint.formats.opening import location_of, open_source, unless_replaced
 from fmesh._checkpoint.formats.source import Source
 from fmesh._checkpoint.loading import agreement
 from fmesh._checkpoint.loading.agreement import Agreed, Found, FoundNothing, LookAgain, Planned, Unreadable
@@ -24,7 +24,6 @@ from fmesh._state.build import Bound, Built, Unbound
 from fmesh._state.like import Template, likes_in
 from fmesh._state.match import saved_paths
 from fmesh._state.plan import JobRank, Plan
-from fmesh._storage import locations
 from fmesh._storage.interface import MaybeStale, cache_patience
 from fmesh._tree.selection import Selection
 from fmesh._tree.traversal import Path
@@ -76,7 +75,7 @@ class Reading:
         if self._reports:
             size = sum(len(ranks) * report[0] for ranks, report in self._reports)
             times = [(ranks, report[1]) for ranks, report in self._reports]
-            self._stopwatch.log(f"restored {self.located.source.storage.location}", size, "reading", times)
+            self._stopwatch.log(f"restored {self.located.source.location}", size, "reading", times)
 
     def _steps(self) -> bool:
         session, backend = self._session, self._team.backend
@@ -92,7 +91,7 @@ class Reading:
         return not agreed.allocates
 
     def _open_and_plan(self) -> Found:
-        location = locations.storage_at(self._path).location
+        location = location_of(self._path)
         self._session.set_location(location)
         try:
             return without_collector(self._plan, open_source(self._path))

@@ -7,7 +7,7 @@ from typing import final
 
 import attrs
 
-from fmesh._checkpoint.formats.file_names import MANIFEST, TORCH_METADATA
+from fmesh._checkpoint.formats.file_names import MANIFEST, TORCH_METADATA, torch_metadata_in
 from fmesh._checkpoint.formats.native import manifest
 from fmesh._checkpoint.formats.native.manifest import Head
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
@@ -87,7 +87,7 @@ def step_folders(root: Storage) -> list[tuple[int, str]]:
 def read_step(root: Storage, number: int, folder: str) -> Step | None:
     """None if nothing is committed there."""
     storage = root.below(folder)
-    ours, torchs = storage.exists(MANIFEST), storage.exists(TORCH_METADATA)
+    ours, torchs = storage.exists(MANIFEST), torch_metadata_in(storage)
     if torchs or not ours:
         return Step(number, folder) if torchs else None
     try:

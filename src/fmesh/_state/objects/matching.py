@@ -26,7 +26,7 @@ from fmesh._state.like import (
     likes_in,
     unusable,
 )
-from fmesh._state.match import ANYTHING, Matcher, Placer, like_for_item, misfit, not_saved
+from fmesh._state.match import ANYTHING, Matcher, Placer, like_for_item, misfit
 from fmesh._state.objects.capture import Found
 from fmesh._state.objects.members import GeneratorMember, Member
 from fmesh._state.objects.names import with_names
@@ -212,7 +212,8 @@ class TargetMatcher(Matcher):
 
     def _loose_container(self, like: LikeContainer, node: ContainerNode, path: Path, rules: _Rules) -> Result:
         node = with_names(node, like.shell.keys)
-        likes = dict(zip(saved_keys(like.shell, node, self.keeps), like.children, strict=True))
+        keys = saved_keys(like.shell, node, self.keeps)
+        likes = dict(zip(keys, like.children, strict=True))
         is_closed = rules.is_closed or (
             _is_mapping(like) and any(id(each.given) in self._weights for each in like.children)
         )
@@ -236,7 +237,7 @@ class TargetMatcher(Matcher):
             if self.all_skipped(child_like, path + (key,)) or self.cannot_be_saved(child_like):
                 results[key] = self.placement.kept(child_like)
             elif is_closed or self._is_required(child_like):
-                raise not_saved(self.subject, node, path + (key,), list(likes))
+                results[key] = self.unsaved(child_like, node, path + (key,), keys)
         attributes = results.pop(ATTRIBUTES, None)
         return in_class_of(like.shell, node, self.keeps, results, attributes, path)
 

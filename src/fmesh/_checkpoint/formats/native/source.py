@@ -4,15 +4,16 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from fmesh._checkpoint.formats.file_names import MANIFEST
 from fmesh._checkpoint.formats.native import manifest
 from fmesh._checkpoint.formats.native.data_files import DataFiles
 from fmesh._checkpoint.formats.raw_arrays import BlockRead, RawPart
-from fmesh._checkpoint.formats.source import Format, Part, Progress, about
+from fmesh._checkpoint.formats.source import Format, InStorage, Part, PlainOutline, Progress, about
 from fmesh._core.errors import CheckpointError
 from fmesh._sharding.boxes import Region, boxes_in, moved_into, whole
 from fmesh._sharding.pieces import Piece, pieces_of
 from fmesh._state.forms import ArrayForm
-from fmesh._state.outline import ArrayNode, Keeps, Node, PerRankNode, PickleNode, SavedParts
+from fmesh._state.outline import ArrayNode, Keeps, Node, PerRankNode, SavedParts
 from fmesh._state.parts import only_as_saved
 from fmesh._state.plan import Wanted
 from fmesh._storage.batch import read_spans
@@ -51,11 +52,12 @@ def _expect(wanted: Wanted) -> list[_Expected]:
     return found
 
 
-class NativeSource:
+class NativeSource(InStorage, PlainOutline):
     keeps = Keeps(ranks=True, key_types=True, empty_containers=True, ties=True)
 
     def __init__(self, storage: Storage) -> None:
-        self.storage, self._manifest = storage, manifest.read(storage)
+        super().__init__(storage)
+        self._manifest = manifest.read(storage)
         self.root, self.savers = self._manifest.root, self._manifest.head.savers
         self.identity = self._manifest.head.generation
         self.format = Format("fmesh", "an fmesh checkpoint", _CAVEATS.get(self._manifest.version, ""))
@@ -75,8 +77,8 @@ class NativeSource:
         except CheckpointError as error:
             raise about(path, error, f"cannot read tensor {node.name!r}: ") from error
 
-    def unpickled(self, node: PickleNode) -> Node:
-        raise TypeError("fmesh's format holds no pickles.")
+    def watch(self) -> None:
+        self.watch_files([MANIFEST])  # The data files have checksums.
 
     def locate(self, wanted: Sequence[Wanted]) -> list[Sequence[Part]]:
         by_kind: dict[tuple[ArrayForm, int, Region], list[_Expected]] = {}

@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Iterable
 
 from fmesh._checkpoint.formats import file_names
-from fmesh._checkpoint.formats.file_names import MANIFEST, TORCH_METADATA, mark_file
+from fmesh._checkpoint.formats.file_names import MANIFEST, mark_file, torch_metadata_in
 from fmesh._checkpoint.formats.native import generations, manifest
 from fmesh._checkpoint.formats.native.manifest import Head
 from fmesh._core.errors import CheckpointError
@@ -39,7 +39,7 @@ class Transaction:
     def begin(self) -> None:
         storage = self._storage
         self._hold.take()
-        if storage.exists(TORCH_METADATA):
+        if torch_metadata_in(storage):
             raise CheckpointError(
                 f"{storage.location} holds torch's distributed checkpoint, which fmesh never deletes and torch would "
                 "go on reading. Choose another path, or remove it first."

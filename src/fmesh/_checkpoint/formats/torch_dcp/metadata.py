@@ -1,12 +1,12 @@
 """torch's `.metadata` pickle as an outline, and where each blob lies."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
 
 from fmesh._checkpoint.formats.json_text import checked_shape, require
-from fmesh._sharding.boxes import Box, Shape
+from fmesh._sharding.boxes import Box, Shape, box_shape
 from fmesh._state.forms import DICT, LIST, ArrayForm
 from fmesh._state.outline import ArrayNode, ContainerNode, Node, PickleNode
 from fmesh._tensors.dtypes import DTYPE_NAMES
@@ -27,33 +27,40 @@ class Metadata:
     root: Node
     chunks: Mapping[str, list[Box]]
     """The boxes that each tensor was saved in, less the empty ones."""
-    chunk_blobs: Mapping[tuple[str, Shape], Blob]
-    """By the tensor's name and the chunk's corner."""
-    pickle_blobs: Mapping[str, Blob]
+    chunk_blobs: Mapping[tuple[str, Shape], Sequence[Blob]]
+    """By the tensor's name and the chunk's corner. Ranks that save without collectives each write their copy."""
+    pickle_blobs: Mapping[str, Sequence[Blob]]
 
 
-def decode(raw: bytes) -> Metadata:
-    """A damaged pickle can raise nearly anything."""
-    fields = pickles.load_metadata(raw).state
-    chunk_blobs, pickle_blobs = {}, {}
-    for index, info in fields["storage_data"].items():
-        if extensions := info.state.get("transform_descriptors"):
-            raise pickles.Refused(f"its data was written through {list(extensions)}, which only torch can undo")
-        blob = Blob(info.state["relative_path"], info.state["offset"], info.state["length"])
-        require(list(map(type, blob)) == [str, int, int] and min(blob[1:]) >= 0, "it has a bad place in a file")
-        if (corner := index.state.get("offset")) is None:
-            pickle_blobs[index.state["fqn"]] = blob
-        else:
-            chunk_blobs[index.state["fqn"], tuple(corner)] = blob
-    nesting, chunks = fields.get("planner_data") or {}, {}
+def decode(raws: Iterable[bytes]) -> Metadata:
+    """From the one file, or from each rank's. A damaged pickle can raise nearly anything."""
+    chunk_blobs: dict[tuple[str, Shape], list[Blob]] = {}
+    pickle_blobs: dict[str, list[Blob]] = {}
+    forms: dict[str, ArrayForm | None] = {}
+    boxes: dict[str, dict[Box, None]] = {}
+    nesting: dict[str, Any] = {}
+    for raw in raws:
+        fields = pickles.load_metadata(raw).state
+        nesting |= fields.get("planner_data") or {}
+        for index, info in fields["storage_data"].items():
+            if extensions := info.state.get("transform_descriptors"):
+                raise pickles.Refused(f"its data was written through {list(extensions)}, which only torch can undo")
+            blob = Blob(info.state["relative_path"], info.state["offset"], info.state["length"])
+            require(list(map(type, blob)) == [str, int, int] and min(blob[1:]) >= 0, "it has a bad place in a file")
+            if (corner := index.state.get("offset")) is None:
+                pickle_blobs.setdefault(index.state["fqn"], []).append(blob)
+            else:
+                chunk_blobs.setdefault((index.state["fqn"], tuple(corner)), []).append(blob)
+        for name, item in fields["state_dict_metadata"].items():
+            form, own = _tensor(tensor) if (tensor := getattr(item, "state", None)) else (None, [])
+            require(forms.setdefault(name, form) == form, f"the ranks saved different things as {name!r}")
+            boxes.setdefault(name, {}).update(dict.fromkeys(own))
     tree: dict[Any, Any] = {}
-    for name, item in fields["state_dict_metadata"].items():
-        node: Node = PickleNode(name)
-        if tensor := getattr(item, "state", None):
-            form, chunks[name] = _tensor(tensor)
-            node = ArrayNode(form, name)
+    for name, form in forms.items():
+        node = PickleNode(name) if form is None else ArrayNode(attrs.evolve(form, chunked=len(boxes[name]) > 1), name)
         _insert(tree, tuple(nesting.get(name, (name,))), node)
     require(int not in map(type, tree), "its root is a list")
+    chunks = {name: [box for box in each if 0 not in box_shape(box)] for name, each in boxes.items()}
     return Metadata(_as_node(tree), chunks, chunk_blobs, pickle_blobs)
 
 
@@ -64,8 +71,7 @@ def _tensor(fields: dict[str, Any]) -> tuple[ArrayForm, list[Box]]:
     for chunk in fields["chunks"]:
         dims = zip(chunk.state["offsets"], chunk.state["sizes"], shape, strict=True)
         boxes.append(tuple([(int(start), int(start + size)) for start, size, _ in dims]))
-    form = ArrayForm("tensor", DTYPE_NAMES[dtype], shape, chunked=len(boxes) > 1)
-    return form, [box for box in boxes if all(start < stop for start, stop in box)]
+    return ArrayForm("tensor", DTYPE_NAMES[dtype], shape), boxes
 
 
 def _insert(tree: dict[Any, Any], path: tuple[Any, ...], leaf: Node) -> None:

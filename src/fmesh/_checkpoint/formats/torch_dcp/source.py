@@ -3,12 +3,13 @@
 import hashlib
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 from fmesh._checkpoint.formats.file_names import TORCH_METADATA
 from fmesh._checkpoint.formats.filling import fill, whole_array
 from fmesh._checkpoint.formats.json_text import require
-from fmesh._checkpoint.formats.source import Format, LoadedPart, Part, Progress, about
+from fmesh._checkpoint.formats.source import Format, InStorage, LoadedPart, Part, PlainOutline, Progress, about
 from fmesh._checkpoint.formats.torch_dcp import metadata
 from fmesh._checkpoint.formats.torch_dcp.chunks import ChunkPart, load_blob, tiles, unpickling
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
@@ -22,7 +23,6 @@ from fmesh._state.outline import (
     ContainerNode,
     Keeps,
     Node,
-    PerRankNode,
     PickleNode,
     ValueNode,
     map_leaf_nodes,
@@ -30,31 +30,45 @@ from fmesh._state.outline import (
 )
 from fmesh._state.plan import Wanted
 from fmesh._state.scan import ArrayLeaf, scan_tree
-from fmesh._storage.batch import find_file, read_spans, read_whole
+from fmesh._storage.batch import find_file, read_range, read_spans, read_whole
 from fmesh._storage.interface import Storage, where
 from fmesh._storage.spans import File, Range
 from fmesh._tensors.memory import Data
 from fmesh._tensors.subclasses import Parts
 from fmesh._torch import pickles
-from fmesh._tree.traversal import Path, map_leaves
+from fmesh._tree.traversal import map_leaves
 
 _MAX_METADATA = 2 << 30  # It grows with tensors times ranks.
+_MOST_COMPARED = 1 << 20
 
 
-class TorchSource:
+def _each_ranks_metadata(storage: Storage) -> list[str]:
+    """Nothing records how many ranks there were, so every rank that left a file must have finished."""
+    names = storage.list()
+    highest = max(int(found[1]) for name in names if (found := re.fullmatch(r"__([0-9]{1,8})[._].*", name)))
+    listed = set(names)
+    if missing := next((rank for rank in range(highest + 1) if f"__{rank}.metadata" not in listed), None):
+        raise CheckpointDamaged(f"{where(storage, f'__{missing}.metadata')} is missing, so that rank did not finish.")
+    return [f"__{rank}.metadata" for rank in range(highest + 1)]
+
+
+class TorchSource(InStorage, PlainOutline):
     keeps = Keeps(ranks=False, key_types=False, empty_containers=False, ties=False)
     format = Format("torch", "torch's distributed checkpoint", "torch's format has no checksum for its metadata.")
     savers = first_ranks(1)
 
-    def __init__(self, storage: Storage) -> None:
-        self.storage = storage
+    def __init__(self, storage: Storage, first: str) -> None:
+        """`first` is the name of its metadata, or of rank 0's."""
+        super().__init__(storage)
+        self._where = where(storage, first)
+        self._metadata_files = [first] if first == TORCH_METADATA else _each_ranks_metadata(storage)
         self._files: dict[str, File] = {}
         self._unpickled: dict[PickleNode, Node] = {}
         self._loaded: dict[ArrayNode, Data] = {}
-        raw = read_whole(storage, TORCH_METADATA, _MAX_METADATA)
-        self.identity = hashlib.sha256(raw).hexdigest()[:16]
-        with unpickling(where(storage, TORCH_METADATA)):
-            self._metadata = metadata.decode(raw)
+        raws = [read_whole(storage, name, _MAX_METADATA) for name in self._metadata_files]
+        self.identity = hashlib.sha256(b"".join(raws)).hexdigest()[:16]
+        with unpickling(self._where):
+            self._metadata = metadata.decode(raws)
         self.root = self._renumbered(self._metadata.root)
 
     def _renumbered(self, node: Node) -> Node:
@@ -80,9 +94,20 @@ class TorchSource:
         listed = values.decode(inner.encoded) if isinstance(inner, ValueNode) else None
         return [number for number in listed if type(number) is int] if type(listed) is list else []
 
+    def _only_range(self, name: str, blobs: Sequence[metadata.Blob], at_least: int = 1) -> Range:
+        """Where ranks each wrote a copy of something small, some of the copies are compared."""
+        first = self._range(name, blobs[0] if blobs else None, at_least)
+        for blob in {*blobs[1:2], *blobs[1:][-1:]} if first.length < _MOST_COMPARED else ():
+            if read_range(*self._range(name, blob)[:3]) != read_range(*first[:3]):
+                raise CheckpointError(
+                    f"{name!r} differs between {blobs[0].file} and {blob.file}, and fmesh cannot tell whose is whose. "
+                    "Leave it out, and read it with torch's own loader."
+                )
+        return first
+
     def _range(self, name: str, blob: metadata.Blob | None, at_least: int = 1) -> Range:
         if blob is None or blob.length < at_least:
-            raise CheckpointDamaged(f"{where(self.storage, TORCH_METADATA)} is damaged: it lacks data for {name!r}.")
+            raise CheckpointDamaged(f"{self._where} is damaged: it lacks data for {name!r}.")
         if blob.file not in self._files:
             try:
                 self._files[blob.file] = find_file(self.storage, blob.file)
@@ -93,11 +118,10 @@ class TorchSource:
             raise CheckpointDamaged(f"cannot read {name!r}: {file} is cut short.")
         return Range(file, blob.offset, blob.length)
 
-    def per_rank_values(self, node: PerRankNode, indices: Sequence[int], path: Path) -> list[Node]:
-        raise TypeError("torch's format holds no PerRank.")
-
-    def saved_parts(self, node: ArrayNode, rank: int, path: Path) -> None:
-        raise TypeError("torch's format holds no tensor in parts.")
+    def watch(self) -> None:
+        """torch overwrites its data files in place, before their metadata."""
+        blobs = itertools.chain(*self._metadata.chunk_blobs.values())
+        self.watch_files({*self._metadata_files, *(blob.file for blob in blobs)})
 
     def unpickled(self, node: PickleNode) -> Node:
         if node not in self._unpickled:
@@ -105,7 +129,7 @@ class TorchSource:
         return self._unpickled[node]
 
     def _unpickle(self, name: str) -> Node:
-        blob = self._range(name, self._metadata.pickle_blobs.get(name))
+        blob = self._only_range(name, self._metadata.pickle_blobs.get(name, ()))
         raw = memoryview(bytearray(blob.length))
         read_spans([Range(blob.file, blob.offset, blob.length, raw)], self.storage.limits, lambda index, data: None)
         value = load_blob(name, blob.file, raw)
@@ -136,12 +160,17 @@ class TorchSource:
         if node in self._loaded:
             return [LoadedPart(self._loaded[node], box, place) for box, place in boxes_in(wanted.region)]
         chunks = self._metadata.chunks[node.name]
-        with unpickling(where(self.storage, TORCH_METADATA)):
+        with unpickling(self._where):
             require(tiles(chunks, form.shape), f"the chunks of {node.name!r} do not make up the tensor")
         for chunk, (box, place) in itertools.product(chunks, boxes_in(wanted.region)):
             if (both := overlap(chunk, box)) is not None:
-                blob = self._metadata.chunk_blobs.get((node.name, tuple([start for start, _ in chunk])))
-                found = self._range(node.name, blob, math.prod(box_shape(chunk)) * form.element.size)
+                blobs = self._metadata.chunk_blobs.get((node.name, tuple([start for start, _ in chunk])), ())
+                size = math.prod(box_shape(chunk)) * form.element.size
+                if (found := self._only_range(node.name, blobs, size)).length == size:  # `torch.save` would add to it.
+                    raise CheckpointError(
+                        f"{self.location} was written with SerializationFormat.SAFETENSORS, a variant of torch's "
+                        "format that fmesh does not read. Save it in torch's default one."
+                    )
                 target = moved_into(relative(both, box), place)
                 parts.append(ChunkPart(node, found, chunk, relative(both, chunk), target))
         return parts

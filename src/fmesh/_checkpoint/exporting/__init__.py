@@ -1,0 +1,1 @@
+"""Whole tensors in safetensors files: one file, or a Hugging Face folder."""

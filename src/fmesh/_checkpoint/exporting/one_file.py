@@ -1,0 +1,57 @@
+"""`export`."""
+
+import secrets
+import warnings
+
+from fmesh._checkpoint.exporting.tensors import Exported, Key, as_entries, tensors_under, write_file
+from fmesh._checkpoint.formats.file_names import GENERATION, MANIFEST, TORCH_METADATA
+from fmesh._checkpoint.formats.opening import SourceLike, open_source, unless_replaced
+from fmesh._checkpoint.formats.source import Progress
+from fmesh._core.errors import CheckpointError
+from fmesh._core.text import some
+from fmesh._state.objects.names import without_wrappers
+from fmesh._storage import locations
+from fmesh._storage.interface import Storage, where
+from fmesh._storage.locations import PathLike
+
+_PAGE = 4096
+
+
+def wrapper_warning(exported: Exported) -> str | None:
+    if not (wrapped := [repr(name) for name in exported.names if name != without_wrappers(name)]):
+        return None
+    return (
+        f"the names {some(wrapped, 3)} come from a wrapper such as torch.compile. A model without it has other names, "
+        "and `from_pretrained` would keep random weights there. Use export_pretrained, or `fmesh export --pretrained`."
+    )
+
+
+def _output_place(out: PathLike) -> tuple[Storage, str]:
+    folder, name = locations.storage_at(out).split()
+    if name in (MANIFEST, TORCH_METADATA) or GENERATION.fullmatch(folder.split()[1]):
+        raise CheckpointError(f"{where(folder, name)} is part of a checkpoint. Export to another path.")
+    return folder, name
+
+
+def write_export(path: SourceLike, out: PathLike, key: Key, progress: Progress) -> Exported:
+    folder, name = _output_place(out)
+    source = open_source(path)
+    tensors, others = tensors_under(source, key)
+    entries = as_entries(tensors)
+    draft = f".fmesh-{secrets.token_hex(8)}.tmp"
+    with folder.publish(name, draft=draft, replace=True) as output, unless_replaced(source):
+        write_file(output, source, entries, progress, sum(entry.size for entry in entries.values()), _PAGE)
+    return Exported(list(entries), others)
+
+
+def export(path: SourceLike, out: PathLike, *, key: Key = None) -> None:
+    """Writes the tensors of any source, whole and under dotted names, to the safetensors file `out`.
+
+    Local. One tensor is in memory at a time, and `out` is replaced atomically. Leaves that are not tensors, and
+    PerRank values, are left out. Tied tensors are written under each of their names.
+
+    Args:
+        key: export only this subtree, such as "model", and leave it out of the names.
+    """
+    if warning := wrapper_warning(write_export(path, out, key, lambda done, total: None)):
+        warnings.warn(warning, stacklevel=2)

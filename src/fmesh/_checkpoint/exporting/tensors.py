@@ -1,0 +1,118 @@
+"""Which tensors of a source are exported, and how they are written."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import attrs
+
+from fmesh._checkpoint.formats.filling import fill, whole_array
+from fmesh._checkpoint.formats.safetensors_header import encode_header
+from fmesh._checkpoint.formats.source import Progress, Source, opened_ends
+from fmesh._core.errors import CheckpointError
+from fmesh._core.text import brief, did_you_mean, dotted, some
+from fmesh._sharding.boxes import Shape
+from fmesh._state.build import allocate
+from fmesh._state.outline import ArrayNode, ContainerNode, Node, ends
+from fmesh._state.plan import Wanted
+from fmesh._storage.interface import Output
+from fmesh._tensors.dtypes import DTYPE_NAMES, FILE_CODES, Element
+from fmesh._tensors.memory import memory_of
+from fmesh._tree.traversal import Path
+
+Key: TypeAlias = str | Sequence[Any] | None
+
+
+@attrs.frozen
+class Exported:
+    names: Sequence[str]
+    left_out: Sequence[str]
+    """The leaves that are not tensors."""
+
+
+def _parts_under(node: Node, key: str, path: Path = ()) -> Iterator[tuple[Path, Node]]:
+    """A dotted key may cross levels whose own keys hold dots, and may end at a dot within one."""
+    text = dotted(path)
+    if path and f"{text}.".startswith(f"{key}."):
+        yield path, node
+    elif isinstance(node, ContainerNode) and (not path or key.startswith(f"{text}.")):
+        for each, child in node.without_attributes().items():
+            yield from _parts_under(child, key, (*path, each))
+
+
+def _no_such_key(root: Node, key: str) -> CheckpointError:
+    paths = [dotted(path).split(".") for path, _ in ends(root)]
+    wanted = key.split(".")
+    depth = max(n for n in range(len(wanted)) if not n or any(path[:n] == wanted[:n] for path in paths))
+    choices = list(
+        {dotted(path[: depth + 1]): None for path in paths if path[:depth] == wanted[:depth] and path[depth:]}
+    )
+    return CheckpointError(
+        f"the checkpoint has no {key!r}, only {some(choices) or 'leaves'}.{did_you_mean(key, choices)}"
+    )
+
+
+def tensors_under(source: Source, key: Key) -> tuple[list[tuple[str, Wanted]], list[str]]:
+    """With their names below the key, in the tree's order. Also gives the names of the other leaves."""
+    if not isinstance(key, str | tuple | list | None):
+        raise TypeError(f"key must be a dotted string or a tuple of keys, but got {brief(key)}.")
+    text = key if isinstance(key, str) else dotted(key or ())
+    parts = list(_parts_under(source.root, text)) if text else [((), source.root)]
+    if not parts:
+        raise _no_such_key(source.root, text)
+    # Where there are both "model" and "model.ema", the key "model" means only the first.
+    found, others = [], []
+    for prefix, root in [part for part in parts if dotted(part[0]) == text][:1] or parts:
+        for path, node in opened_ends(source, root, prefix):
+            name = dotted(path)[len(text) + bool(text) :] or text or "tensor"
+            if isinstance(node, CheckpointError):
+                raise node
+            if isinstance(node, ArrayNode) and node.form.is_tensor:
+                found.append((name, whole_array(node, path)))
+            else:
+                others.append(name)
+    if not found:
+        raise CheckpointError(f"there are no tensors to export in {source.location}{f' under {key!r}' if key else ''}.")
+    return found, others
+
+
+class Entry(NamedTuple):
+    wanted: Wanted
+    element: Element
+    shape: Shape
+    """As safetensors counts it."""
+    size: int
+
+
+def as_entries(tensors: Sequence[tuple[str, Wanted]]) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    for name, wanted in tensors:
+        dtype, shape = wanted.cast_to or wanted.array.form.read_as, wanted.shape
+        code = FILE_CODES.get(DTYPE_NAMES[dtype])
+        if name in entries or name == "__metadata__":
+            text = f"cannot export: the name {name!r} would occur twice. Pass a narrower key."
+            raise CheckpointError(text, path=wanted.path)
+        if code is None or (code == "F4" and not shape):
+            text = f"cannot export {name!r}: safetensors has no dtype {DTYPE_NAMES[dtype]} of shape {shape}."
+            raise CheckpointError(text, path=wanted.path)
+        size = math.prod(shape) * dtype.itemsize
+        entries[name] = Entry(
+            wanted, Element(dtype.itemsize, code), (*shape[:-1], 2 * shape[-1]) if code == "F4" else shape, size
+        )
+    return entries
+
+
+def write_file(
+    output: Output, source: Source, entries: Mapping[str, Entry], progress: Progress, total: int, alignment: int
+) -> None:
+    """One tensor is in memory at a time. The widest elements come first, so that all are aligned."""
+    ordered = sorted(entries.items(), key=lambda item: -item[1].element.size)
+    located = source.locate([entry.wanted for _, entry in ordered])
+    described = [(name, entry.element, entry.shape) for name, entry in ordered]
+    output.write(encode_header({"format": "pt"}, described, alignment))  # Hugging Face's loaders look for this entry.
+    for (_, entry), parts in zip(ordered, located, strict=True):
+        tensor = allocate(entry.wanted)
+        fill(source, [entry.wanted], [parts], [tensor])
+        output.write(memory_of(tensor))
+        del tensor
+        progress(entry.size, total)

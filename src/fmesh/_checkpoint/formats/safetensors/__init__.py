@@ -1,0 +1,1 @@
+"""A safetensors file, or a Hugging Face folder of them, for reading."""

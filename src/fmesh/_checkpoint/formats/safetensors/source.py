@@ -1,0 +1,119 @@
+"""Safetensors files as a Source: a flat dict of whole tensors."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from xxhash import xxh3_64
+
+from fmesh._checkpoint.formats import json_text
+from fmesh._checkpoint.formats.raw_arrays import BlockRead, RawPart
+from fmesh._checkpoint.formats.safetensors.file import Entry, read_contents
+from fmesh._checkpoint.formats.safetensors.folder import Weights, not_consolidated
+from fmesh._checkpoint.formats.source import Format, InStorage, Part, PlainOutline, Progress
+from fmesh._core.errors import CheckpointDamaged, CheckpointError
+from fmesh._core.text import some
+from fmesh._mesh.rank_order import first_ranks
+from fmesh._sharding.boxes import Region, Shape, box_shape, boxes_in
+from fmesh._sharding.pieces import Piece
+from fmesh._state.forms import DICT
+from fmesh._state.outline import ArrayNode, ContainerNode, Keeps
+from fmesh._state.plan import Wanted
+from fmesh._storage.batch import find_file, read_range, read_spans
+from fmesh._storage.interface import Storage, where
+from fmesh._storage.spans import File
+
+_SAMPLES, _SAMPLE = 8, 256
+
+
+class SafetensorsSource(InStorage, PlainOutline):
+    keeps = Keeps(ranks=False, key_types=False, empty_containers=False, ties=False)
+    format = Format(
+        "safetensors", "safetensors", "safetensors has no checksums, so only sizes and headers are checked."
+    )
+    savers = first_ranks(1)
+
+    def __init__(self, storage: Storage, weights: Weights, location: str) -> None:
+        super().__init__(storage)
+        self.location = location
+        self.watch_files([*weights.files, *filter(None, [weights.index_name])])  # No checksum would show a change.
+        self._entries: dict[str, Entry] = {}
+        self._digest = xxh3_64()
+        self._read_headers(weights)
+        order = weights.places or self._entries
+        self.root = ContainerNode(DICT, {name: ArrayNode(self._entries[name].form, name) for name in order})
+
+    def _read_headers(self, weights: Weights) -> None:
+        failures = []
+        for name in weights.files:
+            try:
+                contents = read_contents(file := find_file(self.storage, name))
+            except CheckpointDamaged as error:
+                failures.append(error)
+                continue
+            _check_whole(file, contents.metadata)
+            if twice := [repr(each) for each in contents.entries if each in self._entries]:
+                raise CheckpointDamaged(f"{file} has {some(twice)}, and so has another file of {self.location}.")
+            self._entries |= contents.entries
+            self._digest.update(contents.header)
+        if failures:
+            named_by = f" {weights.index_name} lists these files." if weights.index_name else ""
+            raise CheckpointDamaged(some(list(map(str, failures)), 4, " ") + named_by) from failures[0]
+        if weights.index_name is not None:
+            _check_index(where(self.storage, weights.index_name), weights.places, self._entries)
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Two fine-tunes of one model have equal headers, so it takes in a few bytes of some tensors too."""
+        arrays, digest = [entry.array for entry in self._entries.values() if entry.array.size], self._digest.copy()
+        for array in arrays[:: max(1, len(arrays) // _SAMPLES)]:
+            digest.update(read_range(array.file, array.offset, min(array.size, _SAMPLE)))
+        return digest.hexdigest()
+
+    def watch(self) -> None:
+        """It does so from the start."""
+
+    def locate(self, wanted: Sequence[Wanted]) -> list[Sequence[Part]]:
+        by_kind: dict[tuple[Shape, Region], list[Piece]] = {}
+        located: list[Sequence[Part]] = []
+        for each in wanted:
+            form, array = self._entries[each.array.name]
+            if (pieces := by_kind.get(key := (form.shape, each.region))) is None:
+                boxes = [] if 0 in each.shape else boxes_in(each.region)
+                pieces = by_kind[key] = [Piece(0, form.shape, *pair) for pair in boxes if 0 not in box_shape(pair[0])]
+            is_everything = len(pieces) == 1 and each.shape == form.shape
+            located.append([RawPart(array, form.read_as, piece, is_everything) for piece in pieces])
+        return located
+
+    def check_data(self, progress: Progress) -> Iterator[CheckpointError]:
+        """That every byte can be read."""
+        arrays = [entry.array for entry in self._entries.values()]
+        reads = [BlockRead(a.file, *run, None, a) for a in arrays for run in a.in_runs(0, a.size, self.limits.buffer)]
+        total = sum(array.size for array in arrays)
+        failures: list[CheckpointError] = []
+        read_spans(
+            reads, self.limits, lambda _, data: progress(len(data), total), lambda _, error: failures.append(error)
+        )
+        return iter(failures)
+
+
+def _check_whole(file: File, metadata: Mapping[str, Any]) -> None:
+    if "generation" in metadata and "rank" in metadata:
+        raise CheckpointError(f"{file} is one rank's file of an fmesh checkpoint. Pass the checkpoint's directory.")
+    with json_text.reading(file):
+        corners = json_text.loads(metadata.get("DCP_SHARDING_INFO", "{}").encode()).values()
+        is_shard = any(any(each["saved_offsets"]) for each in corners) or (corners and file.name.startswith("shard-"))
+    if is_shard:
+        raise not_consolidated(file)
+
+
+def _check_index(index: str, places: Mapping[str, str], entries: Mapping[str, Entry]) -> None:
+    found = {name: entry.array.file.name for name, entry in entries.items()}
+    problems = [
+        f"it puts {name!r} in {place}, {f'but that is in {found[name]}' if name in found else 'which lacks it'}"
+        for name, place in places.items()
+        if found.get(name) != place
+    ]
+    problems += [f"it does not list {name!r} of {found[name]}" for name in found.keys() - places.keys()]
+    if problems:
+        raise CheckpointDamaged(f"{index} disagrees with its files: {some(problems, 3, '; ')}.")

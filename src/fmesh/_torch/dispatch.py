@@ -1,0 +1,35 @@
+"""What a tensor without data needs of torch's dispatcher."""
+
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+
+CAST = torch.ops.aten._to_copy.default
+RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+
+
+class Hollow(torch.Tensor):
+    """It has a shape, strides and a dtype, but no memory. Its subclass gets each operation in `__torch_dispatch__`."""
+
+    if not TYPE_CHECKING:
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def like(cls, meta: torch.Tensor) -> Self:
+        base: Any = torch.Tensor
+        with torch.inference_mode(False):  # Or it could not be the view of one that was made outside that mode.
+            made: Self = base._make_wrapper_subclass(
+                cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=torch.device("cpu")
+            )
+        return made
+
+
+def changes_its_arguments(op: Any) -> bool:
+    return bool(op._schema.is_mutable)
+
+
+def by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All the arguments of a call, defaults included."""
+    declared = op._schema.arguments
+    defaults = {each.name: each.default_value for each in declared if each.has_default_value()}
+    return defaults | dict(zip([each.name for each in declared], args, strict=False)) | kwargs
