@@ -24,15 +24,16 @@ def weight(number, shape):
 
 
 def compare(backend, folder, shapes, rounds):
-    """Both sides take the model's state dict, fill it, and call `load_state_dict`."""
+    """Into the model, both sides call its `state_dict` and `load_state_dict`. Into a state dict, they only read."""
     layers = [torch.nn.Linear(shape[1], shape[0], bias=False) for shape in shapes]
     model = torch.nn.Sequential(*[torch.nn.Sequential(*layers[at : at + 10]) for at in range(0, len(layers), 10)])
     fully_shard(model, mesh=fmesh.bind(fmesh.make_mesh((4,), ("dp",)), backend).device_mesh)
 
-    def theirs(load_state_dict=True):
-        dcp.load(state := model.state_dict(), storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
-        if load_state_dict:
-            model.load_state_dict(state)
+    state = model.state_dict()
+
+    def theirs(state):
+        dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
+        return state
 
     def timed(read):
         def call():
@@ -46,9 +47,9 @@ def compare(backend, folder, shapes, rounds):
 
     reads = [
         lambda: fmesh.restore_into(folder, model, backend),
-        theirs,
-        lambda: fmesh.restore(folder, backend, like=model.state_dict(), donate=True),
-        lambda: theirs(load_state_dict=False),
+        lambda: model.load_state_dict(theirs(model.state_dict())),
+        lambda: fmesh.restore(folder, backend, like=state, donate=True),
+        lambda: theirs(state),
     ]
     return best(list(map(timed, reads)), rounds)
 
@@ -62,4 +63,4 @@ if __name__ == "__main__":
             del tensors
             times = bound_run(4, lambda backend, s=shapes, r=rounds: compare(backend, Path(name), s, r), limit=900)[0]
         speedup(f"{title}: into the model", *times[:2])
-        speedup(f"{title}: into its state dict alone", *times[2:])
+        speedup(f"{title}: into a state dict", *times[2:])

@@ -3,7 +3,6 @@
 A *wrapper* only holds a plain tensor of its own shape and dtype, and is stored as that. Any other is stored in *parts*.
 """
 
-import contextlib
 import enum
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -20,6 +19,7 @@ from fmesh._tree.traversal import leaves_with_path
 
 Recipe: TypeAlias = dict[str, Any]
 """How parts make a tensor, as a plain value. docs/format.md describes it."""
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Parts(NamedTuple):
@@ -36,7 +36,7 @@ def _can_flatten(tensor: object) -> bool:
 
 def _is_subclass(tensor: torch.Tensor) -> bool:
     kind = type(tensor)
-    return kind is not torch.Tensor and _can_flatten(kind) and not (isinstance(tensor, DTensor) or tensor.is_nested)
+    return kind not in _PLAIN and _can_flatten(kind) and not (isinstance(tensor, DTensor) or tensor.is_nested)
 
 
 def _as_wrapper(tensor: Any) -> tuple[str, Any] | None:
@@ -91,13 +91,19 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return local_of(tensor) if isinstance(tensor, DTensor) else waited(tensor)
 
 
+def storages_in(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
+    """The memory behind a tensor, a shard or a subclass. One that cannot be saved may have none."""
+    local = local_part(tensor)
+    if type(local) in _PLAIN and local.layout is torch.strided:
+        return [local.untyped_storage()]
+    try:
+        return [each.untyped_storage() for each in plain_tensors(contents(local))]
+    except ValueError:
+        return []
+
+
 def storages_of(tensors: Iterable[torch.Tensor]) -> set[torch.UntypedStorage]:
-    """The memory behind tensors, shards and subclasses. A tensor that cannot be saved has none."""
-    found = set()
-    for tensor in tensors:
-        with contextlib.suppress(ValueError):
-            found.update([each.untyped_storage() for each in plain_tensors(contents(local_part(tensor)))])
-    return found
+    return {storage for tensor in tensors for storage in storages_in(tensor)}
 
 
 def rewrapped(wrapper: Any, plain: torch.Tensor) -> torch.Tensor:

@@ -100,13 +100,13 @@ class RawPart(NamedTuple):
     dtype: torch.dtype
     """As it is stored. If `out` has another, the reads convert it."""
     piece: Piece
-    is_everything: bool
-    """Whether the stored array is just the wanted box, as it is on an unchanged mesh."""
+    run: tuple[int, int] | None
+    """Where in the array all the wanted bytes start, and how many they are, if they are one run of whole blocks."""
 
     def reads(self, out: torch.Tensor, limits: ReadLimits) -> Iterable[Read]:
-        array, piece = self.array, self.piece
-        if self.is_everything and array.size <= limits.request and out.dtype == self.dtype and is_dense(out):
-            return (BlockRead(array.file, array.offset, array.size, memory_of(out), array),)
+        array, piece, run = self.array, self.piece, self.run
+        if run is not None and run[1] <= limits.request and out.dtype == self.dtype and is_dense(out):
+            return (BlockRead(array.file, array.offset + run[0], run[1], memory_of(out), array),)
         return _reads(array, self.dtype, piece.source, row_major_stride(piece.shape), out[slices(piece.target)], limits)
 
 
@@ -115,6 +115,12 @@ def _extent(box: Box, strides: Shape, width: int) -> tuple[int, int]:
     first = sum([start * stride for (start, _), stride in zip(box, strides, strict=True)])
     last = sum([(stop - 1) * stride for (_, stop), stride in zip(box, strides, strict=True)])
     return first * width, (last + 1) * width
+
+
+def as_run(piece: Piece, width: int) -> tuple[int, int] | None:
+    """The start and the length of a piece's bytes, if there are no others between them."""
+    start, stop = _extent(piece.source, row_major_stride(piece.shape), width)
+    return (start, stop - start) if stop - start == math.prod(box_shape(piece.source)) * width else None
 
 
 def _buffered(

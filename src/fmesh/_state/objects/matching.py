@@ -6,7 +6,7 @@ what it has now only offers memory, shardings and classes. The exception is a mo
 
 import enum
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -99,9 +99,13 @@ class TargetMatcher(Matcher):
         """Whether the walk is within a value that only this rank sees."""
         members = [member for found in objects.values() for member in found.members]
         self._weights = {id(tensor) for member in members for tensor in member.weights()}
-        self._taken = {tie_of(like) for like in self._strict_tensors(template.root, is_loose=False)}
         if is_alone:
             self.unasked = functools.partial(self.placement.on_sharding, None)
+
+    @functools.cached_property
+    def _taken(self) -> set[Hashable]:
+        """The memory that must get its own saved values, and so is not on offer for others."""
+        return {tie_of(like) for like in self._strict_tensors(self._template.root, is_loose=False)}
 
     def _strict_tensors(self, like: Like, *, is_loose: bool) -> Iterator[LikeTensor]:
         if isinstance(like, LikeTensor) and (not is_loose or id(like.given) in self._weights):

@@ -10,7 +10,7 @@ import torch
 
 from fmesh._core.text import some
 from fmesh._state.objects.names import name_cleaner
-from fmesh._tensors.subclasses import drop_caches, storages_of
+from fmesh._tensors.subclasses import drop_caches, storages_in, storages_of
 from fmesh._torch import modules
 from fmesh._tree.containers import saved_kind_of
 from fmesh._tree.traversal import leaves_with_path
@@ -58,19 +58,23 @@ class Member:
         stored = storages_of(tensors_in(self.state)) if found else set()
         return {path: each for path, each in found.items() if not stored.isdisjoint(storages_of(weights_of(each)))}
 
+    @functools.cached_property
+    def held(self) -> list[torch.Tensor]:
+        """The parameters and buffers of those modules."""
+        return [each for module in self.modules.values() for each in weights_of(module)]
+
     def weights(self) -> list[torch.Tensor]:
         """The tensors of its state that must have been saved, in this very shape and dtype."""
-        own = storages_of([each for module in self.modules.values() for each in weights_of(module)])
-        return [each for each in tensors_in(self.state) if not own.isdisjoint(storages_of([each]))] if own else []
+        own = storages_of(self.held)
+        return [each for each in tensors_in(self.state) if not own.isdisjoint(storages_in(each))] if own else []
 
     def load(self, state: Any) -> None:
         self.given.load_state_dict(state)
         self._drop_caches()
 
     def _drop_caches(self) -> None:
-        for module in self.modules.values():
-            for tensor in weights_of(module):
-                drop_caches(tensor)
+        for tensor in self.held:
+            drop_caches(tensor)
 
 
 def _modules_near(given: object, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], torch.nn.Module]]:
@@ -118,9 +122,12 @@ class ModuleMember(Member):
         """If a hook hides any parameter, the tensors that it puts there instead count too."""
         state: Any = self.state
         tensors = [value for key, value in state.items() if torch.is_tensor(value) and not modules.is_extra_state(key)]
-        found = tensors if storages_of(self.given.parameters()) - storages_of(tensors) else super().weights()
+        parameters = storages_of(each for each in self.held if isinstance(each, torch.nn.Parameter))
+        if (stored := storages_of(tensors)) == parameters:
+            return tensors
+        found = tensors if parameters - stored else super().weights()
         resized = storages_of(modules.resized_on_load(self.given))
-        return [each for each in found if resized.isdisjoint(storages_of([each]))] if resized else found
+        return [each for each in found if resized.isdisjoint(storages_in(each))]
 
     def load(self, state: Any) -> None:
         raw = collections.OrderedDict([(self._raw_names[name], value) for name, value in state.items()])

@@ -63,11 +63,13 @@ def find_on_meta(tree: object, objects: Mapping[int, Found]) -> list[OnMeta]:
     stuck: list[Path] = []
     for _, path, members in objects.values():
         for member, module in [(each, module) for each in members for module in each.modules.values()]:
-            if not (tensors := list(_meta_tensors(module))):
+            attributes = (value for each in module.modules() for value in vars(each).values())
+            if not any(isinstance(each, torch.Tensor) and each.is_meta for each in (*member.held, *attributes)):
                 continue
+            tensors = list(_meta_tensors(module))
             clean, listed = name_cleaner(module), [each for each in tensors_in(member.state) if each.is_meta]
             stored = storages_of(listed)
-            has_copies = bool(stored - storages_of([each for m in member.modules.values() for each in weights_of(m)]))
+            has_copies = bool(stored - storages_of(member.held))
             for name, tensor, is_state in tensors:
                 is_hidden = stored.isdisjoint(storages_of([tensor]))
                 if is_hidden and not (is_state and has_copies):

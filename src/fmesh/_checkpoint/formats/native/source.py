@@ -98,7 +98,7 @@ class NativeSource(InStorage, PlainOutline):
         try:
             for piece, shape, size, is_everything in expected:
                 array = self._files.get(piece.rank).array(name, code, shape, size)
-                parts.append(RawPart(array, dtype, piece, is_everything))
+                parts.append(RawPart(array, dtype, piece, (0, size) if is_everything else None))
         except CheckpointError as error:
             raise about(wanted.path, error, f"cannot read tensor {name!r}: ") from error
         return parts

@@ -7,16 +7,16 @@ from typing import Any
 from xxhash import xxh3_64
 
 from fmesh._checkpoint.formats import json_text
-from fmesh._checkpoint.formats.raw_arrays import BlockRead, RawPart
+from fmesh._checkpoint.formats.raw_arrays import BlockRead, RawPart, as_run
 from fmesh._checkpoint.formats.safetensors.file import Entry, read_contents
 from fmesh._checkpoint.formats.safetensors.folder import Weights, not_consolidated
 from fmesh._checkpoint.formats.source import Format, InStorage, Part, PlainOutline, Progress
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.text import some
 from fmesh._mesh.rank_order import first_ranks
-from fmesh._sharding.boxes import Region, Shape, box_shape, boxes_in
+from fmesh._sharding.boxes import Region, box_shape, boxes_in
 from fmesh._sharding.pieces import Piece
-from fmesh._state.forms import DICT
+from fmesh._state.forms import DICT, ArrayForm
 from fmesh._state.outline import ArrayNode, ContainerNode, Keeps
 from fmesh._state.plan import Wanted
 from fmesh._storage.batch import find_file, read_range, read_spans
@@ -74,15 +74,15 @@ class SafetensorsSource(InStorage, PlainOutline):
         """It does so from the start."""
 
     def locate(self, wanted: Sequence[Wanted]) -> list[Sequence[Part]]:
-        by_kind: dict[tuple[Shape, Region], list[Piece]] = {}
+        by_kind: dict[tuple[ArrayForm, Region], tuple[list[Piece], tuple[int, int] | None]] = {}
         located: list[Sequence[Part]] = []
         for each in wanted:
             form, array = self._entries[each.array.name]
-            if (pieces := by_kind.get(key := (form.shape, each.region))) is None:
+            if (found := by_kind.get(key := (form, each.region))) is None:
                 boxes = [] if 0 in each.shape else boxes_in(each.region)
-                pieces = by_kind[key] = [Piece(0, form.shape, *pair) for pair in boxes if 0 not in box_shape(pair[0])]
-            is_everything = len(pieces) == 1 and each.shape == form.shape
-            located.append([RawPart(array, form.read_as, piece, is_everything) for piece in pieces])
+                pieces = [Piece(0, form.shape, *pair) for pair in boxes if 0 not in box_shape(pair[0])]
+                found = by_kind[key] = pieces, as_run(pieces[0], form.element.size) if len(pieces) == 1 else None
+            located.append([RawPart(array, form.read_as, piece, found[1]) for piece in found[0]])
         return located
 
     def check_data(self, progress: Progress) -> Iterator[CheckpointError]:
