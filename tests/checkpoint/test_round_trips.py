@@ -302,7 +302,7 @@ def test_a_path_without_a_checkpoint_says_what_is_there(tmp_path):
         with pytest.raises(CheckpointError, match=text):
             load(tmp_path / name)
     with pytest.raises(CheckpointError, match="mounted file system"):
-        save("s3://bucket/step-1", 1)
+        save("hdfs://cluster/step-1", 1)
     with pytest.raises(TypeError, match="path must be a str or a Path"):
         save({"w": 1}, tmp_path)
 

@@ -16,7 +16,7 @@ import fmesh
 from fmesh import CheckpointError, NamedSharding, P, load, make_mesh, restore, restore_into
 
 from compare import assert_same
-from harness import bound_run, bytes_read, grid, message_of, put, run, same_on_all
+from harness import alone, bound_run, bytes_read, grid, message_of, put, run, same_on_all
 from pretrained import write_folder
 
 MESH = make_mesh((2, 3), ("a", "b"), ranks=[4, 0, 2, 5, 1, 3])
@@ -244,3 +244,28 @@ def test_files_that_change_meanwhile_are_an_error(kind, tmp_path):
     time.sleep(0.02)  # File times are coarse.
     WRITERS[kind](tmp_path, {"w": -grid(4)}, **({"overwrite": True} if kind == "fmesh" else {}))
     assert "changed or replaced since it was opened" in message_of(CheckpointError, load, lazy)
+
+
+def test_slices_of_a_computed_tensor_share_the_work(tmp_path):
+    doubled = load(write_folder(tmp_path, {"w": grid(16, 4, 8)}), lazy=True)["w"] * 2
+    for tree in (torch.stack(list(doubled.mT)), list(doubled)):
+        with bytes_read() as counts:
+            load(tree)
+        assert sum(counts) == 16 * 4 * 8 * 4
+
+
+def test_a_source_may_hold_the_targets_own_tensors():
+    target = {"a": grid(2, 2), "b": -grid(2, 2)}
+    restore_into({"a": target["b"], "b": target["a"].T}, target)
+    assert_same(target, {"a": -grid(2, 2), "b": grid(2, 2).T})
+
+
+def test_assigning_data_is_no_way_round(tmp_path):
+    w = load(write_folder(tmp_path, {"w": grid(2, 2)}), lazy=True)["w"]
+    assert "in place" in message_of(CheckpointError, setattr, w, "data", w * 2)
+
+    def job():
+        (layer := torch.nn.Linear(2, 2)).weight.data = w
+        return message_of(CheckpointError, fmesh.export, layer.state_dict(), tmp_path / "out.safetensors")
+
+    assert "has no memory" in alone(job)

@@ -52,6 +52,25 @@ def test_ties_once_no_wrappers_a_dtype_and_shards(tmp_path):
     assert sorted(os.listdir(out)) == ["config.json", "model.safetensors"] and len(as_a_loader_reads(out)) == 4
 
 
+def test_an_export_that_a_loader_would_find_wanting_warns(tmp_path):
+    w = load(write_folder(tmp_path / "in", {"w": grid(2)}), lazy=True)["w"]
+    for tree, text in [
+        ({"model": {"w": w}}, "pass its key"),
+        ({"experts.0": w, "experts.1": w}, "'experts.1' is the very"),
+    ]:
+        with pytest.warns(UserWarning, match=text):
+            export_pretrained(tree, tmp_path / "out")
+
+
+def test_no_export_writes_through_a_link_into_the_cache(tmp_path):
+    snapshot = as_in_the_cache(write_folder(tmp_path / "in", {"w": grid(2)}), tmp_path)
+    assert "Hugging Face cache" in message_of(
+        CheckpointError, fmesh.export, {"w": grid(3)}, snapshot / "model.safetensors"
+    )
+    export_pretrained({"w": grid(3)}, snapshot)
+    assert load(snapshot)["w"].equal(grid(3)) and load(next((tmp_path / "blobs").iterdir()))["w"].equal(grid(2))
+
+
 def test_a_key_may_end_at_a_dot_within_a_name(tmp_path):
     fmesh.save(tmp_path, {"model": {"head.weight": grid(2), "head.bias": grid(1), "header": grid(3)}})
     fmesh.export(tmp_path, tmp_path / "head.safetensors", key="model.head")

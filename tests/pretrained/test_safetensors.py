@@ -197,7 +197,9 @@ def test_variants_of_torchs_format(tmp_path):
     def job(backend):
         state = {"w": put(grid(5, 3), make_mesh((2,), ("x",)), backend, "x"), "whole": grid(2), "step": {"n": 3}}
         dcp.save(state, checkpoint_id=tmp_path / "apart", use_collectives=False)
-        dcp.save(state | {"rank": backend.rank}, checkpoint_id=tmp_path / "differing", use_collectives=False)
+        dcp.save(
+            state | {"rank": grid(300_000) + backend.rank}, checkpoint_id=tmp_path / "differing", use_collectives=False
+        )
         other = dcp.FileSystemWriter(tmp_path / "other", serialization_format=SerializationFormat.SAFETENSORS)
         dcp.save(state, storage_writer=other)
         dcp.save(

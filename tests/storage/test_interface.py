@@ -1,25 +1,27 @@
-"""One set of tests for every Storage, and whole checkpoints on one that has only what an object store has."""
+"""One set of tests for every Storage."""
 
-import shutil
+import functools
 import time
 
 import pytest
-import safetensors.torch
 
 import fmesh
-from fmesh._checkpoint.formats.opening import open_source
-from fmesh._checkpoint.verify import find_damage
 from fmesh._storage import locations
 
-from bucket import Bucket
-from compare import assert_same
-from harness import grid
-from stored import FIXTURES, plain
+from harness import alone, message_of
 
 
 @pytest.fixture(params=["directory", "bucket"])
 def storage(request, tmp_path):
-    return Bucket() if request.param == "bucket" else locations.storage_at(tmp_path / "run")
+    return locations.storage_at(f"{request.getfixturevalue('url') if request.param == 'bucket' else tmp_path}/run")
+
+
+def in_a_process(test):
+    @functools.wraps(test)
+    def forked(storage):
+        alone(lambda: test(storage))
+
+    return forked
 
 
 def put(storage, name, *pieces):
@@ -34,6 +36,7 @@ def contents(storage, name):
     return buffer
 
 
+@in_a_process
 def test_files_are_written_listed_and_deleted(storage):
     put(storage, "folder/b", b"12", memoryview(b"345"))
     put(storage, "a")
@@ -49,12 +52,14 @@ def test_files_are_written_listed_and_deleted(storage):
     assert list(storage.list()) == ["a"] and not storage.exists("folder/b")
 
 
+@in_a_process
 def test_what_is_not_there_is_a_file_not_found_error(storage):
     for call in (storage.list, storage.size, storage.modified, lambda name: storage.read(name, 0, [])):
         with pytest.raises(FileNotFoundError):
             call("absent")
 
 
+@in_a_process
 def test_a_read_fills_its_buffers_in_turn_until_the_file_ends(storage):
     data = bytes(range(256)) * 20
     put(storage, "file", data)
@@ -64,6 +69,7 @@ def test_a_read_fills_its_buffers_in_turn_until_the_file_ends(storage):
     assert storage.read("file", len(data) - 4, [tail]) == len(data) and tail == data[-4:] + bytes(6)
 
 
+@in_a_process
 def test_a_writer_may_reuse_its_memory(storage):
     buffer = bytearray(b"aa")
     with storage.create("file") as output:
@@ -73,6 +79,7 @@ def test_a_writer_may_reuse_its_memory(storage):
     assert contents(storage, "file") == b"aabb"
 
 
+@in_a_process
 def test_a_published_file_appears_whole_or_not_at_all(storage):
     def publish(data, replace, fail=False):
         with storage.publish("file", draft="draft", replace=replace) as output:
@@ -91,48 +98,33 @@ def test_a_published_file_appears_whole_or_not_at_all(storage):
     assert contents(storage, "file") == b"fourth" and list(storage.list()) == ["file"]
 
 
-@pytest.fixture
-def bucket(monkeypatch):
-    made, storage_at = Bucket(), locations.storage_at
-    monkeypatch.setattr(
-        locations,
-        "storage_at",
-        lambda path: made.at(f"{path[9:]}/") if str(path)[:9] == "bucket://" else storage_at(path),
-    )
-    return made
+@in_a_process
+def test_a_stamp_changes_and_a_move_replaces(storage):
+    put(storage, "a", b"1")
+    put(storage, "b", b"22")
+    put(storage, "c")
+    before = storage.stamp("a")
+    assert storage.stamp("a") == before
+    storage.move("b", "a")
+    assert storage.stamp("a") != before and contents(storage, "a") == b"22" and list(storage.list()) == ["a", "c"]
+    storage.delete_all(["a", "c", "never there"])
+    assert not storage.exists("a") and not storage.exists("c")
 
 
-def test_checkpoints_need_no_more_than_an_object_store_has(bucket):
-    for step in range(2):
-        fmesh.save("bucket://run", {"plain": plain(), "step": step, "own": fmesh.PerRank(grid(2))}, overwrite=True)
-    assert_same(fmesh.load("bucket://run"), {"plain": plain(), "step": 1, "own": (grid(2),)})
-    assert len(bucket.objects) == 2 and not find_damage(open_source("bucket://run"), lambda done, total: None)
-    with pytest.raises(fmesh.CheckpointNotFound, match="does not exist"):
-        fmesh.load("bucket://other")
-    fmesh.export("bucket://run", "bucket://out/model.safetensors", key="plain.module")
-    assert safetensors.torch.load(bucket.objects["out/model.safetensors"][0])["weight"].tolist() == [0, 1]
+@in_a_process
+def test_a_long_file_arrives_whole_or_after_an_exception_is_not_published(storage):
+    piece = bytearray(range(256)) * 4096
+    with pytest.raises(ZeroDivisionError), storage.publish("file", draft="draft", replace=True) as output:
+        output.write(piece * 40)
+        raise ZeroDivisionError
+    assert not storage.exists("file")
+    with storage.below("folder").create("file") as output:
+        for piece[0] in range(40):
+            output.write(memoryview(piece))
+    assert contents(storage, "folder/file") == b"".join(bytes([number]) + piece[1:] for number in range(40))
+    assert storage.read("folder/file", 41 << 20, [memoryview(piece)]) == 40 << 20
 
 
-def test_a_checkpoint_copied_into_a_bucket_opens_there(bucket, tmp_path):
-    folder = shutil.copytree(FIXTURES / "version-1" / "checkpoint", tmp_path / "c")
-    files = [file for file in folder.rglob("*") if file.is_file()]
-    bucket.objects.update({f"run/{file.relative_to(folder)}": (file.read_bytes(), 0) for file in files})
-    assert_same(fmesh.load("bucket://run")["plain"], plain())
-
-
-def test_two_thousand_small_tensors_take_four_reads(bucket):
-    tree = {f"w{n}": grid(16, 16) + n for n in range(2000)}
-    fmesh.save("bucket://run", tree)
-    bucket.reads.clear()
-    assert all(tensor.equal(tree[name]) for name, tensor in fmesh.load("bucket://run").items())
-    stored = sum(len(data) for data, _ in bucket.objects.values())
-    # The manifest, then the header and the checksums at once, then the data.
-    assert len(bucket.reads) == 4 and sum(length for _, _, length in bucket.reads) == stored
-
-
-@pytest.mark.parametrize("path", ["s3://bucket/run", "gs://bucket/run"])
-def test_a_url_that_went_through_pathlib_is_still_that_url(path, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(fmesh.CheckpointError, match=f"mounted file system, but got '{path}/step-1'"):
-        fmesh.save(type(tmp_path)(path) / "step-1", 1)
-    assert not list(tmp_path.iterdir())
+@in_a_process
+def test_no_name_leads_outside(storage):
+    assert "reads nothing outside" in message_of(fmesh.CheckpointError, storage.size, "../other")

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from typing import Any, TypeAlias, TypeVar
 
 import attrs
@@ -56,6 +57,10 @@ class Team:
     @property
     def size(self) -> int:
         return len(self._sequence.peers.ranks)
+
+    @property
+    def timeout(self) -> timedelta | None:
+        return None if self.backend is None else self.backend._timeout
 
     @property
     def job_id(self) -> str | None:

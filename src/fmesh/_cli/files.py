@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import tqdm
 
-from fmesh._checkpoint.exporting.one_file import wrapper_warning, write_export
+from fmesh._checkpoint.exporting.one_file import write_export
 from fmesh._checkpoint.exporting.pretrained import write_pretrained
 from fmesh._checkpoint.exporting.tensors import Exported
 from fmesh._checkpoint.formats.opening import open_source
@@ -40,8 +40,6 @@ def export(path: str, out: str, key: str | None) -> None:
     with _progress("exporting") as progress:
         done = write_export(path, out, key, progress)
     _report(done, out)
-    if warning := wrapper_warning(done):
-        print(printable(f"fmesh: warning: {warning}"), file=sys.stderr)
 
 
 def export_pretrained(path: str, out: str, key: str | None, dtype: object, max_shard_size: object) -> None:
@@ -53,3 +51,5 @@ def export_pretrained(path: str, out: str, key: str | None, dtype: object, max_s
 def _report(done: Exported, out: str) -> None:
     left = f" Left out, since they are not tensors: {some(done.left_out)}." if done.left_out else ""
     print(printable(f"Wrote {counted(len(done.names), 'tensor')} to {out}.{left}"))
+    for warning in done.warnings:
+        print(printable(f"fmesh: warning: {warning}"), file=sys.stderr)

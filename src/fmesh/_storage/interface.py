@@ -64,6 +64,14 @@ class Storage(Protocol):
         """The same for all spellings of one place, and fit to print."""
 
     @property
+    def is_object_store(self) -> bool:
+        """Then it has no folders and no caches, and each request is slow and has a price."""
+
+    @property
+    def excludes_writers(self) -> bool:
+        """Whether `publish` can be relied on to check `over`. Finding out may write a file and remove it."""
+
+    @property
     def limits(self) -> ReadLimits:
         """They may change as the storage learns how slow it is. A batch follows `parallel` as it goes."""
 
@@ -93,16 +101,23 @@ class Storage(Protocol):
     def read(self, name: str, offset: int, buffers: Sequence[memoryview]) -> int:
         """Fills the buffers, one after another, from `offset` on or until the file ends. Returns the file's size."""
 
-    def create(self, name: str) -> AbstractContextManager[Output]:
-        """A new file, which is durable once the block ends. After an exception a part of it may remain."""
+    def create(self, name: str, size: int = 0) -> AbstractContextManager[Output]:
+        """A new file, which is durable once the block ends. After an exception a part of it may remain.
 
-    def publish(self, name: str, *, draft: str, replace: bool) -> AbstractContextManager[Output]:
+        Args:
+            size: about how large it will be, if that is known. An object store must know for one beyond 150 GB.
+        """
+
+    def publish(
+        self, name: str, *, draft: str, replace: bool, over: str | None = None, size: int = 0
+    ) -> AbstractContextManager[Output]:
         """A file that appears under `name`, whole and durable, when the block ends. After an exception in it, none.
 
         Args:
             draft: an unused name that the storage may write to first. A killed process can leave it behind.
             replace: whether it may take the place of a file. If not, finding one raises FileExistsError, and of two
                 writers only one succeeds: on an object store, that is a conditional put.
+            over: the stamp of the file that it may replace. An object store raises FileExistsError for another.
 
         After that error or CannotPublish nothing has appeared. After any other at the block's end, it may have.
         """
@@ -117,12 +132,20 @@ class Storage(Protocol):
             durably: so that no loss of power brings it back.
         """
 
+    def delete_all(self, names: Sequence[str]) -> None:
+        """Files, in few requests."""
+
     def hold(self) -> Hold: ...
 
 
 def cache_patience(timeout: timedelta) -> float:
     """How many seconds a rank waits to see what another sees, before it concludes that the file is not there."""
     return min(8.0, timeout.total_seconds() / 2)
+
+
+def check_inside(storage: Storage, name: str) -> None:
+    if name.startswith("/") or ".." in name.split("/"):
+        raise CheckpointError(f"loading reads nothing outside {storage.location}, but a file there names {name!r}.")
 
 
 def where(storage: Storage, name: str) -> str:

@@ -2,18 +2,23 @@
 
 import os
 import re
+from datetime import timedelta
 from pathlib import Path
 from typing import TypeAlias
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import brief
 from fmesh._storage.interface import Storage
+from fmesh._storage.object_client import Client
+from fmesh._storage.object_store import ObjectStore
 from fmesh._storage.posix import Directory
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 # pathlib turns "s3://bucket" into "s3:/bucket".
 _URL = re.compile(r"(\w\w+)://(.*)|(s3a?|gs|gcs|az|abfss?|https?|hdfs|hf):/(.*)", re.DOTALL | re.IGNORECASE)
+_SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az", "abfs": "abfs", "abfss": "abfss"}
+_BUCKET, _AZURE_CONTAINER = re.compile(r"[\w.-]+"), re.compile(r"[\w.-]+(@[\w.-]+)?")
 
 
 def as_text(path: object) -> str:
@@ -22,11 +27,33 @@ def as_text(path: object) -> str:
     return os.fsdecode(path)
 
 
-def storage_at(path: object) -> Storage:
-    """Links are followed now, so that a later chdir or a moved `latest` link changes nothing."""
+def storage_at(path: object, timeout: timedelta | None = None) -> Storage:
+    """Links are followed now, so that a later chdir or a moved `latest` link changes nothing.
+
+    Args:
+        timeout: how long the other ranks of the call wait for this one.
+    """
     text = as_text(path)
     if url := _URL.fullmatch(text):
-        text = "://".join(part for part in url.groups() if part is not None)
-    if url or not text or "\0" in text:
+        scheme, rest = (part for part in url.groups() if part is not None)
+        return _in_bucket(scheme.lower(), rest, timeout)
+    if not text or "\0" in text:
         raise CheckpointError(f"the path must name a place on a mounted file system, but got {text!r}.")
     return Directory(Path(os.path.realpath(os.path.expanduser(text))))
+
+
+def _in_bucket(scheme: str, rest: str, timeout: timedelta | None) -> Storage:
+    """Messages leave the URL out, since a wrong one may hold a secret."""
+    if scheme not in _SCHEMES:
+        raise CheckpointError(
+            f"the path must be on a mounted file system, or start with s3://, gs:// or az://, but it starts with {scheme}://."
+        )
+    bucket, *folders = [part for part in rest.split("/") if part not in ("", ".")] or [""]
+    if not (_AZURE_CONTAINER if scheme.startswith("abfs") else _BUCKET).fullmatch(bucket):
+        raise CheckpointError(
+            f"after {scheme}:// must come the name of a bucket, with no keys, host or port. Those come from the "
+            "environment, as from AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL."
+        )
+    if ".." in folders or not all(map(str.isprintable, folders)):
+        raise CheckpointError(f"a path in the bucket {bucket!r} may have no '..' and no control characters.")
+    return ObjectStore(Client(_SCHEMES[scheme], bucket, timeout), folders)

@@ -12,7 +12,7 @@ import attrs
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._storage import posix_caches
-from fmesh._storage.interface import CannotPublish, Hold, Output, ReadLimits, Storage
+from fmesh._storage.interface import CannotPublish, Hold, Output, ReadLimits, Storage, check_inside
 from fmesh._storage.posix_calls import failing_to, make_folder, sync_directory
 from fmesh._storage.posix_hold import DirectoryHold
 
@@ -76,11 +76,13 @@ def _put_in_place(draft: Path, file: Path, *, replace: bool) -> None:
             raise
         raise CannotPublish(
             f"cannot write {file}: its file system cannot rename a file, which makes a write all or nothing. Mounts "
-            "of object stores are like that. Write to another file system, then copy the result."
+            "of object stores are like that. Pass the bucket's URL, such as s3://bucket/run."
         ) from error
 
 
 class Directory:
+    is_object_store = excludes_writers = False
+
     def __init__(self, path: Path) -> None:
         """`path` is absolute and free of links."""
         self._path = path
@@ -162,8 +164,7 @@ class Directory:
                 os.close(descriptor)
 
     def _open(self, name: str) -> int:
-        if name.startswith("/") or ".." in name.split("/"):
-            raise CheckpointError(f"loading reads nothing outside {self._path}, but a file there names {name!r}.")
+        check_inside(self, name)
         path, flags = f"{self._path}/{name}", os.O_RDONLY | os.O_NONBLOCK  # A named pipe would wait for a writer.
         try:
             return os.open(path, flags)
@@ -173,12 +174,14 @@ class Directory:
         return os.open(path, flags)
 
     @contextlib.contextmanager
-    def create(self, name: str) -> Iterator[Output]:
+    def create(self, name: str, size: int = 0) -> Iterator[Output]:
         with failing_to("write", self._path / name), _new_file(self._path / name) as output:
             yield output
 
     @contextlib.contextmanager
-    def publish(self, name: str, *, draft: str, replace: bool) -> Iterator[Output]:
+    def publish(
+        self, name: str, *, draft: str, replace: bool, over: str | None = None, size: int = 0
+    ) -> Iterator[Output]:
         file, unfinished = self._path / name, self._path / draft
         if os.path.exists(file) and not os.path.isfile(file):
             raise CheckpointError(f"the output must be a file, but {file} is not. Choose another name.")
@@ -206,6 +209,10 @@ class Directory:
             (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
             if durably:
                 sync_directory(path.parent)
+
+    def delete_all(self, names: Sequence[str]) -> None:
+        for name in names:
+            self.delete(name)
 
     def hold(self) -> Hold:
         return DirectoryHold(self._path)

@@ -26,6 +26,13 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
+def has_no_memory(tensor: torch.Tensor) -> bool:
+    try:
+        return not tensor.data_ptr() and not tensor.is_meta and bool(tensor.numel())
+    except RuntimeError:
+        return True
+
+
 def check_plain(tensor: torch.Tensor) -> None:
     """Raises a ValueError unless the tensor is just its elements."""
     if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
@@ -44,6 +51,8 @@ def check_plain(tensor: torch.Tensor) -> None:
     # FSDP frees unsharded parameters by resizing their storage.
     if not tensor.untyped_storage().nbytes() and tensor.numel():
         raise ValueError("this tensor's memory has been freed. Under FSDP, use the model's state_dict()")
+    if has_no_memory(tensor):
+        raise ValueError("this tensor has no memory, as after `parameter.data = deferred`. Use fmesh.restore_into")
 
 
 def memory_of(tensor: torch.Tensor) -> memoryview:

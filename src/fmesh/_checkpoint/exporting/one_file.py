@@ -2,6 +2,7 @@
 
 import secrets
 import warnings
+from collections.abc import Iterable
 
 from fmesh._checkpoint.exporting.tensors import Exported, Key, as_entries, tensors_under, write_file
 from fmesh._checkpoint.formats.file_names import GENERATION, MANIFEST, TORCH_METADATA
@@ -17,19 +18,23 @@ from fmesh._storage.locations import PathLike
 _PAGE = 4096
 
 
-def wrapper_warning(exported: Exported) -> str | None:
-    if not (wrapped := [repr(name) for name in exported.names if name != without_wrappers(name)]):
-        return None
-    return (
+def _warnings(names: Iterable[str]) -> list[str]:
+    if not (wrapped := [repr(name) for name in names if name != without_wrappers(name)]):
+        return []
+    return [
         f"the names {some(wrapped, 3)} come from a wrapper such as torch.compile. A model without it has other names, "
         "and `from_pretrained` would keep random weights there. Use export_pretrained, or `fmesh export --pretrained`."
-    )
+    ]
 
 
 def _output_place(out: PathLike) -> tuple[Storage, str]:
     folder, name = locations.storage_at(out).split()
     if name in (MANIFEST, TORCH_METADATA) or GENERATION.fullmatch(folder.split()[1]):
         raise CheckpointError(f"{where(folder, name)} is part of a checkpoint. Export to another path.")
+    if folder.split()[1] == "blobs" and not locations.as_text(out).endswith(name):
+        raise CheckpointError(
+            f"{out} is a link into the Hugging Face cache, which this would spoil. Choose another path."
+        )
     return folder, name
 
 
@@ -39,9 +44,10 @@ def write_export(path: SourceLike, out: PathLike, key: Key, progress: Progress) 
     tensors, others = tensors_under(source, key)
     entries = as_entries(tensors)
     draft = f".fmesh-{secrets.token_hex(8)}.tmp"
-    with folder.publish(name, draft=draft, replace=True) as output, unless_replaced(source):
-        write_file(output, source, entries, progress, sum(entry.size for entry in entries.values()), _PAGE)
-    return Exported(list(entries), others)
+    size = sum(entry.size for entry in entries.values())
+    with folder.publish(name, draft=draft, replace=True, size=size) as output, unless_replaced(source):
+        write_file(output, source, entries, progress, size, _PAGE)
+    return Exported(list(entries), others, _warnings(entries))
 
 
 def export(path: SourceLike, out: PathLike, *, key: Key = None) -> None:
@@ -53,5 +59,5 @@ def export(path: SourceLike, out: PathLike, *, key: Key = None) -> None:
     Args:
         key: export only this subtree, such as "model", and leave it out of the names.
     """
-    if warning := wrapper_warning(write_export(path, out, key, lambda done, total: None)):
-        warnings.warn(warning, stacklevel=2)
+    for text in write_export(path, out, key, lambda done, total: None).warnings:
+        warnings.warn(text, stacklevel=2)

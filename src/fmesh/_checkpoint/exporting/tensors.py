@@ -28,6 +28,7 @@ class Exported:
     names: Sequence[str]
     left_out: Sequence[str]
     """The leaves that are not tensors."""
+    warnings: Sequence[str]
 
 
 def _parts_under(node: Node, key: str, path: Path = ()) -> Iterator[tuple[Path, Node]]:

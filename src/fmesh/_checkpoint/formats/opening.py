@@ -1,25 +1,30 @@
 """Opens whichever format a location holds, or says what is there instead."""
 
+import base64
 import contextlib
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import attrs
 import torch
 
 from fmesh._checkpoint.formats.file_names import GENERATION, MANIFEST, TORCH_METADATA, generation_of, torch_metadata_in
 from fmesh._checkpoint.formats.lazy.source import LazySource
+from fmesh._checkpoint.formats.native import manifest
 from fmesh._checkpoint.formats.native.source import NativeSource
 from fmesh._checkpoint.formats.safetensors.file import looks_like_one
 from fmesh._checkpoint.formats.safetensors.folder import SUFFIX, Weights, find_weights
 from fmesh._checkpoint.formats.safetensors.source import SafetensorsSource
 from fmesh._checkpoint.formats.source import Source
-from fmesh._checkpoint.formats.torch_dcp.source import TorchSource
+from fmesh._checkpoint.formats.torch_dcp.source import MAX_METADATA, TorchSource
 from fmesh._core.collector import without_collector
 from fmesh._core.errors import CheckpointDamaged, CheckpointError, CheckpointNotFound
 from fmesh._core.text import some
 from fmesh._job import background
+from fmesh._job.messages import message
 from fmesh._storage import locations
-from fmesh._storage.batch import find_file, read_range
+from fmesh._storage.batch import find_file, read_range, read_whole
 from fmesh._storage.interface import Storage
 from fmesh._storage.locations import PathLike
 from fmesh._tree.containers import saved_kind_of
@@ -35,16 +40,41 @@ def is_tree(given: object) -> bool:
     return isinstance(given, torch.Tensor) or (saved_kind_of(given) is not None and not hasattr(given, "__fspath__"))
 
 
-def location_of(given: object) -> str:
-    return LazySource.location if is_tree(given) else locations.storage_at(given).location
+@message
+@attrs.frozen
+class Fetched:
+    """The file that describes a checkpoint, from the one rank that asks an object store for it."""
+
+    location: str
+    name: str | None = None
+    """None if there is no one such file. Each rank then looks for itself."""
+    packed: str = ""
+
+
+def fetch(storage: Storage) -> Fetched:
+    found = [name for name in (MANIFEST, TORCH_METADATA) if storage.exists(name)]
+    if len(found) != 1:
+        return Fetched(storage.location)
+    raw = read_whole(storage, found[0], manifest.MAX_BYTES if found == [MANIFEST] else MAX_METADATA)
+    return Fetched(storage.location, found[0], base64.b64encode(zlib.compress(raw, 1)).decode())
 
 
 def open_source(given: object) -> Source:
-    if is_tree(given):
-        return without_collector(LazySource, given)
-    storage = locations.storage_at(given)
+    if isinstance(given, torch.nn.Module):
+        raise TypeError(
+            "a source is a path or a tree, but got a module. Pass its state_dict(), or if it is sharded save it."
+        )
+    return without_collector(LazySource, given) if is_tree(given) else open_storage(locations.storage_at(given))
+
+
+def open_storage(storage: Storage, fetched: Fetched | None = None) -> Source:
     background.wait_for(storage.location)
-    return without_collector(_open, storage)
+    if fetched is None or fetched.name is None or fetched.location != storage.location:
+        return without_collector(_open, storage)
+    raw = zlib.decompress(base64.b64decode(fetched.packed))
+    if fetched.name == MANIFEST:
+        return without_collector(NativeSource, storage, raw)
+    return without_collector(TorchSource, storage, TORCH_METADATA, raw)
 
 
 @contextlib.contextmanager
@@ -126,7 +156,7 @@ def _what_is_there(storage: Storage) -> str:
             return f"it is a file in one. Pass the directory, {parent.location}."
         if own_name.endswith(".index.json"):
             return f"it is the index of some weights. Pass its directory, {parent.location}."
-        return "it is a file, and not in safetensors. Open a torch.save file with torch.load, then fmesh.bind."
+        return "it is a file, but no safetensors. Open a torch.save file with torch.load, then bind or restore that."
     if not names:
         return "it is an empty directory."
     if any(map(generation_of, names)):
@@ -142,4 +172,5 @@ def _what_is_there(storage: Storage) -> str:
             f"it has no safetensors, only {some(pickled)}, which are pickles. Open one with torch.load and pass that "
             "dict, or save the model again with save_pretrained."
         )
-    return f"it has no {MANIFEST} and no safetensors, only {some(names)}."
+    missing = MANIFEST if any(name.endswith(SUFFIX) for name in names) else f"{MANIFEST} and no safetensors"
+    return f"it has no {missing}, only {some(names)}."

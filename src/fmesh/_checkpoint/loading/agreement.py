@@ -44,6 +44,12 @@ class Planned:
     """Whether its target has tensors on the meta device, which must get memory before anything is read."""
 
 
+@message
+@attrs.frozen
+class AwaitsManifest:
+    """For an object store, which thousands of ranks must not all ask for one file."""
+
+
 Found: TypeAlias = Planned | FoundNothing | Unreadable
 
 

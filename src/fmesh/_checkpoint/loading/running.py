@@ -1,18 +1,21 @@
 """Carries out a plan on a source. Every way of loading comes through here."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from fmesh._checkpoint.formats.filling import fill
-from fmesh._checkpoint.formats.source import Part, Source
+from fmesh._checkpoint.formats.lazy.source import LazySource
+from fmesh._checkpoint.formats.source import LoadedPart, Part, Source
 from fmesh._core.text import name_path, some
+from fmesh._sharding.boxes import box_shape, slices, whole
 from fmesh._state.build import Built, Finish, allocate, build
 from fmesh._state.donations import cannot_share, may_overlap, take_donations
 from fmesh._state.placement import saved_untied
 from fmesh._state.plan import CPU, Plan, Wanted
 from fmesh._tensors.memory import bytes_of
+from fmesh._tensors.subclasses import storages_of
 
 
 class LocatedPlan:
@@ -31,6 +34,7 @@ class LocatedPlan:
             if not self._holds(self._read(first, self._parts[index]), other, parts):
                 raise saved_untied(self.plan.subject, other.path, first.path)
         wanted, donated = self.plan.wanted, take_donations(self.plan)
+        self._copy_what_would_be_overwritten(donated.values())
         data = [donated[index] if index in donated else allocate(each) for index, each in enumerate(wanted)]
         # Tensors that may share memory are read one at a time, or one could spoil another's checksum.
         alone = set(self._overlapping)
@@ -40,6 +44,21 @@ class LocatedPlan:
             if not self._holds(data[index], wanted[index], self._parts[index]):
                 raise cannot_share(self.plan, wanted[index].path)
         return build(self.plan, data, finish)
+
+    def _copy_what_would_be_overwritten(self, donated: Iterable[torch.Tensor]) -> None:
+        """A tree that is a source may hold the target's own tensors, as when layers change places."""
+        if not isinstance(self.source, LazySource):
+            return
+        storages = storages_of(donated)
+
+        def safe(part: Part) -> Part:
+            if not (isinstance(part, LoadedPart) and isinstance(part.data, torch.Tensor)):
+                return part
+            if part.data.untyped_storage() not in storages:
+                return part
+            return LoadedPart(part.data.detach()[slices(part.box)].clone(), whole(box_shape(part.box)), part.target)
+
+        self._parts = [list(map(safe, parts)) for parts in self._parts]
 
     def _read(self, wanted: Wanted, parts: Sequence[Part]) -> torch.Tensor:
         saved = allocate(Wanted(wanted.array, wanted.region, wanted.shape, CPU, wanted.path, wanted.cast_to))

@@ -9,13 +9,23 @@ import attrs
 
 from fmesh._binding.calls import Team, bind_meshes
 from fmesh._binding.claims import Binds, check_within
-from fmesh._checkpoint.formats.opening import location_of, open_source, unless_replaced
+from fmesh._checkpoint.formats.lazy.source import LazySource
+from fmesh._checkpoint.formats.opening import Fetched, fetch, is_tree, open_source, open_storage, unless_replaced
 from fmesh._checkpoint.formats.source import Source
 from fmesh._checkpoint.loading import agreement
-from fmesh._checkpoint.loading.agreement import Agreed, Found, FoundNothing, LookAgain, Planned, Unreadable
+from fmesh._checkpoint.loading.agreement import (
+    Agreed,
+    AwaitsManifest,
+    Found,
+    FoundNothing,
+    LookAgain,
+    Planned,
+    Unreadable,
+)
 from fmesh._checkpoint.loading.running import LocatedPlan
 from fmesh._core.collector import without_collector
 from fmesh._core.errors import CheckpointDamaged, CheckpointError, CheckpointNotFound
+from fmesh._job import background
 from fmesh._job.failures import Failure
 from fmesh._job.timing import Stopwatch, milliseconds_since
 from fmesh._job.verdicts import Vote
@@ -24,7 +34,8 @@ from fmesh._state.build import Bound, Built, Unbound
 from fmesh._state.like import Template, likes_in
 from fmesh._state.match import saved_paths
 from fmesh._state.plan import JobRank, Plan
-from fmesh._storage.interface import MaybeStale, cache_patience
+from fmesh._storage import locations
+from fmesh._storage.interface import MaybeStale, Storage, cache_patience
 from fmesh._tree.selection import Selection
 from fmesh._tree.traversal import Path
 
@@ -64,6 +75,8 @@ class Reading:
         self._team, self._path, self._skips, self._make_plan = team, path, skips, make_plan
         self._stopwatch, self._partial = stopwatch, partial
         self._patience_ends: float | None = None
+        self._storage: Storage | None = None
+        self._fetched: Fetched | None = None
         self._reports: Sequence[Vote[Sequence[int]]] = ()
 
     def run(self) -> None:
@@ -80,8 +93,11 @@ class Reading:
     def _steps(self) -> bool:
         session, backend = self._session, self._team.backend
         self._team.wait_for_background(session)
-        while isinstance(agreed := session.step(self._open_and_plan, self._check), LookAgain):
-            time.sleep(_PAUSE)
+        while not isinstance(agreed := session.step(self._open_and_plan, self._check), Agreed):
+            if isinstance(agreed, Fetched):
+                self._fetched = agreed
+            else:
+                time.sleep(_PAUSE)
         if agreed.binds and backend is not None and not agreed.allocates:
             bind_meshes(backend, session, lambda: map(Binds, self.located.plan.meshes))
         self._stopwatch.lap("plan")
@@ -90,11 +106,15 @@ class Reading:
             self._stopwatch.lap("read")
         return not agreed.allocates
 
-    def _open_and_plan(self) -> Found:
-        location = location_of(self._path)
+    def _open_and_plan(self) -> Found | AwaitsManifest:
+        storage = self._storage = None if is_tree(self._path) else locations.storage_at(self._path, self._team.timeout)
+        location = LazySource.location if storage is None else storage.location
         self._session.set_location(location)
+        if storage is not None and storage.is_object_store and self._fetched is None and self._team.size > 1:
+            return AwaitsManifest()
         try:
-            return without_collector(self._plan, open_source(self._path))
+            source = open_source(self._path) if storage is None else open_storage(storage, self._fetched)
+            return without_collector(self._plan, source)
         except CheckpointNotFound as error:
             return FoundNothing(location, str(error))
         except (CheckpointDamaged, MaybeStale) as error:
@@ -128,16 +148,24 @@ class Reading:
                     "Call fmesh.bind for it first, on every rank of the job."
                 )
 
-    def _check(self, votes: Sequence[Vote[Found]]) -> Agreed | LookAgain:
+    def _check(self, sent: Sequence[Vote[Found | AwaitsManifest]]) -> Agreed | LookAgain | Fetched:
         """On the leader."""
-        if agreement.may_be_stale(votes) and self._team.backend is not None:
+        storage = self._storage
+        votes = [Vote(ranks, found) for ranks, found in sent if not isinstance(found, AwaitsManifest)]
+        if len(votes) < len(sent):
+            if storage is None:
+                return Fetched(LazySource.location)
+            background.wait_for(storage.location)
+            return fetch(storage)
+        may_cache = storage is not None and not storage.is_object_store and self._team.backend is not None
+        if may_cache and agreement.may_be_stale(votes):
             patience = cache_patience(self._session.peers.timeout)
             self._patience_ends = self._patience_ends or time.monotonic() + patience
             if time.monotonic() < self._patience_ends:
                 return LookAgain()
         plans = agreement.check_all_found(votes)
         agreement.check_plans(plans, self.located.source.root, self.located.plan.subject)
-        return Agreed(any(sent.binds for _, sent in plans), any(sent.allocates for _, sent in plans))
+        return Agreed(any(plan.binds for _, plan in plans), any(plan.allocates for _, plan in plans))
 
     def _read(self) -> Sequence[int]:
         """Reports the bytes and the milliseconds."""

@@ -2,7 +2,7 @@
 
 import concurrent.futures
 
-from fmesh._binding.calls import Callers, team_of
+from fmesh._binding.calls import Callers, Team, team_of
 from fmesh._checkpoint.saving.messages import SaveOptions
 from fmesh._checkpoint.saving.running import save_later, save_now
 from fmesh._checkpoint.saving.steps import Request
@@ -12,8 +12,8 @@ from fmesh._storage import locations
 from fmesh._storage.locations import PathLike
 
 
-def _request(path: object, overwrite: object, on_mismatch: object) -> Request:
-    storage, policy = locations.storage_at(path), as_policy(on_mismatch)
+def _request(team: Team, path: object, overwrite: object, on_mismatch: object) -> Request:
+    storage, policy = locations.storage_at(path, team.timeout), as_policy(on_mismatch)
     return Request(storage, policy, SaveOptions(as_flag(overwrite, "overwrite"), str(policy)))
 
 
@@ -41,7 +41,8 @@ def save(
     Raises:
         CheckpointError: on every rank, if anything fails on any.
     """
-    save_now(team_of(backend), tree, lambda: _request(path, overwrite, on_mismatch))
+    team = team_of(backend)
+    save_now(team, tree, lambda: _request(team, path, overwrite, on_mismatch))
 
 
 def save_async(
@@ -59,4 +60,5 @@ def save_async(
 
     A Backend keeps up to two sets of host buffers for the copies, until it is closed.
     """
-    return save_later(team_of(backend), tree, lambda: _request(path, overwrite, on_mismatch))
+    team = team_of(backend)
+    return save_later(team, tree, lambda: _request(team, path, overwrite, on_mismatch))

@@ -146,6 +146,11 @@ def _check_shared(storage: Storage, go: Go, leader: int, patience: float) -> Non
     location = storage.location
     if storage.appears(mark_file(go.generation), patience):
         return
+    if location == go.location and storage.is_object_store:
+        raise CheckpointError(
+            f"what rank {leader} made in {location} is not there for this one. Another job has saved there meanwhile, "
+            "or the ranks use different endpoints."
+        )
     if location == go.location:
         raise CheckpointError(
             f"the ranks share no file system: what rank {leader} made in {location} is not there for this one. "

@@ -69,7 +69,8 @@ def folder_of(number: int) -> str:
 def step_folders(root: Storage) -> list[tuple[int, str]]:
     """Ascending, finished or not. A root that does not exist has none; any other failure is an error."""
     parent, name = root.split()
-    parent.exists(name)  # This gets past a cache that remembers it as missing.
+    if not root.is_object_store:
+        parent.exists(name)  # This gets past a cache that remembers it as missing.
     try:
         names: Sequence[str] = root.list()
     except FileNotFoundError:

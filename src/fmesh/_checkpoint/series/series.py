@@ -81,7 +81,7 @@ class Series(metaclass=Public):
 
     def _newest(self, backend: Callers | None, verb: str, most: int | None) -> tuple[Saved, ...]:
         team = team_of(backend)
-        root = team.before(verb, lambda: locations.storage_at(self.root))
+        root = team.before(verb, lambda: locations.storage_at(self.root, team.timeout))
         session = team.begin(verb)
 
         def read(votes: Sequence[Vote[str]]) -> Sequence[Step]:
@@ -149,7 +149,7 @@ class Series(metaclass=Public):
         """Waits for it, and raises its failure. Gives the root."""
         if team.queue.is_own_thread:
             team.begin("save").refuse_for_good(IN_CALLBACK)
-        root = team.before("save", lambda: locations.storage_at(self.root))
+        root = team.before("save", lambda: locations.storage_at(self.root, team.timeout))
 
         def wait() -> None:
             background.wait_for(root.location)

@@ -51,6 +51,14 @@ class Deferred(dispatch.Hollow):
     def __deepcopy__(self, memo: object) -> "Deferred":
         return self.of(self.expression)
 
+    def __copy__(self) -> "Deferred":
+        return self.of(self.expression)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "data":  # torch would change the shape here, and nothing would record it.
+            _check_can_defer(aten.set_.source_Tensor)
+        super().__setattr__(name, value)
+
     def tolist(self) -> NoReturn:
         raise _needs_values("tolist")
 

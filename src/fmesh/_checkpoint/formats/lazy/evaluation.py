@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -16,7 +16,7 @@ from fmesh._checkpoint.formats.lazy.expressions import (
     inputs_of,
     map_arguments,
 )
-from fmesh._checkpoint.formats.lazy.moves import moves_of
+from fmesh._checkpoint.formats.lazy.moves import Move, moves_of
 from fmesh._checkpoint.formats.source import Read
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path
@@ -30,14 +30,19 @@ aten = torch.ops.aten
 _NEED_NO_VALUES = {aten.new_zeros, aten.new_ones, aten.new_full, aten.zeros_like, aten.ones_like, aten.full_like}
 
 
+LastComputed: TypeAlias = dict[Expression, torch.Tensor]
+"""At most one result, which goes when the next is computed. The slices of one tensor usually come in a row."""
+
+
 class LazyPart(NamedTuple):
     expression: Expression
     region: Region
     path: Path
+    last: LastComputed
 
     def reads(self, out: torch.Tensor, limits: ReadLimits) -> Iterable[Read]:
         """What has to be computed is computed now, so that only one such tensor is in memory at a time."""
-        evaluation = _Evaluation(self.expression, limits)
+        evaluation = _Evaluation(self.expression, limits, self.last)
         reads: list[Read] = []
         try:
             for box, place in boxes_in(self.region):
@@ -50,14 +55,18 @@ class LazyPart(NamedTuple):
         return reads
 
 
+def _converts_at_most_once(call: Call, moves: Iterable[Move], out: torch.Tensor) -> bool:
+    return out.dtype == call.meta.dtype or all(move.input.meta.dtype == call.meta.dtype for move in moves)
+
+
 class _Evaluation:
-    def __init__(self, root: Expression, limits: ReadLimits) -> None:
-        self._root, self._limits = root, limits
+    def __init__(self, root: Expression, limits: ReadLimits, last: LastComputed) -> None:
+        self._root, self._limits, self._last = root, limits, last
         self._uses: collections.Counter[Expression] | None = None
         self._kept: dict[Expression, torch.Tensor] = {}
 
     def reads(self, expression: Expression, box: Box, out: torch.Tensor) -> Iterator[Read]:
-        """Once these are done, `out` has the box, converted to its own dtype."""
+        """Computes into `out` what must be computed, and gives the reads for the rest. `out` may have another dtype."""
         if 0 in box_shape(box):
             return
         if isinstance(expression, Stored):
@@ -65,10 +74,13 @@ class _Evaluation:
             for part in expression.source.locate([wanted])[0]:
                 yield from part.reads(out, self._limits)
         elif isinstance(expression, Given) or (moves := moves_of(expression, box)) is None:
-            out.copy_(self._whole(expression)[slices(box)])
-        elif out.dtype == expression.meta.dtype or all(
-            each.input.meta.dtype == expression.meta.dtype for each in moves
-        ):
+            if expression not in self._last:
+                self._last.clear()
+                computed = self._whole(expression)
+                self._last.clear()
+                self._last[expression] = computed
+            out.copy_(self._last[expression][slices(box)])
+        elif _converts_at_most_once(expression, moves, out):
             for move in moves:
                 yield from self.reads(move.input, move.box, move.place(out))
         else:  # Two conversions in a row may round twice.
@@ -90,7 +102,7 @@ class _Evaluation:
             found = self._filled(expression, box, torch.empty_like(expression.meta, device="cpu"))
         if self._uses is None:
             self._uses = collections.Counter(each for user in all_within([self._root]) for each in inputs_of(user))
-        if self._uses[expression] > 1 or expression is self._root:
+        if self._uses[expression] > 1:
             self._kept[expression] = found
         return found
 

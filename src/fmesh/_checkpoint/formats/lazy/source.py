@@ -7,7 +7,7 @@ import torch
 from xxhash import xxh3_64
 
 from fmesh._checkpoint.formats.lazy.deferred import Deferred
-from fmesh._checkpoint.formats.lazy.evaluation import LazyPart
+from fmesh._checkpoint.formats.lazy.evaluation import LastComputed, LazyPart
 from fmesh._checkpoint.formats.lazy.expressions import Call, Expression, Given, Stored, all_within, map_arguments
 from fmesh._checkpoint.formats.source import Format, LoadedPart, Part, PlainOutline, Progress, Source
 from fmesh._core.errors import CheckpointError
@@ -58,7 +58,7 @@ class LazySource(PlainOutline):
                 stand_ins[tensor.expression] = torch.empty((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
             by_id[id(tensor)] = stand_ins[tensor.expression]
         try:
-            scan = scan_tree(tree, 0, 1, states=by_id)
+            scan = scan_tree(tree, rank=0, world_size=1, states=by_id)
         except CheckpointError as error:
             raise _refusal(error.path or (), error.__cause__ or error) from None
         self.root, expressions = scan.root, {id(stand_in): each for each, stand_in in stand_ins.items()}
@@ -110,12 +110,13 @@ class LazySource(PlainOutline):
             origin.check_unchanged()
 
     def locate(self, wanted: Sequence[Wanted]) -> list[Sequence[Part]]:
-        return [[] if 0 in each.shape else self._parts(each) for each in wanted]
+        last: LastComputed = {}
+        return [[] if 0 in each.shape else self._parts(each, last) for each in wanted]
 
-    def _parts(self, wanted: Wanted) -> Sequence[Part]:
+    def _parts(self, wanted: Wanted, last: LastComputed) -> Sequence[Part]:
         array = self._arrays[wanted.array.name]
         if isinstance(array, Expression):
-            return [LazyPart(array, wanted.region, wanted.path)]
+            return [LazyPart(array, wanted.region, wanted.path, last)]
         return [LoadedPart(array, box, place) for box, place in boxes_in(wanted.region)]
 
     def check_data(self, progress: Progress) -> Iterator[CheckpointError]:

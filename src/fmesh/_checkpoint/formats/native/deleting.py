@@ -21,8 +21,9 @@ def _holding(storage: Storage, action: Callable[[], None]) -> None:
 
     with_cleanup(run, hold.release)
     parent, name = storage.split()
-    with contextlib.suppress(CheckpointError):
-        parent.delete(name)
+    if not storage.is_object_store:  # There, a file may have the folder's name.
+        with contextlib.suppress(CheckpointError):
+            parent.delete(name)
 
 
 def delete_checkpoint(storage: Storage) -> None:

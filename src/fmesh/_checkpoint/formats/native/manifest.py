@@ -104,9 +104,9 @@ def encode(head: Head, files: Mapping[int, FileRecord], root: Node) -> bytes:
     return text
 
 
-def _read_body(storage: Storage) -> dict[str, Any]:
+def _read_body(storage: Storage, fetched: bytes | None = None) -> dict[str, Any]:
     """The manifest's JSON, of a known version and matching its checksum."""
-    file, raw = where(storage, MANIFEST), read_whole(storage, MANIFEST, MAX_BYTES)
+    file, raw = where(storage, MANIFEST), fetched or read_whole(storage, MANIFEST, MAX_BYTES)
     with json_text.reading(file):
         body: dict[str, Any] = json_text.loads(raw)
         require(type(body) is dict and body.get("format") == FORMAT, "it is not an fmesh manifest")
@@ -164,8 +164,9 @@ def _file_record(version: int, fields: list[Any]) -> AnyFileRecord:
     return record
 
 
-def read(storage: Storage) -> Manifest:
-    body = _read_body(storage)
+def read(storage: Storage, fetched: bytes | None = None) -> Manifest:
+    """`fetched` is its text, if another rank has read that."""
+    body = _read_body(storage, fetched)
     with json_text.reading(where(storage, MANIFEST)):
         head = _head(body)
         return Manifest(body["version"], head, _files(body), document.decode(body["tree"], head.world_size))

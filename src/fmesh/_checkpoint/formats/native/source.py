@@ -55,9 +55,9 @@ def _expect(wanted: Wanted) -> list[_Expected]:
 class NativeSource(InStorage, PlainOutline):
     keeps = Keeps(ranks=True, key_types=True, empty_containers=True, ties=True)
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, fetched: bytes | None = None) -> None:
         super().__init__(storage)
-        self._manifest = manifest.read(storage)
+        self._manifest = manifest.read(storage, fetched)
         self.root, self.savers = self._manifest.root, self._manifest.head.savers
         self.identity = self._manifest.head.generation
         self.format = Format("fmesh", "an fmesh checkpoint", _CAVEATS.get(self._manifest.version, ""))

@@ -2,7 +2,8 @@
 
 Nothing here rests on a lock, since locks may be local to a host. Publishing the manifest is the commit. A generation
 is deleted only when it can never again be the manifest's: its writer could no longer commit, and a manifest has been
-published since.
+published since. Where a publish can be made conditional on the manifest that the writer first saw, a commit ends the
+chances of all other writers.
 """
 
 import contextlib
@@ -34,6 +35,8 @@ class Transaction:
         self._storage, self._patience, self._overwrite = storage, patience, overwrite
         self._head, self.generation = head, head.generation
         self._hold = storage.hold()
+        self._first_seen: str | None = None
+        """On an object store, the stamp of the manifest that this save may replace."""
         self._is_marked = self._may_be_committed = False
 
     def begin(self) -> None:
@@ -44,7 +47,10 @@ class Transaction:
                 f"{storage.location} holds torch's distributed checkpoint, which fmesh never deletes and torch would "
                 "go on reading. Choose another path, or remove it first."
             )
-        if not self._overwrite and storage.exists(MANIFEST):
+        if storage.is_object_store:
+            with contextlib.suppress(FileNotFoundError):
+                self._first_seen = storage.stamp(MANIFEST)
+        if not self._overwrite and (self._first_seen or storage.exists(MANIFEST)):
             raise CheckpointError(f"{storage.location} already holds a checkpoint. To replace it, pass overwrite=True.")
         if self._is_by_a_part:
             self._replaced_generation()
@@ -78,14 +84,18 @@ class Transaction:
     def commit(self, text: bytes, ranks_with_files: Iterable[int]) -> None:
         storage = self._storage
         # Judged before the commit: afterwards, a writer that has finished may have finished later than this one.
-        obsolete = {each for each in self._other_generations() if generations.cannot_commit(storage, each)}
+        obsolete = self._other_generations()
+        if not storage.excludes_writers:
+            obsolete = {each for each in obsolete if generations.cannot_commit(storage, each)}
         # Two parts of a job may come to a new path at once. Then only the first wins.
         replace = self._overwrite and (not self._is_by_a_part or storage.exists(MANIFEST))
+        replace = self._first_seen is not None if storage.is_object_store else replace
         if (replaced := self._replaced_generation()) is not None:
             obsolete.add(replaced)
         self._check_files(ranks_with_files)
         try:
-            with storage.publish(MANIFEST, draft=f"{self.generation}/{MANIFEST}", replace=replace) as output:
+            draft = f"{self.generation}/{MANIFEST}"
+            with storage.publish(MANIFEST, draft=draft, replace=replace, over=self._first_seen) as output:
                 output.write(text)
                 self._may_be_committed = True
         except FileExistsError:
@@ -116,7 +126,8 @@ class Transaction:
             if name not in listed and not storage.appears(name, self._patience):
                 raise CheckpointError(
                     f"{where(storage, name)} was written, but is not there for rank {self._head.savers[0]}. Something "
-                    "has removed it, or the ranks share no file system. Nothing was replaced."
+                    "has removed it, such as another job that saved there first, or the ranks share no file system. "
+                    "Nothing was replaced."
                 )
 
     def _other_generations(self) -> set[str]:

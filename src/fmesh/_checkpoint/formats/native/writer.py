@@ -92,15 +92,15 @@ def write(
     if per_rank:
         metadata["per_rank"] = json_text.dumps(document.encode(ContainerNode(DICT, per_rank)))
     header = encode_header(metadata, entries)
-    with storage.create(data_file(generation, rank)) as output:
+    file_size = len(header) + sum(sizes) + table_length
+    with storage.create(data_file(generation, rank), file_size) as output:
         output.write(header)
         blocks = _Blocks(output, header)
         for (item, _), size in zip(shaped, sizes, strict=True):
             (blocks.add_unchanging if is_snapshot else blocks.add)(_bytes_of(item, size))
         blocks.flush()
         output.write(checksums.encode_table(blocks.checksums))
-    size = len(header) + sum(sizes) + table_length
-    return FileRecord(size, checksums.header_checksum(header), len(header), table_length)
+    return FileRecord(file_size, checksums.header_checksum(header), len(header), table_length)
 
 
 def _bytes_of(item: Item, size: int) -> memoryview:

@@ -34,13 +34,13 @@ def find_weights(storage: Storage, listed: Sequence[str]) -> Weights | None:
     if MODEL in files:
         return Weights([MODEL])
     if INDEX in indexes or len(indexes) == 1:
-        return _from_index(storage, INDEX if INDEX in indexes else indexes[0])
+        return read_index(storage, INDEX if INDEX in indexes else indexes[0])
     if _ADAPTER in files:
         return Weights([_ADAPTER])
     return Weights(_one_set(storage, files)) if files else None
 
 
-def _from_index(storage: Storage, index: str) -> Weights:
+def read_index(storage: Storage, index: str) -> Weights:
     raw = read_whole(storage, index, MAX_HEADER)
     check_not_a_pointer(where(storage, index), raw)
     with json_text.reading(where(storage, index)):

@@ -38,8 +38,14 @@ from fmesh._tensors.subclasses import Parts
 from fmesh._torch import pickles
 from fmesh._tree.traversal import map_leaves
 
-_MAX_METADATA = 2 << 30  # It grows with tensors times ranks.
-_MOST_COMPARED = 1 << 20
+MAX_METADATA = 2 << 30  # It grows with tensors times ranks.
+_TAIL = 4096
+
+
+def _checksums_of(blob: Range) -> bytes:
+    """A zip file ends with its directory, which has the CRC of each member."""
+    length = min(blob.length, _TAIL)
+    return read_range(blob.file, blob.offset + blob.length - length, length)
 
 
 def _each_ranks_metadata(storage: Storage) -> list[str]:
@@ -47,7 +53,8 @@ def _each_ranks_metadata(storage: Storage) -> list[str]:
     names = storage.list()
     highest = max(int(found[1]) for name in names if (found := re.fullmatch(r"__([0-9]{1,8})[._].*", name)))
     listed = set(names)
-    if missing := next((rank for rank in range(highest + 1) if f"__{rank}.metadata" not in listed), None):
+    missing = next((rank for rank in range(highest + 1) if f"__{rank}.metadata" not in listed), None)
+    if missing is not None:
         raise CheckpointDamaged(f"{where(storage, f'__{missing}.metadata')} is missing, so that rank did not finish.")
     return [f"__{rank}.metadata" for rank in range(highest + 1)]
 
@@ -57,15 +64,15 @@ class TorchSource(InStorage, PlainOutline):
     format = Format("torch", "torch's distributed checkpoint", "torch's format has no checksum for its metadata.")
     savers = first_ranks(1)
 
-    def __init__(self, storage: Storage, first: str) -> None:
-        """`first` is the name of its metadata, or of rank 0's."""
+    def __init__(self, storage: Storage, first: str, fetched: bytes | None = None) -> None:
+        """`first` is the name of its metadata, or of rank 0's. `fetched` is that file, if another rank has read it."""
         super().__init__(storage)
         self._where = where(storage, first)
         self._metadata_files = [first] if first == TORCH_METADATA else _each_ranks_metadata(storage)
         self._files: dict[str, File] = {}
         self._unpickled: dict[PickleNode, Node] = {}
         self._loaded: dict[ArrayNode, Data] = {}
-        raws = [read_whole(storage, name, _MAX_METADATA) for name in self._metadata_files]
+        raws = [fetched] if fetched else [read_whole(storage, name, MAX_METADATA) for name in self._metadata_files]
         self.identity = hashlib.sha256(b"".join(raws)).hexdigest()[:16]
         with unpickling(self._where):
             self._metadata = metadata.decode(raws)
@@ -95,10 +102,10 @@ class TorchSource(InStorage, PlainOutline):
         return [number for number in listed if type(number) is int] if type(listed) is list else []
 
     def _only_range(self, name: str, blobs: Sequence[metadata.Blob], at_least: int = 1) -> Range:
-        """Where ranks each wrote a copy of something small, some of the copies are compared."""
+        """Where ranks each wrote a copy, the second and the last are compared with the first."""
         first = self._range(name, blobs[0] if blobs else None, at_least)
-        for blob in {*blobs[1:2], *blobs[1:][-1:]} if first.length < _MOST_COMPARED else ():
-            if read_range(*self._range(name, blob)[:3]) != read_range(*first[:3]):
+        for blob in {blobs[1], blobs[-1]} if len(blobs) > 1 else ():
+            if _checksums_of(self._range(name, blob)) != _checksums_of(first):
                 raise CheckpointError(
                     f"{name!r} differs between {blobs[0].file} and {blob.file}, and fmesh cannot tell whose is whose. "
                     "Leave it out, and read it with torch's own loader."

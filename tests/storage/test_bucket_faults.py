@@ -1,0 +1,155 @@
+"""Checkpoints in a bucket, through a proxy that misbehaves."""
+
+import collections
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import warnings
+from datetime import timedelta
+
+import pytest
+
+import fmesh
+from fmesh import CheckpointError, load, make_mesh, restore, save
+
+import s3
+from harness import DIED, alone, bound_run, grid, message_of, put, run
+
+FORK = multiprocessing.get_context("fork")
+BUSY = 503, "<Error><Code>SlowDown</Code></Error>"
+
+
+def round_trips(url, sizes):
+    def job(backend):
+        for version, size in enumerate(sizes):
+            whole = grid(size) + version
+            save(url, put(whole, make_mesh((2,), ("x",)), backend, "x"), backend, overwrite=True)
+            assert restore(url, backend).full_tensor().equal(whole)
+
+    bound_run(2, job)
+
+
+@pytest.mark.parametrize("fault", [BUSY, "cut", "lose"], ids=str)
+def test_every_request_fails_once(fault, url, port, tmp_path):
+    tried = collections.Counter()
+
+    def choose(number, request):
+        tried[key := (request.command, request.path, request.headers["Range"], request.headers["If-Match"])] += 1
+        # A cut reply to a write is a lost one. obstore does not repeat the start of an upload for that.
+        return fault if tried[key] % 2 and (fault != "cut" or request.command == "GET") else None
+
+    with s3.Proxy(port, tmp_path / "log", choose) as proxy:
+        round_trips(url, [9_000_000, 10])
+    assert any("partNumber" in path for _, path, _, _ in proxy.take_log())
+
+
+def test_an_outage_of_twenty_seconds_in_mid_upload(url, port, tmp_path):
+    began = []
+
+    def choose(number, request):
+        if "partNumber" in request.path and not began:
+            began.append(time.monotonic())
+        return "drop" if began and time.monotonic() < began[0] + 20 else None
+
+    with s3.Proxy(port, tmp_path / "log", choose):
+        round_trips(url, [9_000_000])
+
+
+@pytest.mark.parametrize("conditions", [None, "unconditional"])
+def test_a_kill_at_any_request_leaves_the_old_checkpoint_or_the_new(conditions, url, port, tmp_path):
+    victim, countdown = FORK.Value("l"), FORK.Value("l", -1)
+
+    def choose(number, request):
+        countdown.value -= request.command not in ("GET", "HEAD")  # A kill at a read is one after the write before it.
+        if countdown.value:
+            return conditions
+        countdown.value = -1
+        return lambda: os.kill(victim.value, signal.SIGKILL)
+
+    def overwrite(stage):
+        warnings.simplefilter("ignore")
+        save(url, {"version": 1, "w": grid(3)}, overwrite=True)
+        victim.value, countdown.value = os.getpid(), stage
+        save(url, {"version": 2, "w": grid(3) + 1}, overwrite=True)
+        countdown.value = -1
+
+    versions = []
+    with s3.Proxy(port, tmp_path / "log", choose):
+        for stage in itertools.count(1):
+            outcome = alone(lambda stage=stage: overwrite(stage), may_die=[0])
+            found = alone(lambda: load(url))
+            assert found["w"].equal(grid(3) + found["version"] - 1)
+            versions.append(found["version"])
+            if outcome != DIED:
+                break
+    assert versions == sorted(versions) and versions.count(1) >= 2 and versions.count(2) >= 3
+    assert len(names_in(port, url)) == 2
+
+
+def names_in(port, url):
+    bucket, prefix = url.removeprefix("s3://").split("/", 1)
+    return [each["Key"] for each in s3.outside_client(port).list_objects_v2(Bucket=bucket, Prefix=prefix)["Contents"]]
+
+
+def race(url, port, tmp_path, fault):
+    """Two jobs, whose commits both reach the proxy before the first goes on. Gives their errors and warnings."""
+    both, first_is_done = threading.Barrier(2), threading.Event()
+
+    def choose(number, request):
+        if request.command == "PUT" and "manifest" in request.path and not first_is_done.is_set():
+            if both.wait(30):
+                first_is_done.wait(30)
+            else:
+                threading.Timer(0.3, first_is_done.set).start()
+        return fault
+
+    def job(rank):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                save(url, grid(3) + rank, overwrite=True)
+            except CheckpointError as error:
+                return str(error), []
+        return None, [str(each.message) for each in caught]
+
+    with s3.Proxy(port, tmp_path / "log", choose):
+        return run(2, job, backend=None)
+
+
+@pytest.mark.parametrize("is_new", [True, False])
+def test_of_two_writers_one_wins_and_the_other_gets_an_error(is_new, url, port, tmp_path):
+    if not is_new:
+        alone(lambda: save(url, grid(1)))
+    outcomes = race(url, port, tmp_path, None)
+    winner = outcomes.index((None, []))
+    assert "another job saved" in outcomes[1 - winner][0]
+    assert alone(lambda: load(url)).equal(grid(3) + winner) and len(names_in(port, url)) == 2
+
+
+def test_a_server_that_ignores_conditions_is_detected_and_loses_nothing(url, port, tmp_path):
+    alone(lambda: save(url, grid(1)))
+    for error, (warning,) in race(url, port, tmp_path, "unconditional"):
+        assert error is None and "ignores the conditions" in warning
+    assert alone(lambda: load(url))[0] in (0, 1) and len(names_in(port, url)) == 3
+
+
+def test_a_commit_that_may_yet_land_keeps_its_files(url, port, tmp_path):
+    is_down = []
+
+    def choose(number, request):
+        if is_down:
+            return "drop"
+        if request.command == "PUT" and "manifest" in request.path:
+            is_down.append(True)
+            return "lose"
+
+    def job():
+        with fmesh.Backend("cpu", timeout=timedelta(seconds=2)) as backend:
+            return message_of(CheckpointError, save, url, grid(3), backend)
+
+    with s3.Proxy(port, tmp_path / "log", choose):
+        assert "cannot be reached" in alone(job)
+    assert alone(lambda: load(url)).equal(grid(3))
