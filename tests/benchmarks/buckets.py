@@ -11,6 +11,7 @@ from pathlib import Path
 import torch.distributed.checkpoint as dcp
 from checkpoints import LARGE, SMALL, over_ranks, reading, state
 from s3torchconnector import S3ClientConfig
+from s3torchconnector._s3client import S3Client
 from s3torchconnector.dcp import S3StorageReader, S3StorageWriter
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
@@ -25,21 +26,24 @@ from harness import bound_run
 BUCKET = "benchmark"
 
 
+def on_loopback(cls, url):
+    """s3torchconnector's readers and writers take no endpoint, but their client does."""
+    made, config = cls("us-east-1", url), S3ClientConfig(force_path_style=True)
+    made.fs._client = S3Client("us-east-1", endpoint=os.environ["AWS_ENDPOINT_URL"], s3client_config=config)
+    return made
+
+
 def compare(backend, name, shapes, rounds):
     tree, like, numbers, last = state(backend, shapes), state(backend, shapes, scale=0), itertools.count(), {}
-    endpoint = {
-        "endpoint_url": os.environ["AWS_ENDPOINT_URL"],
-        "s3client_config": S3ClientConfig(force_path_style=True),
-    }
     saves = [
         lambda url: fmesh.save(url, tree, backend),
         lambda url: dcp.save(tree, storage_writer=FsspecWriter(url)),
-        lambda url: dcp.save(tree, storage_writer=S3StorageWriter("us-east-1", url, **endpoint)),
+        lambda url: dcp.save(tree, storage_writer=on_loopback(S3StorageWriter, url)),
     ]
     reads = [
         lambda: fmesh.restore(last[0], backend, like=like, donate=True),
         lambda: dcp.load(like, storage_reader=FsspecReader(last[1])),
-        lambda: dcp.load(like, storage_reader=S3StorageReader("us-east-1", last[2], **endpoint)),
+        lambda: dcp.load(like, storage_reader=on_loopback(S3StorageReader, last[2])),
     ]
 
     def saving(side):

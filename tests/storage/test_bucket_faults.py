@@ -11,11 +11,13 @@ import warnings
 from datetime import timedelta
 
 import pytest
+import torch
 
 import fmesh
 from fmesh import CheckpointError, load, make_mesh, restore, save
 
 import s3
+from compare import assert_same
 from harness import DIED, alone, bound_run, grid, message_of, put, run
 
 FORK = multiprocessing.get_context("fork")
@@ -153,3 +155,101 @@ def test_a_commit_that_may_yet_land_keeps_its_files(url, port, tmp_path):
     with s3.Proxy(port, tmp_path / "log", choose):
         assert "cannot be reached" in alone(job)
     assert alone(lambda: load(url)).equal(grid(3))
+
+
+def test_an_upload_that_fails_at_its_end_is_not_taken_for_the_file_that_was_there(url, port, tmp_path):
+    def choose(number, request):
+        return (403, "") if request.command == "POST" and "uploadId" in request.path else None
+
+    def export(value):
+        fmesh.export({"w": torch.full((2048, 2048), value)}, f"{url}/w.safetensors")
+
+    alone(lambda: export(0.0))
+    with s3.Proxy(port, tmp_path / "log", choose):
+        assert "denied" in alone(lambda: message_of(CheckpointError, export, 1.0))
+
+
+def while_held(port, tmp_path, is_held, fault, first, second, others=None):
+    """Runs `second` while a request of `first` waits in the proxy, or its reply if the fault is "lose"."""
+    held, done = FORK.Event(), FORK.Event()
+
+    def hold():
+        held.set()
+        done.wait(30)
+
+    def lose():
+        hold()
+        raise OSError
+
+    def choose(number, request):
+        if held.is_set() or not is_held(request):
+            return others
+        return lose if fault == "lose" else hold() or fault
+
+    def job(rank):
+        warnings.simplefilter("ignore")
+        assert not rank or held.wait(30)
+        try:
+            (second if rank else first)()
+        except CheckpointError as error:
+            return str(error)
+        finally:
+            done.set()
+
+    with s3.Proxy(port, tmp_path / "log", choose):
+        return run(2, job, backend=None)
+
+
+def is_commit(request):
+    return request.command == "PUT" and "manifest" in request.path
+
+
+def test_without_conditions_a_repeated_commit_does_not_undo_a_later_one(url, port, tmp_path):
+    saves = [lambda size=size: save(url, grid(size), overwrite=True) for size in (1, 2)]
+    errors = while_held(port, tmp_path, is_commit, "lose", *saves, others="unconditional")
+    assert "another job saved" in errors[0] and errors[1] is None
+    assert alone(lambda: load(url)).equal(grid(2))
+
+
+def test_a_commit_that_lands_after_another_save_and_its_deletion_is_an_error(url, port, tmp_path):
+    def second():
+        save(url, grid(2))
+        fmesh.delete(url)
+
+    errors = while_held(port, tmp_path, is_commit, BUSY, lambda: save(url, grid(1)), second)
+    assert "removed its files" in errors[0] and errors[1] is None
+    alone(lambda: message_of(fmesh.CheckpointNotFound, load, url))
+
+
+@pytest.mark.parametrize("is_replacing", [True, False])
+def test_two_exports_never_mix_their_weights(is_replacing, url, port, tmp_path):
+    def is_held(request):
+        is_copy = bool(request.headers["x-amz-copy-source"])
+        return request.command == "PUT" and "00002-of" in request.path and is_copy == is_replacing
+
+    trees = [{"a": grid(4) + value, "b": grid(4) - value} for value in (1, 2)]
+    exports = [lambda tree=tree: fmesh.export_pretrained(tree, url, max_shard_size=16) for tree in trees]
+    errors = while_held(port, tmp_path, is_held, None, *exports)
+    assert errors[0] is None and ("another export" in errors[1] if is_replacing else errors[1] is None)
+    assert_same(alone(lambda: load(url)), trees[0])
+    assert len(names_in(port, url)) == 3
+
+
+def test_a_long_series_on_a_slow_server_does_not_hold_up_a_save(url, port, tmp_path):
+    series = fmesh.Series(url, keep=fmesh.Keep(every=1))
+    alone(lambda: [fmesh.Series(url).save(step, step) for step in range(12)])
+
+    def job(rank):
+        with fmesh.Backend("cpu", timeout=timedelta(seconds=8)) as backend:
+            series.save(12, 12, backend)
+            return len(series.list(backend))
+
+    # One after another, the requests for the twelve steps would take ten seconds.
+    with s3.Proxy(port, tmp_path / "log", lambda number, request: time.sleep(0.25 * ("step-12" not in request.path))):
+        assert run(2, job) == [13, 13]
+
+
+def test_latest_does_not_believe_a_server_that_lists_a_manifest_and_then_denies_it(url, port, tmp_path):
+    alone(lambda: fmesh.Series(url).save(1, 1))
+    with s3.Proxy(port, tmp_path / "log", lambda number, request: (404, "") if request.command == "HEAD" else None):
+        alone(lambda: message_of(CheckpointError, fmesh.Series(url).latest))

@@ -1,6 +1,7 @@
 """Checkpoints in a bucket, when all goes well, and what a wrong setup says."""
 
 import multiprocessing
+import os
 import shutil
 import sys
 import time
@@ -266,3 +267,27 @@ def test_a_forked_child_gets_an_error_and_the_parent_goes_on(url):
 
     texts, found = alone(job)
     assert all("a forked child" in text for text in texts) and found.equal(grid(2))
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["'s3://b/x'", "/home/s3:/b/x", "s3:b/x", "s3//b/x", "simplecache::s3://b/x", "s3://b/x?X-Amz-Signature=abc"],
+)
+def test_a_mangled_url_is_refused_and_not_repeated(path, url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = alone(lambda: message_of(fmesh.CheckpointError, fmesh.save, path, 1))
+    assert "URL" in text and "abc" not in text and not os.listdir(tmp_path)
+
+
+def test_white_space_around_a_url_or_a_variable_is_dropped(url, monkeypatch):
+    for name in ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, os.environ[name] + "\n")
+    assert alone(lambda: fmesh.save(f" {url}\n", 1) or fmesh.load(url)) == 1
+    monkeypatch.setenv("AWS_ENDPOINT_URL", os.environ["AWS_ENDPOINT_URL"].removeprefix("http://"))
+    assert "must start with https://" in alone(lambda: message_of(fmesh.CheckpointError, fmesh.load, url))
+
+
+def test_export_refuses_a_folder_in_a_bucket(url):
+    alone(lambda: fmesh.save(url, {"w": grid(2)}))
+    for out in (url, f"{url}-new/", url.rpartition("/")[0]):
+        assert "is a folder" in alone(lambda out=out: message_of(fmesh.CheckpointError, fmesh.export, url, out))

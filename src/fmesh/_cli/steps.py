@@ -4,6 +4,7 @@ import json
 import math
 from typing import Any
 
+from fmesh._checkpoint.formats.native.generations import names_in
 from fmesh._checkpoint.series import listing
 from fmesh._checkpoint.series.listing import Step
 from fmesh._core.errors import CheckpointNotFound
@@ -45,7 +46,7 @@ def report(path: str, *, as_json: bool) -> str:
     root = locations.storage_at(path)
     records = [_record(root, step) for step in listing.all_steps(root)]
     parent, name = root.split()
-    if not (records or parent.exists(name)):
+    if not (records or parent.exists(name) or (root.is_object_store and (not name or names_in(root)))):
         raise CheckpointNotFound(f"{root.location} is not a series: it does not exist.")
     if as_json:
         return json.dumps({"root": root.location, "steps": records}, indent=2)

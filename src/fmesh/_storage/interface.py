@@ -67,7 +67,6 @@ class Storage(Protocol):
     def is_object_store(self) -> bool:
         """Then it has no folders and no caches, and each request is slow and has a price."""
 
-    @property
     def excludes_writers(self) -> bool:
         """Whether `publish` can be relied on to check `over`. Finding out may write a file and remove it."""
 

@@ -17,7 +17,9 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 # pathlib turns "s3://bucket" into "s3:/bucket".
 _URL = re.compile(r"(\w\w+)://(.*)|(s3a?|gs|gcs|az|abfss?|https?|hdfs|hf):/(.*)", re.DOTALL | re.IGNORECASE)
+_MANGLED_URL = re.compile(r"(?:^|[/'\":])(s3a?|gs|gcs|az|abfss?):/|^(s3a?|gs)(?::|//)", re.IGNORECASE)
 _SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az", "abfs": "abfs", "abfss": "abfss"}
+_SIGNED = re.compile(r"[?&](x-amz-|x-goog-|sig=|awsaccesskeyid=)", re.IGNORECASE)
 _BUCKET, _AZURE_CONTAINER = re.compile(r"[\w.-]+"), re.compile(r"[\w.-]+(@[\w.-]+)?")
 
 
@@ -34,9 +36,14 @@ def storage_at(path: object, timeout: timedelta | None = None) -> Storage:
         timeout: how long the other ranks of the call wait for this one.
     """
     text = as_text(path)
-    if url := _URL.fullmatch(text):
+    if url := _URL.fullmatch(text.strip()):
         scheme, rest = (part for part in url.groups() if part is not None)
         return _in_bucket(scheme.lower(), rest, timeout)
+    if mangled := _MANGLED_URL.search(text):
+        raise CheckpointError(
+            f"a URL must start with {mangled[1] or mangled[2]}://, but this path only has that inside it, and "
+            "would name a folder on this host. Look for a typo, for quotes, or for a call of abspath or resolve."
+        )
     if not text or "\0" in text:
         raise CheckpointError(f"the path must name a place on a mounted file system, but got {text!r}.")
     return Directory(Path(os.path.realpath(os.path.expanduser(text))))
@@ -53,6 +60,10 @@ def _in_bucket(scheme: str, rest: str, timeout: timedelta | None) -> Storage:
         raise CheckpointError(
             f"after {scheme}:// must come the name of a bucket, with no keys, host or port. Those come from the "
             "environment, as from AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL."
+        )
+    if _SIGNED.search(rest):
+        raise CheckpointError(
+            f"a path in the bucket {bucket!r} cannot be a presigned URL. Leave out all from the '?' on."
         )
     if ".." in folders or not all(map(str.isprintable, folders)):
         raise CheckpointError(f"a path in the bucket {bucket!r} may have no '..' and no control characters.")

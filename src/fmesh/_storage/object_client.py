@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 _WITHOUT_BACKEND = timedelta(seconds=90)
 _MOST_PATIENCE, _LONGEST_PAUSE, _LONGEST_SILENCE = 240.0, 2.0, 30.0
+_FAILING_FAST = 1.0
 _VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
 _STATUS, _CODE = re.compile(r"status code: ([0-9]{3})"), re.compile(r"<Code>([A-Za-z0-9.]{1,60})</Code>")
 
@@ -46,8 +47,12 @@ class Failed(NamedTuple):
         answer = f"{self.status} {self.code}".strip()
         if self.status is None:
             return "the server cannot be reached, or does not answer"
-        if self.status == 404 and self.code != "NoSuchUpload":
-            return "the bucket does not exist"
+        if self.code == "InvalidPathError":
+            return "it holds a key with an empty part, as in 'a//b', which the client cannot list. Remove that key"
+        if self.code == "PanicException":
+            return "the client cannot make a request from the endpoint and the keys in the environment. Check them"
+        if self.status == 404 and self.code in ("", "NoSuchBucket"):
+            return "the bucket does not exist, or the endpoint is wrong"
         if self.status in (401, 403):
             return f"access is denied ({answer}). Check the credentials, and their rights to the bucket"
         if self.status < 400 or self.code == "AuthorizationHeaderMalformed":
@@ -59,7 +64,7 @@ class Contended(Exception):
     """A conditional write that is worth repeating."""
 
 
-def failure_of(error: Exception) -> Failed:
+def failure_of(error: BaseException) -> Failed:
     text, kind = str(error), type(error).__name__
     known = {"FileNotFoundError": 404, "PermissionDeniedError": 403, "UnauthenticatedError": 401}
     known |= {"PreconditionError": 412, "AlreadyExistsError": 412, "NotSupportedError": 501, "NotImplementedError": 501}
@@ -139,16 +144,18 @@ class Client:
         return self._connection
 
     def attempt(self, action: Callable[[Any], T]) -> T | Failed:
-        """Retries while the trouble may pass. After giving up it fails at once for a while, so cleaning up is quick."""
+        """Retries while the trouble may pass. After giving up it fails at once for a moment, to clean up quickly."""
         store, start, pause = self.connection.store, time.monotonic(), 0.05
-        if self._gave_up is not None and start < self._gave_up[0] + self._patience:
+        if self._gave_up is not None and start < self._gave_up[0] + _FAILING_FAST:
             return self._gave_up[1]
         while True:
             try:
                 return action(store)
             except CheckpointError:
                 raise
-            except Exception as error:
+            except BaseException as error:
+                if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # Rust's.
+                    raise
                 failed = failure_of(error)
             if not failed.may_pass or time.monotonic() + pause > start + self._patience:
                 return self.ended_in(failed)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import math
+import secrets
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -16,6 +17,8 @@ from fmesh._storage.object_upload import PARTS_AT_ONCE, Upload, UploadFailed, pa
 T = TypeVar("T")
 
 _PROBE = ".fmesh-probe"
+_TOKEN = "fmeshupload"
+"""The attribute by which a writer knows its own upload."""
 _STREAMED = 256 << 10
 
 
@@ -51,7 +54,7 @@ class ObjectStore:
         found = self._client.attempt(lambda store: action(store, key))
         if not isinstance(found, Failed):
             return found
-        if found.status == 404 and verb not in ("list", "write") and found.code != "NoSuchBucket":
+        if found.status == 404 and verb not in ("list", "write", "move") and found.code != "NoSuchBucket":
             raise FileNotFoundError(name)
         raise self._client.error(verb, where(self, name).rstrip("/"), found)
 
@@ -127,57 +130,60 @@ class ObjectStore:
 
     @contextlib.contextmanager
     def _writing(self, name: str, size: int, most_collected: float, put: Callable[[bytes], None]) -> Iterator[Output]:
-        uploader, key = self._client.connection.uploader, self._key(name)
-        send = functools.partial(uploader.put, key, chunk_size=part_size(size), max_concurrency=PARTS_AT_ONCE)
-        upload = Upload(most_collected, send)
-        before = self._stamp_or_none(name) if size > most_collected else None
+        uploader, key, token = self._client.connection.uploader, self._key(name), secrets.token_hex(8)
+        options = {"chunk_size": part_size(size), "max_concurrency": PARTS_AT_ONCE, "attributes": {_TOKEN: token}}
+        upload = Upload(most_collected, functools.partial(uploader.put, key, **options))
         try:
             yield upload
-            outcome = upload.finish()
+            unsent = upload.finish()
         except UploadFailed as error:
-            raise self._client.error("write", where(self, name), self._client.ended_in(error.failed)) from None
+            self._client.ended_in(error.failed)
+            # If the reply to its last request was lost, the repeat fails although the file is there.
+            if not self._has_token(name, token):
+                raise self._client.error("write", where(self, name), error.failed) from None
+            unsent = None
         finally:
             upload.abort()
-        if isinstance(outcome, bytes):
-            put(outcome)
-        elif outcome is not None:
-            # If the reply to its last request was lost, the repeat fails although the file is there.
-            self._client.ended_in(outcome)
-            if self._stamp_or_none(name) in (None, before) or self.size(name) != upload.size:
-                raise self._client.error("write", where(self, name), outcome)
+        if unsent is not None:
+            put(unsent)
+
+    def _has_token(self, name: str, token: str) -> bool:
+        found = self._client.attempt(lambda store: store.get(self._key(name), options={"head": True}).attributes)
+        return not isinstance(found, Failed) and found.get(_TOKEN) == token
 
     def _put(self, name: str, data: bytes) -> None:
         self._request("write", name, lambda store, key: store.put(key, data, use_multipart=False))
 
     def _put_if(self, name: str, over: str | None, data: bytes) -> None:
         """Only if the file still has the stamp `over`, or for None is not there."""
-        if not self.excludes_writers:  # Then a look just before is the best that can be done.
-            if self._stamp_or_none(name) != over:
-                raise FileExistsError(name)
-            self._put(name, data)
-            return
         key, mode = self._key(name), "create" if over is None else json.loads(over)
+        has_conditions = self.excludes_writers()
 
-        def put(store: Any) -> None:
+        def put(store: Any) -> Failed | None:
+            if not has_conditions and self._stamp_or_none(name) != over:  # A look before each try is the best there is.
+                return Failed(412)
             try:
-                store.put(key, data, mode=mode, use_multipart=False)
+                store.put(key, data, mode=mode if has_conditions else "overwrite", use_multipart=False)
             except Exception as error:
                 # Servers also refuse a put while another is under way, which may yet fail.
                 if failure_of(error).status in (409, 412) and self._stamp_or_none(name) == over:
                     raise Contended from None
                 raise
+            return None
 
         if (failed := self._client.attempt(put)) is None:
             return
-        # After a lost reply, the repeat fails on this writer's own file.
+        error = self._client.error("write", where(self, name), failed)
+        if failed.may_pass:
+            raise CheckpointError(f"{error} It may have arrived all the same.")
         if self._stamp_or_none(name) == over:
-            raise self._client.error("write", where(self, name), failed)
+            raise error
+        # After a lost reply, the repeat fails on this writer's own file.
         with contextlib.suppress(FileNotFoundError):
             if self.read(name, 0, [memoryview(found := bytearray(len(data)))]) == len(data) and found == data:
                 return
         raise FileExistsError(name)
 
-    @property
     def excludes_writers(self) -> bool:
         connection = self._client.connection
         if connection.honours_conditions is None:
@@ -185,7 +191,7 @@ class ObjectStore:
             if not connection.honours_conditions:
                 warnings.warn(
                     f"the server of {self.location} ignores the conditions on a write. Each checkpoint there stays "
-                    "whole, but two jobs that commit to one path at the same instant may both succeed, and the last "
+                    "whole, but two jobs whose commits to one path overlap may both succeed, and the last "
                     "one wins.",
                     stacklevel=1,
                 )
@@ -209,7 +215,7 @@ class ObjectStore:
         return honours
 
     def move(self, name: str, new_name: str) -> None:
-        self._request("write", new_name, lambda store, key: store.copy(self._key(name), key))
+        self._request("move", name, lambda store, key: store.copy(key, self._key(new_name)))
         self.delete(name)
 
     def delete(self, name: str, *, durably: bool = False) -> None:

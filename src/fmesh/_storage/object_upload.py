@@ -50,14 +50,16 @@ class Upload:
         if self._failed is not None:
             raise UploadFailed(self._failed)
 
-    def finish(self) -> bytes | Failed | None:
-        """The whole file if it is still to be sent. Otherwise it waits for the upload, and gives its failure."""
+    def finish(self) -> bytes | None:
+        """The whole file if it is still to be sent. Otherwise it waits for the upload."""
         if self._thread is None:
             return b"".join(self._collected)
         self._hand_over(b"")
         while self._thread.is_alive():
             self._thread.join(_LOOK_UP)
-        return self._failed
+        if self._failed is not None:
+            raise UploadFailed(self._failed)
+        return None
 
     def abort(self) -> None:
         if self._thread is not None and self._thread.is_alive():
@@ -82,10 +84,8 @@ class Upload:
     def _run(self) -> None:
         try:
             self._send(self._pieces())
-        except Exception as error:
+        except BaseException as error:  # A panic in Rust is no Exception.
             self._failed = failure_of(error)
-        except BaseException as error:  # A panic in Rust.
-            self._failed = Failed(400, type(error).__name__)
 
 
 class UploadFailed(Exception):

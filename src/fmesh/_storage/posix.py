@@ -81,7 +81,7 @@ def _put_in_place(draft: Path, file: Path, *, replace: bool) -> None:
 
 
 class Directory:
-    is_object_store = excludes_writers = False
+    is_object_store = False
 
     def __init__(self, path: Path) -> None:
         """`path` is absolute and free of links."""
@@ -93,6 +93,9 @@ class Directory:
     def limits(self) -> ReadLimits:
         """Threads hide the wait for a disk or a server. While all comes from the page cache, they only cost."""
         return _WHEN_WAITING if self._has_waited else _WHEN_CACHED
+
+    def excludes_writers(self) -> bool:
+        return False
 
     def split(self) -> tuple[Storage, str]:
         return Directory(self._path.parent), self._path.name

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from fmesh._checkpoint.exporting.tensors import Exported, Key, as_entries, tensors_under, write_file
 from fmesh._checkpoint.formats.file_names import GENERATION, MANIFEST, TORCH_METADATA
+from fmesh._checkpoint.formats.native.generations import names_in
 from fmesh._checkpoint.formats.opening import SourceLike, open_source, unless_replaced
 from fmesh._checkpoint.formats.source import Progress
 from fmesh._core.errors import CheckpointError
@@ -29,6 +30,8 @@ def _warnings(names: Iterable[str]) -> list[str]:
 
 def _output_place(out: PathLike) -> tuple[Storage, str]:
     folder, name = locations.storage_at(out).split()
+    if folder.is_object_store and (not name or locations.as_text(out).endswith("/") or names_in(folder, name)):
+        raise CheckpointError(f"{where(folder, name)} is a folder. Name the file, as in .../model.safetensors.")
     if name in (MANIFEST, TORCH_METADATA) or GENERATION.fullmatch(folder.split()[1]):
         raise CheckpointError(f"{where(folder, name)} is part of a checkpoint. Export to another path.")
     if folder.split()[1] == "blobs" and not locations.as_text(out).endswith(name):

@@ -3,12 +3,12 @@
 import contextlib
 import json
 import re
-import secrets
 import warnings
 from collections.abc import Mapping, Sequence
 
 import torch
 
+from fmesh._checkpoint.exporting.drafts import Drafts
 from fmesh._checkpoint.exporting.tensors import Entry, Exported, Key, as_entries, tensors_under, write_file
 from fmesh._checkpoint.formats.file_names import GENERATION
 from fmesh._checkpoint.formats.lazy.source import LazySource
@@ -27,7 +27,7 @@ from fmesh._storage.interface import Storage
 from fmesh._storage.locations import PathLike
 from fmesh._tensors.dtypes import CASTABLE, DTYPE_NAMES
 
-_DRAFT, _HEAD = ".fmesh-export-", "lm_head"
+_HEAD = "lm_head"
 _MOST_COPIED = (5 << 30) - MAX_HEADER
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) *(?:([KMGT])(I?))?B?")
 _DTYPES = {DTYPE_NAMES[dtype]: dtype for dtype in CASTABLE}
@@ -101,7 +101,7 @@ def _in_files(entries: Mapping[str, Entry], most: int) -> dict[str, dict[str, En
 
 
 def _write_drafts(
-    folder: Storage, prefix: str, source: Source, files: Mapping[str, Mapping[str, Entry]], progress: Progress
+    folder: Storage, drafts: Drafts, source: Source, files: Mapping[str, Mapping[str, Entry]], progress: Progress
 ) -> list[str]:
     """Gives the files' final names, with the index last."""
     sizes = {name: sum(entry.size for entry in entries.values()) for name, entries in files.items()}
@@ -113,22 +113,23 @@ def _write_drafts(
         )
     with unless_replaced(source):
         for name, entries in files.items():
-            with folder.create(f"{prefix}{name}.tmp", sizes[name]) as output:
+            with folder.create(drafts.name_of(name), sizes[name]) as output:
                 write_file(output, source, entries, progress, total, alignment=8)
     if MODEL in files:
         return [MODEL]
     places = {tensor: name for name, entries in files.items() for tensor in entries}
     index = {"metadata": {"total_size": total}, "weight_map": places}
-    with folder.create(f"{prefix}{INDEX}.tmp") as output:
+    with folder.create(drafts.name_of(INDEX)) as output:
         output.write(json.dumps(index, indent=2, sort_keys=True).encode() + b"\n")
     return [*files, INDEX]
 
 
-def _replace_weights(folder: Storage, prefix: str, names: Sequence[str]) -> None:
+def _replace_weights(folder: Storage, drafts: Drafts, names: Sequence[str]) -> None:
     """All old shards go before any new one comes, so that no kill leaves a mix, with an index or without.
 
     A loader prefers the single file to an index, so that one goes last, unless it is simply replaced.
     """
+    drafts.take_turn(names)
     listed = folder.list()
     shards = {name for name in listed if (found := NUMBERED.fullmatch(name)) and found[1] == "model"}
     with contextlib.suppress(CheckpointError):  # An index may call its files anything.
@@ -137,7 +138,7 @@ def _replace_weights(folder: Storage, prefix: str, names: Sequence[str]) -> None
     for name in filter(listed.__contains__, old):
         folder.delete(name, durably=True)
     for name in names:
-        folder.move(f"{prefix}{name}.tmp", name)
+        folder.move(drafts.name_of(name), name)
 
 
 def write_pretrained(
@@ -150,24 +151,13 @@ def write_pretrained(
     tensors, others = tensors_under(source, key)
     published, dropped = _published(tensors, cast_to)
     entries = as_entries(published)
-    hold, prefix = folder.hold(), f"{_DRAFT}{secrets.token_hex(8)}-"
-
-    def remove_drafts(start: str) -> None:
-        with contextlib.suppress(CheckpointError, FileNotFoundError, NotADirectoryError):
-            for name in folder.list():
-                if name.startswith(start):
-                    folder.delete(name)
+    drafts = Drafts(folder)
 
     def write() -> None:
-        hold.take()
-        remove_drafts(_DRAFT)  # Those of an export that was killed.
-        _replace_weights(folder, prefix, _write_drafts(folder, prefix, source, _in_files(entries, most), progress))
+        drafts.begin()
+        _replace_weights(folder, drafts, _write_drafts(folder, drafts, source, _in_files(entries, most), progress))
 
-    def clean_up() -> None:
-        remove_drafts(prefix)
-        hold.release()
-
-    with_cleanup(write, clean_up)
+    with_cleanup(write, drafts.end)
     return Exported(list(entries), others, _warnings(source, tensors, key, dropped))
 
 

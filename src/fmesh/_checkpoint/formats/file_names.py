@@ -7,6 +7,7 @@ from fmesh._storage.interface import Storage
 
 MANIFEST = "fmesh-manifest.json"
 TORCH_METADATA = ".metadata"
+TORCH_MARKERS = (TORCH_METADATA, "__0.metadata")
 GENERATION = re.compile(r"fmesh-data-[0-9a-f]{16}")
 """A *generation* is the folder of one save's data files. Its name is random."""
 DATA_FILE = re.compile(r"rank-\d{5,}\.safetensors")
@@ -15,7 +16,7 @@ _MARK = ".writer"
 
 def torch_metadata_in(storage: Storage, prefix: str = "") -> str | None:
     """The file that shows torch's distributed checkpoint, if there is one."""
-    return next((name for name in (TORCH_METADATA, "__0.metadata") if storage.exists(prefix + name)), None)
+    return next((name for name in TORCH_MARKERS if storage.exists(prefix + name)), None)
 
 
 def new_generation() -> str:

@@ -12,7 +12,6 @@ import attrs
 from fmesh._checkpoint.formats.native.deleting import delete_checkpoint, sweep
 from fmesh._checkpoint.formats.native.manifest import Head
 from fmesh._checkpoint.formats.native.transaction import check_same_part
-from fmesh._checkpoint.formats.opening import holds_checkpoint
 from fmesh._checkpoint.series import listing
 from fmesh._checkpoint.series.listing import Saved, Step
 from fmesh._core.errors import CheckpointError
@@ -68,11 +67,12 @@ class StepKeeper:
                 raise CheckpointError(
                     f"step {self._number} was saved, but the later step {step.number} could not be deleted: {error}"
                 ) from error
-        for action in itertools.chain(self._logging(self._unkept) or (), self._logging(self._unfinished) or ()):
-            if time.monotonic() > deadline:
-                _log.warning("pruning %s is slow, so the rest is left to the next save.", self._root.location)
-                break
-            self._logging(action)
+        for find in (self._unkept, self._unfinished):
+            for action in self._logging(functools.partial(find, deadline)) or ():
+                if time.monotonic() > deadline:
+                    _log.warning("pruning %s is slow, so the rest is left to the next save.", self._root.location)
+                    return
+                self._logging(action)
 
     def _logging(self, action: Callable[[], T]) -> T | None:
         try:
@@ -81,18 +81,23 @@ class StepKeeper:
             _log.warning("could not prune %s: %s: %s", self._root.location, type(error).__name__, error)
             return None
 
-    def _unkept(self) -> list[Callable[[], None]]:
+    def _unkept(self, deadline: float) -> list[Callable[[], None]]:
         if self._keep is None:
             return []
-        steps = [step for step in listing.all_steps(self._root) if step.damage is None]
+        steps = [step for step in listing.all_steps(self._root, deadline) if step.damage is None]
         chosen = self._keep(tuple(step.as_saved(self._root) for step in steps))
         kept = {each.step if isinstance(each, Saved) else as_int(each, "each step that stays") for each in chosen}
         doomed = [step for step in steps if step.number < self._number and step.number not in kept]
         folders = [step.folder for step in doomed if not (step.is_torchs or self._is_link(step.folder))]
         return [functools.partial(delete_checkpoint, self._root.below(folder)) for folder in folders]
 
-    def _unfinished(self) -> list[Callable[[], None]]:
+    def _unfinished(self, deadline: float) -> list[Callable[[], None]]:
         """Earlier folders in which a save or a deletion may have been killed."""
         earlier = [folder for number, folder in listing.step_folders(self._root) if number < self._number]
-        storages = [self._root.below(folder) for folder in earlier if not self._is_link(folder)]
-        return [functools.partial(sweep, storage) for storage in storages if not holds_checkpoint(storage)]
+        storages = [self._root.below(folder) for folder in reversed(earlier) if not self._is_link(folder)]
+
+        def is_unfinished(storage: Storage) -> bool:
+            return time.monotonic() < deadline and listing.format_in(storage) is None
+
+        found = listing.side_by_side(self._root, is_unfinished, storages)
+        return [functools.partial(sweep, storage) for storage in itertools.compress(storages, found)]

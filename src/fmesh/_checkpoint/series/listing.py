@@ -1,20 +1,29 @@
 """The steps under a root. Nothing here changes a file."""
 
+import concurrent.futures
 import datetime
+import itertools
+import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import final
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Literal, TypeVar, final
 
 import attrs
 
-from fmesh._checkpoint.formats.file_names import MANIFEST, TORCH_METADATA, torch_metadata_in
+from fmesh._checkpoint.formats.file_names import MANIFEST, TORCH_MARKERS, TORCH_METADATA
 from fmesh._checkpoint.formats.native import manifest
+from fmesh._checkpoint.formats.native.generations import names_in
 from fmesh._checkpoint.formats.native.manifest import Head
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.public import Public
 from fmesh._job.messages import message
 from fmesh._storage.interface import Storage, where
 
+T = TypeVar("T")
+R = TypeVar("R")
+
+_AT_ONCE = 16
 _FOLDER = re.compile(r"step-([0-9]+)")
 _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
 
@@ -57,9 +66,9 @@ class Step:
 
     def as_saved(self, root: Storage) -> Saved:
         head = self.head
-        time = None if head is None or head.time is None else _EPOCH + datetime.timedelta(microseconds=head.time)
+        when = None if head is None or head.time is None else _EPOCH + datetime.timedelta(microseconds=head.time)
         metrics = {} if head is None else dict(head.metrics)
-        return Saved(self.number, where(root, self.folder), time, metrics, self.damage is not None)
+        return Saved(self.number, where(root, self.folder), when, metrics, self.damage is not None)
 
 
 def folder_of(number: int) -> str:
@@ -85,31 +94,57 @@ def step_folders(root: Storage) -> list[tuple[int, str]]:
     return sorted((int(found[1]), name) for name in names if (found := _FOLDER.fullmatch(name)))
 
 
+def format_in(storage: Storage) -> Literal["fmesh", "torch"] | None:
+    """That of the checkpoint in a step's folder. A bucket answers in one request; a disk's listing may be stale."""
+    is_there = set(names_in(storage)).__contains__ if storage.is_object_store else storage.exists
+    return "torch" if any(map(is_there, TORCH_MARKERS)) else "fmesh" if is_there(MANIFEST) else None
+
+
 def read_step(root: Storage, number: int, folder: str) -> Step | None:
     """None if nothing is committed there."""
     storage = root.below(folder)
-    ours, torchs = storage.exists(MANIFEST), torch_metadata_in(storage)
-    if torchs or not ours:
-        return Step(number, folder) if torchs else None
+    if (found := format_in(storage)) != "fmesh":
+        return None if found is None else Step(number, folder)
     try:
         return Step(number, folder, *manifest.read_head(storage))
     except CheckpointDamaged as error:
-        return Step(number, folder, damage=str(error)) if storage.exists(MANIFEST) else None  # Or just deleted.
+        return Step(number, folder, damage=str(error)) if format_in(storage) else None  # Or just deleted.
+
+
+def _only_one(root: Storage, same_number: Iterable[Step | None]) -> list[Step]:
+    if len(found := [step for step in same_number if step is not None]) > 1:
+        raise CheckpointError(
+            f"{root.location} has step {found[0].number} twice, as {found[0].folder} and {found[1].folder}. Rename one."
+        )
+    return found
 
 
 def newest_first(root: Storage) -> Iterator[Step]:
     """The committed steps. Each is read only when it is asked for."""
-    folders = step_folders(root)
-    while folders:
-        number, same = folders[-1][0], []
-        while folders and folders[-1][0] == number:
-            same.append(read_step(root, *folders.pop()))
-        if len(found := [step for step in same if step is not None]) > 1:
-            raise CheckpointError(
-                f"{root.location} has step {number} twice, as {found[0].folder} and {found[1].folder}. Rename one."
-            )
-        yield from found
+    for _, same in itertools.groupby(reversed(step_folders(root)), key=lambda pair: pair[0]):
+        yield from _only_one(root, [read_step(root, *pair) for pair in same])
 
 
-def all_steps(root: Storage) -> list[Step]:
-    return list(newest_first(root))[::-1]
+def all_steps(root: Storage, deadline: float = math.inf) -> list[Step]:
+    """Ascending. After the deadline, by `time.monotonic`, it is an error."""
+
+    def read(pair: tuple[int, str]) -> Step | None:
+        if time.monotonic() > deadline:
+            raise CheckpointError("reading the steps takes too long. Raise Backend(timeout=...), or keep fewer.")
+        return read_step(root, *pair)
+
+    found = [step for step in side_by_side(root, read, step_folders(root)) if step is not None]
+    return [
+        step for _, same in itertools.groupby(found, key=lambda each: each.number) for step in _only_one(root, same)
+    ]
+
+
+def side_by_side(root: Storage, look: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`map`, in threads where each request is slow."""
+    if not root.is_object_store:
+        return list(map(look, items))
+    pool = concurrent.futures.ThreadPoolExecutor(_AT_ONCE, "fmesh-list")
+    try:
+        return list(pool.map(look, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -3,11 +3,12 @@
 Nothing here rests on a lock, since locks may be local to a host. Publishing the manifest is the commit. A generation
 is deleted only when it can never again be the manifest's: its writer could no longer commit, and a manifest has been
 published since. Where a publish can be made conditional on the manifest that the writer first saw, a commit ends the
-chances of all other writers.
+chances of all other writers for as long as it is not deleted.
 """
 
 import contextlib
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Sequence
 
 from fmesh._checkpoint.formats import file_names
 from fmesh._checkpoint.formats.file_names import MANIFEST, mark_file, torch_metadata_in
@@ -17,6 +18,8 @@ from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_ranks
 from fmesh._storage import writers
 from fmesh._storage.interface import CannotPublish, Storage, where
+
+_log = logging.getLogger("fmesh")
 
 
 def check_same_part(earlier: Head, now: Head, location: str) -> None:
@@ -81,15 +84,16 @@ class Transaction:
                 current = manifest.read_head(self._storage)[0].generation if self._storage.exists(MANIFEST) else None
                 self._remove(generation for generation in dead if generation != current)
 
-    def commit(self, text: bytes, ranks_with_files: Iterable[int]) -> None:
+    def commit(self, text: bytes, ranks_with_files: Sequence[int]) -> None:
         storage = self._storage
         # Judged before the commit: afterwards, a writer that has finished may have finished later than this one.
         obsolete = self._other_generations()
-        if not storage.excludes_writers:
+        if not storage.excludes_writers():
             obsolete = {each for each in obsolete if generations.cannot_commit(storage, each)}
-        # Two parts of a job may come to a new path at once. Then only the first wins.
-        replace = self._overwrite and (not self._is_by_a_part or storage.exists(MANIFEST))
-        replace = self._first_seen is not None if storage.is_object_store else replace
+        if storage.is_object_store:
+            replace = self._first_seen is not None
+        else:  # Two parts of a job may come to a new path at once. Then only the first wins.
+            replace = self._overwrite and (not self._is_by_a_part or storage.exists(MANIFEST))
         if (replaced := self._replaced_generation()) is not None:
             obsolete.add(replaced)
         self._check_files(ranks_with_files)
@@ -107,6 +111,8 @@ class Transaction:
         except CannotPublish:
             self._may_be_committed = False
             raise
+        if storage.is_object_store:
+            self._check_still_there(ranks_with_files)
         with contextlib.suppress(CheckpointError):
             storage.delete(mark_file(self.generation))
         self._remove(obsolete)
@@ -130,11 +136,26 @@ class Transaction:
                     "Nothing was replaced."
                 )
 
+    def _check_still_there(self, ranks: Sequence[int]) -> None:
+        """While a put is being repeated, another job can save, which removes these files, and then delete its own."""
+        storage = self._storage
+        names = set(generations.names_in(storage, self.generation))
+        has_files = all(file_names.data_file(self.generation, rank).partition("/")[2] in names for rank in ranks)
+        if not has_files and self._replaced_generation() == self.generation:
+            storage.delete(MANIFEST)
+            raise CheckpointError(
+                f"another job saved to {storage.location} during this commit, and removed its files. Save elsewhere."
+            )
+
     def _other_generations(self) -> set[str]:
         return generations.found_in(self._storage) - {self.generation}
 
     def _remove(self, obsolete: Iterable[str]) -> None:
         """Failures are left to a later save."""
         for generation in obsolete:
-            with contextlib.suppress(CheckpointError):
+            try:
                 generations.remove(self._storage, generation)
+            except CheckpointError as error:
+                _log.warning(
+                    "could not remove %s, which is no longer needed: %s", where(self._storage, generation), error
+                )
