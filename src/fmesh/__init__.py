@@ -9,6 +9,7 @@ from fmesh import tree
 from fmesh._binding.backend import Backend
 from fmesh._binding.bind import bind
 from fmesh._binding.bound import BoundMesh
+from fmesh._binding.hosts import host_mesh
 from fmesh._binding.options import GroupOptions
 from fmesh._binding.unbind import unbind
 from fmesh._checkpoint.delete import delete
@@ -46,7 +47,9 @@ from fmesh._tensors.per_rank import PerRank
 from fmesh._tensors.shard import LocalShard
 from fmesh._torch import dtensor as _dtensor
 from fmesh._torch import rank_map as _rank_map
+from fmesh._transfer.clip import clip_grad_norm_
 from fmesh._transfer.device_put import device_put
+from fmesh._transfer.resharding.reshard import reshard
 from fmesh._version import __version__ as __version__
 
 __all__ = [
@@ -76,18 +79,21 @@ __all__ = [
     "TreeError",
     "Universe",
     "bind",
+    "clip_grad_norm_",
     "concatenate",
     "delete",
     "describe",
     "device_put",
     "export",
     "export_pretrained",
+    "host_mesh",
     "load",
     "load_optimizer_state",
     "make_mesh",
     "merged",
     "metadata",
     "optimizer_state",
+    "reshard",
     "restore",
     "restore_into",
     "save",

@@ -1,6 +1,7 @@
 """The CUDA paths. The plan and the choice of device need no GPU; the tests marked `cuda` do."""
 
 import functools
+import math
 import os
 from datetime import timedelta
 from pathlib import Path
@@ -259,3 +260,38 @@ def test_in_a_cuda_job_that_we_start_gloo_connects_only_when_a_cpu_tensor_needs_
         run(4, functools.partial(job, device_type=kind, port=free_port()), backend=None) for kind in ("cuda", "cpu")
     )
     assert sum(eager[1:]) - sum(lazy[1:]) >= 3 * 2 * 3  # On each rank but the store's host: two groups, three peers.
+
+
+@pytest.mark.cuda
+def test_reshard_and_clipping_on_three_nccl_ranks():
+    def job(rank):
+        # NCCL lets ranks share a GPU if it takes them for hosts of their own. They then talk over loopback.
+        os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_NET="Socket")
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        with Backend("cuda") as backend:
+            learners, actors = make_mesh((2,), ("dp",)), make_mesh((2,), ("tp",), ranks=[2, 1])
+            wholes = [grid(6001, 6000) / 7, *[grid(5, 3) + number for number in range(20)]]
+            tree = {"w": [put(whole, learners, backend, "dp") for whole in wholes], "on the host": grid(3)}
+            like = {"w": [put(whole.bfloat16() * 0, actors, backend, None, "tp") for whole in wholes]}
+            like["on the host"] = torch.empty(3)
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            for _ in range(2):
+                fmesh.reshard(tree if rank < 2 else {}, backend, like=like if rank else {}, donate=True, cast=True)
+            assert torch.cuda.max_memory_allocated() - before < 130 << 20
+            for whole, found in zip(wholes, like["w"], strict=True) if rank else ():
+                assert found.to_local().cpu().equal(whole.bfloat16().chunk(2, 1)[2 - rank])
+            assert not rank or like["on the host"].equal(grid(3))
+
+            bound = bind(make_mesh((3,), ("x",)), backend)
+            grads = [put(grid(7), bound.mesh, backend, "x"), grid(4).cuda().bfloat16()]
+            parameters = [torch.nn.Parameter(torch.zeros_like(grad)) for grad in grads]
+            for parameter, grad in zip(parameters, grads, strict=True):
+                parameter.grad = grad
+            fmesh.clip_grad_norm_(parameters, math.inf, bound)  # The group connects in its first call.
+            torch.cuda.set_sync_debug_mode("error")
+            norms = [fmesh.clip_grad_norm_(parameters, 100, bound, norm_type=order) for order in (1, 2, math.inf)]
+            torch.cuda.set_sync_debug_mode("default")
+            assert [each.item() for each in norms] == pytest.approx([27, math.sqrt(105), 6])
+
+    run(3, job, limit=150)

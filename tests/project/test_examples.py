@@ -23,11 +23,20 @@ EXAMPLES = ROOT / "examples"
         ("resume", "The losses are bit-equal."),
         ("reshard", "The losses agree."),
         ("moe_views", "Three views took 2 new groups on each rank."),
-        ("actor_learner", "Actors and learners hold the same weights, in universes that do not mix."),
     ],
 )
 def test_an_example_runs_with_plain_python(name, last_words):
     assert last_words in run_python(EXAMPLES / f"{name}.py")
+
+
+def test_the_actors_learn_through_the_learners_weights_and_the_learners_resume(tmp_path):
+    def rewards():
+        return re.findall(r"step (\d+): reward (\S+)", run_python(EXAMPLES / "actor_learner.py", tmp_path))
+
+    first = rewards()
+    assert [int(step) for step, _ in first] == [10, 20, 30, 40, 50, 60] and float(first[-1][1]) > 0.8
+    fmesh.delete(tmp_path / "step-60")
+    assert rewards() == first[-1:]
 
 
 def test_resume_runs_under_torchrun():

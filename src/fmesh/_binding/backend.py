@@ -86,7 +86,7 @@ class Backend(Live, metaclass=Public):
         checked = _checked_options(options, device_type)
         self._job = Job(select_device(device_type), timeout)
         self._timeout = timeout or self._job.timeout
-        self._pool = GroupPool(self._job, checked)
+        self._pool = GroupPool(self._job, checked, self._timeout)
         self._process_serial = next(_process_serials)
         self._adoptions: list[tuple[str, list[int]]] = []
         self._bridges: dict[Universe, Bridge] = {}
@@ -97,6 +97,7 @@ class Backend(Live, metaclass=Public):
         self._sequence, self._background = self._team(first_ranks(self.world_size))
         self._unseen_failures: list[BaseException] = []
         self._buffers = BufferPool(KEPT_SETS)
+        self._kept: dict[type, Any] = {}
         self._broken = self._closed = False
 
     @property
@@ -181,6 +182,7 @@ class Backend(Live, metaclass=Public):
             self._unseen_failures += queue.close()
         self._closed = True
         self._buffers.free()
+        self._kept.clear()
         for sequence, _ in self._teams.values():
             sequence.peers.close()
         for bridge in self._bridges.values():

@@ -11,6 +11,7 @@ import torch
 from fmesh._binding.backend import IN_CALLBACK, Backend
 from fmesh._binding.bound import BoundMesh
 from fmesh._binding.claims import Claim
+from fmesh._binding.pool import OWN_AXIS
 from fmesh._core.errors import BindError, CheckpointError
 from fmesh._core.text import brief
 from fmesh._job import background
@@ -19,7 +20,7 @@ from fmesh._job.peers import OneProcess
 from fmesh._job.sequence import CallSequence
 from fmesh._job.session import Session
 from fmesh._mesh import rank_order
-from fmesh._mesh.mesh import Mesh
+from fmesh._mesh.mesh import Mesh, make_mesh
 from fmesh._mesh.queries import holds, mesh_text, ranks_of
 from fmesh._tensors.staging import BufferPool
 
@@ -34,11 +35,29 @@ def bind_meshes(backend: Backend, session: Session, collect: Callable[[], Iterab
     backend._bind(session, collect)
 
 
-def call_to_bind(backend: Backend, verb: str, collect: Callable[[], Iterable[Claim]]) -> None:
-    """A whole collective call that does only that."""
+def begin_call(backend: Backend, verb: str) -> Session:
+    """For a call of the whole job that raises BindError."""
     backend._check_may_call(verb, BindError)
-    session = Session(backend._sequence, verb, BindError)
+    return Session(backend._sequence, verb, BindError)
+
+
+def call_to_bind(backend: Backend, verb: str, collect: Callable[[], Iterable[Claim]]) -> None:
+    """A whole collective call that only binds."""
+    session = begin_call(backend, verb)
     session.carry_out(lambda: bind_meshes(backend, session, collect))
+
+
+def own_mesh(backend: Backend) -> Mesh[Any]:
+    """All ranks, along the axis whose group is for fmesh's own transfers."""
+    return make_mesh((backend.world_size,), (OWN_AXIS,))
+
+
+def kept_by(backend: Backend, cls: type[T]) -> T:
+    """The Backend's one instance of a class, which it lets go of when it closes."""
+    if cls not in backend._kept:
+        backend._kept[cls] = cls()
+    kept: T = backend._kept[cls]
+    return kept
 
 
 @attrs.frozen

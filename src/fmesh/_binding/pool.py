@@ -15,6 +15,9 @@ from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import mesh_text, plain_names
 from fmesh._torch import groups
 
+OWN_AXIS = "fmesh:reshard"
+"""The axis whose group carries fmesh's own transfers, and none of the user's collectives."""
+
 
 def check_backend(axis: str, backend: str, device_type: str) -> None:
     named = groups.parse_backend(backend)
@@ -29,8 +32,9 @@ def check_backend(axis: str, backend: str, device_type: str) -> None:
 class GroupPool:
     """Each method takes a one-axis mesh. Once an axis has a group it keeps it."""
 
-    def __init__(self, job: Job, options: Mapping[str, GroupOptions]) -> None:
-        self._job, self._options = job, options
+    def __init__(self, job: Job, options: Mapping[str, GroupOptions], timeout: timedelta) -> None:
+        """`timeout` is the Backend's."""
+        self._job, self._options, self._timeout = job, options, timeout
         device_type = job.device.type
         backend, default_serves = default_backend(device_type, job.backends)
         self._plain = Recipe(backend)
@@ -38,6 +42,7 @@ class GroupPool:
         self.settings = f"Backend({device_type!r}) with {self._plain.backend} groups" + "".join(
             f", {axis}: {recipe}" for axis, recipe in self._recipes.items()
         )
+        self._recipes[OWN_AXIS] = Recipe(backend, dedicated_to=OWN_AXIS)
         self._keys: dict[Mesh[Any], GroupKey] = {}
         # Every rank records the same keys, with None where it is an outsider, so all skip the same splits.
         self._made: dict[GroupKey, ProcessGroup | None] = {}
@@ -99,7 +104,7 @@ class GroupPool:
                 name=call.name,
                 store=self._job.group_store,
                 backend=recipe.backend,
-                timeout=self._job.timeout if recipe.seconds is None else timedelta(seconds=recipe.seconds),
+                timeout=self._timeout_of(recipe),
                 options=self._options[recipe.options_of].pg_options if recipe.options_of else None,
                 device=device if call.splits else own if "nccl" in recipe.backend else None,
                 description=f"mesh_{names[call.key]}",
@@ -109,6 +114,11 @@ class GroupPool:
                 self._owned.append(group)
         for key in names:
             self._made.setdefault(key, None)
+
+    def _timeout_of(self, recipe: Recipe) -> timedelta:
+        if recipe.seconds is not None:
+            return timedelta(seconds=recipe.seconds)
+        return self._timeout if recipe.dedicated_to == OWN_AXIS else self._job.timeout
 
     def settle(self, axis: Mesh[Any]) -> None:
         """Fixes the group of an axis that the ranks have agreed on."""

@@ -1,7 +1,7 @@
 """Typed messages between ranks, as JSON text.
 
-A message is an attrs class marked with `@message`. Its fields hold JSON, meshes, rank orders and other messages. A
-tuple arrives as a list, so such a field is declared as a Sequence. Equal messages give equal text.
+A message is an attrs class marked with `@message`. Its fields hold JSON, meshes, shardings, rank orders and other
+messages. A tuple arrives as a list, so such a field is declared as a Sequence. Equal messages give equal text.
 """
 
 import json
@@ -13,11 +13,13 @@ from fmesh._mesh import rank_order
 from fmesh._mesh.encoding import mesh_from_json, mesh_to_json
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.rank_order import Listed, Strided
+from fmesh._sharding.spec import NamedSharding, P, written
 
 T = TypeVar("T", bound=type)
 
 _TAG = "$"
 _makers: dict[str, Any] = {"Mesh": mesh_from_json, "RankOrder": rank_order.from_state}
+_makers["NamedSharding"] = lambda mesh, spec: NamedSharding(mesh, P(*spec))
 _fields: dict[type, list[str]] = {}
 
 
@@ -31,6 +33,8 @@ def message(cls: T) -> T:
 def _to_json(value: object) -> dict[str, list[Any]]:
     if isinstance(value, Mesh):
         return {_TAG: ["Mesh", mesh_to_json(value)]}
+    if isinstance(value, NamedSharding):
+        return {_TAG: ["NamedSharding", value.mesh, written(value.spec)]}
     if isinstance(value, Strided | Listed):
         return {_TAG: ["RankOrder", value.state()]}
     return {_TAG: [type(value).__name__, *[getattr(value, name) for name in _fields[type(value)]]]}

@@ -50,6 +50,31 @@ def overlap(first: Box, second: Box) -> Box | None:
     return both if all(start < stop for start, stop in both) else None
 
 
+def outside_of(box: Box, hole: Box) -> list[Box]:
+    """Boxes that tile what is left of `box` without `hole`, which lies within it."""
+    found = []
+    for dim, ((start, stop), (low, high)) in enumerate(zip(box, hole, strict=True)):
+        found += [(*hole[:dim], run, *box[dim + 1 :]) for run in ((start, low), (high, stop)) if run[0] < run[1]]
+    return found
+
+
+def row_major_range(box: Box, first: int, last: int) -> list[Box]:
+    """Boxes that tile the elements of `box` from number `first` up to `last`, counted row-major."""
+    if first >= last or not box:
+        return [box] if first < last else []
+    (start, _), rest = box[0], box[1:]
+    row = math.prod(box_shape(rest))
+    low, high = -(-first // row), last // row
+
+    def within_row(number: int) -> list[Box]:
+        inner = row_major_range(rest, max(first - number * row, 0), min(last - number * row, row))
+        return [((start + number, start + number + 1), *each) for each in inner]
+
+    whole_rows = [((start + low, start + high), *rest)] if low < high else []
+    head = within_row(low - 1) if first % row else []
+    return head + whole_rows + (within_row(high) if last % row and high >= low else [])
+
+
 def relative(box: Box, within: Box) -> Box:
     """`box` counted from the corner of `within`."""
     return tuple([(start - origin, stop - origin) for (start, stop), (origin, _) in zip(box, within, strict=True)])

@@ -61,7 +61,7 @@ def _runs(size: int, low: int, high: int, axes: Sequence[tuple[int, Factors]], f
     """The runs of one dim that make up `low` up to `high`."""
     parts, runs = [chunk(0, size, factor, part) for part in range(factor)], []
     for number, (first, last) in enumerate(parts):
-        for offset, (start, stop) in _chunks(first, last, low, high, axes) if first < high and low < last else ():
+        for offset, (start, stop) in chunks_within(first, last, low, high, axes) if first < high and low < last else ():
             lengths = [stop - start]
             if factor > 1:  # The holder has the same chunk of every part.
                 ((count, factors),) = axes
@@ -71,7 +71,7 @@ def _runs(size: int, low: int, high: int, axes: Sequence[tuple[int, Factors]], f
     return runs
 
 
-def _chunks(
+def chunks_within(
     first: int, last: int, low: int, high: int, axes: Sequence[tuple[int, Factors]]
 ) -> list[tuple[int, tuple[int, int]]]:
     """The (position offset, span) of each nested chunk of `first` up to `last` that meets `low` up to `high`."""

@@ -1,5 +1,6 @@
 """Makes a load's plan: walks the saved outline beside `like`, and checks everything before any memory is allocated."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -62,6 +63,13 @@ def plan_as_saved(outline: Outline, reader: Reader, node: Node, skips: Selection
     """The plan for what the reader's rank saved under `node`, or without a rank for what any rank did."""
     matcher = Matcher(outline, Template(ANYTHING, {}, reader), skips, _PLAIN)
     return matcher.plan(matcher.take(node, (), matcher.placement.as_saved, ANYTHING, only_own=True))
+
+
+def plan_nothing(outline: Outline, template: Template, skips: Selection) -> Plan:
+    """The plan that leaves everything to other ranks, and gives back `like`, which is an empty container."""
+    matcher = Matcher(outline, template, skips, _PLAIN)
+    matcher.leave(outline.root, ())
+    return matcher.plan(Constant(copy.copy(template.root.given)))
 
 
 def plan_with(outline: Outline, stand_in: Callable[[ArrayNode, Path], object]) -> Plan:

@@ -273,7 +273,7 @@ class Placement:
             region = self._region(place.sharding, node.form.shape, path)
             # The sharding is kept so that its id stays its own.
             found = self._regions[key] = region, region_shape(region), place.sharding
-        return Wanted(node, found[0], found[1], place.device, path, place.cast_to, place.stride)
+        return Wanted(node, found[0], found[1], place.device, path, place.cast_to, place.stride, place.sharding)
 
     def _region(self, sharding: NamedSharding | None, shape: Shape, path: Path) -> Region:
         if sharding is None:

@@ -67,6 +67,8 @@ class Wanted(NamedTuple):
     cast_to: torch.dtype | None = None
     stride: Shape | None = None
     """For new memory that is not to be row-major."""
+    sharding: NamedSharding | None = None
+    """What the region follows from."""
 
 
 class Donation(NamedTuple):

@@ -169,7 +169,7 @@ class Union:
         ours, theirs = (self.offers[each.offer].ranks for each in (first, odd))
         return CheckpointError(
             f"{mismatch.RULE}, but {name_path(path)} is {describe(first.node)} on {name_ranks(ours)} and "
-            f"{describe(odd.node)} on {name_ranks(theirs)}. {mismatch.CURES}",
+            f"{describe(odd.node)} on {name_ranks(theirs)}. {self.policy.cures}",
             path=path,
             ranks=[*ours, *theirs],
         )
@@ -182,7 +182,7 @@ class Union:
         for offer, node in found:
             forms.setdefault(_form(node), []).append(offer)
         for form, offers in forms.items():
-            if len(self.offers) > 1 and (mesh := mesh_of(form)) is not None:
+            if (len(self.offers) > 1 or saved_by is not ALL_RANKS) and (mesh := mesh_of(form)) is not None:
                 self._check_complete(tuple(offers), mesh, path)
         leaf = UnionLeaf(path, name, saved_by, held, tuple([each.offer for each in held]), forms)
         self.leaves.append(leaf)

@@ -2,11 +2,10 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import attrs
 
-from fmesh._checkpoint.formats.source import Source
 from fmesh._core.errors import CheckpointError, CheckpointNotFound
 from fmesh._core.text import dotted, name_path, name_ranks, sentence, some
 from fmesh._job.failures import Failure, combined
@@ -76,6 +75,15 @@ def may_be_stale(votes: Sequence[Vote[Found]]) -> bool:
     return len(identities) > 1 and len({sent.location for sent in readable}) == 1
 
 
+class Identified(Protocol):
+    @property
+    def root(self) -> Node: ...
+    @property
+    def identity(self) -> str: ...
+    @property
+    def location(self) -> str: ...
+
+
 def _noun(subject: str) -> str:
     return subject.removeprefix("the ")
 
@@ -99,7 +107,13 @@ def _runs(root: Node, subtrees: Sequence[Node]) -> list[tuple[int, int]]:
 
 
 def planned(
-    source: Source, paths: Iterable[Path], uncovered: Sequence[Node], skips: Selection, *, binds: bool, allocates: bool
+    source: Identified,
+    paths: Iterable[Path],
+    uncovered: Sequence[Node],
+    skips: Selection,
+    *,
+    binds: bool,
+    allocates: bool,
 ) -> Planned:
     """`paths` are those that a skip could name. They are listed only until every skip is found."""
     found: set[Written] = set()

@@ -1,68 +1,29 @@
-"""Rank 0 names the union's arrays, tells each offer who shares its leaves, and builds the manifest."""
+"""Rank 0 tells each offer who shares its leaves, and builds the manifest."""
 
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import attrs
-
 from fmesh._checkpoint.formats.native import manifest
+from fmesh._checkpoint.saving.merging import MergedTree
 from fmesh._checkpoint.saving.messages import Assignment, Held, Idle, Instructions, Report
-from fmesh._checkpoint.saving.writer_choice import choose_holder, writing_rank
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path
 from fmesh._job.verdicts import Vote
-from fmesh._mesh import rank_order
 from fmesh._mesh.rank_order import RankOrder
-from fmesh._state.forms import ArrayForm, Form
 from fmesh._state.mismatch import MismatchPolicy
-from fmesh._state.names import Names
 from fmesh._state.outline import ArrayNode, Node, PerRankNode, ValueNode, leaf_nodes
-from fmesh._state.union import Offer, OfferNumbers, Union, UnionLeaf
-from fmesh._state.union_ties import find_ties
+from fmesh._state.union import Offer, OfferNumbers, UnionLeaf
 
 
 class SavePlan:
     def __init__(self, offers: Mapping[str, Offer], savers: RankOrder, policy: MismatchPolicy) -> None:
         """`offers` are by digest."""
         self._digests = list(offers)
-        self._union = Union(list(offers.values()), savers, policy)
-        self._ties = find_ties(self._union)
-        self._nodes: dict[UnionLeaf, ArrayNode | PerRankNode] = {}
-        self._array_bytes = 0
+        merged = MergedTree(list(offers.values()), savers, policy)
+        self._union, self._ties, self._nodes = merged.union, merged.ties, merged.nodes
+        self._array_bytes = merged.array_bytes
         self._awaited: dict[str, list[UnionLeaf]] = {}
-        names = Names()
-        for leaf in self._union.leaves:
-            offered = leaf.held[0].node
-            if isinstance(offered, ArrayNode):
-                self._nodes[leaf] = self._array_node(leaf, offered.form, names)
-            elif isinstance(offered, PerRankNode):
-                self._nodes[leaf] = self._per_rank_node(leaf, offered, names.take(leaf.usual_name))
-
-    def _array_node(self, leaf: UnionLeaf, form: ArrayForm, names: Names) -> ArrayNode:
-        union = self._union
-        must_agree = union.policy.must_agree(leaf.path)
-        if (tied_to := self._ties.get(leaf)) is not None and isinstance(first := self._nodes[tied_to], ArrayNode):
-            name, writer, form = first.name, first.writer, attrs.evolve(form, sharding=first.form.sharding)
-        else:
-            holder = choose_holder(union.ranks(leaf.offers), form, leaf.path, must_agree=must_agree)
-            if len(leaf.forms) > 1:
-                theirs = next(node for offer, node in leaf.held if holder in union.ranks((offer,)))
-                form = theirs.form if isinstance(theirs, ArrayNode) else form
-            name, writer = names.take(leaf.usual_name), writing_rank(holder, form, leaf.path, must_agree=must_agree)
-            self._array_bytes += form.nbytes
-        in_parts = any(isinstance(node, ArrayNode) and node.in_parts for _, node in (tied_to or leaf).held)
-        return ArrayNode(form, name, writer, leaf.saved_by, self._other_forms(leaf, form), in_parts)
-
-    def _per_rank_node(self, leaf: UnionLeaf, offered: PerRankNode, name: str) -> PerRankNode:
-        holders, over = self._union.ranks(leaf.offers), offered.form.over
-        writers = holders if over is None else rank_order.listed(over.ranks(holders[0]))
-        return PerRankNode(offered.form, name, writers, leaf.saved_by, self._other_forms(leaf, offered.form))
-
-    def _other_forms(self, leaf: UnionLeaf, form: Form) -> Sequence[tuple[RankOrder, Any]]:
-        if len(leaf.forms) == 1 and form in leaf.forms:
-            return ()
-        return [(self._union.ranks(tuple(offers)), other) for other, offers in leaf.forms.items() if other != form]
 
     def instructions(self) -> Instructions:
         sets: dict[OfferNumbers, int] = {}

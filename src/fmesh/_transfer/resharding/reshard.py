@@ -1,0 +1,80 @@
+"""`reshard`."""
+
+from typing import Any, overload
+
+from fmesh._binding.backend import Backend, check_backend_argument
+from fmesh._binding.calls import team_of
+from fmesh._checkpoint.loading.running import warn_of_dropped
+from fmesh._core.errors import CheckpointError
+from fmesh._core.inputs import as_flag
+from fmesh._job.timing import Stopwatch
+from fmesh._state.objects.capture import states_in
+from fmesh._state.placement import Options
+from fmesh._transfer.resharding.steps import Order, Resharding
+from fmesh._tree.selection import Skips, as_skips
+
+
+@overload
+def reshard(
+    tree: object,
+    backend: Backend,
+    *,
+    like: dict[str, Any],
+    skip: Skips = ...,
+    partial: bool = ...,
+    donate: bool = ...,
+    cast: bool = ...,
+) -> dict[str, Any]: ...
+@overload
+def reshard(
+    tree: object,
+    backend: Backend,
+    *,
+    like: object,
+    skip: Skips = ...,
+    partial: bool = ...,
+    donate: bool = ...,
+    cast: bool = ...,
+) -> Any: ...
+def reshard(
+    tree: object,
+    backend: Backend,
+    *,
+    like: object,
+    skip: Skips = (),
+    partial: bool = False,
+    donate: bool = False,
+    cast: bool = False,
+) -> Any:
+    """What `save` and then `restore` would give, with no files: state moves from any meshes to any others.
+
+    Collective: every rank of the job calls it, and it blocks until all have their data. No tensor is gathered, and a
+    repeated call reuses its plan. Copies of one tensor on several ranks are trusted to be equal.
+
+    Args:
+        tree: what this rank has, as for `save`, or `{}` for nothing.
+        like: what this rank wants, as for `restore`, or `{}` for nothing.
+        skip: paths that do not move, as for `restore`.
+        partial: allow paths that no rank's `like` covers.
+        donate: fill the memory of `like`'s tensors, which may be views. If moving fails, their contents are undefined.
+        cast: convert between floating dtypes to `like`'s, as `Tensor.to` does.
+
+    Raises:
+        CheckpointError: on every rank, if anything fails on any. Messages call the ranks' trees the checkpoint.
+    """
+    check_backend_argument(backend)
+    team, stopwatch = team_of(backend), Stopwatch()
+
+    def order() -> Order:
+        states = states_in(tree)
+        if donate and like is None:
+            raise CheckpointError("donate=True fills the tensors of `like`, but it is None. To want nothing, pass {}.")
+        options = Options(donate=as_flag(donate, "donate"), cast=as_flag(cast, "cast"))
+        return Order(tree, states, like, as_skips(skip), options, as_flag(partial, "partial"))
+
+    checked = team.before("reshard", order)
+    session = team.begin("reshard")
+    call = Resharding(backend, session, checked, stopwatch)
+    result = session.carry_out(call.run)
+    warn_of_dropped(call.plan)
+    return result
