@@ -12,7 +12,7 @@ import fmesh
 from measure import best, duration, heading, row, speedup, timed
 
 # isort: split
-from harness import start_fake
+from harness import bound_run, start_fake
 
 NAMES = ("pp", "dp", "cp", "tp")
 SMALL, LARGE = (2, 2, 2, 8), (2, 4096, 2, 8)
@@ -86,6 +86,16 @@ def traversal():
         speedup(f"leaves_with_path, 100,000 leaves, against {name}", *best(calls, 9))
 
 
+def whole_tree(backend):
+    sharding = fmesh.NamedSharding(fmesh.make_mesh((4,), ("dp",)), fmesh.P("dp"))
+    state = {f"layers.{number}.weight": torch.ones(16, 8 + number % 4) for number in range(1000)}
+    calls = [
+        lambda: fmesh.device_put(state, sharding, backend),
+        lambda: [fmesh.device_put(tensor, sharding, backend) for tensor in state.values()],
+    ]
+    return best([lambda call=call: timed(call, ready=dist.barrier)[0] for call in calls], 3)
+
+
 def large_against_small():
     heading("Operation", "64 ranks", "131,072 ranks", "Ratio")
     operations = {
@@ -114,4 +124,5 @@ if __name__ == "__main__":
     )
     compare_jobs("three views of one world, 16,384 ranks", 16_384, our_views, their_views)
     traversal()
+    speedup("`device_put` of 1,000 tensors on 4 real ranks, against a call for each", *bound_run(4, whole_tree)[0])
     large_against_small()

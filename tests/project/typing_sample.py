@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import re
-from typing import Literal, reveal_type
+from typing import Any, Literal, reveal_type
 
 import numpy as np
 import torch
@@ -103,3 +103,43 @@ def runs(bound: fmesh.BoundMesh[Axis], model: torch.nn.Module, optimizer: torch.
     fmesh.NamedSharding(bound.mesh, fmesh.P((2, "tp"), ["dp"]))
     fmesh.restore_into(series.latest(), model)  # error
     fmesh.merged(run)  # error
+
+
+def through_containers(mesh: fmesh.Mesh[Axis], other: fmesh.Mesh[Name], backend: fmesh.Backend) -> None:
+    fmesh.bind({"dense": mesh, "flat": mesh.flatten(name="flat")}, backend)["dense"].group("tpp")  # error
+    fmesh.bind([mesh, mesh["tp"]], backend)[0].group("tpp")  # error
+    fmesh.bind((mesh, mesh, mesh, mesh), backend)[3].group("tpp")  # error
+    first, second = fmesh.bind((mesh, other), backend)
+    first.shape["tpp"]  # error
+    reveal_type(second)  # is BoundMesh[Name]
+    sharding = fmesh.NamedSharding(mesh, fmesh.P("dp"))
+    sharding.mesh["tpp"]  # error
+    mesh.rank_at({"dp": 0, "tpp": 0})  # error
+    reveal_type(sharding.placements)  # is tuple[Placement, ...]
+    reveal_type(fmesh.device_put(np.ones(3), sharding, backend))  # is DTensor
+    reveal_type(fmesh.device_put({"w": torch.ones(3)}, sharding, backend))  # is dict[str, Any]
+    reveal_type(fmesh.reshard({}, backend, like={"w": sharding}))  # is dict[str, Any]
+    fmesh.clip_grad_norm_([], 1.0, first, distinct="pp")  # error
+
+
+def mapped(state: dict[str, torch.Tensor], nested: dict[str, dict[str, torch.Tensor]], run: Run) -> None:
+    fmesh.tree.map(lambda x: x.nonsense(), state)  # error
+    fmesh.tree.map(lambda x: x.cpu(), state)
+    fmesh.tree.map(lambda x, y: x + y, state, state)
+    fmesh.tree.map(torch.zeros_like, state)
+    fmesh.tree.map(str, state)
+    fmesh.tree.map(lambda x: x.cpu(), nested)
+    fmesh.tree.map(lambda x: x.cpu(), [run, None])
+    fmesh.tree.map(lambda x: x.cpu(), {"a": 1, "b": state})
+    fmesh.tree.map(torch.zeros_like, run)
+    fmesh.tree.map(len, state, is_leaf=lambda x: isinstance(x, dict))
+
+
+def as_released(mesh: fmesh.Mesh[Axis], other: fmesh.Mesh[Name], state: dict[str, Any], backend: fmesh.Backend) -> None:
+    spec = fmesh.P("dp")
+    shardings: list[fmesh.NamedSharding] = [fmesh.NamedSharding(mesh, spec), fmesh.NamedSharding(other, spec)]
+    fmesh.device_put(tensor=torch.ones(2), sharding=shardings[0], backend=backend).full_tensor()
+    fmesh.bind({"a": mesh, "b": other}, backend)["b"].group(Name.DP)
+    fmesh.bind([mesh, other, 3], backend)[1].group(Name.DP)
+    fmesh.bind(state, backend)["w"].to_local()
+    fmesh.tree.map(lambda x: x, None)

@@ -17,7 +17,10 @@ def blocks(page, *languages):
 
 
 def imports(file):
-    for node in ast.walk(ast.parse(file.read_text())):
+    """Those that run."""
+    tree = ast.parse(file.read_text())
+    tree.body = [node for node in tree.body if getattr(getattr(node, "test", None), "id", None) != "TYPE_CHECKING"]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

@@ -27,6 +27,8 @@ MODULE_NAMES = {
         "_resolve_process_group",
         "_unregister_process_group",
     ],
+    "torch": ["_foreach_copy_", "_foreach_mul_", "_foreach_norm"],
+    "torch.utils._python_dispatch": ["_disable_current_modes"],
     "torch._C": ["_disabled_torch_function_impl"],
     "torch.distributed._functional_collectives": ["AsyncCollectiveTensor"],
     "torch.distributed._mesh_layout": ["_MeshLayout"],
@@ -62,7 +64,7 @@ MESH_FIELDS = [
 NEWER_MESH_FIELDS = ["_preserve_rank_order"]
 DTENSOR_FIELDS = ["_local_tensor", "_spec"]
 SPEC_FIELDS = ["mesh", "placements", "tensor_meta", "shard_order", "use_strided_shard_as_shard_order"]
-GROUP_FIELDS = ["_device_types", "_get_backend", "bound_device_id"]
+GROUP_FIELDS = ["_device_types", "_get_backend", "_set_group_desc", "bound_device_id"]
 OPTIONS_FIELDS = ["_timeout"]
 RNN_FIELDS = ["_flat_weight_refs", "_init_flat_weights", "_non_persistent_buffers_set"]
 FSDP_FIELDS = ["_get_fsdp_state", "_fsdp_param_groups", "_fsdp_param_group"]
@@ -158,3 +160,16 @@ def test_torch_still_cannot_merge_collectives_on_a_reordered_mesh():
 @pytest.mark.parametrize("name", ["_make_rank_map", "_AnyOrderSlicer"])
 def test_the_names_in_raw_pickles_stay(name):
     assert getattr(fmesh, name) in torch.serialization.get_safe_globals()
+
+
+def test_torch_still_merges_an_uneven_gather_wrongly():
+    """When this fails on every supported torch, `FoundAxes` can stop looking at its caller."""
+
+    def job(rank):
+        mesh, whole = init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b")), torch.arange(5.0)
+        tensor = torch.distributed.tensor.distribute_tensor(whole, mesh, [Shard(0)] * 2)
+        assert tensor.full_tensor().equal(whole)
+        mesh._flatten()
+        return tensor.full_tensor().equal(whole)
+
+    assert not any(run(4, job))

@@ -133,6 +133,8 @@ def test_not_a_number_low_precision_sparse_gradients_and_bad_arguments():
             assert clip_grad_norm_([], 1.0, bound, norm_type=norm_type) == 0
         half, sparse = with_grad(torch.full((100,), 6e4).half()), nn.Parameter(torch.zeros(3))
         assert clip_grad_norm_(half, math.inf, bound).item() == pytest.approx(6e5) and half.grad[0] == 6e4
+        clip_grad_norm_(half, 1e-3, bound)
+        assert half.grad.float().norm().item() == pytest.approx(1e-3, rel=1e-2)
         sparse.grad = torch.sparse_coo_tensor([[0, 0, 2]], [1.0, 2.0, 4.0], (3,))
         assert clip_grad_norm_(sparse, 1.0, bound) == 5
         torch.testing.assert_close(sparse.grad.to_dense(), torch.tensor([0.6, 0, 0.8]))
@@ -143,6 +145,12 @@ def test_not_a_number_low_precision_sparse_gradients_and_bad_arguments():
         assert "model.parameters()" in message_of(TypeError, clip_grad_norm_, MLP().named_parameters(), 1.0, bound)
         assert "no axis 'pp'" in message_of(fmesh.AxisError, clip_grad_norm_, split, 1.0, bound, distinct="pp")
         assert "positive" in message_of(ValueError, clip_grad_norm_, split, 1.0, bound, norm_type=0)
+        partial = with_grad(DTensor.from_local(torch.ones(8), bound.device_mesh, [Partial()] * 2))
+        if backend.rank == 1:
+            assert "'odd'" in message_of(TypeError, clip_grad_norm_, ["odd", partial], 1.0, bound)
+        else:
+            assert clip_grad_norm_([partial], 1.0, bound).isnan()
+        assert partial.grad.to_local().equal(torch.ones(8))
         if first.coordinate is None:
             assert "outside" in message_of(BindError, clip_grad_norm_, [], 1.0, first)
 

@@ -151,3 +151,35 @@ def test_a_walk_leaves_the_collector_as_it_was(enabled):
         assert gc.isenabled() == enabled
     finally:
         gc.enable()
+
+
+def test_from_flat_undoes_to_flat():
+    nested = {"layers": [{"w": 1}, {"w": {}, "b": None}], "by number": {"0": 1, "2": 2}}
+    assert tree.from_flat(tree.to_flat(nested)) == nested | {"layers": [{"w": 1}, {"b": None}]}
+    assert tree.from_flat({"b.1": {"0": 1}, "b.0": 3}) == {"b": [3, {"0": 1}]}
+    assert tree.from_flat({}) == {} and tree.from_flat(tree.to_flat(5)) == 5
+    like = collections.OrderedDict([("a.b", (0, 0)), (7, {}), (8, collections.deque([0]))])
+    found = tree.from_flat({"8.0": 3, "a.b.0": 1, "a.b.1": 2}, like)
+    assert found == {"a.b": (1, 2), 7: {}, 8: collections.deque([3])} and type(found) is collections.OrderedDict
+    assert tree.leaves(found) == [1, 2, 3] and tree.leaves(found, lambda node: type(node) is tuple) == [(1, 2), 3]
+    with pytest.raises(TreeError, match="only `like` has 'weight', and only the flat mapping has 'wieght'"):
+        tree.from_flat({"wieght": 1}, {"weight": 0})
+    for flat in ({"a": 1, "a.b": 2}, {"a.b": 2, "a": 1}):
+        with pytest.raises(TreeError, match="both a leaf and"):
+            tree.from_flat(flat)
+
+
+def test_set_creates_what_is_missing_only_if_asked():
+    start = {"a": (1,)}
+    found = tree.set(tree.set(start, ("b", 1, "w"), 5, create=True), ("b", 0, 0), 6, create=True)
+    assert found == {"a": (1,), "b": [[6], {"w": 5}]} and start == {"a": (1,)}
+    assert tree.set(start, ("a", 1), 2, create=True) == {"a": (1, 2)}
+    for path, create in (
+        (("b", "w"), False),
+        (("a", 1), False),
+        (("a", 0, "w"), True),
+        (("a", "w"), True),
+        (("b", -1), True),
+    ):
+        with pytest.raises(TreeError, match="no path"):
+            tree.set(start, path, 0, create=create)

@@ -42,7 +42,7 @@ def groups_by_axis(device_mesh: DeviceMesh, device_type: str, rank: int) -> dict
 class AdoptedMesh:
     def __init__(self, root: DeviceMesh, rank: int) -> None:
         self.root = root
-        self.bridge = Bridge(root, rank, owns_root=False)
+        self.bridge = Bridge(root, rank)
         self.groups: dict[Mesh[Any], ProcessGroup] = {}
 
     def add(self, groups: dict[Mesh[Any], ProcessGroup]) -> None:

@@ -15,13 +15,15 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fmesh._binding import claims
 from fmesh._binding.adopted import AdoptedMesh, groups_by_axis
+from fmesh._binding.bridges import Bridges
 from fmesh._binding.live import Live
-from fmesh._binding.options import GroupOptions, check_timeout
+from fmesh._binding.options import GroupOptions, UnusedOptions, check_timeout
 from fmesh._binding.pool import GroupPool, check_backend
 from fmesh._core.errors import BindError, FmeshError
 from fmesh._core.inputs import as_name, plain_str
 from fmesh._core.public import Public
 from fmesh._core.text import brief
+from fmesh._job import messages
 from fmesh._job.background import BackgroundQueue
 from fmesh._job.device import check_device_type, select_device
 from fmesh._job.launch import Job
@@ -32,8 +34,8 @@ from fmesh._mesh.queries import holds, mesh_text
 from fmesh._mesh.rank_order import RankOrder, first_ranks
 from fmesh._mesh.universe import Universe
 from fmesh._tensors.staging import KEPT_SETS, BufferPool
-from fmesh._torch import cuda, dtensor, groups
-from fmesh._torch.bridge import Bridge, root_of
+from fmesh._torch import cuda, groups
+from fmesh._torch.bridge import root_of
 from fmesh._torch.meshes import MeshReader
 from fmesh._torch.version import check_version
 
@@ -89,7 +91,8 @@ class Backend(Live, metaclass=Public):
         self._pool = GroupPool(self._job, checked, self._timeout)
         self._process_serial = next(_process_serials)
         self._adoptions: list[tuple[str, list[int]]] = []
-        self._bridges: dict[Universe, Bridge] = {}
+        self._bridges = Bridges(self._pool, device_type, self.rank)
+        self._unused_options = UnusedOptions(checked)
         self._adopted: dict[Universe, AdoptedMesh] = {}
         self._bound: set[Universe] = set()
         self._gpus_checked: set[Mesh[Any]] = set()
@@ -167,6 +170,7 @@ class Backend(Live, metaclass=Public):
         """
         if self._retire():
             self._destroy_groups()
+            self._unused_options.warn()
             for failure in self._unseen_failures:
                 raise failure
 
@@ -185,11 +189,7 @@ class Backend(Live, metaclass=Public):
         self._kept.clear()
         for sequence, _ in self._teams.values():
             sequence.peers.close()
-        for bridge in self._bridges.values():
-            bridge.close()
-        if self._bridges:
-            dtensor.clear_caches()
-        self._bridges.clear()
+        self._bridges.close()
         self._adopted.clear()
         return True
 
@@ -262,7 +262,9 @@ class Backend(Live, metaclass=Public):
             lacking = sorted(filter(self._pool.lacks, axes), key=mesh_text)
             if lacking:
                 groups.check_route(wants_nccl=any(map(self._pool.wants_nccl, lacking)))
-            return claims.Request(self._pool.settings, claims.in_order(made), lacking, self._new_on_nccl(axes))
+            new = [mesh for mesh in meshes if not self._is_adopted(mesh) and self._bridges.is_new(mesh)]
+            new.sort(key=messages.encode)
+            return claims.Request(self._pool.settings, claims.in_order(made), lacking, self._new_on_nccl(axes), new)
 
         needs = session.step(prepare, claims.decide)
         if needs.on_nccl:
@@ -277,6 +279,8 @@ class Backend(Live, metaclass=Public):
         for axis in axes:
             self._pool.settle(axis)
         self._bound.update(mesh.universe for mesh in meshes)
+        self._bridges.note(needs.new)
+        self._unused_options.note(needs.new, list(filter(self._is_adopted, meshes)))
 
     def _new_on_nccl(self, axes: Iterable[Mesh[Any]]) -> list[Mesh[Any]]:
         """The axes whose ranks are not yet known to have a GPU each. Ranks on gloo may share one."""
@@ -300,22 +304,17 @@ class Backend(Live, metaclass=Public):
 
     def _device_mesh(self, mesh: Mesh[Any], adopted: bool) -> DeviceMesh:
         self._check_open()
-        bridge = self._adopted[mesh.universe].bridge if adopted else self._bridge(mesh.universe)
+        bridge = self._adopted[mesh.universe].bridge if adopted else self._bridges.of(mesh.universe, self._owner)
         made = bridge.made(mesh)
         if made is not None:
             return made
         names = mesh.axis_names if holds(mesh, self.rank) else ()
         return bridge.make(mesh, [self._group(mesh[name], adopted) for name in names])
 
-    def _bridge(self, universe: Universe) -> Bridge:
-        if universe not in self._bridges:
-            # Inductor's disk cache keys on the owner and stores group names, so the owner covers their sources.
-            naming = zlib.crc32(
-                repr((self._pool.settings, self._job.backends, self.world_size, self._adoptions)).encode()
-            )
-            owner = f"{self._job.prefix}/{self._process_serial}/{naming:08x}/rank-{self.rank}"
-            self._bridges.setdefault(universe, Bridge.create(self.device.type, universe, owner, self.rank))
-        return self._bridges[universe]
+    def _owner(self) -> str:
+        """Inductor's disk cache keys on the owner and stores group names, so the owner covers their sources."""
+        naming = zlib.crc32(repr((self._pool.settings, self._job.backends, self.world_size, self._adoptions)).encode())
+        return f"{self._job.prefix}/{self._process_serial}/{naming:08x}/rank-{self.rank}"
 
 
 def check_backend_argument(backend: object) -> None:

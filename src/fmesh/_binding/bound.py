@@ -35,6 +35,14 @@ class BoundMesh(Live, Leaf, HasMesh, Generic[A], metaclass=Public):
         """This rank's place along each axis, or None if it is outside the mesh."""
         return self.mesh.coordinate(self.backend.rank)
 
+    @property
+    def shape(self) -> Mapping[A, int]:
+        """The size of each axis."""
+        return self.mesh.shape
+
+    def __contains__(self, axis: str) -> bool:
+        return axis in self.mesh
+
     def axis_index(self, axis: A) -> int:
         """This rank's coordinate along `axis`. Outside the mesh that is a BindError, so the result is never None."""
         number = axis_number(self.mesh, axis)

@@ -48,6 +48,8 @@ class Request:
     """The axes that it has no group for."""
     on_nccl: Sequence[Mesh[Any]]
     """The axes that will use NCCL, and whose GPUs have not been checked."""
+    new: Sequence[Mesh[Any]] = ()
+    """The meshes that no rank has bound before."""
 
 
 @message
@@ -57,6 +59,8 @@ class Needs:
 
     groups: Sequence[Mesh[Any]]
     on_nccl: Sequence[Mesh[Any]]
+    new: Sequence[Mesh[Any]]
+    """All ranks hear of these, so that torch finds the same axes on each."""
 
 
 def in_order(claims: Iterable[Claim]) -> list[Claim]:
@@ -121,6 +125,7 @@ def decide(votes: Sequence[Vote[Request]]) -> Needs:
     return Needs(
         sorted({axis for _, request in votes for axis in request.lacks}, key=messages.encode),
         sorted({axis for _, request in votes for axis in request.on_nccl}, key=messages.encode),
+        sorted({mesh for _, request in votes for mesh in request.new}, key=messages.encode),
     )
 
 

@@ -1,7 +1,10 @@
 """Per-axis settings for process groups."""
 
+import difflib
+import warnings
+from collections.abc import Iterable
 from datetime import timedelta
-from typing import final
+from typing import Any, final
 
 import attrs
 
@@ -9,6 +12,8 @@ from fmesh._core.errors import BindError
 from fmesh._core.public import Public
 from fmesh._core.text import brief
 from fmesh._core.value import Leaf
+from fmesh._mesh.mesh import Mesh
+from fmesh._mesh.queries import plain_names
 
 
 def check_timeout(timeout: object) -> None:
@@ -41,3 +46,32 @@ class GroupOptions(Leaf, metaclass=Public):
             raise TypeError(f"backend must be a str such as 'gloo', but got {brief(self.backend)}.")
         if not isinstance(self.dedicated, bool):
             raise TypeError(f"dedicated must be True or False, but got {brief(self.dedicated)}.")
+
+
+class UnusedOptions:
+    """Warns of options that do nothing. A later bind may have their axis, so only a near miss shows before closing."""
+
+    def __init__(self, axes: Iterable[str]) -> None:
+        self._given = frozenset(axes)
+        self._unused, self._warned = set(self._given), set[str]()
+
+    def note(self, bound: Iterable[Mesh[Any]], adopted: Iterable[Mesh[Any]]) -> None:
+        if not self._given:
+            return
+        names = {name for mesh in bound for name in plain_names(mesh)}
+        self._unused -= names
+        for name in self._given.intersection(name for mesh in adopted for name in plain_names(mesh)):
+            self._warn(name, "that axis is served by an adopted DeviceMesh, whose groups torch has made.")
+        for name in sorted(self._unused):
+            similar = [other for other in names - self._given if abs(len(other) - len(name)) <= 1]
+            if close := difflib.get_close_matches(name.lower(), similar, n=1, cutoff=0.8):
+                self._warn(name, f"no mesh so far has such an axis. Did you mean {close[0]!r}?")
+
+    def warn(self) -> None:
+        for name in sorted(self._unused):
+            self._warn(name, "no mesh that was bound had such an axis.")
+
+    def _warn(self, name: str, why: str) -> None:
+        if name not in self._warned:
+            self._warned.add(name)
+            warnings.warn(f"the Backend's options for {name!r} have no effect: {why}", stacklevel=1)

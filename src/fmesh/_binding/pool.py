@@ -14,6 +14,7 @@ from fmesh._job.launch import Job
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import mesh_text, plain_names
 from fmesh._torch import groups
+from fmesh._torch.own_bridge import BoundAxis
 
 OWN_AXIS = "fmesh:reshard"
 """The axis whose group carries fmesh's own transfers, and none of the user's collectives."""
@@ -47,6 +48,8 @@ class GroupPool:
         # Every rank records the same keys, with None where it is an outsider, so all skip the same splits.
         self._made: dict[GroupKey, ProcessGroup | None] = {}
         self._owned: list[ProcessGroup] = []
+        self._labels: dict[ProcessGroup, dict[str, None]] = {}
+        """The names of the axes that share each group that we made."""
         self._adopted: dict[tuple[int, ...], ProcessGroup] = {}
         self._serving: dict[GroupKey, ProcessGroup] = {}
         if default_serves:
@@ -112,6 +115,7 @@ class GroupPool:
             )
             if group is not None:
                 self._owned.append(group)
+                self._labels[group] = {}
         for key in names:
             self._made.setdefault(key, None)
 
@@ -127,6 +131,16 @@ class GroupPool:
         if group is not None:
             self._serving.setdefault(key, group)
 
+    def offer(self, axis: Mesh[Any]) -> BoundAxis | None:
+        """For an axis that any rank has bound. Its groups were made on all the ranks that it has, unless adopted."""
+        key = self._key(axis)
+        if (group := self._serving.get(key) or self._made.get(key)) is None:
+            return None
+        if (label := self._labels.get(group)) is not None:
+            label[plain_names(axis)[0]] = None
+            groups.set_label(group, f"mesh_{'+'.join(label)}")
+        return BoundAxis(axis, group, may_merge=key.recipe.backend == self._plain.backend or self.is_like_ours(group))
+
     def serves(self, axis: Mesh[Any]) -> bool:
         return self._key(axis) in self._serving
 
@@ -138,6 +152,7 @@ class GroupPool:
 
     def close(self) -> None:
         self._made.clear()
+        self._labels.clear()
         self._adopted.clear()
         self._serving.clear()
         # Newest first is the same order on every rank.

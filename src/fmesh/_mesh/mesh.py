@@ -111,7 +111,11 @@ class Mesh(Value, Generic[A], metaclass=Public):
         _set_universe(mesh, self.universe)
         return mesh
 
-    # Without this, `for x in mesh` and `"dp" in mesh` would call `mesh[0]`.
+    def __contains__(self, axis: str) -> bool:
+        """Whether it has an axis of this name. For a rank, ask `coordinate`."""
+        return as_name(axis) in self.axis_names
+
+    # Without this, `for x in mesh` would call `mesh[0]`.
     __iter__ = None
 
     def flatten(self, axes: tuple[A, ...] | list[A] | None = None, name: A | None = None) -> "Mesh[A]":
@@ -208,6 +212,28 @@ class Mesh(Value, Generic[A], metaclass=Public):
             return None
         places = [algebra.index_of(axis, position) for axis in self.layout._axes]
         return dict(zip(self.axis_names, places, strict=True))
+
+    def rank_at(self, coordinate: Mapping[A, int]) -> int:
+        """The inverse of `coordinate`, for a mesh with one copy. A negative place counts from the end.
+
+        >>> fmesh.make_mesh((2, 3), ("pp", "dp")).rank_at({"pp": -1, "dp": 1})
+        4
+        """
+        if not isinstance(coordinate, Mapping):
+            raise TypeError(f"a coordinate maps axis names to places, as in {{'dp': 0}}, but got {brief(coordinate)}.")
+        if self.num_copies != 1:
+            raise LayoutError(
+                f"rank_at needs a mesh with one copy, but {self._text()} has {self.num_copies}. Ask its root, or "
+                "index `ranks(rank)` for the copy that holds a rank."
+            )
+        places = {self._index(axis): as_int(place, "each place in a coordinate") for axis, place in coordinate.items()}
+        position = 0
+        for at, (name, size) in enumerate(zip(self._plain_names, self.axis_sizes, strict=True)):
+            if at not in places:
+                raise AxisError(f"a coordinate in mesh {self._text()} needs every axis, but {name!r} is missing.")
+            place = _choose(range(size), places[at], f"axis {name!r} of mesh {self._text()}")[0]
+            position += algebra.offset_at(self.layout._axes[at], place)
+        return self.universe._order[position]
 
     def _position(self, rank: SupportsIndex) -> int:
         position = self.universe._order.position(as_int(rank, "rank"))

@@ -1,9 +1,10 @@
 """`P` and `NamedSharding`: which box of a tensor each rank holds."""
 
 import functools
+import importlib
 import itertools
 from collections.abc import Sequence
-from typing import Any, SupportsIndex, TypeAlias, final
+from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeAlias, final
 
 import attrs
 
@@ -14,9 +15,12 @@ from fmesh._core.text import brief
 from fmesh._core.value import Value
 from fmesh._mesh import factors as algebra
 from fmesh._mesh.factors import Factors
-from fmesh._mesh.mesh import Mesh, check_mesh
+from fmesh._mesh.mesh import A, Mesh, check_mesh
 from fmesh._mesh.queries import axis_factors, axis_number, position_of
-from fmesh._sharding.boxes import Region, as_shape, chunk, slices
+from fmesh._sharding.boxes import Region, as_shape, chunk, region_shape, slices
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import Placement
 
 MAX_PACKED = 1 << 16
 
@@ -97,7 +101,7 @@ def packing(spec: P) -> tuple[int, ...]:
 
 @final
 @attrs.frozen(init=False, repr=False, getstate_setstate=False)
-class NamedSharding(Value, metaclass=Public):
+class NamedSharding(Value, Generic[A], metaclass=Public):
     """A partition spec on a mesh. Axes that the spec does not name hold replicas.
 
     >>> mesh = fmesh.make_mesh((2, 2), ("dp", "tp"))
@@ -105,10 +109,10 @@ class NamedSharding(Value, metaclass=Public):
     (slice(3, 5, None), slice(0, 3, None))
     """
 
-    mesh: Mesh[Any]
+    mesh: Mesh[A]
     spec: P
 
-    def __init__(self, mesh: Mesh[Any], spec: P) -> None:
+    def __init__(self, mesh: Mesh[A], spec: P) -> None:
         self._assign(mesh, spec)
 
     def _assign(self, mesh: Mesh[Any], spec: P) -> None:
@@ -140,6 +144,25 @@ class NamedSharding(Value, metaclass=Public):
         ((slice(2, 4, None),), (slice(6, 8, None),))
         """
         return tuple(map(slices, itertools.product(*self._region(as_shape(shape), as_int(rank, "rank")))))
+
+    def shard_shape(self, shape: Ints, rank: SupportsIndex) -> tuple[int, ...]:
+        """The shape of what `rank` holds of a tensor of this shape.
+
+        >>> fmesh.NamedSharding(fmesh.make_mesh((2,), ("dp",)), fmesh.P("dp")).shard_shape((5, 3), rank=1)
+        (2, 3)
+        """
+        return region_shape(self._region(as_shape(shape), as_int(rank, "rank")))
+
+    @property
+    def placements(self) -> "tuple[Placement, ...]":
+        """torch's, one for each axis of the mesh, for `redistribute`, `from_local` and `local_map`.
+
+        >>> fmesh.NamedSharding(fmesh.make_mesh((2, 2), ("dp", "tp")), fmesh.P(None, "tp")).placements
+        (Replicate(), Shard(dim=1))
+        """
+        # Only reading this needs torch.
+        found: tuple[Placement, ...] = importlib.import_module("fmesh._torch.dtensor").placements_of(self)
+        return found
 
     @functools.cached_property
     def _splits(self) -> tuple[tuple[tuple[int, Factors], ...], ...]:

@@ -151,7 +151,11 @@ class _LikeWalker:
         elif isinstance(given, DeviceMesh):
             self.meshes[self._shards.read(given)[0]] = given
         elif callable(getattr(given, "state_dict", None)) or isinstance(given, torch.Generator):
-            cure = "or use fmesh.restore_into" if self.subject == LIKE else "since it has no load_state_dict"
+            cure = (
+                "or to load a checkpoint use fmesh.restore_into"
+                if self.subject == LIKE
+                else "since it has no load_state_dict"
+            )
             raise ValueError(f"a {type(given).__name__} is not a tree. Pass its state_dict(), {cure}")
         return LikeAnything(given)
 

@@ -137,7 +137,8 @@ def waited(tensor: Any) -> torch.Tensor:
     return done
 
 
-def _placements(sharding: NamedSharding, shape: Shape) -> tuple[Any, ...]:
+def placements_of(sharding: NamedSharding, shape: Shape | None = None) -> tuple[Any, ...]:
+    """With a shape, it refuses one that DTensor would cut otherwise."""
     mesh = sharding.mesh
     sizes, packed = mesh.axis_sizes, packing(sharding.spec)
     placements: list[Any] = [Replicate()] * len(sizes)
@@ -145,7 +146,7 @@ def _placements(sharding: NamedSharding, shape: Shape) -> tuple[Any, ...]:
         dims = [mesh.axis_names.index(axis) for axis in axes]
         for count, dim in enumerate(dims):
             factor = math.prod(sizes[major] for major in dims[:count] if major > dim)
-            if packed and factor > 1 and not _divides(shape[tensor_dim], dims, sizes):
+            if packed and factor > 1 and shape is not None and not _divides(shape[tensor_dim], dims, sizes):
                 raise LayoutError(
                     f"beside a packed dim, DTensor splits a dim over axes out of mesh order only if that is even, but "
                     f"{sharding.spec} splits dim {tensor_dim} of {shape} unevenly. Reorder the mesh's axes."
@@ -174,7 +175,7 @@ class DTensorMaker:
         spec = self._specs.get(key)
         if spec is None:
             meta = _specs.TensorMeta(torch.Size(shape), stride or row_major_stride(shape), local.dtype)
-            spec = self._specs[key] = _specs.DTensorSpec(device_mesh, _placements(sharding, shape), tensor_meta=meta)
+            spec = self._specs[key] = _specs.DTensorSpec(device_mesh, placements_of(sharding, shape), tensor_meta=meta)
         # Specs are mutable, so each tensor gets its own. Copying the fields skips torch's slow `__setattr__`.
         own = object.__new__(type(spec))
         vars(own).update(vars(spec))

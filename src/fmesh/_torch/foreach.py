@@ -24,4 +24,9 @@ def norms(tensors: Sequence[torch.Tensor], order: float) -> torch.Tensor:
 
 
 def scale_all(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
-    _torch._foreach_mul_(tensors, factor.to(tensors[0].device, tensors[0].dtype))
+    device, dtype = tensors[0].device, tensors[0].dtype
+    if dtype != torch.float16:
+        _torch._foreach_mul_(tensors, factor.to(device, dtype))
+        return
+    for tensor in tensors:  # A small factor would underflow in float16.
+        tensor.copy_(tensor.float() * factor.to(device, torch.float32))

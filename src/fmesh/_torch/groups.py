@@ -141,6 +141,11 @@ def make_group(
     return group
 
 
+def set_label(group: Any, label: str) -> None:
+    """What the profiler and the flight recorder call it."""
+    group._set_group_desc(label)
+
+
 def is_alive(group: ProcessGroup) -> bool:
     return group in _c10d._world.pg_map
 

@@ -5,9 +5,10 @@ mesh that they saw. Meshes of two Backends, ranks or universes must therefore be
 the only thing that slicing and concatenation inherit.
 """
 
+import codecs
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,13 +28,19 @@ class AnyOrderSlicer:
     torch 2.11 to 2.16 raise there for such a mesh. Our groups are in mesh order, so any order is right.
     """
 
+    found: Mapping[str, Any] = {}
+    """On a root, its mapping of further axes."""
+
     def __init__(self, axes: dict[str, Factors]) -> None:
         self.axes = axes
 
     def __call__(self, names: Sequence[str]) -> Any:
-        if len(set(names)) != len(names) or not self.axes.keys() >= set(names):
-            raise AxisError(f"a slice needs distinct axes out of {tuple(self.axes)}, but got {tuple(names)}.")
-        return layouts.to_torch([self.axes[name] for name in names])
+        axes = {
+            name: layouts.from_torch(self.found[name]._layout)[0] for name in names if name in self.found
+        } | self.axes
+        if len(set(names)) != len(names) or not axes.keys() >= set(names):
+            raise AxisError(f"a slice needs distinct axes out of {(*self.axes, *self.found)}, but got {tuple(names)}.")
+        return layouts.to_torch([axes[name] for name in names])
 
 
 def allow_any_order(device_mesh: Any, axes: Sequence[Factors]) -> None:
@@ -42,12 +49,32 @@ def allow_any_order(device_mesh: Any, axes: Sequence[Factors]) -> None:
         device_mesh._get_slice_mesh_layout = AnyOrderSlicer(named)
 
 
+class Owner(str):
+    """Compiled graphs hold the merges that torch found, and its disk cache goes by this repr. Equality does not."""
+
+    merges = ""
+
+    def __repr__(self) -> str:
+        return repr(f"{self}{self.merges}")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Owner":
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        # To a plain str, through the only function that `weights_only` allows and that can return one.
+        return codecs.encode, (codecs.encode(self, "rot13"), "rot13")
+
+
 class RankMap(torch.Tensor):
     """A universe's ranks. Operations on it give plain tensors."""
 
     owner: str
     universe: Universe
     root: "weakref.ref[Any] | None"
+    plain: torch.Tensor
+    """The same ranks. FakeTensorMode and LocalTensorMode refuse a subclass."""
+    on_derived: "weakref.WeakMethod[Callable[[Any, list[Factors]], None]] | None"
+    """Hears of each mesh that torch derives, while that is being made."""
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
@@ -60,7 +87,9 @@ class RankMap(torch.Tensor):
         caller = sys._getframe(1)
         if caller.f_code.co_qualname == "DeviceMesh.__init__":
             device_mesh = caller.f_locals["self"]
-            allow_any_order(device_mesh, layouts.from_torch(device_mesh._layout))
+            allow_any_order(device_mesh, axes := layouts.from_torch(device_mesh._layout))
+            if self.on_derived is not None and (listener := self.on_derived()) is not None:
+                listener(device_mesh, axes)
         elif caller.f_code.co_name == "_sym_get_coordinate":
             # The one place where torch wants the ranks themselves, under `compile_on_one_rank`.
             return list(self.universe.ranks)
@@ -71,7 +100,7 @@ class RankMap(torch.Tensor):
 
         torch sorts them, and then uses such a group for every collective that it can merge, which scrambles data.
         """
-        ranks = torch.as_strided(self, size, stride, storage_offset)
+        ranks = torch.as_strided(self.plain, size, stride, storage_offset)
         caller = sys._getframe(1).f_back
         if caller is not None and caller.f_code.co_name == "_init_one_process_group":
             members = ranks.reshape(-1, caller.f_locals["sub_layout"].numel())
@@ -82,21 +111,25 @@ class RankMap(torch.Tensor):
                 )
         return ranks
 
+    def clone(self, *, memory_format: Any = None) -> torch.Tensor:
+        return self.plain.clone()
+
     def _describe(self) -> str:
-        return f"RankMap({self.owner})"
+        return f"RankMap({self.owner!r})"
 
     # torch's own formats what `tolist` returns as numbers.
     __repr__: Any = _describe
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "RankMap":
-        # A copied mesh keeps the root, whose registry is where compiled code looks for groups.
-        root = self.root and self.root()
+        # A copied mesh keeps the root, where compiled code looks for groups. A copied root keeps up with later binds.
+        root = None if self.root is None else self.root()
         if root is not None:
-            memo.setdefault(id(root), root)
+            for shared in (root, root._flatten_mapping, root._dim_group_names):
+                memo.setdefault(id(shared), shared)
         return self
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return make_rank_map, (self.owner, self.universe)
+        return make_rank_map, (str(self.owner), self.universe)
 
 
 def make_rank_map(owner: str, universe: Universe) -> RankMap:
@@ -107,7 +140,8 @@ def make_rank_map(owner: str, universe: Universe) -> RankMap:
     else:
         ranks = torch.tensor(order.expand(), dtype=torch.int, device="cpu")
     rank_map = ranks.as_subclass(RankMap)
-    rank_map.owner, rank_map.universe, rank_map.root = owner, universe, None
+    rank_map.owner, rank_map.universe, rank_map.plain = owner, universe, ranks
+    rank_map.root = rank_map.on_derived = None
     return rank_map
 
 

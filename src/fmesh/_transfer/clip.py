@@ -1,8 +1,9 @@
 """`clip_grad_norm_`."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -57,23 +58,33 @@ def _replicas(own: Mesh[Any], split: tuple[str, ...], mesh: Mesh[Any], distinct:
     return sum(shards.coordinate(peer) == place for peer in peers)
 
 
-def _gradients(parameters: Iterable[torch.Tensor], bound: BoundMesh[Any], distinct: tuple[str, ...]) -> list[_Gradient]:
-    """Each once, however often its parameter is listed."""
+def _gradients(
+    parameters: Iterable[torch.Tensor], bound: BoundMesh[Any], distinct: tuple[str, ...], errors: list[Exception]
+) -> list[_Gradient]:
+    """Each once, however often its parameter is listed. One that is refused is still there to be reduced."""
     reader, rank, found = MeshReader(), bound.backend.rank, []
     kinds: dict[tuple[int, Any], tuple[int, bool] | None] = {}
-    plain = len(_peers(bound.mesh, distinct, rank))
+    plain, given = len(_peers(bound.mesh, distinct, rank)), list(parameters)
 
     def kind_of(grad: DTensor) -> tuple[int, bool] | None:
-        own, placements = reader.read(grad.device_mesh)[0], grad.placements
+        own, placements, replicas = reader.read(grad.device_mesh)[0], grad.placements, 1
         if not holds(own, rank):
             return None
-        if odd := [each for each in placements if isinstance(each, Partial) and each.reduce_op == "product"]:
-            raise BindError(f"a gradient that is placed as {odd[0]} cannot be scaled. Redistribute it first.")
+        partials = [each for each in placements if isinstance(each, Partial)]
         pairs = zip(own.axis_names, placements, strict=True)
         split = tuple([axis for axis, each in pairs if not isinstance(each, Replicate | Partial)])
-        return _replicas(own, split, bound.mesh, distinct, rank), any(isinstance(each, Partial) for each in placements)
+        with _noted_in(errors):
+            if any(each.reduce_op == "product" for each in partials):
+                raise BindError(f"a gradient that is placed as {placements} cannot be scaled. Redistribute it first.")
+            replicas = _replicas(own, split, bound.mesh, distinct, rank)
+        return replicas, bool(partials)
 
-    for grad in {id(grad): grad for each in parameters if (grad := _grad_of(each)) is not None}.values():
+    if odd := [each for each in given if not isinstance(each, torch.Tensor)]:
+        errors.append(
+            TypeError(f"expected parameters, as from model.parameters(), but got {brief(odd[0])} among them.")
+        )
+    grads = [each.grad for each in given if isinstance(each, torch.Tensor)]
+    for grad in {id(grad): grad for grad in grads if grad is not None}.values():
         if not isinstance(grad, DTensor):
             found.append(_Gradient(grad, plain))
             continue
@@ -81,13 +92,18 @@ def _gradients(parameters: Iterable[torch.Tensor], bound: BoundMesh[Any], distin
             kinds[key] = kind_of(grad)
         if (kind := kinds[key]) is not None:
             found.append(_Gradient(grad, *kind))
+    if isinstance(parameters, set | frozenset) and sum(each.is_partial for each in found) > 1:
+        raise TypeError("Partial gradients must come in the same order on every rank, but a set has none. Pass a list.")
     return found
 
 
-def _grad_of(parameter: object) -> torch.Tensor | None:
-    if not isinstance(parameter, torch.Tensor):
-        raise TypeError(f"expected parameters, as from model.parameters(), but got {brief(parameter)} among them.")
-    return parameter.grad
+@contextlib.contextmanager
+def _noted_in(errors: list[Exception]) -> Iterator[None]:
+    """The other ranks are waiting in collectives, so an error is raised only after those."""
+    try:
+        yield
+    except Exception as error:
+        errors.append(error)
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
@@ -103,34 +119,43 @@ def _elements(gradient: _Gradient) -> torch.Tensor:
     return local.coalesce().values() if local.is_sparse else local
 
 
-def _own_share(gradients: Sequence[_Gradient], order: float, device: torch.device) -> torch.Tensor:
+def _own_share(
+    gradients: Sequence[_Gradient], order: float, device: torch.device, errors: list[Exception]
+) -> torch.Tensor:
     """What this rank adds to the norm's power, or for the infinity norm its largest element. In float64."""
     groups: dict[tuple[int, torch.device, torch.dtype], list[torch.Tensor]] = {}
     shares = [torch.zeros((), dtype=torch.float64, device=device)]
 
-    def share_of(tensors: Sequence[torch.Tensor], replicas: int) -> torch.Tensor:
-        norms = foreach.norms(tensors, order).double()
-        return (norms.max() if order == math.inf else norms.pow(order).sum() / replicas).to(device)
+    def add(tensors: Sequence[torch.Tensor], replicas: int) -> None:
+        with _noted_in(errors):
+            norms = foreach.norms(tensors, order).double()
+            shares.append((norms.max() if order == math.inf else norms.pow(order).sum() / replicas).to(device))
 
     for gradient in gradients:
         if not (local := _elements(gradient)).numel():
             continue
         if gradient.is_partial:  # Its reduced copy is not kept.
-            shares.append(share_of([local], gradient.replicas))
+            add([local], gradient.replicas)
         else:
             groups.setdefault((gradient.replicas, local.device, local.dtype), []).append(local)
-    shares += [share_of(tensors, replicas) for (replicas, _, _), tensors in groups.items()]
+    for (replicas, _, _), tensors in groups.items():
+        add(tensors, replicas)
     return torch.stack(shares).max() if order == math.inf else torch.stack(shares).sum()
 
 
-def _norm(share: torch.Tensor, order: float, bound: BoundMesh[Any]) -> torch.Tensor:
+def _norm(
+    share: torch.Tensor, order: float, bound: BoundMesh[Any], *, has_failed: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Also gives whether any rank has failed."""
     is_max = order == math.inf
     # A backend's maximum may drop a NaN, so that travels as a flag.
-    total = torch.stack([share.nan_to_num(0.0, math.inf), share.isnan().to(share.dtype)])
+    total = torch.stack(
+        [share.nan_to_num(0.0, math.inf), share.isnan().to(share.dtype), torch.full_like(share, has_failed)]
+    )
     for axis, size in bound.mesh.shape.items():
         if size > 1:
             dist.all_reduce(total, dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM, bound.group(axis))
-    return (total[0] if is_max else total[0].pow(1 / order)).masked_fill(total[1] > 0, math.nan)
+    return (total[0] if is_max else total[0].pow(1 / order)).masked_fill(total[1:].sum() > 0, math.nan), total[2] > 0
 
 
 def _scale(gradients: Sequence[_Gradient], factor: torch.Tensor) -> None:
@@ -163,7 +188,8 @@ def clip_grad_norm_(
         norm_type: a positive number, or `math.inf`.
 
     Raises:
-        BindError: if this rank has a gradient that `mesh` does not account for. The other ranks then get NaN.
+        BindError: if this rank has a gradient that `mesh` does not account for. The others get a norm of NaN.
+            No gradient is changed then.
     """
     if not isinstance(mesh, BoundMesh):
         raise TypeError(f"`mesh` must be a BoundMesh, as from fmesh.bind(mesh, backend), but got {brief(mesh)}.")
@@ -173,12 +199,12 @@ def clip_grad_norm_(
     given = (distinct,) if isinstance(distinct, str) else distinct
     axes = tuple([mesh.mesh.axis_names[axis_number(mesh.mesh, axis)] for axis in given])
     mesh.axis_index(mesh.mesh.axis_names[0])  # It refuses a rank outside the mesh.
+    errors: list[Exception] = []
     with torch.no_grad():
-        try:
-            gradients = _gradients([parameters] if isinstance(parameters, torch.Tensor) else parameters, mesh, axes)
-        except (BindError, TypeError):
-            _norm(torch.full((), math.nan, dtype=torch.float64, device=device), order, mesh)  # The others are waiting.
-            raise
-        norm = _norm(_own_share(gradients, order, device), order, mesh)
-        _scale(gradients, (limit / (norm + _EPSILON)).clamp(max=1.0))
+        gradients = _gradients([parameters] if isinstance(parameters, torch.Tensor) else parameters, mesh, axes, errors)
+        share = _own_share(gradients, order, device, errors)
+        norm, any_failed = _norm(share, order, mesh, has_failed=bool(errors))
+        if errors:
+            raise errors[0]
+        _scale(gradients, (limit / (norm + _EPSILON)).clamp(max=1.0).masked_fill(any_failed, 1.0))
     return norm if any(each.given.dtype == torch.float64 for each in gradients) else norm.float()

@@ -1,45 +1,154 @@
 """`device_put`."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
 
+import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
+from xxhash import xxh3_64_hexdigest
 
 from fmesh._binding.backend import Backend, check_backend_argument
 from fmesh._binding.bound import device_mesh_for
 from fmesh._binding.calls import call_to_bind
 from fmesh._binding.claims import Binds, Claim, Does
-from fmesh._core.text import brief
-from fmesh._sharding.boxes import boxes_in, region_shape, slices
+from fmesh._core.errors import LayoutError
+from fmesh._core.text import brief, name_path
+from fmesh._sharding.boxes import Region, Shape, boxes_in, region_shape, slices
 from fmesh._sharding.holders import held_region
 from fmesh._sharding.spec import NamedSharding
-from fmesh._tensors.views import flagged_like
-from fmesh._torch.dtensor import DTensorMaker
+from fmesh._tensors.dtypes import TORCH_DTYPES
+from fmesh._tensors.per_rank import PerRank
+from fmesh._tensors.shard import LocalShard
+from fmesh._tensors.views import flagged_like, view_key
+from fmesh._torch.dtensor import DTensorMaker, placements_of
+from fmesh._tree.containers import kind_of
+from fmesh._tree.traversal import Path, broadcast, flatten, leaves_with_path, unflatten
+
+K = TypeVar("K")
+Whole: TypeAlias = torch.Tensor | np.ndarray[Any, Any]
 
 
-def device_put(tensor: torch.Tensor, sharding: NamedSharding, backend: Backend) -> DTensor:
-    """A DTensor made from a whole tensor that every rank has. Each rank copies out its block; none is sent.
+class _Kind(NamedTuple):
+    sharding: NamedSharding
+    shape: Shape
+    dtype: torch.dtype
 
-    Collective, because it binds the sharding's mesh.
+
+class _Block(NamedTuple):
+    """This rank's part of one leaf. Tied leaves share the data."""
+
+    data: torch.Tensor
+    kind: _Kind
+    whole: Whole
+
+
+def _dtype_of(leaf: object) -> torch.dtype | None:
+    """None for a leaf that stays as it is."""
+    if isinstance(leaf, DTensor | LocalShard):
+        hint = " Pass its full_tensor(), or use fmesh.reshard."
+    elif isinstance(leaf, PerRank) or callable(getattr(leaf, "state_dict", None)):
+        hint = " Pass its value." if isinstance(leaf, PerRank) else " Pass its state_dict()."
+    elif isinstance(leaf, np.ndarray):
+        return TORCH_DTYPES.get(leaf.dtype.name)
+    else:
+        return leaf.dtype if isinstance(leaf, torch.Tensor) else None
+    raise TypeError(f"device_put takes a whole tensor, but got a {type(leaf).__name__}.{hint}")
+
+
+def _tie_of(whole: Whole) -> Hashable:
+    is_plain = type(whole) in (torch.Tensor, torch.nn.Parameter)
+    return (
+        view_key(whole) if isinstance(whole, torch.Tensor) and is_plain and whole.layout is torch.strided else id(whole)
+    )
+
+
+def _copy_out(whole: Whole, region: Region | None, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    is_meta = isinstance(whole, torch.Tensor) and whole.is_meta
+    block = torch.empty(
+        0 if region is None else region_shape(region), dtype=dtype, device="meta" if is_meta else device
+    )
+    for box, place in () if region is None else boxes_in(region):
+        if isinstance(whole, torch.Tensor):
+            block[slices(place)].copy_(whole.detach()[slices(box)])
+        else:
+            block[slices(place)].copy_(torch.from_numpy(np.array(whole[slices(box)], whole.dtype.newbyteorder("="))))
+    return block
+
+
+class _Putter:
+    """All that can fail on one rank happens in `collect`, before the ranks agree."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._regions: dict[_Kind, Region | None] = {}
+        self._paths: dict[_Kind, list[Path]] = {}
+        self._data: dict[tuple[_Kind, Hashable], torch.Tensor] = {}
+        self._blocks: dict[int, _Block] = {}
+        """By the place of their leaf."""
+
+    def collect(self, tree: object, shardings: object) -> Iterator[Claim]:
+        if kind_of(tree) is None and _dtype_of(tree) is None:
+            raise TypeError(f"device_put takes a whole tensor, a numpy array or a tree of them, but got {brief(tree)}.")
+        given = [each for _, each in leaves_with_path(shardings)]
+        if odd := [
+            each for each in given if not isinstance(each, NamedSharding) and (each is not None or each is shardings)
+        ]:
+            raise TypeError(f"device_put takes a NamedSharding(mesh, P(...)), but got {brief(odd[0])}.")
+        for place, (path, leaf, sharding) in enumerate(broadcast(shardings, tree)):
+            try:
+                if sharding is not None and (dtype := _dtype_of(leaf)) is not None:
+                    self._add(place, path, leaf, _Kind(sharding, tuple(leaf.shape), dtype))
+            except (TypeError, LayoutError) as error:
+                if not path:
+                    raise
+                text = f"at {name_path(path)}: {error}"
+                raise (TypeError(text) if isinstance(error, TypeError) else LayoutError(text, path=path)) from None
+        yield from (Binds(each.mesh) for each in {id(each): each for each in given if each is not None}.values())
+        for (sharding, shape, dtype), paths in self._paths.items():
+            what = f"put a {dtype} tensor of shape {shape} as {sharding.spec}"
+            if paths != [()]:
+                names = sorted(map(name_path, paths))
+                what += f" at {names[0]}"
+                what += f" and {len(names) - 1} more (#{xxh3_64_hexdigest(ascii(names).encode())})" if names[1:] else ""
+            yield Does(sharding.mesh, what)
+
+    def _add(self, place: int, path: Path, whole: Whole, kind: _Kind) -> None:
+        if kind not in self._regions:
+            self._regions[kind] = held_region(kind.sharding, kind.shape, self._backend.rank)
+            placements_of(kind.sharding, kind.shape)  # To refuse here what DTensor cannot hold.
+        self._paths.setdefault(kind, []).append(path)
+        if (key := (kind, _tie_of(whole))) not in self._data:
+            self._data[key] = _copy_out(whole, self._regions[kind], kind.dtype, self._backend.device)
+        self._blocks[place] = _Block(self._data[key], kind, whole)
+
+    def finish(self, tree: object) -> Any:
+        (leaves, structure), maker = flatten(tree), DTensorMaker()
+        made: dict[tuple[int, int], DTensor] = {}
+        for place, (data, (sharding, shape, _), whole) in self._blocks.items():
+            if (key := (id(data), id(whole))) not in made:
+                tensor = maker.make(data, device_mesh_for(sharding.mesh, self._backend), sharding, shape)
+                made[key] = flagged_like(tensor, whole) if isinstance(whole, torch.Tensor) else tensor
+            leaves[place] = made[key]
+        return unflatten(structure, leaves)
+
+
+@overload
+def device_put(tensor: Whole, sharding: NamedSharding, backend: Backend) -> DTensor: ...
+@overload
+def device_put(tensor: dict[K, Any], sharding: object, backend: Backend) -> dict[K, Any]: ...
+@overload
+def device_put(tensor: object, sharding: object, backend: Backend) -> Any: ...
+def device_put(tensor: object, sharding: object, backend: Backend) -> Any:
+    """DTensors made from whole tensors that every rank has. Each rank copies out its blocks; none is sent.
+
+    Collective, because it binds the shardings' meshes: one agreement, whatever the tree holds.
+
+    Args:
+        tensor: a tensor, a numpy array, or a tree of them such as a state dict. Ties hold, and other leaves stay.
+        sharding: one NamedSharding for all, or a tree that is a prefix of `tensor`. None there leaves that part alone.
     """
     check_backend_argument(backend)
-    blocks: list[torch.Tensor] = []
-
-    def collect() -> Iterator[Claim]:
-        if not isinstance(tensor, torch.Tensor) or isinstance(tensor, DTensor):
-            hint = " Pass its full_tensor(), or redistribute it." if isinstance(tensor, DTensor) else ""
-            raise TypeError(f"device_put takes a whole tensor, but got a {type(tensor).__name__}.{hint}")
-        if not isinstance(sharding, NamedSharding):
-            raise TypeError(f"device_put takes a NamedSharding(mesh, P(...)), but got {brief(sharding)}.")
-        region = held_region(sharding, tuple(tensor.shape), backend.rank)
-        device = tensor.device if tensor.is_meta else backend.device
-        block = torch.empty(0 if region is None else region_shape(region), dtype=tensor.dtype, device=device)
-        for box, place in () if region is None else boxes_in(region):
-            block[slices(place)].copy_(tensor.detach()[slices(box)])
-        blocks.append(block)
-        yield Binds(sharding.mesh)
-        yield Does(sharding.mesh, f"put a {tensor.dtype} tensor of shape {tuple(tensor.shape)} as {sharding.spec}")
-
-    call_to_bind(backend, "device_put", collect)
-    device_mesh = device_mesh_for(sharding.mesh, backend)
-    return flagged_like(DTensorMaker().make(blocks[0], device_mesh, sharding, tuple(tensor.shape)), tensor)
+    putter = _Putter(backend)
+    call_to_bind(backend, "device_put", lambda: putter.collect(tensor, sharding))
+    return putter.finish(tensor)

@@ -13,6 +13,8 @@ import attrs
 
 from fmesh._core.value import Leaf
 
+MISSING: Any = object()
+
 _ATTRS_HASH = "_attrs_cached_hash"
 _NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 
@@ -144,3 +146,24 @@ def shell_of(node: Any, kind: Kind, keys: Collection[Any]) -> Shell:
     own = keys if kind is Kind.FIELDS else mirrored
     attributes = {name: value for name, value in state.items() if name not in own}
     return Shell(cls, kind, tuple(keys), setting, attributes, mirrored)
+
+
+def place_of(node: Any, kind: Kind, key: Any) -> int | None:
+    """Where `key` is among the children. Tuples and lists also take negative indices."""
+    keys = list(entries(node, kind)[0])
+    if kind in (Kind.SEQUENCE, Kind.NAMEDTUPLE) and type(key) is int:
+        return key % len(keys) if -len(keys) <= key < len(keys) else None
+    return keys.index(key) if key in keys else None
+
+
+def child_at(node: Any, key: Any) -> Any:
+    kind = kind_of(node)
+    if kind is None:
+        return MISSING
+    if kind is Kind.MAPPING:
+        # Indexing would add the key to a defaultdict, and find a 0 in a Counter.
+        return node.get(key, MISSING)
+    if kind is Kind.SEQUENCE and type(key) is int:
+        return node[key] if -len(node) <= key < len(node) else MISSING
+    place = place_of(node, kind, key)
+    return MISSING if place is None else list(entries(node, kind)[1])[place]

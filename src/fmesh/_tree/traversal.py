@@ -4,24 +4,24 @@ None is a recursive closure. Such a closure refers to itself, so it would keep t
 next garbage collection, which training loops often put off.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar, final
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias, final, overload
 
 import attrs
+from typing_extensions import TypeVar
 
 from fmesh._core.collector import without_collector
 from fmesh._core.errors import FmeshError, TreeError
-from fmesh._core.text import brief, did_you_mean, dotted, name_path, some
+from fmesh._core.text import brief, name_path, some
 from fmesh._core.value import Leaf
-from fmesh._tree.containers import Kind, Shell, entries, kind_of, shell_of
+from fmesh._tree.containers import MISSING, Kind, Shell, child_at, entries, kind_of, shell_of
 
 MAX_DEPTH = 100
 
 Path: TypeAlias = tuple[Any, ...]
 IsLeaf: TypeAlias = Callable[[Any], bool]
-T = TypeVar("T")
-
-_MISSING: Any = object()
+Leaves = TypeVar("Leaves", covariant=True, default=Any)
+"""The tensors of a flat mapping. Of any other tree a checker knows nothing."""
 
 
 def too_deep(root: object, path: Path) -> TreeError:
@@ -35,8 +35,8 @@ def too_deep(root: object, path: Path) -> TreeError:
                 f"{name_path(path[: seen[id(node)]])}: it is cyclic.",
                 path=path[:depth],
             )
-        node = _child(node, key)
-        if node is _MISSING:
+        node = child_at(node, key)
+        if node is MISSING:
             break
     return TreeError(f"a tree may nest {MAX_DEPTH} levels deep, but {name_path(path[:5])}... goes deeper.", path=path)
 
@@ -133,6 +133,15 @@ def leaves_with_path(tree: object, is_leaf: IsLeaf | None = None) -> list[tuple[
     return found
 
 
+def leaves(tree: object, is_leaf: IsLeaf | None = None) -> list[Any]:
+    """The leaves in order.
+
+    >>> fmesh.tree.leaves({"a": [1, None], "b": 2})
+    [1, None, 2]
+    """
+    return [leaf for _, leaf in leaves_with_path(tree, is_leaf)]
+
+
 def _map(
     node: Any, others: Sequence[Any], path: Path, root: object, f: Callable[..., Any], is_leaf: IsLeaf | None
 ) -> Any:
@@ -169,6 +178,22 @@ def _matching_children(other: Any, kind: Kind, keys: list[Any], path: Path) -> l
     return [children[key] for key in keys]
 
 
+class _Tensor(Protocol[Leaves]):
+    def detach(self) -> Leaves: ...
+
+
+class _AnyTree(Protocol[Leaves]):
+    """Every object, with `Leaves` as Any. Beside `object` itself, mypy would learn nothing from the rest of a union."""
+
+    def __reduce__(self) -> str | tuple[Leaves, ...]: ...
+
+
+@overload
+def map_leaves(f: Callable[..., Any], tree: object, *rest: object, is_leaf: IsLeaf | None) -> Any: ...
+@overload
+def map_leaves(f: Callable[[Leaves], Any], tree: Mapping[Any, _Tensor[Leaves]] | _AnyTree[Leaves] | None) -> Any: ...
+@overload
+def map_leaves(f: Callable[..., Any], tree: object, other: object, /, *rest: object) -> Any: ...
 def map_leaves(f: Callable[..., Any], tree: object, *rest: object, is_leaf: IsLeaf | None = None) -> Any:
     """A new tree of `f(leaf, *others)`. Dicts are matched by key, whatever their order.
 
@@ -178,99 +203,21 @@ def map_leaves(f: Callable[..., Any], tree: object, *rest: object, is_leaf: IsLe
     return map_with_path(lambda _, *leaves: f(*leaves), tree, *rest, is_leaf=is_leaf)
 
 
-def _as_path(path: object) -> Path:
-    if not isinstance(path, tuple | list):
-        raise TypeError(f"a path is a tuple of keys, such as ('model', 'weight'), but got {brief(path)}.")
-    if len(path) > MAX_DEPTH:
-        raise TreeError(f"a tree may nest {MAX_DEPTH} levels deep, but got a path of {len(path)} keys.")
-    return tuple(path)
+def broadcast(prefix: object, tree: object) -> list[tuple[Path, Any, Any]]:
+    """Each leaf of `tree`, in order, with its path and with the leaf of `prefix` that lies at or above it."""
+    found: list[tuple[Path, Any, Any]] = []
+    _broadcast(prefix, tree, (), tree, found)
+    return found
 
 
-def _place(node: Any, kind: Kind, key: Any) -> int | None:
-    """Where `key` is among the children. Tuples and lists also take negative indices."""
-    keys = list(entries(node, kind)[0])
-    if kind in (Kind.SEQUENCE, Kind.NAMEDTUPLE) and type(key) is int:
-        return key % len(keys) if -len(keys) <= key < len(keys) else None
-    return keys.index(key) if key in keys else None
-
-
-def _child(node: Any, key: Any) -> Any:
-    kind = kind_of(node)
-    if kind is None:
-        return _MISSING
-    if kind is Kind.MAPPING:
-        # Indexing would add the key to a defaultdict, and find a 0 in a Counter.
-        return node.get(key, _MISSING)
-    if kind is Kind.SEQUENCE and type(key) is int:
-        return node[key] if -len(node) <= key < len(node) else _MISSING
-    place = _place(node, kind, key)
-    return _MISSING if place is None else list(entries(node, kind)[1])[place]
-
-
-def _no_such_key(node: Any, path: Path) -> TreeError:
-    kind = kind_of(node)
-    where = f"the tree has no path {path!r}: {name_path(path[:-1])}"
-    if kind is None:
-        return TreeError(f"{where} is a leaf ({type(node).__name__}).", path=path)
-    keys = list(entries(node, kind)[0])
-    hint = did_you_mean(str(path[-1]), [key for key in keys if isinstance(key, str)])
-    return TreeError(f"{where} has the keys {some([repr(key) for key in keys]) or '(none)'}.{hint}", path=path)
-
-
-def get(tree: object, path: Sequence[Any], default: Any = _MISSING) -> Any:
-    """The leaf or subtree at `path`. A missing path gives `default`, or a TreeError without one."""
-    keys, node = _as_path(path), tree
-    for depth, key in enumerate(keys):
-        parent, node = node, _child(node, key)
-        if node is _MISSING:
-            if default is _MISSING:
-                raise _no_such_key(parent, keys[: depth + 1])
-            return default
-    return node
-
-
-def set_path(tree: T, path: Sequence[Any], value: Any) -> T:
-    """A new tree with `value` at `path`. Only the containers on the way are copied.
-
-    The last key may be new to a dict. Every other key must exist.
-
-    >>> fmesh.tree.set({"a": (1, 2)}, ("a", 0), "x")
-    {'a': ('x', 2)}
-    """
-    result: T = _replace(tree, _as_path(path), 0, value)
-    return result
-
-
-def _replace(node: Any, keys: Path, depth: int, value: Any) -> Any:
-    if depth == len(keys):
-        return value
-    kind = kind_of(node)
-    place = None if kind is None else _place(node, kind, keys[depth])
-    if kind is None or (place is None and (kind is not Kind.MAPPING or depth + 1 < len(keys))):
-        raise _no_such_key(node, keys[: depth + 1])
-    names, children = map(list, entries(node, kind))
-    if place is None:
-        names.append(keys[depth])
-        children.append(value)
-    else:
-        children[place] = _replace(children[place], keys, depth + 1, value)
-    return shell_of(node, kind, names).fill(children)
-
-
-def to_flat(tree: object) -> dict[str, Any]:
-    """The leaves under dotted names. Two paths with one name are a TreeError.
-
-    >>> fmesh.tree.to_flat({"layers": [{"weight": 1}]})
-    {'layers.0.weight': 1}
-    """
-    pairs = leaves_with_path(tree)
-    flat: dict[str, Any] = {}
-    for path, leaf in pairs:
-        name = dotted(path)
-        if name in flat:
-            first = next(other for other, _ in pairs if dotted(other) == name)
-            raise TreeError(
-                f"the paths {first!r} and {path!r} would both be named {name!r}. Rename one key.", path=path
-            )
-        flat[name] = leaf
-    return flat
+def _broadcast(prefix: Any, node: Any, path: Path, root: object, found: list[tuple[Path, Any, Any]]) -> None:
+    if kind_of(prefix) is None:
+        found += [(path + below, leaf, prefix) for below, leaf in leaves_with_path(node)]
+        return
+    if (kind := kind_of(node)) is None:
+        raise TreeError(f"a prefix of a tree must end where that does, but at {name_path(path)} it goes on.", path=path)
+    if len(path) >= MAX_DEPTH:
+        raise too_deep(root, path)
+    keys, children = entries(node, kind)
+    for key, child, own in zip(keys, children, _matching_children(prefix, kind, list(keys), path), strict=True):
+        _broadcast(own, child, path + (key,), root, found)

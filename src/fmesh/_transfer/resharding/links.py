@@ -63,7 +63,10 @@ class Piece(NamedTuple):
 
 
 class Link:
-    """One demand on one route. `turn` says where the outsiders begin their round over the replicas."""
+    """One demand on one route.
+
+    The outsiders that ask for a shard are numbered, and number n asks replica (n + turn) modulo their count.
+    """
 
     def __init__(self, route: Route, demand: Demand, pairing: Pairing, before: Sequence["Link"]) -> None:
         self.demand, self._pairing = demand, pairing
@@ -82,7 +85,11 @@ class Link:
 
     @property
     def load(self) -> int:
-        """No rank sends or receives more bytes of one array than this."""
+        """No rank sends or receives more bytes of one array than this.
+
+        A sender serves each wanted shard at most once for every insider of its replica, and once in every `replicas`
+        outsiders. The wanted shards together take at most what it holds.
+        """
         held, wanted = (math.prod(region_shape(grid.region(0))) for grid in (self._have, self._want))
         outsiders, replicas = self._pairing.most_outsiders, self._holders.replicas
         turns = -(-outsiders * math.prod(self._want.counts) // replicas)
@@ -133,7 +140,7 @@ class Link:
             replica = holders.replica_of[rank] if rank in holders.shard_of else self._asker(shard, rank) + turn
             yield holders.ranks_at[shard][replica % holders.replicas], self._missing(shard, rank)
 
-    def repeats(self, rank: int) -> Iterator[tuple[Demand, Piece]]:
+    def refills(self, rank: int) -> Iterator[tuple[Demand, Piece]]:
         """What the rank takes from the targets of its earlier demands."""
         if (wanted := self.wanted_by(rank)) is not None:
             covered: list[Region] = []

@@ -3,6 +3,7 @@
 from typing import Any, overload
 
 from fmesh._binding.backend import Backend, check_backend_argument
+from fmesh._binding.bound import BoundMesh
 from fmesh._binding.calls import team_of
 from fmesh._checkpoint.loading.running import warn_of_dropped
 from fmesh._core.errors import CheckpointError
@@ -54,7 +55,7 @@ def reshard(
     Args:
         tree: what this rank has, as for `save`, or `{}` for nothing.
         like: what this rank wants, as for `restore`, or `{}` for nothing.
-        skip: paths that do not move, as for `restore`.
+        skip: paths that this rank leaves out of its result, as for `restore`.
         partial: allow paths that no rank's `like` covers.
         donate: fill the memory of `like`'s tensors, which may be views. If moving fails, their contents are undefined.
         cast: convert between floating dtypes to `like`'s, as `Tensor.to` does.
@@ -62,11 +63,14 @@ def reshard(
     Raises:
         CheckpointError: on every rank, if anything fails on any. Messages call the ranks' trees the checkpoint.
     """
-    check_backend_argument(backend)
-    team, stopwatch = team_of(backend), Stopwatch()
+    whole_job = backend.backend if isinstance(backend, BoundMesh) else backend
+    check_backend_argument(whole_job)
+    team, stopwatch = team_of(whole_job), Stopwatch()
 
     def order() -> Order:
         states = states_in(tree)
+        if backend is not whole_job:
+            raise TypeError("reshard is a call of the whole job, so it takes the Backend and not a BoundMesh.")
         if donate and like is None:
             raise CheckpointError("donate=True fills the tensors of `like`, but it is None. To want nothing, pass {}.")
         options = Options(donate=as_flag(donate, "donate"), cast=as_flag(cast, "cast"))

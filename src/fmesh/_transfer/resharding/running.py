@@ -73,14 +73,14 @@ class Mover:
                 self._has_met = True
             for each in schedule.rounds:
                 self._round(each, tensors, group)
-            _copy(schedule.repeats, tensors)
+            _copy(schedule.refills, tensors)
         if self._device.type == "cuda":
             cuda.wait_for_copies(self._device)
 
     def _round(self, work: Round, tensors: Tensors, group: ProcessGroup | None) -> None:
         operations, to_unpack = [], []
         for message, buffer in _with_buffers(work.receives, self._inbox):
-            blocks = [_cut([tensors.targets[n][b.repeat] for n in b.arrays], b.box) for b in message.blocks]
+            blocks = [_cut([tensors.targets[n][b.slot] for n in b.arrays], b.box) for b in message.blocks]
             if (in_place := self._as_bytes(message, blocks)) is None:
                 to_unpack.append((message, buffer, blocks))
             operations.append(dist.P2POp(dist.irecv, buffer if in_place is None else in_place, message.peer, group))
@@ -116,7 +116,7 @@ def _with_buffers(messages: Sequence[Message], buffer: torch.Tensor) -> Iterator
 
 
 def _copy(copies: Sequence[Copy], tensors: Tensors) -> None:
-    for arrays, repeat, piece, from_repeat in copies:
-        sources = [tensors.sources[n] if from_repeat is None else tensors.targets[n][from_repeat] for n in arrays]
-        targets = [tensors.targets[number][repeat] for number in arrays]
+    for arrays, slot, piece, from_slot in copies:
+        sources = [tensors.sources[n] if from_slot is None else tensors.targets[n][from_slot] for n in arrays]
+        targets = [tensors.targets[number][slot] for number in arrays]
         foreach.copy_all(_cut(targets, piece.target), _cut(sources, piece.source))

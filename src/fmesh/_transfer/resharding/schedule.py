@@ -30,7 +30,7 @@ class Block(NamedTuple):
     """One box of each of some arrays: of this rank's shard if it is sent, and of its target if it is received."""
 
     arrays: Sequence[int]
-    repeat: int
+    slot: int
     """Which of the receiver's targets for these arrays."""
     box: Box
     dtype: str
@@ -47,9 +47,9 @@ class Copy(NamedTuple):
     """Within one rank."""
 
     arrays: Sequence[int]
-    repeat: int
+    slot: int
     piece: Piece
-    from_repeat: int | None = None
+    from_slot: int | None = None
     """The earlier target that has the elements, or None for the rank's own shard."""
 
 
@@ -64,7 +64,7 @@ class Round(NamedTuple):
 class Schedule:
     rounds: Sequence[Round]
     """Those in which this rank has work."""
-    repeats: Sequence[Copy]
+    refills: Sequence[Copy]
     """In order, after the last round."""
 
 
@@ -88,7 +88,7 @@ def schedule_for(traffic: Traffic, rank: int, limits: Limits) -> Schedule:
         for batch in batches:
             holders = traffic.routes[batch.route].holders
             for link in links[batch.route]:
-                copies += [Copy(batch.arrays, link.demand.repeat, each) for each in _part(link.own_pieces(rank), batch)]
+                copies += [Copy(batch.arrays, link.demand.slot, each) for each in _part(link.own_pieces(rank), batch)]
                 for peer, pieces in link.sends(rank, turns[holders]):
                     sent.setdefault(peer, []).extend(
                         [_block(batch, link, each.source) for each in _part(pieces, batch)]
@@ -100,13 +100,13 @@ def schedule_for(traffic: Traffic, rank: int, limits: Limits) -> Schedule:
         sends, receives = (list(_messages(blocks, limits)) for blocks in (sent, received))
         if copies or sends or receives:
             rounds.append(Round(number, copies, sends, receives))
-    repeats = [
-        Copy(route.arrays, link.demand.repeat, piece, earlier.repeat)
+    refills = [
+        Copy(route.arrays, link.demand.slot, piece, earlier.slot)
         for route, found in zip(traffic.routes, links, strict=True)
         for link in found[1:]
-        for earlier, piece in link.repeats(rank)
+        for earlier, piece in link.refills(rank)
     ]
-    return Schedule(rounds, repeats)
+    return Schedule(rounds, refills)
 
 
 def _links(traffic: Traffic) -> list[list[Link]]:
@@ -155,7 +155,7 @@ def _part(pieces: Iterable[Piece], batch: _Batch) -> Iterable[Piece]:
 
 def _block(batch: _Batch, link: Link, box: Box) -> Block:
     nbytes = len(batch.arrays) * math.prod(box_shape(box)) * TORCH_DTYPES[link.dtype].itemsize
-    return Block(batch.arrays, link.demand.repeat, box, link.dtype, nbytes)
+    return Block(batch.arrays, link.demand.slot, box, link.dtype, nbytes)
 
 
 def _messages(by_peer: dict[int, list[Block]], limits: Limits) -> Iterator[Message]:

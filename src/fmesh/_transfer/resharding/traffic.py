@@ -38,7 +38,7 @@ class Demand:
     wanters: int
     """A place in the Traffic's `spreads`."""
     dtype: str
-    repeat: int
+    slot: int
     """A rank may want one array several times. This counts them, from 0."""
 
 
@@ -100,11 +100,11 @@ def plan_traffic(supplies: Sequence[Supply], votes: Sequence[Vote[Wishes]]) -> T
     # For each array and each way to want it, the groups that do, each with its place in their shardings.
     asked: dict[int, dict[tuple[int, str, Hashable], list[tuple[int, int]]]] = {}
     for number, (first, *_) in enumerate(groups):
-        wishes, repeats = first.message, collections.Counter[int]()
+        wishes, slots = first.message, collections.Counter[int]()
         cuttings = list(map(_cutting, wishes.shardings))
         for array, dtype, place in zip(wishes.arrays, wishes.dtypes, wishes.places, strict=True):
-            asked.setdefault(array, {}).setdefault((repeats[array], dtype, cuttings[place]), []).append((number, place))
-            repeats[array] += 1
+            asked.setdefault(array, {}).setdefault((slots[array], dtype, cuttings[place]), []).append((number, place))
+            slots[array] += 1
 
     spreads: dict[tuple[Seats, ...], int] = {}
     wanters: dict[tuple[tuple[int, int], ...], int] = {}
@@ -122,9 +122,7 @@ def plan_traffic(supplies: Sequence[Supply], votes: Sequence[Vote[Wishes]]) -> T
     routes: dict[tuple[Shape, str, int, tuple[Demand, ...]], list[int]] = {}
     for array in sorted(asked):
         shape, held_as, holders = supplies[array]
-        demands = [
-            Demand(spread_of(tuple(askers)), dtype, repeat) for (repeat, dtype, _), askers in asked[array].items()
-        ]
+        demands = [Demand(spread_of(tuple(askers)), dtype, slot) for (slot, dtype, _), askers in asked[array].items()]
         ordered = [each for each in demands if each.dtype == held_as] + [
             each for each in demands if each.dtype != held_as
         ]

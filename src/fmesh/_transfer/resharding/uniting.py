@@ -35,7 +35,9 @@ from fmesh._transfer.resharding.recent import Recent
 from fmesh._transfer.resharding.traffic import Seats, Supply
 from fmesh._tree.traversal import Path
 
-_CURES = "If it is meant to differ, give each its own key, or wrap it in fmesh.PerRank."
+_CURES = (
+    "If it is meant to differ, give each its own key, or put it in an fmesh.PerRank over all that it differs along."
+)
 _OPTIONS = SaveOptions(overwrite=False, on_mismatch="error")
 
 
