@@ -2,7 +2,7 @@
 
 Containers are dicts (with their subclasses), lists, deques, tuples, namedtuples, and dataclass and attrs
 instances. Everything else is a leaf, None and fmesh's own values included. A rebuilt container keeps its
-class, its key types and order, and attributes such as a state dict's `_metadata`.
+class, its key types and order, and attributes such as a state dict's `_metadata`. Every function here is local.
 """
 
 from fmesh._tree.access import get

@@ -1,17 +1,23 @@
 """Files that earlier releases of fmesh and of torch wrote. Every later release must open them."""
 
+import json
 import pickle
+import re
+import typing
 
 import pytest
+import safetensors
 import torch
 import torch.distributed as dist
 
 import fmesh
 from fmesh import BindError, bind, make_mesh, unbind
+from fmesh._state import forms
 
 from compare import assert_same
 from harness import TORCH, bound_run, grid, message_of, run, same_on_all
 from models import MLP, parallel, train
+from repository import ROOT
 from stored import (
     FIXTURES,
     MESH,
@@ -19,6 +25,7 @@ from stored import (
     nested,
     newer_tensors,
     newer_values,
+    of_classes,
     plain,
     sharded,
     stepped,
@@ -92,6 +99,13 @@ def test_the_nodes_that_version_2_added_open():
         assert_same(found, {key: expected[key] for key in newer_values() if key != "stream"})
 
     bound_run(4, job)
+
+
+def test_version_2_containers_open_with_their_classes_and_without():
+    folder = FIXTURES / "version-2" / "classes"
+    assert_same(fmesh.load(folder, like=fmesh.tree.map(lambda leaf: None, of_classes())), of_classes())
+    assert fmesh.load(folder)["namedtuple"] == (5, 6, 7)
+    assert fmesh.load(folder)["fields"] == {"total_tt": 8, "func_profiles": 9}
 
 
 def test_a_version_2_series_of_objects_from_a_part_of_a_job_opens():
@@ -175,3 +189,36 @@ def test_the_savers_coordinate_is_checked():
     mesh._coordinate_on_dim = (0,)
     with pytest.raises(BindError, match="must agree with itself"):
         unbind(mesh)
+
+
+def documents(folder):
+    for manifest in folder.rglob("fmesh-manifest.json"):
+        yield json.loads(manifest.read_text())["tree"]
+    for file in folder.rglob("*.safetensors"):
+        with safetensors.safe_open(file, "pt") as opened:
+            if text := opened.metadata().get("per_rank"):
+                yield json.loads(text)
+
+
+def tags_in(value):
+    if isinstance(value, list):
+        yield from (each for each in value[:1] if isinstance(each, str))
+        for item in value:
+            yield from tags_in(item)
+
+
+def specified(heading):
+    """The names in the first column of a table of the format's page."""
+    rows = (ROOT / "docs" / "format.md").read_text().split(f"| {heading} |")[1].split("\n\n")[0].splitlines()[2:]
+    return {name for row in rows for name in re.findall(r"`(\w+)`", row.split("|")[1])}
+
+
+def test_the_version_2_fixtures_hold_all_that_the_format_specifies():
+    found = list(documents(FIXTURES / "version-2"))
+    rows = [row for document in found for row in document["nodes"]]
+    kinds = {form["is"] for document in found for form in document["forms"]}
+    assert kinds == specified("`is`") == {*forms.CONTAINERS, *typing.get_args(forms.ArrayKind), "per_rank", "value"}
+    assert {extra for row in rows for extras in row[4:] for extra in extras} == specified("Extra")
+    assert {len(order) for row in rows for extras in row[4:] for order in extras.get("orders", [])} == {2, 3}
+    assert {"listed", "strided"} <= {tag for each in found for tag in tags_in(list(each.values()))}
+    assert specified("Tag") - {tag for row in rows for tag in tags_in([None, row[0], row[3]])} == set()

@@ -24,7 +24,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def check_examples(test):
     complaints = []
-    doctest.DocTestRunner().run(test, out=complaints.append, clear_globs=False)
+    doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test, out=complaints.append, clear_globs=False)
     assert not complaints, "".join(complaints)
 
 
@@ -77,6 +77,21 @@ def test_the_api_page_has_every_name_with_its_real_signature():
             parameters = inspect.signature(operator.attrgetter(name)(fmesh)).parameters.values()
             bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
             assert str(inspect.Signature(bare)) == written, name
+
+
+def test_each_public_name_says_whether_it_is_collective():
+    for module in (fmesh, fmesh.tree, fmesh.dcp):
+        assert {name for name in vars(module) if not name.startswith("_")} - {"dcp"} == set(module.__all__)
+        for name in set(module.__all__) - {"Path"}:  # An alias of tuple.
+            value = getattr(module, name)
+            is_error = isinstance(value, type) and issubclass(value, Exception)
+            assert re.search(
+                r"." if is_error else r"\b(Collective|Local|is collective|(is|are) local)\b", value.__doc__
+            )
+            if isinstance(value, type) and module is not fmesh.dcp:
+                for key, member in vars(value).items():
+                    is_method = inspect.isfunction(member) or isinstance(member, property)
+                    assert key.startswith("_") or not is_method or member.__doc__, (name, key)
 
 
 def test_links_lead_somewhere():

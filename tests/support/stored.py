@@ -15,7 +15,7 @@ import pickle
 import pstats
 import sys
 import types
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from unittest import mock
 
 import numpy as np
@@ -123,6 +123,11 @@ def newer_values():
     }
 
 
+def of_classes():
+    """Containers and keys whose classes come back only from `like`."""
+    return nested() | {Mode.ON: [PurePosixPath("a/b"), PureWindowsPath("c:/d")]}
+
+
 def newer_tensors(backend):
     rows = put(grid(4, 4), MESH["dp"], backend, "dp")
     blocks = type(rows)(Blocks.of(rows.to_local()), rows._spec, requires_grad=False)
@@ -144,6 +149,7 @@ def write_checkpoints(backend):
     with mock.patch.object(collecting, "FEW_OUTLINES", 0):  # As in a large job, ranks offer their own keys apart.
         fmesh.save(folder / "uneven", uneven(backend) | {"shared": [grid(n) for n in range(40)]}, backend)
     fmesh.save(folder / "newer", newer_values() | newer_tensors(backend), backend)
+    fmesh.save(folder / "classes", of_classes(), backend)
     part = fmesh.bind(MESH.select("dp", 1), backend)
     if part.coordinate is not None:
         run = stepped_run() | {"rank": fmesh.PerRank(backend.rank)}

@@ -64,6 +64,8 @@ def _checked_options(options: object, device_type: str) -> dict[str, GroupOption
 class Backend(Live, metaclass=Public):
     """Owns process groups. Every rank makes its Backends in the same order, with the same arguments.
 
+    Making one is collective, and every rank closes it. The rest is local.
+
     It joins the running torch.distributed job, or starts it from torchrun's variables, or with neither runs a
     world of one. Closing it destroys only what it created.
 
@@ -110,6 +112,7 @@ class Backend(Live, metaclass=Public):
 
     @property
     def world_size(self) -> int:
+        """The number of ranks in the job."""
         return self._job.world_size
 
     @property

@@ -22,7 +22,7 @@ from fmesh._mesh.queries import axis_factors, axis_number, holds, mesh_text, pla
 class BoundMesh(Live, Leaf, HasMesh, Generic[A], metaclass=Public):
     """What `bind` makes of a mesh: this rank's copy of it, with live groups.
 
-    Slicing is local and free. There is no flatten, which would hide a collective: bind the flattened mesh.
+    All its methods are local, slicing too. There is no flatten, which would hide a collective: bind the flattened mesh.
     """
 
     mesh: Mesh[A]

@@ -26,7 +26,7 @@ def check_timeout(timeout: object) -> None:
 @final
 @attrs.frozen(kw_only=True)
 class GroupOptions(Leaf, metaclass=Public):
-    """How the groups of one axis are made. Pass them by axis name to `Backend(options=...)`.
+    """How the groups of one axis are made. Pass them by axis name to `Backend(options=...)`. Local.
 
     Attributes:
         backend: a torch backend string, such as "gloo". By default the one that serves the Backend's device.

@@ -30,7 +30,7 @@ def _names_by_group(model: torch.nn.Module, optimizer: torch.optim.Optimizer) ->
 
 
 def optimizer_state(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """`{name: {"shape", "state", "options"}}` for each of `model.named_parameters()`. It changes nothing.
+    """`{name: {"shape", "state", "options"}}` for each of `model.named_parameters()`. It changes nothing. Local.
 
     "options" are those of the parameter's group, or None if the optimizer does not have the parameter. The
     tensors are the optimizer's own, not copies. Restore it with `like=dict(model.named_parameters())`.

@@ -53,6 +53,8 @@ def _items(node: Node, path: Path) -> Iterator[tuple[Path, Node]]:
 class StorageReader(dcp.StorageReader):
     """Pass it as `dcp.load(state_dict, storage_reader=StorageReader(path))`.
 
+    Making one is local. `dcp.load` is collective.
+
     Checksums are verified, and a tensor of another dtype is an error. A PerRank is not offered, since torch has
     one value for each key; read it with `fmesh.load`.
     """

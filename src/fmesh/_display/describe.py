@@ -23,7 +23,7 @@ from fmesh._tree.traversal import Path
 @final
 @attrs.frozen
 class TensorRow(metaclass=Public):
-    """One block that this rank holds. `offset` and `local_shape` are None if it holds no part of the tensor.
+    """One block that this rank holds. `offset` and `local_shape` are None if it holds no part of the tensor. Local.
 
     `kind` is "DTensor", "LocalShard", "ShardedTensor" or "Tensor". Only the first two have a `sharding`.
     """
@@ -43,7 +43,7 @@ def sharding_text(sharding: NamedSharding) -> str:
 
 @final
 class Description(tuple[TensorRow, ...], metaclass=Public):
-    """What `describe` returns: a tuple of rows that prints as a table."""
+    """What `describe` returns: a tuple of rows that prints as a table. Local."""
 
     def _cells(self) -> list[list[str]]:
         cells = [["path", "shape", "dtype", "sharding", "offset", "local shape"]]

@@ -28,7 +28,7 @@ _HUE_STEP = 47
 
 @final
 class Picture(str, metaclass=Public):
-    """What `visualize` returns: text to print, which a notebook shows as a coloured table."""
+    """What `visualize` returns: text to print, which a notebook shows as a coloured table. Local."""
 
     _html: str
 

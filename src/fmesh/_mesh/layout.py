@@ -27,7 +27,7 @@ def _as_rows(value: object, what: str) -> list[tuple[int, ...]]:
 @final
 @attrs.frozen(init=False, getstate_setstate=False)
 class Layout(Value, metaclass=Public):
-    """One tuple of sizes and one of strides for each axis, major factor first.
+    """One tuple of sizes and one of strides for each axis, major factor first. All its methods are local.
 
     The form is canonical: neighbouring factors that continue each other are merged and factors of size 1
     are dropped, so layouts that address the same positions in the same order are equal.

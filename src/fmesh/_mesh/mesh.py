@@ -28,6 +28,8 @@ _new = object.__new__
 class Mesh(Value, Generic[A], metaclass=Public):
     """Named axes over a universe of ranks: the same value on every rank, with no group or device in it.
 
+    All its methods are local.
+
     A slice stands for all its parallel copies. Make a mesh with `make_mesh`.
 
     >>> mesh = fmesh.make_mesh((2, 3), ("dp", "tp"))
@@ -76,10 +78,12 @@ class Mesh(Value, Generic[A], metaclass=Public):
 
     @property
     def axis_sizes(self) -> tuple[int, ...]:
+        """In the order of `axis_names`."""
         return self.layout._axis_sizes
 
     @property
     def shape(self) -> Mapping[A, int]:
+        """The size of each axis, by name."""
         return dict(zip(self.axis_names, self.axis_sizes, strict=True))
 
     @property
@@ -89,6 +93,7 @@ class Mesh(Value, Generic[A], metaclass=Public):
 
     @property
     def num_copies(self) -> int:
+        """How many parallel copies fill the universe. A root has one."""
         return len(self.universe._order) // self.size
 
     def __getitem__(self, axes: A | tuple[A, ...] | list[A]) -> "Mesh[A]":
@@ -331,7 +336,7 @@ def check_mesh(value: object, what: str) -> None:
 def make_mesh(
     axis_sizes: Ints, axis_names: tuple[A, ...] | list[A], *, ranks: Ranks | None = None, universe: str = ""
 ) -> Mesh[A]:
-    """A root mesh. It needs no running job, and equal calls give equal meshes everywhere.
+    """A root mesh. It needs no running job, and equal calls give equal meshes everywhere. Local.
 
     Args:
         axis_sizes: one size for each axis, major first. With `ranks`, one may be -1.
@@ -346,7 +351,7 @@ def make_mesh(
 
 
 def concatenate(*meshes: Mesh[A]) -> Mesh[A]:
-    """One mesh with the axes of all these, which must share a universe and must not overlap.
+    """One mesh with the axes of all these, which must share a universe and must not overlap. Local.
 
     >>> mesh = fmesh.make_mesh((2, 3), ("dp", "tp"))
     >>> fmesh.concatenate(mesh["dp"], mesh["tp"]) == mesh

@@ -24,7 +24,7 @@ Ranks: TypeAlias = Iterable[Any] | Array
 @final
 @attrs.frozen(init=False, repr=False, getstate_setstate=False)
 class Universe(Value, metaclass=Public):
-    """The ordered ranks of a root mesh, with its sizes, its axis names and an optional name.
+    """The ordered ranks of a root mesh, with its sizes, its axis names and an optional name. Local.
 
     `id` is a digest of those four, so equal arguments give an equal universe on every rank and in every job.
     `make_mesh` makes the universe; read it from `mesh.universe`.

@@ -49,7 +49,7 @@ def _read_partition(given: object) -> tuple[int, tuple[str, ...]]:
 @final
 @attrs.frozen(init=False, repr=False, getstate_setstate=False)
 class P(Value, metaclass=Public):
-    """A partition spec: for each tensor dim, the mesh axes that split it, major first, or None.
+    """A partition spec: for each tensor dim, the mesh axes that split it, major first, or None. Local.
 
     An int before an axis *packs* the dim: `(2, "tp")` chunks it in two and splits each half over tp, as fused gate
     and up weights are. A rank then holds a box of each half, laid end to end.
@@ -102,7 +102,7 @@ def packing(spec: P) -> tuple[int, ...]:
 @final
 @attrs.frozen(init=False, repr=False, getstate_setstate=False)
 class NamedSharding(Value, Generic[A], metaclass=Public):
-    """A partition spec on a mesh. Axes that the spec does not name hold replicas.
+    """A partition spec on a mesh. Axes that the spec does not name hold replicas. All its methods are local.
 
     >>> mesh = fmesh.make_mesh((2, 2), ("dp", "tp"))
     >>> fmesh.NamedSharding(mesh, fmesh.P("dp")).indices((5, 3), rank=2)

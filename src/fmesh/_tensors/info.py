@@ -14,7 +14,7 @@ from fmesh._sharding.spec import NamedSharding
 @final
 @attrs.frozen
 class TensorInfo(Leaf, metaclass=Public):
-    """A saved tensor, numpy array or bytes object without its data. `sharding` is None if it was not sharded.
+    """A saved tensor, numpy array or bytes object without its data. `sharding` is None if it was not sharded. Local.
 
     In `like`, it asks for this shape, dtype and sharding.
     """

@@ -16,7 +16,7 @@ T = TypeVar("T", default=Any)
 @final
 @attrs.frozen(init=False, getstate_setstate=False)
 class PerRank(Value, Generic[T], metaclass=Public):
-    """A subtree that differs along the mesh `over`, or by default on every rank: a data cursor, RNG state.
+    """A subtree that differs along the mesh `over`, or by default on every rank: a data cursor, RNG state. Local.
 
     `save` keeps each rank's value and `restore` hands each its own. In `like`, write
     `PerRank(None, over=new_mesh)`.

@@ -31,7 +31,7 @@ def check_local_shape(found: Sequence[int], sharding: NamedSharding, shape: Shap
 @final
 @attrs.frozen(init=False, repr=False, eq=False, getstate_setstate=False)
 class LocalShard(Value, metaclass=Public):
-    """What `unbind` makes of a DTensor. It holds no group, so `torch.save` can store it.
+    """What `unbind` makes of a DTensor. It holds no group, so `torch.save` can store it. Local.
 
     Attributes:
         data: the local block. It is a Parameter, or requires grad, if the DTensor was or did.

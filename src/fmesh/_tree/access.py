@@ -31,7 +31,7 @@ def _no_such_key(node: Any, path: Path) -> TreeError:
 
 
 def get(tree: object, path: Sequence[Any], default: Any = MISSING) -> Any:
-    """The leaf or subtree at `path`. A missing path gives `default`, or a TreeError without one."""
+    """The leaf or subtree at `path`. A missing path gives `default`, or a TreeError without one. Local."""
     keys, node = _as_path(path), tree
     for depth, key in enumerate(keys):
         parent, node = node, child_at(node, key)
@@ -43,7 +43,7 @@ def get(tree: object, path: Sequence[Any], default: Any = MISSING) -> Any:
 
 
 def set_path(tree: T, path: Sequence[Any], value: Any, *, create: bool = False) -> T:
-    """A new tree with `value` at `path`. Only the containers on the way are copied.
+    """A new tree with `value` at `path`. Only the containers on the way are copied. Local.
 
     The last key may be new to a dict, and every other must exist. With `create`, what is missing or None on the way is
     made: a list for an int key, else a dict. A list that is too short is filled up with None.

@@ -9,7 +9,7 @@ from fmesh._tree.traversal import MAX_DEPTH, flatten, leaves_with_path, unflatte
 
 
 def to_flat(tree: object) -> dict[str, Any]:
-    """The leaves under dotted names. Two paths with one name are a TreeError.
+    """The leaves under dotted names. Two paths with one name are a TreeError. Local.
 
     >>> fmesh.tree.to_flat({"layers": [{"weight": 1}]})
     {'layers.0.weight': 1}
@@ -62,7 +62,7 @@ def _nested(flat: Mapping[str, Any]) -> Any:
 def from_flat(flat: Mapping[str, Any], like: object = None) -> Any:
     """The inverse of `to_flat`. With `like` it has that tree's containers and keys, and the names must be just its own.
 
-    Without, names are split at every dot into dicts, and one whose keys are 0, 1, 2 and so on becomes a list.
+    Local. Without it, names are split at every dot into dicts, and one whose keys are 0, 1, 2 and so on becomes a list.
 
     >>> fmesh.tree.from_flat({"layers.0.weight": 1, "step": 2})
     {'layers': [{'weight': 1}], 'step': 2}

@@ -44,7 +44,7 @@ def too_deep(root: object, path: Path) -> TreeError:
 @final
 @attrs.frozen(repr=False)
 class Structure(Leaf):
-    """A tree without its leaves. Equal for trees with the same containers and keys in the same order."""
+    """A tree without its leaves. Equal for trees with the same containers and keys in the same order. Local."""
 
     _nodes: tuple[Shell | None, ...]
     num_leaves: int
@@ -73,7 +73,7 @@ def _flatten(
 
 
 def flatten(tree: object, is_leaf: IsLeaf | None = None) -> tuple[list[Any], Structure]:
-    """The leaves in order, and what `unflatten` needs to put them back."""
+    """The leaves in order, and what `unflatten` needs to put them back. Local."""
     leaves: list[Any] = []
     nodes: list[Shell | None] = []
     _flatten(tree, (), tree, is_leaf, leaves, nodes)
@@ -86,7 +86,7 @@ def _build(nodes: Iterator[Shell | None], leaves: Iterator[Any]) -> Any:
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
-    """The inverse of `flatten`."""
+    """The inverse of `flatten`. Local."""
     if not isinstance(structure, Structure):
         raise TypeError(f"unflatten takes the structure first, then the leaves, but got {brief(structure)}.")
     given = list(leaves)
@@ -120,7 +120,7 @@ def _collect(
 
 
 def leaves_with_path(tree: object, is_leaf: IsLeaf | None = None) -> list[tuple[Path, Any]]:
-    """Each leaf with the keys that lead to it.
+    """Each leaf with the keys that lead to it. Local.
 
     >>> fmesh.tree.leaves_with_path({"a": [1, None], 2: {}})
     [(('a', 0), 1), (('a', 1), None)]
@@ -134,7 +134,7 @@ def leaves_with_path(tree: object, is_leaf: IsLeaf | None = None) -> list[tuple[
 
 
 def leaves(tree: object, is_leaf: IsLeaf | None = None) -> list[Any]:
-    """The leaves in order.
+    """The leaves in order. Local.
 
     >>> fmesh.tree.leaves({"a": [1, None], "b": 2})
     [1, None, 2]
@@ -162,7 +162,7 @@ def _map(
 
 
 def map_with_path(f: Callable[..., Any], tree: object, *rest: object, is_leaf: IsLeaf | None = None) -> Any:
-    """A new tree of `f(path, leaf, *others)`, where `others` are what each of `rest` has at that path."""
+    """A new tree of `f(path, leaf, *others)`, where `others` are what each of `rest` has at that path. Local."""
     return _map(tree, rest, (), tree, f, is_leaf)
 
 
@@ -195,7 +195,7 @@ def map_leaves(f: Callable[[Leaves], Any], tree: Mapping[Any, _Tensor[Leaves]] |
 @overload
 def map_leaves(f: Callable[..., Any], tree: object, other: object, /, *rest: object) -> Any: ...
 def map_leaves(f: Callable[..., Any], tree: object, *rest: object, is_leaf: IsLeaf | None = None) -> Any:
-    """A new tree of `f(leaf, *others)`. Dicts are matched by key, whatever their order.
+    """A new tree of `f(leaf, *others)`. Dicts are matched by key, whatever their order. Local.
 
     >>> fmesh.tree.map(lambda a, b: a + b, {"x": 1, "y": (2,)}, {"y": (20,), "x": 10})
     {'x': 11, 'y': (22,)}

@@ -33,7 +33,7 @@ def load(
 def load(
     path: SourceLike, *, like: object = None, rank: SupportsIndex | None = None, cast: bool = False, lazy: bool = False
 ) -> Any:
-    """Reads a checkpoint in this process alone. Nothing in the result is bound.
+    """Reads a checkpoint in this process alone. Nothing in the result is bound. Local.
 
     By default tensors come back whole on the CPU, and a PerRank as a tuple of all its values. The source may
     be a checkpoint of fmesh's or torch's, a safetensors file, a Hugging Face folder, or a lazy tree.

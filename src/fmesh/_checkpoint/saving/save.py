@@ -55,8 +55,8 @@ def save_async(
 ) -> concurrent.futures.Future[None]:
     """Like `save`, but returns once `tree` is copied to host memory, without waiting for other ranks.
 
-    Training may then change the tensors and run collectives. Errors arrive through the future, which cannot
-    be cancelled. `Backend.close` waits for it, and so do this thread's later calls on the same path.
+    Collective, as `save` is. Training may then change the tensors and run collectives. Errors arrive through the
+    future, which cannot be cancelled. `Backend.close` waits for it, and so do this thread's later calls on that path.
 
     A Backend keeps up to two sets of host buffers for the copies, until it is closed.
     """

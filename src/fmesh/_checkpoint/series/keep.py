@@ -43,7 +43,7 @@ def _best(steps: Sequence[Saved], metric: str, count: int, sign: int) -> Iterabl
 @final
 @attrs.frozen(init=False)
 class Keep(metaclass=Public):
-    """Which steps of a Series stay: those that any rule keeps, or all if there is no rule.
+    """Which steps of a Series stay: those that any rule keeps, or all if there is no rule. Local.
 
     Args:
         last: so many of the newest.

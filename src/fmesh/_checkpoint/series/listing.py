@@ -31,7 +31,7 @@ _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
 @final
 @attrs.frozen
 class Saved(metaclass=Public):
-    """A committed step of a Series.
+    """A committed step of a Series. Local.
 
     Attributes:
         path: what to pass to `restore_into`, which also takes this value itself.

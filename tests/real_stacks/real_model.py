@@ -1,4 +1,4 @@
-"""distilgpt2 through save, restore on another world, and export. Run it with .ci/real-model."""
+"""distilgpt2 through save, restore on another world, and export. Run it with .ci/real-stacks."""
 
 import functools
 
