@@ -6,11 +6,13 @@ import itertools
 import os
 import warnings
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import _functional_collectives as funcol
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
@@ -164,6 +166,74 @@ def test_an_axis_on_a_backend_of_its_own_is_found_by_name_but_carries_no_merge()
             dist.barrier()
 
     run(4, job)
+
+
+@pytest.mark.parametrize(
+    "options", [GroupOptions(dedicated=True), GroupOptions(timeout=timedelta(seconds=33))], ids=str
+)
+def test_a_plain_group_carries_the_merges_and_a_dedicated_one_never_does(options):
+    def carriers(root):
+        groups, all_reduce = [], funcol.all_reduce
+
+        def recorded(tensor, reduceOp, group):
+            groups.append(group[0].get_group(group[1]))
+            return all_reduce(tensor, reduceOp, group)
+
+        with mock.patch.object(funcol, "all_reduce", recorded):
+            all_reduces(root)
+        return groups
+
+    def job(rank):
+        with Backend("cpu", options={"alive": options}) as backend:
+            bound, own, plain = bind([SQUARE, SQUARE.flatten(name="alive"), SQUARE.flatten(name="all")], backend)
+            assert carriers(bound.device_mesh) == [plain.group()]
+            assert bound.device_mesh.get_group("alive") is own.group()
+            bound, own = bind([PERMUTED, PERMUTED.flatten(name="alive")], backend)
+            assert (own.group() in carriers(bound.device_mesh)) != options.dedicated
+            dist.barrier()
+
+    run(4, job)
+
+
+def test_a_late_view_over_an_axis_that_carries_no_merges_still_outdates_compiled_graphs():
+    def job():
+        import torch._dynamo
+
+        start_fake(4)
+        with Backend("cpu", options={"dp": GroupOptions(dedicated=True)}) as backend:
+            assert bind(SQUARE, backend).device_mesh.ndim == 2
+            with mock.patch.object(torch.compiler, "reset") as reset:
+                bind(SQUARE.flatten(), backend)
+        return reset.call_count
+
+    assert alone(job) == 1
+
+
+def test_reading_a_joined_name_changes_nothing_and_torch_cannot_give_a_name_a_second_meaning():
+    def job(backend):
+        root = bind([SQUARE, SQUARE.flatten(name="world")], backend)[0].device_mesh
+        if backend.rank % 2:
+            assert root["dp_tp"].size() == 4
+        other = bind(SQUARE.flatten(("tp", "dp"), "dp_tp"), backend).device_mesh
+        assert ranks_of(other.get_group("dp_tp")) == (0, 2, 1, 3)
+        with pytest.raises(KeyError):
+            root["dp_tp"]
+
+        views = [SQUARE.flatten().unflatten("dp_tp", (2, 2), names) for names in (("x", "ep"), ("ep", "y"))]
+        inner, outer = (each.device_mesh for each in bind(views, backend))
+        with pytest.raises(fmesh.AxisError, match="another name"):
+            outer._flatten("ep")
+        assert ranks_of(inner.get_group("ep")) == SQUARE["tp"].ranks(backend.rank)
+
+    bound_run(4, job)
+
+
+def test_axes_of_size_one_flatten_on_permuted_ranks():
+    def job(backend):
+        bound = bind(make_mesh((4, 1), ("dp", "cp"), ranks=[3, 1, 2, 0]), backend)
+        assert bound.device_mesh._flatten().get_group() is bound.group("dp")
+
+    bound_run(4, job)
 
 
 def test_ranks_with_and_without_an_older_compiled_graph_run_the_same_collectives(tmp_path):

@@ -31,6 +31,7 @@ MODULE_NAMES = {
     "torch.utils._python_dispatch": ["_disable_current_modes"],
     "torch._C": ["_disabled_torch_function_impl"],
     "torch.distributed._functional_collectives": ["AsyncCollectiveTensor"],
+    "torch.distributed._local_tensor": ["enabled_local_tensor_mode"],
     "torch.distributed._mesh_layout": ["_MeshLayout"],
     "torch.distributed._shard.sharded_tensor.api": ["ShardedTensorBase"],
     "torch.distributed.tensor._dtensor_spec": ["DTensorSpec", "TensorMeta"],

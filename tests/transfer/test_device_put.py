@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from torch.distributed._local_tensor import LocalTensorMode
 from torch.distributed.tensor import DTensor, Replicate
 
 import fmesh
@@ -65,6 +66,24 @@ def test_shardings_are_a_prefix_of_the_tree_and_mistakes_reach_every_rank():
         )
 
     assert "at 'a' and 1 more" in same_on_all(bound_run(4, job))
+
+
+def test_what_would_lose_a_tie_or_stay_whole_by_mistake_is_refused():
+    def job(backend):
+        tied = dict.fromkeys("ab", torch.nn.Parameter(grid(4)))
+        for other in (WHOLE, None):
+            assert "are one Parameter" in message_of(LayoutError, device_put, tied, {"a": ROWS, "b": other}, backend)
+        for leaf in (collections.UserDict(w=grid(4)), np.ma.ones(4), np.ones(4, np.longdouble)):
+            assert "at 'x'" in message_of(TypeError, device_put, {"x": leaf}, ROWS, backend)
+        text = message_of(TreeError, device_put, {"weight": grid(4)}, {"wieght": ROWS}, backend)
+        assert "the first lacks 'wieght', and the other lacks 'weight'" in text
+        with LocalTensorMode(4):
+            assert "distribute_tensor" in message_of(BindError, device_put, grid(4), ROWS, backend)
+        whole = grid(8)
+        a, b, c = device_put([whole[:4].numpy(), whole[:4].numpy(), whole[::2].numpy()], ROWS, backend)
+        assert a.to_local().data_ptr() == b.to_local().data_ptr() and c.full_tensor().equal(whole[::2])
+
+    bound_run(4, job)
 
 
 def test_placements_agree_with_dtensor_for_every_spec():

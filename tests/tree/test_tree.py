@@ -86,7 +86,7 @@ def test_what_counts_as_a_leaf():
 
 def test_map_over_several_trees():
     assert tree.map_with_path(lambda *args: args, {"a": [1]}, {"a": [{"x": 2}]}) == {"a": [(("a", 0), 1, {"x": 2})]}
-    with pytest.raises(TreeError, match="at 'a' only one has the keys 1"):
+    with pytest.raises(TreeError, match="at 'a' the (first|other) lacks 1"):
         tree.map(max, {"a": [1]}, {"a": [1, 2]})
     with pytest.raises(TreeError, match="at 'a' the first has a sequence"):
         tree.map(max, {"a": [1]}, {"a": 1})
@@ -183,3 +183,9 @@ def test_set_creates_what_is_missing_only_if_asked():
     ):
         with pytest.raises(TreeError, match="no path"):
             tree.set(start, path, 0, create=create)
+
+
+def test_set_does_not_push_items_out_of_a_deque():
+    with pytest.raises(TreeError, match="at most 2 items"):
+        fmesh.tree.set({"a": collections.deque([1], 2)}, ("a", 2), 9, create=True)
+    assert fmesh.tree.set(collections.deque([1], 2), (1,), 9, create=True) == collections.deque([1, 9])

@@ -173,7 +173,7 @@ class Backend(Live, metaclass=Public):
         """
         if self._retire():
             self._destroy_groups()
-            self._unused_options.warn()
+            self._unused_options.warn_at_close()
             for failure in self._unseen_failures:
                 raise failure
 

@@ -61,17 +61,17 @@ class UnusedOptions:
         names = {name for mesh in bound for name in plain_names(mesh)}
         self._unused -= names
         for name in self._given.intersection(name for mesh in adopted for name in plain_names(mesh)):
-            self._warn(name, "that axis is served by an adopted DeviceMesh, whose groups torch has made.")
+            self._warn(name, "do not apply to that axis of an adopted DeviceMesh, whose groups torch has made.")
         for name in sorted(self._unused):
             similar = [other for other in names - self._given if abs(len(other) - len(name)) <= 1]
             if close := difflib.get_close_matches(name.lower(), similar, n=1, cutoff=0.8):
-                self._warn(name, f"no mesh so far has such an axis. Did you mean {close[0]!r}?")
+                self._warn(name, f"apply to no axis so far. Did you mean {close[0]!r}?")
 
-    def warn(self) -> None:
+    def warn_at_close(self) -> None:
         for name in sorted(self._unused):
-            self._warn(name, "no mesh that was bound had such an axis.")
+            self._warn(name, "had no effect: no mesh that was bound had such an axis.")
 
-    def _warn(self, name: str, why: str) -> None:
+    def _warn(self, name: str, text: str) -> None:
         if name not in self._warned:
             self._warned.add(name)
-            warnings.warn(f"the Backend's options for {name!r} have no effect: {why}", stacklevel=1)
+            warnings.warn(f"the Backend's options for {name!r} {text}", stacklevel=1)

@@ -139,7 +139,8 @@ class GroupPool:
         if (label := self._labels.get(group)) is not None:
             label[plain_names(axis)[0]] = None
             groups.set_label(group, f"mesh_{'+'.join(label)}")
-        return BoundAxis(axis, group, may_merge=key.recipe.backend == self._plain.backend or self.is_like_ours(group))
+        is_usual = key.recipe.backend == self._plain.backend or self.is_like_ours(group)
+        return BoundAxis(axis, group, is_usual and not key.recipe.dedicated_to, has_options=key.recipe != self._plain)
 
     def serves(self, axis: Mesh[Any]) -> bool:
         return self._key(axis) in self._serving

@@ -1,5 +1,6 @@
-"""What a tensor without data needs of torch's dispatcher."""
+"""What a tensor without data needs of torch's dispatcher, and which of its modes are on."""
 
+import sys
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -33,3 +34,9 @@ def by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str,
     declared = op._schema.arguments
     defaults = {each.name: each.default_value for each in declared if each.has_default_value()}
     return defaults | dict(zip([each.name for each in declared], args, strict=False)) | kwargs
+
+
+def is_simulating_ranks() -> bool:
+    """Whether LocalTensorMode is on, under which one process plays every rank."""
+    module = sys.modules.get("torch.distributed._local_tensor")
+    return module is not None and module.enabled_local_tensor_mode() is not None

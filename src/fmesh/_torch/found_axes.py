@@ -11,6 +11,7 @@ import sys
 from types import FrameType
 from typing import Any
 
+from fmesh._core.errors import AxisError
 from fmesh._mesh import factors as algebra
 from fmesh._mesh.factors import Factors
 
@@ -20,17 +21,44 @@ _FRAMES_TO_THE_MERGE = 3
 
 
 class FoundAxes(dict[str, Any]):
-    """That mapping. torch's merges look through `values`, which therefore leaves out what would give wrong data."""
+    """That mapping. Its items serve names, and `values`, where torch looks for merges, is kept apart from them."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.by_name_only: set[str] = set()
-        """The groups of axes with a backend of their own, which may be slow or fake."""
+        self.merges: dict[Factors, Any] = {}
+        """The one-axis DeviceMesh that carries the merged collectives of each layout."""
+        self._flattened_by_torch: list[Any] = []
+        self._meanings: dict[str, set[Factors]] = {}
+        """What each name stands for in the DeviceMeshes of the universe, ours and those that torch derives."""
+
+    def has_heard_of(self, name: str) -> bool:
+        return name in self._meanings
+
+    def note(self, name: str, factors: Factors) -> bool:
+        """Whether the name has no other meaning. If it has, it stops being a key."""
+        known = self._meanings.setdefault(name, set())
+        known.add(algebra.merge(factors))
+        if len(known) > 1:
+            self.pop(name, None)
+        return len(known) == 1
+
+    def enter(self, name: str, device_mesh: Any) -> None:
+        super().__setitem__(name, device_mesh)
+
+    def __setitem__(self, name: str, device_mesh: Any) -> None:
+        """From torch's `_flatten`."""
+        if len(self._meanings.get(name, ())) > 1:
+            raise AxisError(f"{name!r} already stands for another axis over these ranks. Flatten under another name.")
+        self.enter(name, device_mesh)
+        self._flattened_by_torch.append(device_mesh)
+
+    def every_mesh(self) -> list[Any]:
+        return [*self.merges.values(), *self._flattened_by_torch, *super().values()]
 
     def values(self) -> Any:
-        if _is_merging_an_uneven_gather():
-            return []
-        return [mesh for mesh in super().values() if self.by_name_only.isdisjoint(mesh._dim_group_names)]
+        if sys._getframe(1).f_code.co_name == "abort":  # `DeviceMesh.abort`, which must miss no group.
+            return self.every_mesh()
+        return [] if _is_merging_an_uneven_gather() else [*self.merges.values(), *self._flattened_by_torch]
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return collections.OrderedDict, ()  # A loaded mesh has no groups to find, and `weights_only` knows this class.
@@ -51,26 +79,3 @@ def _is_merging_an_uneven_gather() -> bool:
             return bool(size % math.prod(map(found["device_mesh"].size, found["mesh_dims"])))
         frame = frame.f_back
     return False
-
-
-class Meanings:
-    """What each axis name stands for in the DeviceMeshes of one universe, ours and those that torch derives."""
-
-    def __init__(self) -> None:
-        self._factors: dict[str, set[Factors]] = {}
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._factors
-
-    def note(self, name: str, factors: Factors, mapping: dict[str, Any]) -> bool:
-        """Whether the name has no other meaning. If it has, its entry moves to a spare key."""
-        known = self._factors.setdefault(name, set())
-        known.add(algebra.merge(factors))
-        if len(known) > 1 and name in mapping:
-            mapping[spare_key(name, mapping)] = mapping.pop(name)
-        return len(known) == 1
-
-
-def spare_key(name: str, mapping: dict[str, Any]) -> str:
-    """For an entry that only merges can find."""
-    return next(key for number in range(len(mapping) + 1) if (key := f"{name} ({number + 1})") not in mapping)

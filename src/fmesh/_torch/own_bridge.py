@@ -21,18 +21,20 @@ from fmesh._mesh.universe import Universe
 from fmesh._sharding.boxes import row_major_stride
 from fmesh._torch import layouts
 from fmesh._torch.bridge import Bridge, reshape
-from fmesh._torch.found_axes import UNBOUND, FoundAxes, Meanings, spare_key
+from fmesh._torch.found_axes import UNBOUND, FoundAxes
 from fmesh._torch.rank_map import AnyOrderSlicer, Owner, make_rank_map
 
 _CLOSED = "<a group of a closed fmesh.Backend: use fmesh.bind(value, backend) to move it to an open one>"
 _MOST_JOINED = 8
+"""Joined names are made for so many axes of a mesh, since each doubles their number."""
 
 
 class BoundAxis(NamedTuple):
     mesh: Mesh[Any]
     group: ProcessGroup
     may_merge: bool
-    """Whether its backend is the usual one, so that it may carry the collectives of other axes."""
+    """Whether it may carry the collectives of other axes. Not if it is dedicated, or has a backend of its own."""
+    has_options: bool
 
 
 class OwnBridge(Bridge):
@@ -50,11 +52,10 @@ class OwnBridge(Bridge):
         reshape(root, self._whole, [(pair,) for pair in zip(sizes, row_major_stride(sizes), strict=True)], rank)
         root._dim_group_names = [UNBOUND] * len(sizes) if holds(self._whole, rank) else []
         super().__init__(root, rank)
-        self._meanings = Meanings()
+        self._found: FoundAxes = root._flatten_mapping
         for name, axis in self._root_axes.items():
-            self._meanings.note(name, axis, root._flatten_mapping)
-        self._merges: dict[Factors, Any] = {}
-        """The one-axis DeviceMesh that serves each layout."""
+            self._found.note(name, axis)
+        self._bound: set[Factors] = set()
         self._joined: dict[str, Factors] = {}
         """The names that FSDP2 gives to several axes of a bound mesh when it flattens them."""
         self._note_joined(self._whole)
@@ -62,66 +63,73 @@ class OwnBridge(Bridge):
 
     def tell(self, meshes: Sequence[Mesh[Any]], axes: Sequence[BoundAxis]) -> None:
         """Of meshes that were bound, and of their new axes. Every rank of the universe hears the same, in one order."""
-        root, earlier = self._root, list(self._merges)
-        for axis in axes:
+        earlier_axes, earlier_merges = list(self._bound), len(self._found.merges)
+        for axis in sorted(axes, key=lambda axis: axis.has_options):  # The first of a layout carries its merges.
             self._add(axis)
         for mesh in meshes:
             self._note_joined(mesh)
-        for name, factors in self._joined.items():
-            if factors in self._merges and name not in self._meanings and name not in root._flatten_mapping:
-                alias = self._copy_of(self._merges[factors], _mesh_dim_names=(name,), _hash=None)
-                self._enter(name, alias, factors)
-        for derived in list(self._lacking_groups.values()):  # torch's caches may hand these out again.
-            names = dict(zip(self._root_axes, root._dim_group_names, strict=True))
-            pairs = zip(derived._mesh_dim_names, getattr(derived, "_dim_group_names", ()), strict=False)
-            derived._dim_group_names = [names[axis] if group == UNBOUND else group for axis, group in pairs]
-        new = [factors for factors in self._merges if factors not in earlier]
-        if new:
-            found = [(factors, each._dim_group_names) for factors, each in self._merges.items()]
-            self._owner.merges = f"/{zlib.crc32(repr(found).encode()):08x}"
-        if "torch._dynamo" in sys.modules and any(_starts_with(each, old) for each in new for old in earlier):
-            # A rank that compiled anew would merge collectives which the others' graphs still run one by one.
-            torch.compiler.reset()
+        self._enter_joined()
+        self._mend_early_slices()
+        if new_merges := list(self._found.merges)[earlier_merges:]:
+            self._outdate_graphs(new_merges, earlier_axes)
 
     def _add(self, axis: BoundAxis) -> None:
         root, (name,), (factors,) = self._root, plain_names(axis.mesh), axis_factors(axis.mesh)
         root._pg_registry[axis.group.group_name] = axis.group  # Compiled code finds groups there.
-        mapping = root._flatten_mapping
-        if not axis.may_merge:
-            mapping.by_name_only.add(axis.group.group_name)
+        self._bound.add(factors)
         if name in self._root_axes and axis.mesh == self._whole[name]:
             root._dim_group_names[list(self._root_axes).index(name)] = axis.group.group_name
-        has_name = self._meanings.note(name, factors, mapping) and name not in self._root_axes
-        serves_merges = axis.may_merge and bool(factors) and factors not in self._merges
+        has_name = self._found.note(name, factors) and name not in self._root_axes
+        serves_merges = axis.may_merge and bool(factors) and factors not in self._found.merges
         if has_name or serves_merges:
             # For a root of one axis this is a second, equal mesh. The root in its own mapping would not pickle.
             made = self._derive(axis.mesh, [axis.group])
-            self._enter(name if has_name else spare_key(name, mapping), made, factors)
+            if has_name:
+                self._enter(name, made, factors)
             if serves_merges:
-                self._merges[factors] = made
+                self._found.merges[factors] = made
 
-    def _enter(self, key: str, made: Any, factors: Factors) -> None:
+    def _enter(self, name: str, made: Any, factors: Factors) -> None:
         root = self._root
-        root._flatten_mapping[key] = made
+        self._found.enter(name, made)
         if not layouts.torch_can_slice([factors]):
-            made._get_slice_mesh_layout = AnyOrderSlicer({made._mesh_dim_names[0]: factors})
+            made._get_slice_mesh_layout = AnyOrderSlicer({name: factors})
             root._get_slice_mesh_layout = AnyOrderSlicer(self._root_axes)
         if isinstance(slicer := root._get_slice_mesh_layout, AnyOrderSlicer):
-            slicer.found = root._flatten_mapping
+            slicer.found = self._found
 
     def _note_joined(self, mesh: Mesh[Any]) -> None:
-        axes = [pair for pair in zip(plain_names(mesh), axis_factors(mesh), strict=True) if pair[1]][:_MOST_JOINED]
+        axes = list(zip(plain_names(mesh), axis_factors(mesh), strict=True))[:_MOST_JOINED]
         for count in range(2, len(axes) + 1):
             for chosen in itertools.combinations(axes, count):
                 names, factors = zip(*chosen, strict=True)
                 self._joined.setdefault("_".join(names), algebra.merge(itertools.chain(*factors)))
 
+    def _enter_joined(self) -> None:
+        """So FSDP2 finds a flattened axis under the name that it expects, whatever it was bound as."""
+        for name, factors in self._joined.items():
+            if (merged := self._found.merges.get(factors)) is not None and not self._found.has_heard_of(name):
+                self._found.note(name, factors)
+                self._enter(name, self._copy_of(merged, _mesh_dim_names=(name,), _hash=None), factors)
+
+    def _mend_early_slices(self) -> None:
+        """Those that torch took before their axes had groups. Its caches may hand them out again."""
+        names = dict(zip(self._root_axes, self._root._dim_group_names, strict=False))
+        for derived in list(self._lacking_groups.values()):
+            pairs = zip(derived._mesh_dim_names, getattr(derived, "_dim_group_names", ()), strict=False)
+            derived._dim_group_names = [names[axis] if group == UNBOUND else group for axis, group in pairs]
+
+    def _outdate_graphs(self, new_merges: Sequence[Factors], earlier_axes: Sequence[Factors]) -> None:
+        """A rank that compiled anew would merge collectives which the others' graphs still run one by one."""
+        found = [(factors, each._dim_group_names) for factors, each in self._found.merges.items()]
+        self._owner.merges = f"/{zlib.crc32(repr(found).encode()):08x}"
+        joins_earlier_axes = any(_starts_with(new, old) for new in new_merges for old in earlier_axes if old)
+        if joins_earlier_axes and "torch._dynamo" in sys.modules:
+            torch.compiler.reset()
+
     def _note_derived(self, device_mesh: Any, axes: list[Factors]) -> None:
-        mapping = self._root._flatten_mapping
         for name, factors in zip(device_mesh._mesh_dim_names or (), axes, strict=False):
-            if name in mapping and name not in self._meanings:
-                self._meanings.note(name, layouts.from_torch(mapping[name]._layout)[0], mapping)
-            self._meanings.note(name, factors, mapping)
+            self._found.note(name, factors)
         if UNBOUND in self._root._dim_group_names:
             self._lacking_groups[id(device_mesh)] = device_mesh
 
@@ -131,7 +139,7 @@ class OwnBridge(Bridge):
         root._pg_registry.clear()
         # If one of these is pickled, it must not equal a live mesh in the job that loads it.
         root._rank_map.owner = owner = f"closed/{self._owner}"
-        for made in (root, *self._made.values(), *dict.values(root._flatten_mapping)):
+        for made in (root, *self._made.values(), *self._found.every_mesh()):
             made._flatten_rank_map, made._hash = (owner,), None
             made._dim_group_names[:] = [_CLOSED] * len(made._dim_group_names)
         self._made.clear()

@@ -1,6 +1,6 @@
 """`device_put`."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
 
 import numpy as np
@@ -12,7 +12,7 @@ from fmesh._binding.backend import Backend, check_backend_argument
 from fmesh._binding.bound import device_mesh_for
 from fmesh._binding.calls import call_to_bind
 from fmesh._binding.claims import Binds, Claim, Does
-from fmesh._core.errors import LayoutError
+from fmesh._core.errors import BindError, LayoutError
 from fmesh._core.text import brief, name_path
 from fmesh._sharding.boxes import Region, Shape, boxes_in, region_shape, slices
 from fmesh._sharding.holders import held_region
@@ -21,6 +21,7 @@ from fmesh._tensors.dtypes import TORCH_DTYPES
 from fmesh._tensors.per_rank import PerRank
 from fmesh._tensors.shard import LocalShard
 from fmesh._tensors.views import flagged_like, view_key
+from fmesh._torch.dispatch import is_simulating_ranks
 from fmesh._torch.dtensor import DTensorMaker, placements_of
 from fmesh._tree.containers import kind_of
 from fmesh._tree.traversal import Path, broadcast, flatten, leaves_with_path, unflatten
@@ -49,18 +50,38 @@ def _dtype_of(leaf: object) -> torch.dtype | None:
         hint = " Pass its full_tensor(), or use fmesh.reshard."
     elif isinstance(leaf, PerRank) or callable(getattr(leaf, "state_dict", None)):
         hint = " Pass its value." if isinstance(leaf, PerRank) else " Pass its state_dict()."
+    elif isinstance(leaf, Mapping):
+        hint = " Pass it as a dict."
+    elif isinstance(leaf, np.ma.MaskedArray):
+        hint = " Pass its filled()."
     elif isinstance(leaf, np.ndarray):
-        return TORCH_DTYPES.get(leaf.dtype.name)
+        if leaf.dtype.name in TORCH_DTYPES or leaf.dtype.kind not in "fc":
+            return TORCH_DTYPES.get(leaf.dtype.name)
+        hint = f" torch has no {leaf.dtype.name}."
     else:
         return leaf.dtype if isinstance(leaf, torch.Tensor) else None
     raise TypeError(f"device_put takes a whole tensor, but got a {type(leaf).__name__}.{hint}")
 
 
 def _tie_of(whole: Whole) -> Hashable:
-    is_plain = type(whole) in (torch.Tensor, torch.nn.Parameter)
-    return (
-        view_key(whole) if isinstance(whole, torch.Tensor) and is_plain and whole.layout is torch.strided else id(whole)
-    )
+    if isinstance(whole, np.ndarray):
+        return whole.ctypes.data, whole.strides, whole.dtype
+    is_plain = type(whole) in (torch.Tensor, torch.nn.Parameter) and whole.layout is torch.strided
+    return view_key(whole) if is_plain else id(whole)
+
+
+def _check_parameters_stay_tied(rows: list[tuple[Path, Any, NamedSharding | None]]) -> None:
+    """Two Parameters in the place of one would drift apart in training."""
+    firsts: dict[int, tuple[Path, NamedSharding | None]] = {}
+    for path, leaf, sharding in rows:
+        if isinstance(leaf, torch.nn.Parameter):
+            first, its_sharding = firsts.setdefault(id(leaf), (path, sharding))
+            if sharding is not its_sharding and sharding != its_sharding:
+                raise LayoutError(
+                    f"{name_path(first)} and {name_path(path)} are one Parameter, so they need one sharding, but got "
+                    f"{its_sharding} and {sharding}. To untie them, clone one.",
+                    path=path,
+                )
 
 
 def _copy_out(whole: Whole, region: Region | None, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -88,6 +109,8 @@ class _Putter:
         """By the place of their leaf."""
 
     def collect(self, tree: object, shardings: object) -> Iterator[Claim]:
+        if is_simulating_ranks():
+            raise BindError("under LocalTensorMode, device_put has only one rank's block. Use distribute_tensor there.")
         if kind_of(tree) is None and _dtype_of(tree) is None:
             raise TypeError(f"device_put takes a whole tensor, a numpy array or a tree of them, but got {brief(tree)}.")
         given = [each for _, each in leaves_with_path(shardings)]
@@ -95,7 +118,8 @@ class _Putter:
             each for each in given if not isinstance(each, NamedSharding) and (each is not None or each is shardings)
         ]:
             raise TypeError(f"device_put takes a NamedSharding(mesh, P(...)), but got {brief(odd[0])}.")
-        for place, (path, leaf, sharding) in enumerate(broadcast(shardings, tree)):
+        _check_parameters_stay_tied(rows := broadcast(shardings, tree))
+        for place, (path, leaf, sharding) in enumerate(rows):
             try:
                 if sharding is not None and (dtype := _dtype_of(leaf)) is not None:
                     self._add(place, path, leaf, _Kind(sharding, tuple(leaf.shape), dtype))

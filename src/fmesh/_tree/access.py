@@ -1,5 +1,6 @@
 """Reading and replacing what a tree has at one path."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -70,6 +71,8 @@ def _replace(node: Any, keys: Path, depth: int, value: Any, *, create: bool) -> 
         if kind is Kind.MAPPING and (create or depth + 1 == len(keys)):
             names.append(key)
         elif create and kind is Kind.SEQUENCE and type(key) is int and key >= 0:
+            if isinstance(node, deque) and node.maxlen is not None and key >= node.maxlen:
+                raise TreeError(f"the deque at {name_path(keys[:depth])} holds at most {node.maxlen} items.", path=keys)
             names = list(range(key + 1))
         else:
             raise _no_such_key(node, keys[: depth + 1])

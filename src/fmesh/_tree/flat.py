@@ -60,7 +60,7 @@ def _nested(flat: Mapping[str, Any]) -> Any:
 
 
 def from_flat(flat: Mapping[str, Any], like: object = None) -> Any:
-    """The inverse of `to_flat`. With `like` it has that tree's containers and keys, and the names must be just its own.
+    """A tree from dotted names. With `like` it is the inverse of `to_flat`, and the names must be just that tree's.
 
     Local. Without it, names are split at every dot into dicts, and one whose keys are 0, 1, 2 and so on becomes a list.
 

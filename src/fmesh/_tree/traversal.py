@@ -174,7 +174,11 @@ def _matching_children(other: Any, kind: Kind, keys: list[Any], path: Path) -> l
         )
     children = dict(zip(*entries(other, kind), strict=True))
     if odd := children.keys() ^ keys:
-        raise TreeError(f"{rule} only one has the keys {some(sorted(map(repr, odd)))}.", path=path)
+        sides = ("first", keys), ("other", list(children))
+        lacking = [
+            f"the {side} lacks {some(sorted(map(repr, odd - set(has))))}" for side, has in sides if odd - set(has)
+        ]
+        raise TreeError(f"{rule} {', and '.join(lacking)}.", path=path)
     return [children[key] for key in keys]
 
 
