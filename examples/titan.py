@@ -3,7 +3,7 @@
 torchrun --nproc-per-node 8 examples/titan.py --module llama3 --config llama3_debugmodel --checkpoint.enable
 
 A run goes on from the latest step in `checkpoint.folder`, under any layout, also if stock torchtitan wrote that step.
-Of the checkpoint options it follows `folder`, `interval`, `keep_latest_k` and `exclude_from_loading`.
+Do not run stock torchtitan there again: it sees none of fmesh's steps, starts afresh, and prunes them.
 """
 
 import dataclasses
@@ -11,22 +11,24 @@ import os
 from typing import Any
 
 from torch.distributed.device_mesh import DeviceMesh
+from torchtitan.components.checkpointer import BaseCheckpointManager, CheckpointManager
 from torchtitan.config import ConfigManager
 from torchtitan.distributed import ParallelDims
-from torchtitan.tools.logging import init_logger
+from torchtitan.tools.logging import init_logger, logger
 from torchtitan.trainer import Trainer
 
 import fmesh
 
-NOT_FOLLOWED = [
-    "initial_load_path",
-    "initial_load_in_hf",
-    "load_step",
+FOLLOWED = {
+    "enable",
+    "folder",
+    "interval",
+    "enable_first_step_checkpoint",
+    "keep_latest_k",
+    "exclude_from_loading",
     "load_only",
-    "last_save_in_hf",
-    "export_dtype",
-    "create_seed_checkpoint",
-]
+}
+WITHOUT_EFFECT = {"async_mode", "last_save_model_only"}  # Every step is saved whole, in the background.
 
 
 class FmeshDims(ParallelDims):
@@ -54,12 +56,23 @@ class FmeshDims(ParallelDims):
         return self._world_mesh
 
 
-class Checkpointer:
-    """What the Trainer calls in the place of its CheckpointManager."""
+class Checkpointer(BaseCheckpointManager):
+    """The Trainer builds it in the place of torchtitan's CheckpointManager."""
 
-    def __init__(self, trainer: "FmeshTrainer", config: Any) -> None:
-        self.backend, self.config = trainer.backend, config
-        root = config.folder if "://" in config.folder else os.path.join(trainer.config.dump_folder, config.folder)
+    @dataclasses.dataclass(kw_only=True, slots=True)
+    class Config(CheckpointManager.Config):
+        def refuse_the_rest(self) -> None:
+            allowed = FOLLOWED | WITHOUT_EFFECT
+            if not self.last_save_model_only:  # Then torchtitan ignores the dtype too.
+                allowed.add("export_dtype")
+            for name, default in dataclasses.asdict(type(self)()).items():
+                if self.enable and name not in allowed and getattr(self, name) != default:
+                    raise ValueError(f"this example does not follow checkpoint.{name}. Leave it at its default.")
+
+    def __init__(self, config: Config, *, states: dict[str, Any], base_folder: str, **unused: Any) -> None:
+        trainer: FmeshTrainer = states["train_state"]
+        self.config, self.enable, self.save_future, self.backend = config, config.enable, None, trainer.backend
+        root = config.folder if "://" in config.folder else os.path.join(base_folder, config.folder)
         self.series = fmesh.Series(root, keep=fmesh.Keep(last=config.keep_latest_k or None))
         self.run = {
             "model": fmesh.merged(*trainer.model_parts),
@@ -69,39 +82,47 @@ class Checkpointer:
             "train_state": trainer,
         }
 
-    def load(self, step: int = -1) -> bool:
+    def _load(self, step: int = -1) -> bool:
         if (saved := self.series.latest(self.backend)) is None:
             return False
         source: Any = saved.path
-        if saved.time is None:  # Stock torchtitan wrote it, with the model's tensors at the root.
+        if saved.time is None:  # torch's format has none. Stock torchtitan puts the model's tensors at the root.
             weights = fmesh.load(saved.path, lazy=True)
             source = {key: weights.pop(key) for key in self.run if key in weights} | {"model": weights}
-        fmesh.restore_into(source, self.run, self.backend, skip=self.config.exclude_from_loading)
+        if saved.step == 0:  # A seed checkpoint, which has only the model.
+            fmesh.restore_into(source, {"model": self.run["model"]}, self.backend)
+        else:
+            fmesh.restore_into(source, self.run, self.backend, skip=self.config.exclude_from_loading)
+        logger.info(f"Restored {saved.path}")
         return True
 
-    def save(self, step: int, last_step: bool = False) -> None:
-        if last_step or step % self.config.interval == 0:
-            # The stages of a pipeline seed their loaders apart, though they read the same data.
-            self.series.save_async(step, self.run, self.backend, on_mismatch={"dataloader": "first"})
+    def _save(self, curr_step: int, last_step: bool = False) -> bool:
+        is_first = curr_step == 1 and self.config.enable_first_step_checkpoint
+        if self.config.load_only or not (is_first or last_step or curr_step % self.config.interval == 0):
+            return False
+        # The stages of a pipeline seed their loaders apart, though they read the same data.
+        self.save_future = self.series.save_async(
+            curr_step, self.run, self.backend, on_mismatch={"dataloader": "first"}
+        )
+        return True
 
-    def maybe_wait_for_staging(self) -> None:
+    def _maybe_wait_for_staging(self) -> None:
         """`save_async` has its copy when it returns."""
 
-    def close(self) -> None:
+    def _wait_for_saving(self) -> None:
+        self.save_future.result()
+        self.save_future = None
+
+    def _close(self) -> None:
         """Closing the Backend waits for the last save."""
 
 
 class FmeshTrainer(Trainer):
     def __init__(self, config: Trainer.Config) -> None:
-        defaults = type(config.checkpoint)()
-        for name in NOT_FOLLOWED:
-            if getattr(config.checkpoint, name) != getattr(defaults, name):
-                raise ValueError(f"this example does not follow checkpoint.{name}. Leave it at its default.")
+        checkpoint = Checkpointer.Config(**dataclasses.asdict(config.checkpoint))
+        checkpoint.refuse_the_rest()
         parallelism = dataclasses.replace(config.parallelism, spmd_backend="partial_dtensor")
-        switched_off = dataclasses.replace(config.checkpoint, enable=False)
-        super().__init__(dataclasses.replace(config, parallelism=parallelism, checkpoint=switched_off))
-        if config.checkpoint.enable:
-            self.checkpointer = Checkpointer(self, config.checkpoint)
+        super().__init__(dataclasses.replace(config, parallelism=parallelism, checkpoint=checkpoint))
 
     def init_distributed(self) -> ParallelDims:
         dims = FmeshDims(**vars(super().init_distributed()))
@@ -116,5 +137,7 @@ class FmeshTrainer(Trainer):
 if __name__ == "__main__":
     init_logger()
     trainer = FmeshTrainer(ConfigManager().parse_args())
-    trainer.train()
-    trainer.close()
+    try:
+        trainer.train()
+    finally:
+        trainer.close()

@@ -10,6 +10,7 @@ import fmesh
 
 from harness import bound_run
 from pretrained import from_pretrained, write_tiny_llama
+from repository import ROOT, blocks
 
 TOKENS = torch.arange(12)[None]
 
@@ -29,9 +30,8 @@ def accelerator_on(backend, replicas, *, on_fmesh):
     )
     state.parallelism_config = accelerate.ParallelismConfig(**{f"{axis}_size": size for axis, size in sizes.items()})
     if on_fmesh:
-        mesh = fmesh.make_mesh(tuple(sizes.values()), tuple(sizes))
-        views = fmesh.bind([mesh, mesh.flatten(name="dp"), mesh["dp_shard"].flatten(name="dp_shard_cp")], backend)
-        state.device_mesh = views[0].device_mesh
+        exec(blocks(ROOT / "docs" / "frameworks.md", "python")[0][1], from_the_docs := {})
+        from_the_docs["put_on_fmesh"](accelerator, backend)
     else:
         state.device_mesh = state.parallelism_config.get_device_mesh("cpu")
     return accelerator

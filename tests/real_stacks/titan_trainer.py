@@ -3,7 +3,9 @@
 import dataclasses
 import inspect
 import json
+import math
 import os
+import pickle
 import random
 import shutil
 import sys
@@ -26,6 +28,8 @@ from repository import ROOT
 WORDS = [f"w{number}" for number in range(60)]
 STEPS = 6
 MODELS = {"llama": "--module llama3 --config llama3_debugmodel", "moe": "--module qwen3 --config qwen3_moe_debug"}
+ALWAYS = "--checkpoint.enable --checkpoint.interval 3 --debug.seed 0"
+ALONE = {"data_parallel_shard_degree": 1}
 FSDP_TP = {"data_parallel_shard_degree": 2, "tensor_parallel_degree": 2}
 FSDP_PP = {"data_parallel_shard_degree": 2, "pipeline_parallel_degree": 2}
 DDP = {"data_parallel_replicate_degree": 2, "data_parallel_shard_degree": 1}
@@ -93,7 +97,7 @@ def small_config(model, arguments):
     build, smaller = qwen3._build_qwen3_moe_layers, {"moe_hidden_dim": 32, "num_experts": 8, "top_k": 2}
     smaller |= {"n_heads": 4, "n_kv_heads": 2}
     with mock.patch.object(qwen3, "_build_qwen3_moe_layers", lambda **sizes: build(**sizes | smaller)):
-        config = ConfigManager().parse_args(f"{MODELS[model]} --checkpoint.enable {arguments}".split())
+        config = ConfigManager().parse_args(f"{MODELS[model]} {ALWAYS} {arguments}".split())
     del config.model_spec.model.layers[2:]
     return config
 
@@ -110,7 +114,6 @@ def losses(model, layout, assets, folder, *, on_fmesh, arguments=""):
         config.hf_assets_path, config.dump_folder, config.dataloader.dataset_path = map(
             str, (assets, folder, assets / "data")
         )
-        config.debug.seed, config.checkpoint.interval = 0, 3
         config.training = dataclasses.replace(
             config.training,
             steps=STEPS,
@@ -128,12 +131,15 @@ def losses(model, layout, assets, folder, *, on_fmesh, arguments=""):
             if isinstance(module, FSDPModule):
                 module.set_force_sum_reduction_for_comms(True)  # Gloo has no sum with a factor.
         trainer.metrics_processor.log = lambda step, loss, *others, **named: found.update({step: loss})
-        trainer.train()
+        if config.checkpoint.create_seed_checkpoint:
+            trainer.checkpointer.save(curr_step=0, last_step=True)
+        else:
+            trainer.train()
         trainer.close()
         dist.barrier()
         return found, len(calls)
 
-    return run(2 if layout is DDP else 4, job, limit=400)[-1]
+    return run(math.prod(size for name, size in layout.items() if "expert" not in name), job, limit=400)[-1]
 
 
 @pytest.mark.parametrize(
@@ -167,3 +173,38 @@ def test_another_number_of_data_parallel_ranks_needs_the_loader_left_out(assets,
         "llama", wider, assets, tmp_path, on_fmesh=True, arguments="--checkpoint.exclude_from_loading dataloader"
     )
     assert list(found[0]) == [4, 5, 6] and found[0][4] < first[3]
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ("--checkpoint.enable_first_step_checkpoint", [1, 3, 6]),
+        ("--checkpoint.interval 1 --checkpoint.keep_latest_k 2", [5, 6]),
+        ("--checkpoint.load_only", []),
+        ("--checkpoint.no-enable --checkpoint.load_step 3", []),
+    ],
+)
+def test_the_options_choose_the_steps(options, steps, assets, tmp_path):
+    losses("llama", ALONE, assets, tmp_path, on_fmesh=True, arguments=options)
+    assert [each.step for each in fmesh.Series(tmp_path / "checkpoint").list()] == steps
+
+
+@pytest.mark.parametrize("option", ["load_step 3", "export_dtype bfloat16 --checkpoint.last_save_model_only"])
+def test_an_option_that_is_not_followed_is_refused(option, assets, tmp_path):
+    with pytest.raises(AssertionError, match=f"does not follow checkpoint.{option.split()[0]}"):
+        losses("llama", ALONE, assets, tmp_path, on_fmesh=True, arguments=f"--checkpoint.{option}")
+
+
+def test_a_run_starts_from_a_seed_checkpoint_as_the_stock_one_does(assets, tmp_path):
+    seed = "--checkpoint.create_seed_checkpoint --checkpoint.last_save_model_only --debug.seed 1"
+    losses("llama", ALONE, assets, tmp_path / "stock", on_fmesh=False, arguments=seed)
+    shutil.copytree(tmp_path / "stock", tmp_path / "ours")
+    expected = losses("llama", ALONE, assets, tmp_path / "stock", on_fmesh=False)[0]
+    assert losses("llama", ALONE, assets, tmp_path / "ours", on_fmesh=True)[0] == expected
+    assert losses("llama", ALONE, assets, tmp_path / "unseeded", on_fmesh=True)[0] != expected
+
+
+def test_a_loader_with_workers_is_saved_where_it_is_and_replays_nothing(assets, tmp_path):
+    losses("llama", ALONE, assets, tmp_path, on_fmesh=True, arguments="--dataloader.num_workers 1")
+    loader = pickle.loads(fmesh.load(tmp_path / "checkpoint" / f"step-{STEPS}")["dataloader"]["dp_rank_0"])
+    assert (loader["_snapshot"]["_snapshot_step"], loader["_steps_since_snapshot"]) == (STEPS, 0)
