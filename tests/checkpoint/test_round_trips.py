@@ -289,10 +289,12 @@ def test_a_path_without_a_checkpoint_says_what_is_there(tmp_path):
     save(tmp_path / "unfinished", grid(1))
     (tmp_path / "unfinished" / "fmesh-manifest.json").unlink()
     (tmp_path / "empty").mkdir()
+    (tmp_path / "emptied" / f"fmesh-data-{0:016}").mkdir(parents=True)
     (tmp_path / "model.pt").touch()
     for name, text in {
         "absent": "does not exist",
         "empty": "empty directory",
+        "emptied": "empty directory",
         "unfinished": "unfinished",
         "runs": "contains the checkpoints step-1",
         "model.pt": "torch.load",

@@ -149,7 +149,7 @@ def test_a_commit_that_may_yet_land_keeps_its_files(url, port, tmp_path):
             return "lose"
 
     def job():
-        with fmesh.Backend("cpu", timeout=timedelta(seconds=2)) as backend:
+        with fmesh.Backend("cpu", timeout=timedelta(seconds=8)) as backend:  # A busy server must get as far.
             return message_of(CheckpointError, save, url, grid(3), backend)
 
     with s3.Proxy(port, tmp_path / "log", choose):

@@ -15,6 +15,12 @@ import tempfile
 import time
 from pathlib import Path
 
+import botocore.config
+import botocore.session
+from botocore.auth import SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
+
 from harness import free_port
 
 KEY, SECRET = "MADEUPKEYID", "made-up-secret"
@@ -37,9 +43,6 @@ def environment(port):
 
 def outside_client(port):
     """AWS's own, as an ordinary tool."""
-    import botocore.config
-    import botocore.session
-
     config = botocore.config.Config(proxies={}, retries={"total_max_attempts": 1}, read_timeout=20)
     keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
     return botocore.session.get_session().create_client(
@@ -100,7 +103,7 @@ class _Forwarding(http.server.BaseHTTPRequestHandler):
         if isinstance(fault, tuple):
             self.answer(fault[0], [], fault[1].encode())
             return
-        headers = {k: v for k, v in self.headers.items() if fault != "unconditional" or not k.lower().startswith("if-")}
+        headers = self.without_conditions() if fault == "unconditional" else dict(self.headers)
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", proxy.behind, timeout=60)) as connection:
             connection.request(self.command, self.path, body, headers)
             reply = connection.getresponse()
@@ -111,6 +114,14 @@ class _Forwarding(http.server.BaseHTTPRequestHandler):
             fault()
         if fault != "lose":
             self.answer(reply.status, reply.getheaders(), data, is_cut=fault == "cut")
+
+    def without_conditions(self):
+        """The headers, signed anew, since the signature covers the conditions."""
+        dropped = ("if-", "authorization", "x-amz-date")
+        headers = {name: value for name, value in self.headers.items() if not name.lower().startswith(dropped)}
+        request = AWSRequest(self.command, f"http://{self.headers['Host']}{self.path}", headers)
+        SigV4Auth(Credentials(KEY, SECRET), "s3", "us-east-1").add_auth(request)
+        return dict(request.headers)
 
     def answer(self, status, headers, data, is_cut=False):
         self.send_response_only(status)

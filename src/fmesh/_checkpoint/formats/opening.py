@@ -12,6 +12,7 @@ import torch
 from fmesh._checkpoint.formats.file_names import GENERATION, MANIFEST, TORCH_METADATA, generation_of, torch_metadata_in
 from fmesh._checkpoint.formats.lazy.source import LazySource
 from fmesh._checkpoint.formats.native import manifest
+from fmesh._checkpoint.formats.native.generations import names_in
 from fmesh._checkpoint.formats.native.source import NativeSource
 from fmesh._checkpoint.formats.safetensors.file import looks_like_one
 from fmesh._checkpoint.formats.safetensors.folder import SUFFIX, Weights, find_weights
@@ -157,6 +158,8 @@ def _what_is_there(storage: Storage) -> str:
         if own_name.endswith(".index.json"):
             return f"it is the index of some weights. Pass its directory, {parent.location}."
         return "it is a file, but no safetensors. Open a torch.save file with torch.load, then bind or restore that."
+    # Some object stores go on listing a folder for a while after its last file has gone.
+    names = [name for name in names if not GENERATION.fullmatch(name) or names_in(storage, name)]
     if not names:
         return "it is an empty directory."
     if any(map(generation_of, names)):
