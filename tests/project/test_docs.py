@@ -3,6 +3,7 @@
 import ast
 import doctest
 import inspect
+import json
 import operator
 import re
 import shlex
@@ -15,7 +16,7 @@ import fmesh
 import fmesh.dcp
 from fmesh._cli import main
 
-from harness import run
+from harness import bound_run, run
 from repository import ROOT, blocks
 from stored import FIXTURES
 
@@ -44,7 +45,12 @@ def execute(page):
 )
 def test_a_pages_code_runs_on_four_ranks(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    run(4, lambda rank: bool(execute(page)))
+
+    def job(rank):
+        torch.manual_seed(100 + rank)  # Forked ranks would share a generator's state, which torchrun's do not.
+        execute(page)
+
+    run(4, job)
     for _, session in blocks(page, "console"):
         command, expected = session.split("\n", 1)
         assert main(shlex.split(command.removeprefix("$ fmesh "))) == 0
@@ -66,6 +72,17 @@ def test_the_formats_own_verifier_accepts_what_we_write(tmp_path):
         verify(FIXTURES / f"version-{version}" / "checkpoint")
     fmesh.save(tmp_path, [torch.randint(256, (size,), dtype=torch.uint8) for size in (1, 32767, 32768, 600_001)])
     verify(tmp_path)
+
+
+def test_the_formats_sample_is_what_we_write(tmp_path):
+    def job(backend):
+        sharding = fmesh.NamedSharding(fmesh.make_mesh((2,), ("dp",)), fmesh.P("dp"))
+        rows = fmesh.device_put(torch.ones(3, 2), sharding, backend)
+        fmesh.save(tmp_path, {"w": rows, "cursor": fmesh.PerRank(backend.rank), "step": 7}, backend)
+
+    bound_run(2, job)
+    [(_, sample)] = blocks(ROOT / "docs" / "format.md", "json")
+    assert json.loads((tmp_path / "fmesh-manifest.json").read_text())["tree"] == json.loads(sample)
 
 
 def test_the_api_page_has_every_name_with_its_real_signature():
@@ -94,8 +111,12 @@ def test_each_public_name_says_whether_it_is_collective():
                     assert key.startswith("_") or not is_method or member.__doc__, (name, key)
 
 
+def anchors(page):
+    return [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in re.findall("# (.*)", page.read_text().lower())]
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for file, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
             assert (page.parent / file).exists(), (page.name, file)
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / file).read_text().lower()
+            assert not anchor or anchor in anchors(page.parent / file), (page.name, file, anchor)

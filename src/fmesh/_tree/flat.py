@@ -60,9 +60,10 @@ def _nested(flat: Mapping[str, Any]) -> Any:
 
 
 def from_flat(flat: Mapping[str, Any], like: object = None) -> Any:
-    """A tree from dotted names. With `like` it is the inverse of `to_flat`, and the names must be just that tree's.
+    """A tree from dotted names. Local.
 
-    Local. Without it, names are split at every dot into dicts, and one whose keys are 0, 1, 2 and so on becomes a list.
+    With `like` it is the inverse of `to_flat`, and the names must be just that tree's. Without it, names are split at
+    every dot into dicts, and one whose keys are 0, 1, 2 and so on becomes a list.
 
     >>> fmesh.tree.from_flat({"layers.0.weight": 1, "step": 2})
     {'layers': [{'weight': 1}], 'step': 2}

@@ -99,7 +99,7 @@ def restore(
 ) -> Any:
     """Loads and binds a checkpoint, on any mesh. Each rank reads only its own shards. For objects, see `restore_into`.
 
-    Collective: every rank calls it, and it blocks until all have read. It reads any source that `load` does.
+    Collective over the ranks of `backend`, and it blocks until all have read. It reads any source that `load` does.
 
     Args:
         backend: or a BoundMesh, whose ranks then restore alone.

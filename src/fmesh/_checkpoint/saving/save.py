@@ -27,8 +27,8 @@ def save(
 ) -> None:
     """Writes `tree` as a checkpoint directory, whole or not at all. No tensor is gathered.
 
-    Collective: every rank calls it, and it returns once the checkpoint is on disk. Ranks may pass different
-    trees; the checkpoint is their union. Without a backend, this one process saves.
+    Collective over the ranks of `backend`; without one, this process saves alone. It returns once the checkpoint is
+    on disk. Ranks may pass different trees; the checkpoint is their union.
 
     Args:
         tree: tensors, plain values and containers, and objects with `state_dict` and `load_state_dict`, such as
