@@ -30,7 +30,7 @@ from fmesh._job.launch import Job
 from fmesh._job.sequence import CallSequence
 from fmesh._job.session import Session
 from fmesh._mesh.mesh import Mesh
-from fmesh._mesh.queries import holds, mesh_text
+from fmesh._mesh.queries import holds
 from fmesh._mesh.rank_order import RankOrder, first_ranks
 from fmesh._mesh.universe import Universe
 from fmesh._tensors.staging import KEPT_SETS, BufferPool
@@ -252,7 +252,8 @@ class Backend(Live, metaclass=Public):
             if self._broken:
                 raise BindError("this Backend failed to make a group, so ranks may differ. Make a new Backend.")
             made = set(collect())
-            meshes.extend(claim.mesh for claim in made if isinstance(claim, claims.Binds))
+            # Ranks that bind the same meshes must send the same text, so all that follows keeps this order.
+            meshes.extend(sorted([each.mesh for each in made if isinstance(each, claims.Binds)], key=messages.encode))
             for mesh in meshes:
                 claims.check_fits(mesh, self.world_size)
                 if self._is_adopted(mesh):
@@ -262,11 +263,10 @@ class Backend(Live, metaclass=Public):
             for axis in axes:
                 if (group := self._pool.adopted_for(axis)) is not None:
                     made.add(claims.Does(axis, f"adopted the group {group.group_name!r}"))
-            lacking = sorted(filter(self._pool.lacks, axes), key=mesh_text)
+            lacking = list(filter(self._pool.lacks, axes))
             if lacking:
                 groups.check_route(wants_nccl=any(map(self._pool.wants_nccl, lacking)))
             new = [mesh for mesh in meshes if not self._is_adopted(mesh) and self._bridges.is_new(mesh)]
-            new.sort(key=messages.encode)
             return claims.Request(self._pool.settings, claims.in_order(made), lacking, self._new_on_nccl(axes), new)
 
         needs = session.step(prepare, claims.decide)
@@ -290,7 +290,7 @@ class Backend(Live, metaclass=Public):
         if self.device.type != "cuda" or self._sequence.peers.is_one_process or cuda.may_share_gpus():
             return []
         new = [axis for axis in axes if axis.size > 1 and axis not in self._gpus_checked]
-        return sorted(filter(self._pool.wants_nccl, new), key=mesh_text)
+        return list(filter(self._pool.wants_nccl, new))
 
     def _is_adopted(self, mesh: Mesh[Any]) -> bool:
         adopted = self._adopted.get(mesh.universe)

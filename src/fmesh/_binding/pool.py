@@ -86,8 +86,7 @@ class GroupPool:
 
     def adopted_for(self, axis: Mesh[Any]) -> ProcessGroup | None:
         """The adopted group that would start to serve this axis."""
-        key = self._key(axis)
-        if not self._adopted or key in self._serving or key.recipe != self._plain:
+        if not self._adopted or (key := self._key(axis)) in self._serving or key.recipe != self._plain:
             return None
         return self._adopted.get(axis.ranks(self._job.rank))
 
