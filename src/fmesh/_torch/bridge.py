@@ -15,6 +15,9 @@ from fmesh._torch.rank_map import allow_any_order
 if TYPE_CHECKING:
     from fmesh_torch_protocols import MeshFields
 
+_UNIT_AXIS = ((1, 1),)
+"""With the stride that `_flatten` gives it on 2.11."""
+
 
 def fields_of(device_mesh: Any) -> "MeshFields":
     fields: MeshFields = device_mesh
@@ -56,7 +59,7 @@ class Bridge:
     def _derive(self, mesh: Mesh[Any], groups: Sequence[ProcessGroup]) -> Any:
         made = self._copy_of(self._root, _dim_group_names=[group.group_name for group in groups])
         pairs = zip(mesh.axis_names, axis_factors(mesh), strict=True)
-        reshape(made, mesh, [axis or self._unit_axes.get(name, ((1, 0),)) for name, axis in pairs], self._rank)
+        reshape(made, mesh, [axis or self._unit_axes.get(name, _UNIT_AXIS) for name, axis in pairs], self._rank)
         return made
 
     def _copy_of(self, device_mesh: Any, **changes: object) -> Any:

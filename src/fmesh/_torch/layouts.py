@@ -23,6 +23,14 @@ def to_torch(axes: Sequence[Factors]) -> Any:
     return _module._MeshLayout(list(map(_module._FlatLayout, sizes, strides)))
 
 
+def as_flattened(layout: Any) -> Any:
+    """A layout of one axis as `_flatten` leaves it. 2.11 compares the very form, in which a lone factor is bare."""
+    if not _NESTED:
+        return layout
+    flat = layout.coalesce()
+    return flat.nest() if len(flat) > 1 else flat
+
+
 def _ints(nested: Any) -> list[int]:
     return [nested] if isinstance(nested, int) else [item for part in nested for item in _ints(part)]
 
