@@ -27,6 +27,8 @@ class FoundAxes(dict[str, Any]):
         super().__init__()
         self.merges: dict[Factors, Any] = {}
         """The one-axis DeviceMesh that carries the merged collectives of each layout."""
+        self.merges_tag = ""
+        """It is pickled, because on torch 2.11 the key of a compiled graph on disk has the root's pickle."""
         self._flattened_by_torch: list[Any] = []
         self._meanings: dict[str, set[Factors]] = {}
         """What each name stands for in the DeviceMeshes of the universe, ours and those that torch derives."""
@@ -61,7 +63,8 @@ class FoundAxes(dict[str, Any]):
         return [] if _is_merging_an_uneven_gather() else [*self.merges.values(), *self._flattened_by_torch]
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return collections.OrderedDict, ()  # A loaded mesh has no groups to find, and `weights_only` knows this class.
+        # A loaded mesh has no groups to find, and `weights_only` knows this class.
+        return collections.OrderedDict, (), {"merges_tag": self.merges_tag}
 
 
 def _is_merging_an_uneven_gather() -> bool:

@@ -123,8 +123,7 @@ class OwnBridge(Bridge):
     def _outdate_graphs(self, new_merges: Sequence[Factors], earlier_axes: Sequence[Factors]) -> None:
         """A rank that compiled anew would merge collectives which the others' graphs still run one by one."""
         found = [(factors, each._dim_group_names) for factors, each in self._found.merges.items()]
-        # The key of torch's disk cache has the owner's repr. On 2.11 it has the pickle of the root instead.
-        self._owner.merges = self._root._fmesh_merges = f"/{zlib.crc32(repr(found).encode()):08x}"
+        self._owner.merges = self._found.merges_tag = f"/{zlib.crc32(repr(found).encode()):08x}"
         joins_earlier_axes = any(_starts_with(new, old) for new in new_merges for old in earlier_axes if old)
         if joins_earlier_axes and "torch._dynamo" in sys.modules:
             torch.compiler.reset()
