@@ -16,7 +16,7 @@ def test_a_mesh_arrives_equal_whether_or_not_the_one_that_was_sent_lives():
 
     text = messages.encode([mesh := made(), mesh.root])
     assert text.isascii() and "\n" not in text and messages.decode(text) == [made(), made().root]
-    gone = weakref.ref(mesh)
+    gone = weakref.ref(mesh.universe)
     del mesh
     gc.collect()
     assert gone() is None and messages.decode(text) == [made(), made().root]

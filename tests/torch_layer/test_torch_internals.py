@@ -7,12 +7,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 import fmesh
-from fmesh._torch import modules
+from fmesh._torch import layouts, modules
 
 from harness import TORCH, alone, message_of, run, start_fake
 from repository import OWN_NAMES, SOURCE, private_attributes
@@ -48,6 +50,7 @@ CONDITIONAL_NAMES = {
 }
 MESH_FIELDS = [
     "_coordinate_on_dim",
+    "_device_type",
     "_dim_group_names",
     "_flatten_mapping",
     "_flatten_rank_map",
@@ -61,6 +64,7 @@ MESH_FIELDS = [
     "_rank_map",
     "_root_mesh",
     "_sym_get_coordinate",
+    "_thread_id",
 ]
 NEWER_MESH_FIELDS = ["_preserve_rank_order"]
 DTENSOR_FIELDS = ["_local_tensor", "_spec"]
@@ -110,7 +114,7 @@ def test_the_fields_exist():
         hash(mesh)
         group = mesh.get_group()
         owners = [
-            (mesh, MESH_FIELDS + (NEWER_MESH_FIELDS if TORCH >= (2, 16) else [])),
+            (mesh, MESH_FIELDS + (NEWER_MESH_FIELDS if TORCH >= (2, 15) else [])),
             (tensor, DTENSOR_FIELDS),
             (tensor._spec, SPEC_FIELDS),
             (group, GROUP_FIELDS),
@@ -119,6 +123,30 @@ def test_the_fields_exist():
         return [name for owner, names in owners for name in names if not hasattr(owner, name)]
 
     assert run(1, job) == [[]]
+
+
+def test_our_root_has_the_fields_of_torchs_own():
+    def job():
+        start_fake(12, rank=5)
+        shape, names = (2, 1, 6), ("a", "b", "c")
+        theirs = init_device_mesh("cpu", shape, mesh_dim_names=names)
+        ours = fmesh.bind(fmesh.make_mesh(shape, names), fmesh.Backend("cpu")).device_mesh
+        hash(theirs), hash(ours)
+        assert vars(theirs).keys() == vars(ours).keys()
+        our_own = {"_rank_map", "_flatten_rank_map", "_flatten_mapping", "_dim_group_names", "_pg_registry", "_hash"}
+        for name in vars(theirs).keys() - our_own:
+            assert getattr(theirs, name) == getattr(ours, name), name
+
+    alone(job)
+
+
+@pytest.mark.skipif(TORCH < (2, 13), reason="earlier layouts come from torch's constructor")
+@given(st.lists(st.tuples(st.sampled_from([1, 2, 3, 4]), st.sampled_from([1, 2, 3, 4, 6, 8, 12])), max_size=4))
+def test_our_flat_layout_is_what_torchs_constructor_makes(factors):
+    from torch.distributed._mesh_layout import _FlatLayout
+
+    theirs = _FlatLayout(*zip(*factors or [(1, 0)], strict=True))
+    assert vars(layouts.to_torch([tuple(factors)])[0]) == vars(theirs)
 
 
 def test_a_mesh_that_torch_derives_has_the_fields_of_one_that_we_build():

@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fmesh._core.errors import BindError
 from fmesh._mesh.mesh import Mesh
-from fmesh._mesh.queries import holds, mesh_text
+from fmesh._mesh.queries import axes_of, holds, mesh_text
 from fmesh._torch import meshes
 from fmesh._torch.bridge import Bridge, root_of
 
@@ -52,4 +52,4 @@ class AdoptedMesh:
             self.bridge.reuse(meshes.MeshReader().read(flattened)[0], flattened)
 
     def serves(self, mesh: Mesh[Any]) -> bool:
-        return all(mesh[name] in self.groups for name in mesh.axis_names)
+        return all(axis in self.groups for axis in axes_of(mesh))

@@ -23,14 +23,13 @@ from fmesh._core.errors import BindError, FmeshError
 from fmesh._core.inputs import as_name, plain_str
 from fmesh._core.public import Public
 from fmesh._core.text import brief
-from fmesh._job import messages
 from fmesh._job.background import BackgroundQueue
 from fmesh._job.device import check_device_type, select_device
 from fmesh._job.launch import Job
 from fmesh._job.sequence import CallSequence
 from fmesh._job.session import Session
 from fmesh._mesh.mesh import Mesh
-from fmesh._mesh.queries import holds
+from fmesh._mesh.queries import axes_of, holds, sort_key
 from fmesh._mesh.rank_order import RankOrder, first_ranks
 from fmesh._mesh.universe import Universe
 from fmesh._tensors.staging import KEPT_SETS, BufferPool
@@ -38,6 +37,7 @@ from fmesh._torch import cuda, groups
 from fmesh._torch.bridge import root_of
 from fmesh._torch.meshes import MeshReader
 from fmesh._torch.version import check_version
+from fmesh._version import __version__
 
 # The job's serial starts again with each job. This one keeps the meshes of one process apart.
 _process_serials = itertools.count()
@@ -253,19 +253,19 @@ class Backend(Live, metaclass=Public):
                 raise BindError("this Backend failed to make a group, so ranks may differ. Make a new Backend.")
             made = set(collect())
             # Ranks that bind the same meshes must send the same text, so all that follows keeps this order.
-            meshes.extend(sorted([each.mesh for each in made if isinstance(each, claims.Binds)], key=messages.encode))
+            meshes.extend(sorted([each.mesh for each in made if isinstance(each, claims.Binds)], key=sort_key))
             for mesh in meshes:
                 claims.check_fits(mesh, self.world_size)
                 if self._is_adopted(mesh):
                     made.add(claims.Does(mesh, "adopted its DeviceMesh"))
                 elif holds(mesh, self.rank):
-                    axes.update(dict.fromkeys(mesh[name] for name in mesh.axis_names))
+                    axes.update(dict.fromkeys(axes_of(mesh)))
             for axis in axes:
                 if (group := self._pool.adopted_for(axis)) is not None:
                     made.add(claims.Does(axis, f"adopted the group {group.group_name!r}"))
-            lacking = list(filter(self._pool.lacks, axes))
-            if lacking:
-                groups.check_route(wants_nccl=any(map(self._pool.wants_nccl, lacking)))
+            if lacked := set(filter(self._pool.lacks, axes)):
+                groups.check_route(wants_nccl=any(map(self._pool.wants_nccl, lacked)))
+            lacking = claims.slices_with(lacked, meshes)
             new = [mesh for mesh in meshes if not self._is_adopted(mesh) and self._bridges.is_new(mesh)]
             return claims.Request(self._pool.settings, claims.in_order(made), lacking, self._new_on_nccl(axes), new)
 
@@ -298,7 +298,7 @@ class Backend(Live, metaclass=Public):
 
     def _has_bound(self, mesh: Mesh[Any]) -> bool:
         """Whether this rank has all its groups in the mesh."""
-        axes = [mesh[name] for name in mesh.axis_names if holds(mesh, self.rank)]
+        axes = axes_of(mesh) if holds(mesh, self.rank) else []
         return self._is_adopted(mesh) or all(map(self._pool.serves, axes))
 
     def _group(self, axis: Mesh[Any], adopted: bool) -> ProcessGroup:
@@ -316,7 +316,8 @@ class Backend(Live, metaclass=Public):
 
     def _owner(self) -> str:
         """Inductor's disk cache keys on the owner and stores group names, so the owner covers their sources."""
-        naming = zlib.crc32(repr((self._pool.settings, self._job.backends, self.world_size, self._adoptions)).encode())
+        sources = __version__, self._pool.settings, self._job.backends, self.world_size, self._adoptions
+        naming = zlib.crc32(repr(sources).encode())
         return f"{self._job.prefix}/{self._process_serial}/{naming:08x}/rank-{self.rank}"
 
 

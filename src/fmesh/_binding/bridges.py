@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fmesh._binding.pool import GroupPool
 from fmesh._mesh.mesh import Mesh
-from fmesh._mesh.queries import holds
+from fmesh._mesh.queries import axes_of, holds
 from fmesh._mesh.universe import Universe
 from fmesh._torch import dtensor
 from fmesh._torch.own_bridge import BoundAxis, OwnBridge
@@ -35,7 +35,7 @@ class Bridges:
             if holds(mesh, self._rank):
                 news = found.setdefault(mesh.universe, _News([], []))
                 news.meshes.append(mesh)
-                for axis in map(mesh.__getitem__, mesh.axis_names):
+                for axis in axes_of(mesh):
                     if axis not in self._axes and (bound := self._pool.offer(axis)) is not None:
                         self._axes.add(axis)
                         news.axes.append(bound)
@@ -49,7 +49,7 @@ class Bridges:
         """Also if another rank has bound it on groups that it adopted, which left this one without."""
         if mesh not in self._known:
             return True
-        return holds(mesh, self._rank) and not self._axes.issuperset(map(mesh.__getitem__, mesh.axis_names))
+        return holds(mesh, self._rank) and not self._axes.issuperset(axes_of(mesh))
 
     def of(self, universe: Universe, owner: Callable[[], str]) -> OwnBridge:
         if universe not in self._bridges:

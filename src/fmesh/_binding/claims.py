@@ -4,18 +4,17 @@ A *claim* is something that a rank does with a mesh. Every rank in its copy of t
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import attrs
 
 from fmesh._core.errors import BindError
 from fmesh._core.text import name_ranks, sentence, some
-from fmesh._job import messages
 from fmesh._job.messages import message
 from fmesh._job.verdicts import Vote
 from fmesh._mesh.mesh import Mesh
-from fmesh._mesh.queries import holds, mesh_text, rank_in_copy, ranks_of
+from fmesh._mesh.queries import holds, mesh_text, rank_in_copy, ranks_of, sort_key
 from fmesh._mesh.rank_order import RankOrder
 
 
@@ -45,7 +44,7 @@ class Request:
     """The Backend's arguments, in words."""
     claims: Sequence[Claim]
     lacks: Sequence[Mesh[Any]]
-    """The axes that it has no group for."""
+    """Of each mesh, the slice with the axes that it has no group for."""
     on_nccl: Sequence[Mesh[Any]]
     """The axes that will use NCCL, and whose GPUs have not been checked."""
     new: Sequence[Mesh[Any]] = ()
@@ -55,7 +54,7 @@ class Request:
 @message
 @attrs.frozen
 class Needs:
-    """From rank 0: the axes for which any rank lacks a group, and those whose GPUs any wants checked."""
+    """From rank 0: the slices for which any rank lacks groups, and the axes whose GPUs any wants checked."""
 
     groups: Sequence[Mesh[Any]]
     on_nccl: Sequence[Mesh[Any]]
@@ -65,7 +64,13 @@ class Needs:
 
 def in_order(claims: Iterable[Claim]) -> list[Claim]:
     """An order that is the same on every rank, with Binds first."""
-    return sorted(claims, key=messages.encode)
+    return sorted(claims, key=lambda claim: (claim.what if isinstance(claim, Does) else "", sort_key(claim.mesh)))
+
+
+def slices_with(axes: Container[Mesh[Any]], meshes: Iterable[Mesh[Any]]) -> list[Mesh[Any]]:
+    """Of each mesh that has any of these axes, the slice with just those. That is less to send than each axis."""
+    found = [(mesh, tuple([name for name in mesh.axis_names if mesh[name] in axes])) for mesh in meshes]
+    return [mesh[names] for mesh, names in found if names]
 
 
 def check_fits(mesh: Mesh[Any], world_size: int) -> None:
@@ -123,9 +128,9 @@ def decide(votes: Sequence[Vote[Request]]) -> Needs:
         raise BindError(f"every rank must make its Backend with the same arguments. {settings}.", ranks=odd)
     _check_claims(votes)
     return Needs(
-        sorted({axis for _, request in votes for axis in request.lacks}, key=messages.encode),
-        sorted({axis for _, request in votes for axis in request.on_nccl}, key=messages.encode),
-        sorted({mesh for _, request in votes for mesh in request.new}, key=messages.encode),
+        sorted({mesh for _, request in votes for mesh in request.lacks}, key=sort_key),
+        sorted({axis for _, request in votes for axis in request.on_nccl}, key=sort_key),
+        sorted({mesh for _, request in votes for mesh in request.new}, key=sort_key),
     )
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -68,7 +67,7 @@ class Recipe:
     dedicated_to: str = ""
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class GroupKey:
     """Axes with equal keys share their groups."""
 
@@ -77,8 +76,8 @@ class GroupKey:
 
     @property
     def digest(self) -> str:
-        fields = self.partition.size, self.partition.order.state(), attrs.astuple(self.recipe)
-        return hashlib.blake2b(json.dumps(fields).encode(), digest_size=8).hexdigest()
+        fields = self.partition.size, self.partition.order.state(), attrs.astuple(self.recipe, recurse=False)
+        return hashlib.blake2b(repr(fields).encode(), digest_size=8).hexdigest()
 
 
 @attrs.frozen

@@ -12,7 +12,7 @@ from fmesh._binding.plan import GroupKey, Recipe, default_backend, everyone, par
 from fmesh._core.errors import BindError
 from fmesh._job.launch import Job
 from fmesh._mesh.mesh import Mesh
-from fmesh._mesh.queries import mesh_text, plain_names
+from fmesh._mesh.queries import axes_of, mesh_text, plain_names
 from fmesh._torch import groups
 from fmesh._torch.own_bridge import BoundAxis
 
@@ -31,7 +31,7 @@ def check_backend(axis: str, backend: str, device_type: str) -> None:
 
 
 class GroupPool:
-    """Each method takes a one-axis mesh. Once an axis has a group it keeps it."""
+    """An `axis` is a one-axis mesh. Once an axis has a group it keeps it."""
 
     def __init__(self, job: Job, options: Mapping[str, GroupOptions], timeout: timedelta) -> None:
         """`timeout` is the Backend's."""
@@ -68,10 +68,10 @@ class GroupPool:
         )
 
     def _key(self, axis: Mesh[Any]) -> GroupKey:
-        if axis not in self._keys:
+        if (key := self._keys.get(axis)) is None:
             recipe = self._recipes.get(axis.axis_names[0], self._plain)
-            self._keys[axis] = GroupKey(partition_of(axis, self._job.world_size), recipe)
-        return self._keys[axis]
+            key = self._keys[axis] = GroupKey(partition_of(axis, self._job.world_size), recipe)
+        return key
 
     def wants_nccl(self, axis: Mesh[Any]) -> bool:
         return "nccl" in self._key(axis).recipe.backend
@@ -94,27 +94,27 @@ class GroupPool:
         key = self._key(axis)
         return key not in self._serving and key not in self._made and self.adopted_for(axis) is None
 
-    def make(self, axes: Iterable[Mesh[Any]]) -> None:
-        """Collective: every rank passes the same axes."""
-        names = {self._key(axis): plain_names(axis)[0] for axis in axes}
+    def make(self, meshes: Iterable[Mesh[Any]]) -> None:
+        """The groups of all their axes. Collective: every rank passes the same meshes."""
+        names = {self._key(axis): plain_names(axis)[0] for mesh in meshes for axis in axes_of(mesh)}
         device, own = groups.eager_device(), groups.device_to_name(self._job.device)
-        for call in plan_calls(names, self._job.rank, prefix=self._job.prefix, eager=device is not None):
-            recipe = call.key.recipe
-            group = self._made[call.key] = groups.make_group(
-                call.ranks,
-                call.index,
-                name=call.name,
-                store=self._job.group_store,
-                backend=recipe.backend,
-                timeout=self._timeout_of(recipe),
-                options=self._options[recipe.options_of].pg_options if recipe.options_of else None,
-                device=device if call.splits else own if "nccl" in recipe.backend else None,
-                description=f"mesh_{names[call.key]}",
-                lazy_gloo=self._job.has_lazy_gloo,
-            )
-            if group is not None:
-                self._owned.append(group)
-                self._labels[group] = {}
+        with groups.gloo_connecting(lazily=self._job.has_lazy_gloo):
+            for call in plan_calls(names, self._job.rank, prefix=self._job.prefix, eager=device is not None):
+                recipe = call.key.recipe
+                group = self._made[call.key] = groups.make_group(
+                    call.ranks,
+                    call.index,
+                    name=call.name,
+                    store=self._job.group_store,
+                    backend=recipe.backend,
+                    timeout=self._timeout_of(recipe),
+                    options=self._options[recipe.options_of].pg_options if recipe.options_of else None,
+                    device=device if call.splits else own if "nccl" in recipe.backend else None,
+                    description=f"mesh_{names[call.key]}",
+                )
+                if group is not None:
+                    self._owned.append(group)
+                    self._labels[group] = {}
         for key in names:
             self._made.setdefault(key, None)
 

@@ -2,7 +2,7 @@
 
 import enum
 import operator
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, Protocol, SupportsIndex, TypeAlias
 
 from fmesh._core.errors import AxisError, LayoutError
@@ -63,9 +63,8 @@ def as_ints(value: object, what: str) -> tuple[int, ...]:
     return tuple([item if type(item) is int else as_int(item, f"each of {what}") for item in items])
 
 
-def plain_str(text: str) -> str:
-    """The characters of a str subclass. `str()` of a `(str, Enum)` member gives its Python name instead."""
-    return str.__str__(text)
+plain_str: Callable[[str], str] = str.__str__
+"""The characters of a str subclass. `str()` of a `(str, Enum)` member gives its Python name instead."""
 
 
 def as_name(name: object) -> Any:

@@ -5,13 +5,12 @@ messages. A tuple arrives as a list, so such a field is declared as a Sequence. 
 """
 
 import json
-import weakref
 from typing import Any, TypeVar
 
 import attrs
 
 from fmesh._mesh import rank_order
-from fmesh._mesh.encoding import mesh_from_json, mesh_to_json
+from fmesh._mesh.encoding import mesh_from_message, mesh_to_message
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.rank_order import Listed, Strided
 from fmesh._sharding.spec import NamedSharding, P, written
@@ -19,25 +18,7 @@ from fmesh._sharding.spec import NamedSharding, P, written
 T = TypeVar("T", bound=type)
 
 _TAG = "$"
-_texts: weakref.WeakKeyDictionary[Mesh[Any], str] = weakref.WeakKeyDictionary()
-_sent: weakref.WeakValueDictionary[str, Mesh[Any]] = weakref.WeakValueDictionary()
-"""Most meshes that a rank hears of are ones that it has sent, and those need not be built and checked again."""
-
-
-def _mesh_to_text(mesh: Mesh[Any]) -> str:
-    if (text := _texts.get(mesh)) is None:
-        text = _texts[mesh] = encode(mesh_to_json(mesh))
-        if all(type(name) is str for name in mesh.axis_names + mesh.root.axis_names):  # An enum must arrive as text.
-            _sent[text] = mesh
-    return text
-
-
-def _mesh_from_text(text: str) -> Mesh[Any]:
-    mesh = _sent.get(text)
-    return mesh_from_json(json.loads(text)) if mesh is None else mesh
-
-
-_makers: dict[str, Any] = {"Mesh": _mesh_from_text, "RankOrder": rank_order.from_state}
+_makers: dict[str, Any] = {"Mesh": mesh_from_message, "RankOrder": rank_order.from_state}
 _makers["NamedSharding"] = lambda mesh, spec: NamedSharding(mesh, P(*spec))
 _fields: dict[type, list[str]] = {}
 
@@ -51,7 +32,7 @@ def message(cls: T) -> T:
 
 def _to_json(value: object) -> dict[str, list[Any]]:
     if isinstance(value, Mesh):
-        return {_TAG: ["Mesh", _mesh_to_text(value)]}
+        return {_TAG: ["Mesh", *mesh_to_message(value)]}
     if isinstance(value, NamedSharding):
         return {_TAG: ["NamedSharding", value.mesh, written(value.spec)]}
     if isinstance(value, Strided | Listed):

@@ -1,14 +1,18 @@
 """A mesh as JSON, for manifests and for messages between ranks. Pickles have a form and a version of their own."""
 
+import json
+import weakref
 from typing import Any
 
 from fmesh._core.inputs import as_names, as_sizes
 from fmesh._mesh import rank_order
-from fmesh._mesh.layout import Layout
-from fmesh._mesh.mesh import Mesh
+from fmesh._mesh.layout import Layout, set_sizes, set_strides
+from fmesh._mesh.mesh import Mesh, assemble
 from fmesh._mesh.universe import Universe
 
 _VERSION = 1
+_universes: weakref.WeakValueDictionary[str, Universe] = weakref.WeakValueDictionary()
+"""Those in messages, by their JSON. A message often has many meshes of one, which may list thousands of ranks."""
 
 
 def mesh_to_json(mesh: Mesh[Any]) -> list[Any]:
@@ -25,3 +29,23 @@ def mesh_from_json(data: Any) -> Mesh[Any]:
     order, axes = rank_order.from_state(ranks), as_names(root_names)
     universe = Universe._of(as_sizes(root_sizes, len(axes), len(order)), axes, order, name)
     return Mesh(Layout(sizes, strides), names, universe)
+
+
+def mesh_to_message(mesh: Mesh[Any]) -> list[Any]:
+    universe = mesh.universe
+    # An enum must arrive as text, also at the rank that sent it.
+    if universe._json not in _universes and all(type(name) is str for name in universe._names):
+        _universes[universe._json] = universe
+    return [mesh.layout.sizes, mesh.layout.strides, mesh._plain_names, universe._json]
+
+
+def mesh_from_message(sizes: list[list[int]], strides: list[list[int]], names: list[str], root: str) -> Mesh[Any]:
+    """Only for what `mesh_to_message` gave in this job: the axes are not checked again."""
+    if (universe := _universes.get(root)) is None:
+        universe = object.__new__(Universe)
+        universe._load(*json.loads(root))
+        _universes[root] = universe
+    layout = object.__new__(Layout)
+    set_sizes(layout, tuple(map(tuple, sizes)))
+    set_strides(layout, tuple(map(tuple, strides)))
+    return assemble(layout, tuple(names), universe)

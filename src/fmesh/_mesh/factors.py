@@ -1,5 +1,6 @@
 """Arithmetic on factors: (size, stride) pairs, major first, that map an index to an offset."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
@@ -18,11 +19,18 @@ def merge(factors: Iterable[tuple[int, int]]) -> Factors:
     return tuple(merged)
 
 
+def row_major(sizes: Sequence[int]) -> list[Factors]:
+    """One axis for each size, major first. An axis of size 1 has a factor too."""
+    return [((size, math.prod(sizes[index + 1 :])),) for index, size in enumerate(sizes)]
+
+
 def offsets(factors: Iterable[tuple[int, int]], start: int = 0) -> list[int]:
     """Every offset, row-major."""
     found = [start]
     for size, stride in factors:
-        found = [offset for base in found for offset in range(base, base + size * stride, stride)]
+        bases, found = found, []
+        for base in bases:
+            found += range(base, base + size * stride, stride)
     return found
 
 
@@ -45,6 +53,15 @@ def index_of(factors: Iterable[tuple[int, int]], position: int) -> int:
 def origin(factors: Sequence[tuple[int, int]], position: int) -> int:
     """The first position of the copy of these factors that holds `position`."""
     return position - offset_at(factors, index_of(factors, position))
+
+
+def complement(factors: Iterable[tuple[int, int]], span: int) -> Factors:
+    """Factors over the first position of each copy of these, ascending, in `span` positions that they tile."""
+    gaps = []
+    for stride, size in sorted([(stride, size) for size, stride in factors], reverse=True):
+        gaps.append((span // (size * stride), size * stride))
+        span = stride
+    return merge([*gaps, (span, 1)])
 
 
 def compose(outer: Factors, inner: Iterable[tuple[int, int]]) -> Factors | None:

@@ -64,10 +64,6 @@ class Layout(Value, metaclass=Public):
         layout._assign(axes)
         return layout
 
-    @classmethod
-    def _row_major(cls, sizes: tuple[int, ...]) -> Self:
-        return cls._of([((size, math.prod(sizes[i + 1 :])),) for i, size in enumerate(sizes)])
-
     def _assign(self, axes: Iterable[Iterable[tuple[int, int]]]) -> None:
         merged = [algebra.merge(axis) for axis in axes]
         set_sizes(self, tuple([tuple([size for size, _ in axis]) for axis in merged]))
@@ -83,17 +79,14 @@ class Layout(Value, metaclass=Public):
             extent = size * stride
             check_world_size(extent)
 
-    def _axis(self, index: int) -> Factors:
-        return tuple(zip(self.sizes[index], self.strides[index], strict=True))
-
     @property
     def _axes(self) -> list[Factors]:
-        return [self._axis(index) for index in range(len(self.sizes))]
+        return list(map(tuple, map(zip, self.sizes, self.strides)))
 
     @property
     def _flat(self) -> Factors:
         """All axes as one."""
-        return algebra.merge(itertools.chain.from_iterable(self._axes))
+        return algebra.merge(itertools.chain.from_iterable(map(zip, self.sizes, self.strides)))
 
     @property
     def _axis_sizes(self) -> tuple[int, ...]:
@@ -101,12 +94,12 @@ class Layout(Value, metaclass=Public):
 
     @property
     def _size(self) -> int:
-        return math.prod(self._axis_sizes)
+        return math.prod(map(math.prod, self.sizes))
 
     @property
     def _extent(self) -> int:
         """The size of the smallest space that copies of this layout tile."""
-        return max((size * stride for size, stride in self._flat), default=1)
+        return max([size * stride for size, stride in self._flat], default=1)
 
     def compose(self, inner: "Layout") -> "Layout":
         """The layout with the axes of `inner`, whose positions count row-major through this one.
@@ -115,18 +108,16 @@ class Layout(Value, metaclass=Public):
         Layout(sizes=((2,), (2,)), strides=((4,), (2,)))
         """
         check_layout(inner)
-        outer = self._flat
-        if inner._extent > self._size:
-            raise LayoutError(f"{inner} spans {inner._extent} positions, but {self} has only {self._size}.")
+        if (left := inner._extent) > self._size:
+            raise LayoutError(f"{inner} spans {left} positions, but {self} has only {self._size}.")
         # Only the factors that `inner` reaches count, and the last of them may be used in part.
         reached: list[tuple[int, int]] = []
-        left = inner._extent
-        for size, stride in reversed(outer):
+        for size, stride in reversed(self._flat):
             reached.insert(0, (min(size, left), stride))
             left = -(-left // size)
-        axes = []
+        axes, outer = [], algebra.merge(reached)
         for axis in inner._axes:
-            composed = algebra.compose(algebra.merge(reached), axis)
+            composed = algebra.compose(outer, axis)
             if composed is None:
                 raise LayoutError(f"no strided layout expresses {self} composed with {inner}.")
             axes.append(composed)
@@ -150,11 +141,7 @@ class Layout(Value, metaclass=Public):
         span = as_int(size, "size")
         if span < 1 or span % self._extent:
             raise LayoutError(f"copies of {self} fill only multiples of {self._extent} positions, but got {span}.")
-        gaps = []
-        for stride, count in sorted([(stride, count) for count, stride in self._flat], reverse=True):
-            gaps.append((span // (count * stride), count * stride))
-            span = stride
-        return Layout._of([[*gaps, (span, 1)]])
+        return Layout._of([algebra.complement(self._flat, span)])
 
 
 # The slots' own setters: the cheapest way past `frozen`, for results that are valid by construction.

@@ -57,6 +57,20 @@ class Mesh(Value, Generic[A], metaclass=Public):
             raise LayoutError(f"copies of a mesh must tile its universe, but {layout} does not tile {universe}.")
         self._set(layout=layout, axis_names=names, universe=universe)
 
+    # Meshes are keys all through a bind, and the two that attrs writes would call the layout's and the universe's too.
+    def __hash__(self) -> int:
+        return hash((self.layout.sizes, self.layout.strides, self.axis_names, self.universe.id))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Mesh):
+            return NotImplemented
+        return (
+            self.axis_names == other.axis_names
+            and self.layout.sizes == other.layout.sizes
+            and self.layout.strides == other.layout.strides
+            and self.universe.id == other.universe.id
+        )
+
     def _fields(self) -> tuple[Any, ...]:
         return *self.layout._fields(), self._plain_names, self.universe._fields()
 
@@ -69,7 +83,7 @@ class Mesh(Value, Generic[A], metaclass=Public):
 
     @staticmethod
     def _root_of(universe: Universe) -> "Mesh[Any]":
-        return _assemble(universe._layout, universe._names, universe)
+        return assemble(universe._layout, universe._names, universe)
 
     @property
     def root(self) -> "Mesh[A]":
@@ -137,7 +151,7 @@ class Mesh(Value, Generic[A], metaclass=Public):
         factors[first] = tuple([factor for index in merged for factor in factors[index]])
         kept = [index for index in range(len(names)) if index == first or index not in merged]
         layout = Layout._of([factors[index] for index in kept])
-        return _assemble(layout, as_names([names[index] for index in kept]), self.universe)
+        return assemble(layout, as_names([names[index] for index in kept]), self.universe)
 
     def unflatten(self, axis: A, sizes: Ints, names: tuple[A, ...] | list[A]) -> "Mesh[A]":
         """Splits `axis` into axes of these sizes, major first. One size may be -1.
@@ -148,17 +162,18 @@ class Mesh(Value, Generic[A], metaclass=Public):
         index = self._index(axis)
         new_names = as_names(names)
         all_names = as_names(self.axis_names[:index] + new_names + self.axis_names[index + 1 :])
-        outer = self[axis].layout
-        new_sizes = as_sizes(sizes, len(new_names), outer._size)
-        try:
-            split = outer.compose(Layout._row_major(new_sizes))
-        except LayoutError:
+        new_sizes = as_sizes(sizes, len(new_names), self.axis_sizes[index])
+        axes = self.layout._axes
+        split = [
+            part for new in algebra.row_major(new_sizes) if (part := algebra.compose(axes[index], new)) is not None
+        ]
+        if len(split) < len(new_sizes):
             raise LayoutError(
                 f"axis {plain_str(axis)!r} of mesh {self._text()} is not evenly spaced, and no strided layout "
-                f"splits it into {new_sizes}. Sizes {outer.sizes[0]} work, and so does any finer split of "
+                f"splits it into {new_sizes}. Sizes {self.layout.sizes[index]} work, and so does any finer split of "
                 "those. For other sizes make a new root: make_mesh(sizes, names, ranks=...)."
-            ) from None
-        return _assemble(self.layout.splice(index, index + 1, split), all_names, self.universe)
+            )
+        return assemble(Layout._of([*axes[:index], *split, *axes[index + 1 :]]), all_names, self.universe)
 
     def select(self, axis: A, index: SupportsIndex | slice) -> "Mesh[A]":
         """A new root over the ranks at `index` of `axis`. An int drops the axis; a slice keeps it.
@@ -297,7 +312,8 @@ _set_names = vars(Mesh)["axis_names"].__set__
 _set_universe = vars(Mesh)["universe"].__set__
 
 
-def _assemble(layout: Layout, names: tuple[Any, ...], universe: Universe) -> Mesh[Any]:
+def assemble(layout: Layout, names: tuple[Any, ...], universe: Universe) -> Mesh[Any]:
+    """Of parts that are known to fit."""
     mesh: Mesh[Any] = _new(Mesh)
     _set_layout(mesh, layout)
     _set_names(mesh, names)
@@ -374,4 +390,4 @@ def concatenate(*meshes: Mesh[A]) -> Mesh[A]:
             f"axes must not overlap or interleave, but those of {' and '.join(m._text() for m in meshes)} do. "
             "Take them all from one view of the root."
         ) from None
-    return _assemble(layout, names, meshes[0].universe)
+    return assemble(layout, names, meshes[0].universe)

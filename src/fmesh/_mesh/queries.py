@@ -47,9 +47,19 @@ def plain_names(mesh: Mesh[Any]) -> tuple[str, ...]:
     return mesh._plain_names
 
 
+def sort_key(mesh: Mesh[Any]) -> tuple[Any, ...]:
+    """Puts meshes in an order that is the same in every process."""
+    return mesh.layout.sizes, mesh.layout.strides, mesh._plain_names, mesh.universe.id
+
+
 def mesh_text(mesh: Mesh[Any]) -> str:
     """How messages name a mesh: `(dp=2, tp=4)`."""
     return mesh._text()
+
+
+def axes_of(mesh: Mesh[Any]) -> list[Mesh[Any]]:
+    """Each axis as a mesh."""
+    return list(map(mesh.__getitem__, mesh.axis_names))
 
 
 def axis_factors(mesh: Mesh[Any]) -> list[Factors]:
@@ -63,7 +73,7 @@ def flat_factors(layout: Layout) -> Factors:
 
 def copy_factors(mesh: Mesh[Any]) -> Factors:
     """Factors over the first position of each copy."""
-    return mesh.layout.complement(len(mesh.universe._order))._flat
+    return algebra.complement(mesh.layout._flat, len(mesh.universe._order))
 
 
 def in_ranks(mesh: Mesh[Any], factors: Factors) -> Factors | None:

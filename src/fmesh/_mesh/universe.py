@@ -14,6 +14,7 @@ from fmesh._core.inputs import Array, Ints, as_names, as_sizes, plain_str
 from fmesh._core.public import Public
 from fmesh._core.text import brief, rank_list
 from fmesh._core.value import Value
+from fmesh._mesh import factors as algebra
 from fmesh._mesh import rank_order
 from fmesh._mesh.layout import Layout
 from fmesh._mesh.rank_order import RankOrder, Strided
@@ -60,7 +61,7 @@ class Universe(Value, metaclass=Public):
         if not isinstance(name, str):
             raise TypeError(f"a universe's name must be a str, but got {brief(name)} ({type(name).__name__}).")
         self._set(name=plain_str(name), _sizes=sizes, _names=names, _order=order)
-        self._set(id=hashlib.blake2b(json.dumps(self._fields()).encode(), digest_size=16).hexdigest())
+        self._set(id=hashlib.blake2b(self._json.encode(), digest_size=16).hexdigest())
 
     def _fields(self) -> tuple[Any, ...]:
         return self._sizes, tuple(map(plain_str, self._names)), self._order.state(), self.name
@@ -77,8 +78,12 @@ class Universe(Value, metaclass=Public):
         return tuple(self._order.expand())
 
     @functools.cached_property
+    def _json(self) -> str:
+        return json.dumps(self._fields())
+
+    @functools.cached_property
     def _layout(self) -> Layout:
-        return Layout._row_major(self._sizes)
+        return Layout._of(algebra.row_major(self._sizes))
 
     def _ranks_text(self) -> str:
         order = self._order

@@ -6,7 +6,7 @@ from typing import Any
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import dotted, name_path
 from fmesh._mesh.mesh import Mesh
-from fmesh._mesh.queries import flat_index, holds, mesh_text
+from fmesh._mesh.queries import axes_of, flat_index, holds, mesh_text
 from fmesh._mesh.rank_order import RankOrder
 from fmesh._state.outline import PerRankNode
 from fmesh._state.plan import JobRank, OneRank
@@ -31,8 +31,8 @@ def check_mesh_stands(
 ) -> None:
     """Where `like` names no mesh for a PerRank, the saved one stands if nothing suggests that the job has changed."""
     if over is not None and like_meshes:
-        axes = {mesh[name] for mesh in like_meshes for name in mesh.axis_names}
-        if axes.issuperset(over[name] for name in over.axis_names):
+        axes = {axis for mesh in like_meshes for axis in axes_of(mesh)}
+        if axes.issuperset(axes_of(over)):
             return
     elif reader.team == savers or (over is None and len(reader.team) == len(savers)):
         return

@@ -33,7 +33,7 @@ class Bridge:
     """The DeviceMeshes of one universe. They share one root and one rank map, which FSDP2 needs.
 
     `DeviceMesh.__init__` visits every rank of the world several times. Each mesh here instead starts as a
-    copy of the root's fields, so fields that a torch version adds carry over. The root itself is left as it is.
+    copy of the root's fields. The root itself is left as it is.
     """
 
     def __init__(self, root: Any, rank: int) -> None:

@@ -116,25 +116,24 @@ def make_group(
     options: object,
     device: torch.device | None,
     description: str,
-    lazy_gloo: bool,
 ) -> ProcessGroup | None:
     """One c10d call. With `index` None this rank is not a member, and only takes part in the split."""
     # NCCL writes ranks, name and timeout into its options, so each group gets its own. Gloo's cannot be copied.
-    with contextlib.suppress(TypeError):
-        options = copy.copy(options)
-    with gloo_connecting(lazily=lazy_gloo):
-        group, _ = _c10d._new_process_group_helper(
-            len(ranks),
-            index,
-            list(ranks),
-            dist.Backend(backend),
-            store,
-            name,
-            backend_options=options,
-            timeout=timeout,
-            device_id=device,
-            group_desc=description,
-        )
+    if options is not None:
+        with contextlib.suppress(TypeError):
+            options = copy.copy(options)
+    group, _ = _c10d._new_process_group_helper(
+        len(ranks),
+        index,
+        list(ranks),
+        dist.Backend(backend),
+        store,
+        name,
+        backend_options=options,
+        timeout=timeout,
+        device_id=device,
+        group_desc=description,
+    )
     if index is None:
         return None
     _c10d._world.pg_group_ranks[group] = dict(zip(ranks, range(len(ranks)), strict=True))

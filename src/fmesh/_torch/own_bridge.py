@@ -1,14 +1,15 @@
 """The Bridge of a universe whose root we make, and the part of torch's meshes that follows what is bound."""
 
-import itertools
 import math
 import sys
+import threading
 import weakref
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import _disable_current_modes
@@ -18,11 +19,11 @@ from fmesh._mesh.factors import Factors
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import axis_factors, holds, plain_names, root_mesh
 from fmesh._mesh.universe import Universe
-from fmesh._sharding.boxes import row_major_stride
 from fmesh._torch import layouts
 from fmesh._torch.bridge import Bridge, reshape
 from fmesh._torch.found_axes import UNBOUND, FoundAxes
 from fmesh._torch.rank_map import AnyOrderSlicer, Owner, make_rank_map
+from fmesh._torch.version import TORCH
 
 _CLOSED = "<a group of a closed fmesh.Backend: use fmesh.bind(value, backend) to move it to an open one>"
 _MOST_JOINED = 8
@@ -43,13 +44,12 @@ class OwnBridge(Bridge):
     def __init__(self, device_type: str, universe: Universe, owner: str, rank: int) -> None:
         self._owner, self._whole = Owner(f"{owner}/{universe.id}"), root_mesh(universe)
         with _disable_current_modes():  # The first to ask may be under FakeTensorMode.
-            one_rank = torch.full((1,), rank, dtype=torch.int, device="cpu")
-            root: Any = DeviceMesh(device_type, one_rank, _init_backend=False)
             rank_map = make_rank_map(self._owner, universe)
+        root = _blank_root(device_type, rank)
         rank_map.root, rank_map.on_derived = weakref.ref(root), weakref.WeakMethod(self._note_derived)
         root._rank_map, root._flatten_rank_map, root._flatten_mapping = rank_map, (self._owner,), FoundAxes()
         sizes = self._whole.axis_sizes
-        reshape(root, self._whole, [(pair,) for pair in zip(sizes, row_major_stride(sizes), strict=True)], rank)
+        reshape(root, self._whole, algebra.row_major(sizes), rank)
         root._dim_group_names = [UNBOUND] * len(sizes) if holds(self._whole, rank) else []
         super().__init__(root, rank)
         self._found: FoundAxes = root._flatten_mapping
@@ -100,11 +100,12 @@ class OwnBridge(Bridge):
             slicer.found = self._found
 
     def _note_joined(self, mesh: Mesh[Any]) -> None:
-        axes = list(zip(plain_names(mesh), axis_factors(mesh), strict=True))[:_MOST_JOINED]
-        for count in range(2, len(axes) + 1):
-            for chosen in itertools.combinations(axes, count):
-                names, factors = zip(*chosen, strict=True)
-                self._joined.setdefault("_".join(names), algebra.merge(itertools.chain(*factors)))
+        subsets: list[tuple[str, Factors]] = []
+        for name, axis in list(zip(plain_names(mesh), axis_factors(mesh), strict=True))[:_MOST_JOINED]:
+            longer = [(f"{names}_{name}", algebra.merge(factors + axis)) for names, factors in subsets]
+            subsets += [(name, axis), *longer]
+            for joined, factors in longer:
+                self._joined.setdefault(joined, factors)
 
     def _enter_joined(self) -> None:
         """So FSDP2 finds a flattened axis under the name that it expects, whatever it was bound as."""
@@ -144,6 +145,16 @@ class OwnBridge(Bridge):
             made._flatten_rank_map, made._hash = (owner,), None
             made._dim_group_names[:] = [_CLOSED] * len(made._dim_group_names)
         self._made.clear()
+
+
+def _blank_root(device_type: str, rank: int) -> Any:
+    """With the fields of `DeviceMesh.__init__` that do not depend on the ranks. A test holds them against torch's."""
+    root: Any = object.__new__(DeviceMesh)
+    root._device_type, root._rank, root._root_mesh, root._pg_registry = device_type, rank, None, {}
+    root._thread_id = threading.get_ident() if dist.get_backend() == "threaded" else None
+    if TORCH >= (2, 15):
+        root._preserve_rank_order = False
+    return root
 
 
 def _starts_with(axis: Factors, other: Factors) -> bool:
