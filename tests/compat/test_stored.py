@@ -4,6 +4,7 @@ import json
 import pickle
 import pickletools
 import re
+import sys
 import typing
 
 import pytest
@@ -75,7 +76,8 @@ def test_a_version_1_structure_rebuilds_its_tree_and_is_still_pickled_the_same()
     stored, (leaves, structure) = (VERSION_1 / "structure.pickle").read_bytes(), fmesh.tree.flatten(nested())
     assert pickle.loads(stored) == structure
     assert_same(fmesh.tree.unflatten(pickle.loads(stored), leaves), nested())
-    assert words_in(pickle.dumps(structure, protocol=4)) == words_in(stored)
+    again = pickle.dumps(structure, protocol=4)
+    assert again == stored if sys.version_info[:2] == (3, 11) else words_in(again) == words_in(stored)
 
 
 def test_version_2_checkpoints_open_in_a_job():

@@ -87,6 +87,7 @@ def test_a_late_rank_gets_the_same_error_and_the_next_bind_works(slow):
 
 def test_ranks_that_never_arrive_are_named():
     def job(rank):
+        dist.barrier()  # Making the Backend has the short timeout too.
         backend = Backend("cpu", timeout=timedelta(seconds=2))
         dist.barrier()
         return None if rank in (1, 2) else message_of(BindError, bind, SQUARE, backend)

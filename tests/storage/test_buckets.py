@@ -95,7 +95,9 @@ def test_every_local_call_and_command_takes_a_url(url, port, tmp_path, capfd):
         assert list(map(main, commands)) == [0, 0, 0]
         assert "contains the checkpoints step-1" in message_of(CheckpointNotFound, load, url)
         fmesh.delete(path)
-        assert message_of(CheckpointNotFound, load, path).endswith(("does not exist.", "an empty directory."))
+        text = message_of(CheckpointNotFound, load, path)
+        # SeaweedFS lists a folder for a while after its last file has gone.
+        assert text.endswith("does not exist.") or ("WEED" in os.environ and text.endswith("an empty directory."))
 
     alone(job)
     assert keys_under(port, url) == ["hf/model.safetensors", "out/w.safetensors"]
