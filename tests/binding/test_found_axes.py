@@ -136,6 +136,37 @@ def test_a_name_with_two_meanings_never_gives_the_other_group():
     bound_run(4, job)
 
 
+@pytest.mark.parametrize("flattened", ["", "x", "y", "xy"])
+def test_a_joined_name_that_two_views_share_is_left_for_torch_to_give_to_either(flattened):
+    world = make_mesh((8,), ("world",))
+    views = {name: world.unflatten("world", (2, cp, -1), ("dp", "cp", "tp")) for name, cp in [("x", 1), ("y", 2)]}
+
+    def job():
+        start_fake(8, rank=5)
+        for used, view in views.items():
+            with Backend("cpu") as backend:
+                bound, _ = bind((views, [views[name].flatten(("dp", "cp"), name) for name in flattened]), backend)
+                flat = bound[used]["dp", "cp"].device_mesh._flatten()
+                assert ranks_of(flat.get_group()) == view["dp", "cp"].ranks(5)
+
+    alone(job)
+
+
+def test_of_axes_with_options_the_first_by_name_carries_the_merges_whatever_meshes_they_are_in():
+    root = make_mesh((2, 2, 1), ("dp", "tp", "one"))
+    options = {name: GroupOptions(timeout=timedelta(seconds=seconds)) for name, seconds in [("x", 11), ("y", 22)]}
+
+    def job():
+        start_fake(4)
+        for whole, sliced in ["xy", "yx"]:
+            with Backend("cpu", options=options) as backend:
+                views = [root, root.flatten(("dp", "tp"), whole), root.flatten(("dp", "tp"), sliced)[sliced]]
+                device_mesh = bind(views, backend)[0].device_mesh
+                assert device_mesh.get_group("dp_tp") is device_mesh.get_group("x") is not device_mesh.get_group("y")
+
+    alone(job)
+
+
 def test_all_ranks_find_what_only_one_stage_has_bound():
     mesh = make_mesh((2, 2, 1), ("pp", "dp", "tp"))
 

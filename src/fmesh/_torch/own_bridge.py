@@ -56,15 +56,16 @@ class OwnBridge(Bridge):
         for name, axis in self._root_axes.items():
             self._found.note(name, axis)
         self._bound: set[Factors] = set()
-        self._joined: dict[str, Factors] = {}
-        """The names that FSDP2 gives to several axes of a bound mesh when it flattens them."""
+        self._joined: dict[str, set[Factors]] = {}
+        """The names that FSDP2 gives to several axes of a bound mesh when it flattens them, with their meanings."""
         self._note_joined(self._whole)
         self._lacking_groups: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def tell(self, meshes: Sequence[Mesh[Any]], axes: Sequence[BoundAxis]) -> None:
         """Of meshes that were bound, and of their new axes. Every rank of the universe hears the same, in one order."""
         earlier_axes, earlier_merges = list(self._bound), len(self._found.merges)
-        for axis in sorted(axes, key=lambda axis: axis.has_options):  # The first of a layout carries its merges.
+        # The first of a layout carries its merges.
+        for axis in sorted(axes, key=lambda axis: (axis.has_options, plain_names(axis.mesh))):
             self._add(axis)
         for mesh in meshes:
             self._note_joined(mesh)
@@ -105,12 +106,16 @@ class OwnBridge(Bridge):
             longer = [(f"{names}_{name}", algebra.merge(factors + axis)) for names, factors in subsets]
             subsets += [(name, axis), *longer]
             for joined, factors in longer:
-                self._joined.setdefault(joined, factors)
+                self._joined.setdefault(joined, set()).add(factors)
 
     def _enter_joined(self) -> None:
-        """So FSDP2 finds a flattened axis under the name that it expects, whatever it was bound as."""
-        for name, factors in self._joined.items():
-            if (merged := self._found.merges.get(factors)) is not None and not self._found.has_heard_of(name):
+        """So FSDP2 finds a flattened axis under the name that it expects, whatever it was bound as.
+
+        A name with several meanings is left for torch's `_flatten`, which knows the one that is wanted.
+        """
+        for name, (factors, *others) in self._joined.items():
+            merged = None if others else self._found.merges.get(factors)
+            if merged is not None and not self._found.has_heard_of(name):
                 self._found.note(name, factors)
                 self._enter(name, self._copy_of(merged, _mesh_dim_names=(name,), _hash=None), factors)
 
