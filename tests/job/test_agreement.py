@@ -49,12 +49,15 @@ def test_other_things_that_ranks_must_agree_on():
         messages.append(message_of(BindError, lambda: bind(SQUARE, backend) if odd else works(backend)))
         with Backend("cpu", options={"tp": GroupOptions(dedicated=odd)}) as other:
             messages.append(message_of(BindError, bind, SQUARE, other))
+        with mock.patch("fmesh._binding.pool.__version__", "9.9" if odd else "9.8"), Backend("cpu") as other:
+            messages.append(message_of(BindError, bind, SQUARE, other))
         return messages
 
-    shapes, calls, options = same_on_all(bound_run(4, job))
+    shapes, calls, options, versions = same_on_all(bound_run(4, job))
     assert "ranks 0, 2-3 put a torch.float32 tensor of shape (4,) as P('dp'), and rank 1 did not" in shapes
     assert "Ranks 0, 2-3 called device_put; rank 1 called bind" in calls
     assert "same arguments" in options and "rank 1 made" in options
+    assert "same fmesh" in versions and "rank 1 made fmesh 9.9's Backend" in versions
 
 
 def test_one_ranks_own_mistake_does_not_leave_the_others_waiting():

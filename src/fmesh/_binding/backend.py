@@ -37,7 +37,6 @@ from fmesh._torch import cuda, groups
 from fmesh._torch.bridge import root_of
 from fmesh._torch.meshes import MeshReader
 from fmesh._torch.version import check_version
-from fmesh._version import __version__
 
 # The job's serial starts again with each job. This one keeps the meshes of one process apart.
 _process_serials = itertools.count()
@@ -316,8 +315,7 @@ class Backend(Live, metaclass=Public):
 
     def _owner(self) -> str:
         """Inductor's disk cache keys on the owner and stores group names, so the owner covers their sources."""
-        sources = __version__, self._pool.settings, self._job.backends, self.world_size, self._adoptions
-        naming = zlib.crc32(repr(sources).encode())
+        naming = zlib.crc32(repr((self._pool.settings, self._job.backends, self.world_size, self._adoptions)).encode())
         return f"{self._job.prefix}/{self._process_serial}/{naming:08x}/rank-{self.rank}"
 
 

@@ -41,10 +41,10 @@ class Request:
     """What a rank sends to bind."""
 
     settings: str
-    """The Backend's arguments, in words."""
+    """The version of fmesh and the Backend's arguments, in words."""
     claims: Sequence[Claim]
     lacks: Sequence[Mesh[Any]]
-    """Of each mesh, the slice with the axes that it has no group for."""
+    """The axes that the rank has no group for, as one slice of each mesh."""
     on_nccl: Sequence[Mesh[Any]]
     """The axes that will use NCCL, and whose GPUs have not been checked."""
     new: Sequence[Mesh[Any]] = ()
@@ -54,10 +54,12 @@ class Request:
 @message
 @attrs.frozen
 class Needs:
-    """From rank 0: the slices for which any rank lacks groups, and the axes whose GPUs any wants checked."""
+    """From rank 0: the union of the requests."""
 
     groups: Sequence[Mesh[Any]]
+    """Slices, each of whose axes lacks a group on some rank."""
     on_nccl: Sequence[Mesh[Any]]
+    """Single axes, whose GPUs some rank wants checked."""
     new: Sequence[Mesh[Any]]
     """All ranks hear of these, so that torch finds the same axes on each."""
 
@@ -125,7 +127,9 @@ def _check_claims(votes: Sequence[Vote[Request]]) -> None:
 def decide(votes: Sequence[Vote[Request]]) -> Needs:
     if odd := [rank for ranks, request in votes if request.settings != votes[0].message.settings for rank in ranks]:
         settings = _who([(request.settings, ranks) for ranks, request in votes], "made")
-        raise BindError(f"every rank must make its Backend with the same arguments. {settings}.", ranks=odd)
+        raise BindError(
+            f"every rank must run the same fmesh, and make its Backend with the same arguments. {settings}.", ranks=odd
+        )
     _check_claims(votes)
     return Needs(
         sorted({mesh for _, request in votes for mesh in request.lacks}, key=sort_key),

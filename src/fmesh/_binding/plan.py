@@ -76,6 +76,7 @@ class GroupKey:
 
     @property
     def digest(self) -> str:
+        """A part of the groups' names. The fields are of plain builtin types, so every rank has the same repr."""
         fields = self.partition.size, self.partition.order.state(), attrs.astuple(self.recipe, recurse=False)
         return hashlib.blake2b(repr(fields).encode(), digest_size=8).hexdigest()
 

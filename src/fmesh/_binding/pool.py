@@ -15,6 +15,7 @@ from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import axes_of, mesh_text, plain_names
 from fmesh._torch import groups
 from fmesh._torch.own_bridge import BoundAxis
+from fmesh._version import __version__
 
 OWN_AXIS = "fmesh:reshard"
 """The axis whose group carries fmesh's own transfers, and none of the user's collectives."""
@@ -40,7 +41,7 @@ class GroupPool:
         backend, default_serves = default_backend(device_type, job.backends)
         self._plain = Recipe(backend)
         self._recipes = {axis: self._recipe(axis) for axis in sorted(options)}
-        self.settings = f"Backend({device_type!r}) with {self._plain.backend} groups" + "".join(
+        self.settings = f"fmesh {__version__}'s Backend({device_type!r}) with {self._plain.backend} groups" + "".join(
             f", {axis}: {recipe}" for axis, recipe in self._recipes.items()
         )
         self._recipes[OWN_AXIS] = Recipe(backend, dedicated_to=OWN_AXIS)

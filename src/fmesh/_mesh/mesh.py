@@ -57,7 +57,7 @@ class Mesh(Value, Generic[A], metaclass=Public):
             raise LayoutError(f"copies of a mesh must tile its universe, but {layout} does not tile {universe}.")
         self._set(layout=layout, axis_names=names, universe=universe)
 
-    # Meshes are keys all through a bind, and the two that attrs writes would call the layout's and the universe's too.
+    # Meshes are keys all through a bind. attrs' `__hash__` and `__eq__` take three Python calls where these take one.
     def __hash__(self) -> int:
         return hash((self.layout.sizes, self.layout.strides, self.axis_names, self.universe.id))
 
@@ -313,7 +313,7 @@ _set_universe = vars(Mesh)["universe"].__set__
 
 
 def assemble(layout: Layout, names: tuple[Any, ...], universe: Universe) -> Mesh[Any]:
-    """Of parts that are known to fit."""
+    """A mesh of parts that are known to fit. It checks nothing."""
     mesh: Mesh[Any] = _new(Mesh)
     _set_layout(mesh, layout)
     _set_names(mesh, names)
