@@ -28,6 +28,8 @@ def launch(main: Callable[..., Any], ranks: int, *args: Any) -> Any:
         return main("cuda" if enough_gpus else "cpu", *args)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
+    # A fork leaves torch without its thread pool, and autograd's threads can crash as they race to make it again.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     config = LaunchConfig(
         min_nodes=1,
         max_nodes=1,
