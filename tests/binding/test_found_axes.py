@@ -21,7 +21,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 import fmesh
 from fmesh import Backend, GroupOptions, bind, make_mesh
 
-from harness import alone, bound_run, grid, group_calls, put, run, start_fake
+from harness import TORCH, alone, bound_run, grid, group_calls, message_of, put, run, start_fake
 
 SQUARE = make_mesh((2, 2), ("dp", "tp"))
 PERMUTED = make_mesh((2, 2), ("dp", "tp"), ranks=[3, 1, 2, 0])
@@ -80,6 +80,26 @@ def test_fsdp2_over_named_dims_uses_our_group_on_permuted_ranks(name):
             dist.barrier()
 
     run(4, job)
+
+
+@pytest.mark.skipif(not hasattr(fsdp, "DataParallelMeshDims"), reason="this torch has no dp_mesh_dims")
+@pytest.mark.parametrize("name", [None, "dp_tp", "data"])
+def test_uneven_parameters_of_fsdp2_over_named_dims_gather_whole_and_save_right_or_not_at_all(name, tmp_path):
+    def job(backend):
+        bound, *_ = bind([SQUARE, *([SQUARE.flatten(name=name)] if name else [])], backend)
+        for rows in (5, 6):
+            model = nn.Linear(3, rows, bias=False)
+            model.weight = nn.Parameter(distribute_tensor(grid(rows, 3), bound.device_mesh))
+            dims = fsdp.DataParallelMeshDims(shard=("dp", "tp"))
+            fsdp.fully_shard(model, mesh=bound.device_mesh, dp_mesh_dims=dims)
+            assert model.weight.full_tensor().equal(grid(rows, 3))
+            if TORCH == (2, 12):
+                assert "weight" in message_of(fmesh.FmeshError, fmesh.save, tmp_path / "x", model.state_dict(), backend)
+            else:
+                fmesh.save(tmp_path / str(rows), model.state_dict(), backend)
+                assert fmesh.load(tmp_path / str(rows))["weight"].equal(grid(rows, 3))
+
+    bound_run(4, job)
 
 
 def test_every_bound_axis_is_reachable_from_the_root_in_any_order_of_reading():

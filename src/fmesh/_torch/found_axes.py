@@ -8,12 +8,14 @@ meanings must not be a key there.
 import collections
 import math
 import sys
+import traceback
 from types import FrameType
 from typing import Any
 
 from fmesh._core.errors import AxisError
 from fmesh._mesh import factors as algebra
 from fmesh._mesh.factors import Factors
+from fmesh._torch.version import TORCH
 
 UNBOUND = "<an axis that has no group: use fmesh.bind(mesh.root, backend).device_mesh>"
 """torch quotes a group's name when it cannot find the group, so the name is our message."""
@@ -30,6 +32,7 @@ class FoundAxes(dict[str, Any]):
         self.merges_tag = ""
         """It is pickled, because on torch 2.11 the key of a compiled graph on disk has the root's pickle."""
         self._flattened_by_torch: list[Any] = []
+        self._for_uneven_gathers: dict[str, Any] = {}
         self._meanings: dict[str, set[Factors]] = {}
         """What each name stands for in the DeviceMeshes of the universe, ours and those that torch derives."""
 
@@ -60,11 +63,37 @@ class FoundAxes(dict[str, Any]):
     def values(self) -> Any:
         if sys._getframe(1).f_code.co_name == "abort":  # `DeviceMesh.abort`, which must miss no group.
             return self.every_mesh()
-        return [] if _is_merging_an_uneven_gather() else [*self.merges.values(), *self._flattened_by_torch]
+        if _is_merging_an_uneven_gather():
+            return list(self._for_uneven_gathers.values())
+        return [*self.merges.values(), *self._flattened_by_torch]
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         # A loaded mesh has no groups to find, and `weights_only` knows this class.
         return collections.OrderedDict, (), {"merges_tag": self.merges_tag}
+
+
+class _FoundAxesOnTorch212(FoundAxes):
+    """There FSDP2 cuts flat chunks over several `dp_mesh_dims`, but labels them as nested ones.
+
+    Only the merged gather puts uneven ones together again, so it must stay on each axis that FSDP2 has asked for.
+    """
+
+    def __getitem__(self, name: str) -> Any:
+        self._note_if_for_fsdp(name, device_mesh := super().__getitem__(name))
+        return device_mesh
+
+    def __setitem__(self, name: str, device_mesh: Any) -> None:
+        super().__setitem__(name, device_mesh)
+        self._note_if_for_fsdp(name, device_mesh)
+
+    def _note_if_for_fsdp(self, name: str, device_mesh: Any) -> None:
+        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+        if "_get_mesh_info_from_named_dims" in callers:
+            self._for_uneven_gathers[name] = device_mesh
+
+
+def new_found_axes() -> FoundAxes:
+    return _FoundAxesOnTorch212() if TORCH == (2, 12) else FoundAxes()
 
 
 def _is_merging_an_uneven_gather() -> bool:
