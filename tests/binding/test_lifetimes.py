@@ -31,7 +31,9 @@ def test_fifty_cycles_leak_no_threads_or_descriptors():
                 assert doubled(tensor).equal(grid(4, 2) * 2)
                 kept.append((backend, tensor, bind(tensor.device_mesh, backend)))
             counts.append([len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")])
-        assert counts[-1] == counts[0]
+        # The store's host may still count a connection of the other rank, so one count can be too high.
+        for column in zip(*counts, strict=True):
+            assert min(column[-5:]) <= min(column[:5]), column
 
     gc.collect()
     run(2, job)
