@@ -310,8 +310,8 @@ class Backend(Live, metaclass=Public):
         made = bridge.made(mesh)
         if made is not None:
             return made
-        names = mesh.axis_names if holds(mesh, self.rank) else ()
-        return bridge.make(mesh, [self._group(mesh[name], adopted) for name in names])
+        axes = axes_of(mesh) if holds(mesh, self.rank) else []
+        return bridge.make(mesh, [self._group(axis, adopted) for axis in axes])
 
     def _owner(self) -> str:
         """Inductor's disk cache keys on the owner and stores group names, so the owner covers their sources."""

@@ -215,7 +215,7 @@ class Mesh(Value, Generic[A], metaclass=Public):
     def copies(self) -> tuple[tuple[int, ...], ...]:
         """The ranks of every parallel copy, each row-major."""
         order, steps = self.universe._order, algebra.offsets(self.layout._flat)
-        starts = algebra.offsets(self.layout.complement(len(order))._flat)
+        starts = algebra.offsets(algebra.complement(self.layout._flat, len(order)))
         ranks = order.expand()
         return tuple([tuple([ranks[start + step] for step in steps]) for start in starts])
 

@@ -33,6 +33,7 @@ class FoundAxes(dict[str, Any]):
         """It is pickled, because on torch 2.11 the key of a compiled graph on disk has the root's pickle."""
         self._flattened_by_torch: list[Any] = []
         self._for_uneven_gathers: dict[str, Any] = {}
+        """The meshes that a gather of uneven chunks may be merged onto. Only `_FoundAxesOnTorch212` has any."""
         self._meanings: dict[str, set[Factors]] = {}
         """What each name stands for in the DeviceMeshes of the universe, ours and those that torch derives."""
 

@@ -25,7 +25,7 @@ def to_torch(axes: Sequence[Factors]) -> Any:
 
 
 def _flat_layout(axis: Factors) -> Any:
-    """torch's constructor arrives at the same merged factors, in ten times as long."""
+    """torch's constructor arrives at the same merged factors, but takes several times as long."""
     made, merged = object.__new__(_module._FlatLayout), algebra.merge(axis)
     vars(made).update(shape=tuple([size for size, _ in merged]), stride=tuple([stride for _, stride in merged]))
     return made
