@@ -287,6 +287,7 @@ def test_axes_of_size_one_flatten_on_permuted_ranks():
     bound_run(4, job)
 
 
+@pytest.mark.slow
 def test_ranks_with_and_without_an_older_compiled_graph_run_the_same_collectives(tmp_path):
     def job(backend):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path)

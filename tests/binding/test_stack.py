@@ -149,6 +149,7 @@ def test_compile_with_fullgraph():
     bound_run(4, job)
 
 
+@pytest.mark.slow
 def test_inductors_disk_cache_serves_no_stale_group(tmp_path):
     def job_with(options):
         def job(rank):

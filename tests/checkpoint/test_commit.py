@@ -32,6 +32,7 @@ def assert_tidy(path):
     assert sorted(os.listdir(path)) == [data_files(path)[0].parent.name, "fmesh-manifest.json"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_rank_killed_at_any_stage_of_an_overwrite(victim, tmp_path):
     def overwrite(rank, stage):

@@ -189,6 +189,7 @@ def refusals(path):
     return count
 
 
+@pytest.mark.slow
 def test_fuzzed_manifests_give_only_checkpoint_errors(path):
     rng, body, count = random.Random(1), body_of(path), 0
     for _ in range(1500):
@@ -197,6 +198,7 @@ def test_fuzzed_manifests_give_only_checkpoint_errors(path):
     assert count > 3000
 
 
+@pytest.mark.slow
 def test_fuzzed_headers_give_only_checkpoint_errors(path):
     rng, body, (header, data), count = random.Random(2), body_of(path), split_file(data_files(path)[1]), 0
     own = json.loads(header["__metadata__"]["per_rank"])

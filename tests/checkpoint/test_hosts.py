@@ -168,6 +168,7 @@ def race(seed, path, turns):
     return saved
 
 
+@pytest.mark.slow
 def test_whatever_the_lock_does_and_whenever_a_writer_dies_the_path_holds_one_whole_checkpoint(tmp_path):
     def job():
         turns, begin = Turns(), writers.begin
@@ -288,6 +289,7 @@ def test_what_is_checksummed_is_what_is_written_while_another_thread_changes_the
     assert load(tmp_path)[1].max() > 0
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_line_of_a_save_leaves_the_lock_free_and_the_collector_on(tmp_path):
     source = str(Path(fmesh.__file__).parent)
 

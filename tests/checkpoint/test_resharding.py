@@ -1,12 +1,10 @@
 """Training that stops on one mesh goes on with the same losses on another."""
 
-import itertools
 import os
 from unittest import mock
 
 import attrs
 import numpy as np
-import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -47,33 +45,43 @@ def on(setup, job):
     return alone(lambda: job(None)) if setup is None else bound_run(torch.Size(setup[0]).numel(), job)[0]
 
 
-@pytest.mark.parametrize(
-    ("first", "second"), [pair for pair in itertools.permutations(SETUPS, 2) if "3x2" in pair], ids=str
-)
-def test_training_resumes_on_another_mesh(first, second, tmp_path):
-    def start(backend):
-        model, parts, part = build(SETUPS[first], backend, seed=0)
+def test_training_resumes_on_another_mesh(tmp_path):
+    """Every setup resumes what 3 x 2 saved, and 3 x 2 resumes what every other saved."""
+
+    def start(backend, name):
+        model, parts, part = build(SETUPS[name], backend, seed=0)
         losses = train(model, range(3), part=part, **parts)
         state = {
             "model": model.state_dict(),
             "optimizer": fmesh.optimizer_state(model, parts["optimizer"]),
             "scheduler": parts["scheduler"].state_dict(),
         }
-        save(tmp_path, state, backend)
+        save(tmp_path / name, state, backend)
         return losses
 
-    def resume(backend):
+    def resume(backend, first, second):
         model, parts, part = build(SETUPS[second], backend, seed=1)
         like = {"model": model.state_dict(), "optimizer": dict(model.named_parameters()), "scheduler": {}}
-        state = load(tmp_path, like=like) if backend is None else restore(tmp_path, backend, like=like)
+        path = tmp_path / first
+        state = load(path, like=like) if backend is None else restore(path, backend, like=like)
         model.load_state_dict(state["model"])
         fmesh.load_optimizer_state(model, parts["optimizer"], state["optimizer"])
         parts["scheduler"].load_state_dict(state["scheduler"])
         return train(model, range(3, 7), part=part, **parts)
 
+    others = [name for name in SETUPS if name != "3x2"]
+    before = {"3x2": on(SETUPS["3x2"], lambda backend: start(backend, "3x2"))}
+    after = {}
+    for name in others:
+        before[name], after["3x2", name] = on(
+            SETUPS[name], lambda backend, name=name: (start(backend, name), resume(backend, "3x2", name))
+        )
+    after |= on(SETUPS["3x2"], lambda backend: {(name, "3x2"): resume(backend, name, "3x2") for name in others})
+
     model, parts, _ = build(None, None, seed=0)
-    found = on(SETUPS[first], start) + on(SETUPS[second], resume)
-    torch.testing.assert_close(found, train(model, range(7), **parts), rtol=1e-5, atol=1e-6)
+    expected = train(model, range(7), **parts)
+    found = {pair: before[pair[0]] + losses for pair, losses in after.items()}
+    torch.testing.assert_close(found, dict.fromkeys(found, expected), rtol=1e-5, atol=1e-6)
 
 
 def test_seven_rows_under_fsdp_over_tp_are_saved_as_fsdp_holds_them(tmp_path):

@@ -170,9 +170,9 @@ def test_control_characters_never_reach_the_terminal(command, tmp_path):
         assert text and text.replace("\n", "").isprintable()
 
 
-def test_a_progress_bar_shows_on_a_terminal_and_not_in_a_pipe(path):
+def test_a_progress_bar_shows_on_a_terminal_and_not_in_a_pipe(path, capfd):
     arguments, options = [sys.executable, "-m", "fmesh", "verify", path], {"stdout": subprocess.PIPE, "timeout": 120}
-    assert subprocess.run(arguments, stderr=subprocess.PIPE, check=True, **options).stderr == b""
+    assert main(["verify", str(path)]) == 0 and capfd.readouterr().err == ""
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 80))
     assert subprocess.run(arguments, stderr=theirs, check=True, **options).stdout.endswith(b"is intact.\n")

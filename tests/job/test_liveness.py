@@ -98,6 +98,7 @@ time.sleep(600)
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_wait_and_the_process_exits_cleanly(tmp_path):
     """Rank 0 never comes. Rank 1 waits for it in `save`, and rank 2 in the background."""
     variables = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

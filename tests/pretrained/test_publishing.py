@@ -142,6 +142,7 @@ def test_a_folder_from_the_cache_fills_a_meta_model_under_fsdp2_and_tp(llama):
     bound_run(4, job)
 
 
+@pytest.mark.slow
 def test_the_example_goes_from_a_folder_to_a_published_one(llama, tmp_path):
     output = run_python(ROOT / "examples" / "finetune.py", llama, tmp_path, "--steps=20")
     losses = [float(line.split()[-1]) for line in output.splitlines() if line.startswith("step ")]

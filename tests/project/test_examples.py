@@ -11,7 +11,7 @@ import pytest
 import fmesh
 
 from compare import damage_last_array, data_files
-from harness import run, run_python
+from harness import run, run_python, run_script
 from repository import ROOT
 
 EXAMPLES = ROOT / "examples"
@@ -25,13 +25,14 @@ EXAMPLES = ROOT / "examples"
         ("moe_views", "Three views took 2 new groups on each rank."),
     ],
 )
-def test_an_example_runs_with_plain_python(name, last_words):
-    assert last_words in run_python(EXAMPLES / f"{name}.py")
+def test_an_example_runs_as_a_script(name, last_words):
+    assert last_words in run_script(EXAMPLES / f"{name}.py")
 
 
+@pytest.mark.slow
 def test_the_actors_learn_through_the_learners_weights_and_the_learners_resume(tmp_path):
     def rewards():
-        return re.findall(r"step (\d+): reward (\S+)", run_python(EXAMPLES / "actor_learner.py", tmp_path))
+        return re.findall(r"step (\d+): reward (\S+)", run_script(EXAMPLES / "actor_learner.py", tmp_path))
 
     first = rewards()
     assert [int(step) for step, _ in first] == [10, 20, 30, 40, 50, 60] and float(first[-1][1]) > 0.8
@@ -39,6 +40,7 @@ def test_the_actors_learn_through_the_learners_weights_and_the_learners_resume(t
     assert rewards() == first[-1:]
 
 
+@pytest.mark.slow
 def test_resume_runs_under_torchrun():
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     assert "The losses are bit-equal." in run_python(*torchrun, EXAMPLES / "resume.py")

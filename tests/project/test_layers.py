@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from repository import FILES, OWN_NAMES, SOURCE, imports, private_attributes
+from repository import FILES, OWN_NAMES, SOURCE, imports, nodes_of, private_attributes
 
 TORCH_FREE = ["_version", "_core", "_mesh", "_sharding", "_tree", "_containers", "tree", "_storage"]
 LAYERS = [
@@ -67,7 +67,7 @@ def test_private_names_of_torch_occur_in_one_package(file):
 
 
 def members_defined(files):
-    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    nodes = [node for file in files for node in nodes_of(file)]
     found = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     found |= {node.target.id for node in nodes if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)}
     return found | {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
@@ -85,7 +85,7 @@ def test_a_package_leaves_the_private_members_of_others_alone(folder):
 
 
 def file_system_calls(file):
-    nodes = list(ast.walk(ast.parse(file.read_text())))
+    nodes = nodes_of(file)
     names = [*imports(file), *(ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute))]
     names += [node.id for node in nodes if isinstance(node, ast.Name)]
     return [name for name in names if FILE_SYSTEM.match(name)]

@@ -15,6 +15,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SOURCES)
 def test_mypy_reports_exactly_the_marked_lines(name, tmp_path):
     (tmp_path / "typing_sample.py").write_text(SOURCES[name])

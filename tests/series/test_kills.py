@@ -17,6 +17,7 @@ def tree(step, version):
     return {"w": grid(4) + step + version, "version": version}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "keep", "expected"),
     [(4, Keep(last=2), [3, 4]), (3, None, [1, 2, 3]), (1, None, [1])],

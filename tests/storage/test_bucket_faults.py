@@ -34,6 +34,7 @@ def round_trips(url, sizes):
     bound_run(2, job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [BUSY, "cut", "lose"], ids=str)
 def test_every_request_fails_once(fault, url, port, tmp_path):
     tried = collections.Counter()
@@ -48,6 +49,7 @@ def test_every_request_fails_once(fault, url, port, tmp_path):
     assert any("partNumber" in path for _, path, _, _ in proxy.take_log())
 
 
+@pytest.mark.slow
 def test_an_outage_of_twenty_seconds_in_mid_upload(url, port, tmp_path):
     began = []
 
@@ -60,6 +62,7 @@ def test_an_outage_of_twenty_seconds_in_mid_upload(url, port, tmp_path):
         round_trips(url, [9_000_000])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("conditions", [None, "unconditional"])
 def test_a_kill_at_any_request_leaves_the_old_checkpoint_or_the_new(conditions, url, port, tmp_path):
     victim, countdown = FORK.Value("l"), FORK.Value("l", -1)
@@ -235,6 +238,7 @@ def test_two_exports_never_mix_their_weights(is_replacing, url, port, tmp_path):
     assert len(names_in(port, url)) == 3
 
 
+@pytest.mark.slow
 def test_a_long_series_on_a_slow_server_does_not_hold_up_a_save(url, port, tmp_path):
     series = fmesh.Series(url, keep=fmesh.Keep(every=1))
     alone(lambda: [fmesh.Series(url).save(step, step) for step in range(12)])

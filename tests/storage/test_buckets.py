@@ -149,6 +149,7 @@ def test_a_restore_makes_few_requests_and_one_rank_fetches_the_manifest(url, por
     assert len(log) <= 24 and 80e6 < sum(size for *_, size in log) < 80e6 * 1.01
 
 
+@pytest.mark.slow
 def test_an_upload_streams_in_bounded_memory(url):
     def peak():
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
@@ -194,6 +195,7 @@ def failures(url):
     return texts
 
 
+@pytest.mark.slow
 def test_a_missing_bucket_a_wrong_key_and_a_dead_server_are_short_errors_on_every_rank(
     url, port, tmp_path, monkeypatch
 ):

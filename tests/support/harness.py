@@ -3,14 +3,17 @@
 import contextlib
 import faulthandler
 import itertools
+import logging
 import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import runpy
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 from datetime import timedelta
@@ -107,6 +110,29 @@ def run_python(*arguments):
             os.killpg(process.pid, signal.SIGTERM)
             raise
     assert process.returncode == 0, output
+    return output
+
+
+def run_script(file, *arguments):
+    """What `python file arguments` prints. It runs in a fork, which spares the import of torch."""
+
+    def job():
+        with tempfile.TemporaryFile("w+") as output:
+            for descriptor in (1, 2):
+                os.dup2(output.fileno(), descriptor)
+            sys.stdout = sys.stderr = os.fdopen(1, "w", buffering=1)
+            logging.root.handlers.clear()  # pytest's own would make the script's `basicConfig` do nothing.
+            sys.argv, sys.path[0] = [str(file), *map(str, arguments)], str(file.parent)
+            code = None
+            try:
+                runpy.run_path(str(file), run_name="__main__")
+            except SystemExit as end:
+                code = end.code
+            output.seek(0)
+            return code, output.read()
+
+    code, output = alone(job, limit=300)
+    assert not code, (code, output)
     return output
 
 

@@ -1,6 +1,7 @@
 """The project's own files, for the tests that read them."""
 
 import ast
+import functools
 import re
 from pathlib import Path
 
@@ -16,11 +17,20 @@ def blocks(page, *languages):
     return [(language, code) for language, code in found if language in languages]
 
 
+@functools.cache
+def nodes_of(file):
+    return list(ast.walk(ast.parse(file.read_text())))
+
+
+@functools.cache
 def imports(file):
     """Those that run."""
-    tree = ast.parse(file.read_text())
-    tree.body = [node for node in tree.body if getattr(getattr(node, "test", None), "id", None) != "TYPE_CHECKING"]
-    for node in ast.walk(tree):
+    return list(_imports(nodes_of(file)[0]))
+
+
+def _imports(module):
+    running = [node for node in module.body if getattr(getattr(node, "test", None), "id", None) != "TYPE_CHECKING"]
+    for node in ast.walk(ast.Module(running, [])):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -28,7 +38,7 @@ def imports(file):
 
 
 def private_attributes(file):
-    nodes = list(ast.walk(ast.parse(file.read_text())))
+    nodes = nodes_of(file)
     names = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     calls = [node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "id", "").endswith("attr")]
     names |= {call.args[1].value for call in calls if isinstance(call.args[1], ast.Constant)}
@@ -40,7 +50,7 @@ def own_names():
     """The private names that fmesh itself defines, and those of the standard library that it uses."""
     found = {"_fields", "_metadata", "_getframe"}
     for file in FILES:
-        for node in ast.walk(ast.parse(file.read_text())):
+        for node in nodes_of(file):
             if isinstance(node, ast.FunctionDef):
                 found.add(node.name)
             elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):

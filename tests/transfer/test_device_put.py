@@ -86,6 +86,7 @@ def test_what_would_lose_a_tie_or_stay_whole_by_mistake_is_refused():
     bound_run(4, job)
 
 
+@pytest.mark.slow
 def test_placements_agree_with_dtensor_for_every_spec():
     def job(backend):
         rng, packed_seen = random.Random(0), 0

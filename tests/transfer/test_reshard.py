@@ -110,11 +110,12 @@ def random_case(rng, backend):
     return tree, like, lacking
 
 
+@pytest.mark.parametrize("cases", [range(6), pytest.param(range(6, 30), marks=pytest.mark.slow)], ids=["few", "more"])
 @pytest.mark.parametrize("limits", [Limits(), Limits(round=256, alone=48)], ids=["usual", "in parts"])
-def test_it_gives_what_a_save_and_a_restore_give_and_only_what_is_lacking_travels(limits, tmp_path):
+def test_it_gives_what_a_save_and_a_restore_give_and_only_what_is_lacking_travels(limits, cases, tmp_path):
     def job(backend):
         steps.LIMITS = limits
-        for seed in range(limits.round % 1000, limits.round % 1000 + 30):
+        for seed in (limits.round % 1000 + case for case in cases):
             tree, like, lacking = random_case(random.Random(seed), backend)
             fmesh.save(tmp_path / str(seed), tree, backend)
             expected = fmesh.restore(tmp_path / str(seed), backend, like=like, cast=True)

@@ -56,6 +56,7 @@ def cut(array, box):
     return array[tuple(slice(*run) for run in box)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_at_4096_ranks(case, monkeypatch):
     (source, targets), count = CASES[case], 2
