@@ -1,5 +1,6 @@
 """Files that earlier releases of fmesh and of torch wrote. Every later release must open them."""
 
+import datetime
 import json
 import pickle
 import pickletools
@@ -34,6 +35,7 @@ from stored import (
     stepped_run,
     uneven,
     write_torchs,
+    zoned_times,
 )
 from subclasses import Blocks
 
@@ -126,6 +128,14 @@ def test_a_version_2_series_of_objects_from_a_part_of_a_job_opens():
             *(dict(each[key].state_dict().get("state", each[key].state_dict())) for each in (run, stepped_run()))
         )
     assert run["rng"].initial_seed() == 5 and fmesh.load(saved.path)["rank"] == (1, 3)
+
+
+def test_version_3_checkpoints_open():
+    folder, (first, second) = FIXTURES / "version-3", zoned_times()
+    assert repr(fmesh.load(folder / "zones")) == repr({"times": [first, second], first: {second}})
+    assert repr(fmesh.load(folder / "per-rank")) == repr((first, second) * 2)
+    assert fmesh.Series(folder / "series").latest().time == datetime.datetime(1969, 12, 31, tzinfo=datetime.UTC)
+    assert {json.loads(file.read_text())["version"] for file in folder.rglob("fmesh-manifest.json")} == {3}
 
 
 def test_a_version_1_run_restores_into_objects():
@@ -221,8 +231,8 @@ def specified(heading):
     return {name for row in rows for name in re.findall(r"`(\w+)`", row.split("|")[1])}
 
 
-def test_the_version_2_fixtures_hold_all_that_the_format_specifies():
-    found = list(documents(FIXTURES / "version-2"))
+def test_the_fixtures_hold_all_that_the_format_specifies():
+    found = [*documents(FIXTURES / "version-2"), *documents(FIXTURES / "version-3")]
     rows = [row for document in found for row in document["nodes"]]
     kinds = {form["is"] for document in found for form in document["forms"]}
     assert kinds == specified("`is`") == {*forms.CONTAINERS, *typing.get_args(forms.ArrayKind), "per_rank", "value"}

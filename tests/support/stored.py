@@ -1,6 +1,6 @@
 """What the files in tests/fixtures hold, and how they were written.
 
-python tests/support/stored.py checkpoint   # for a new format version only: a released fixture is never rewritten
+python tests/support/stored.py version-3    # for a new format version only: a released fixture is never rewritten
 python tests/support/stored.py pickles      # likewise
 python tests/support/stored.py torch        # plain torch.save files from the installed torch
 """
@@ -15,6 +15,7 @@ import pickle
 import pstats
 import sys
 import types
+import zoneinfo
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from unittest import mock
 
@@ -26,7 +27,6 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import fmesh
-from fmesh._checkpoint.formats.native.manifest import VERSION
 from fmesh._checkpoint.saving import collecting
 from fmesh._core.value import PICKLE_VERSION
 
@@ -142,8 +142,25 @@ def stepped_run():
     return dict(zip(["model", "optimizer"], stepped(), strict=True)) | {"rng": torch.Generator().manual_seed(5)}
 
 
-def write_checkpoints(backend):
-    folder = FIXTURES / f"version-{VERSION}"
+def zoned_times():
+    """What version 3 added. The second is in the hour that Berlin's clocks repeat."""
+    zone = zoneinfo.ZoneInfo("Europe/Berlin")
+    return [
+        datetime.datetime(2024, 3, 28, 12, tzinfo=zone),
+        datetime.datetime(2024, 10, 27, 2, 30, fold=1, tzinfo=zone),
+    ]
+
+
+def write_version_3(backend):
+    folder, (first, second) = FIXTURES / "version-3", zoned_times()
+    fmesh.save(folder / "zones", {"times": zoned_times(), first: {second}}, backend)
+    fmesh.save(folder / "per-rank", fmesh.PerRank(zoned_times()[backend.rank % 2]), backend)
+    with mock.patch("time.time_ns", return_value=-86_400 * 10**9):
+        fmesh.Series(folder / "series").save(1, {"step": 1}, backend)
+
+
+def write_version_2(backend):
+    folder = FIXTURES / "version-2"
     fmesh.save(folder / "checkpoint", {"plain": plain(), "sharded": sharded(backend)}, backend)
     fmesh.save(folder / "optimizer", fmesh.optimizer_state(*stepped()), backend)
     with mock.patch.object(collecting, "FEW_OUTLINES", 0):  # As in a large job, ranks offer their own keys apart.
@@ -193,6 +210,8 @@ def write_torchs(folder, rank):
 
 if __name__ == "__main__":
     if sys.argv[1] != "torch":
-        bound_run(4, {"checkpoint": write_checkpoints, "pickles": write_pickles}[sys.argv[1]])
+        bound_run(
+            4, {"version-2": write_version_2, "version-3": write_version_3, "pickles": write_pickles}[sys.argv[1]]
+        )
     else:
         run(4, lambda rank: write_torchs(FIXTURES / f"torch-{TORCH[0]}.{TORCH[1]}", rank))

@@ -6,8 +6,10 @@ text, so that a tool which re-saves the manifest cannot change them. Decoding im
 
 import datetime
 import enum
+import itertools
 import json
 import pathlib
+import zoneinfo
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +17,7 @@ import attrs
 import numpy as np
 import torch
 
+from fmesh._core.errors import CheckpointError
 from fmesh._core.inputs import plain_str
 from fmesh._core.text import brief
 from fmesh._mesh.encoding import mesh_from_json, mesh_to_json
@@ -33,6 +36,10 @@ _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dty
 
 class UnknownType(ValueError):
     """A value of a type that a checkpoint does not hold."""
+
+
+class MissingZone(CheckpointError):
+    """A saved time zone that this host does not know. That is no damage to the checkpoint."""
 
 
 @attrs.frozen
@@ -87,9 +94,7 @@ def _encode_other(value: Any) -> list[Any]:
     if kind in _PATHS.values():
         return ["path", kind.__name__, str(value)]
     if kind is datetime.datetime or kind is datetime.time:
-        if value.tzinfo is not None and value.utcoffset() is None:
-            raise ValueError(f"{brief(value)} has a time zone but no offset from UTC. Give it a date")
-        return [kind.__name__, value.isoformat(), value.fold]
+        return _encode_moment(value)
     if kind is datetime.date:
         return ["date", value.isoformat()]
     if kind is datetime.timedelta:
@@ -109,6 +114,45 @@ def _encode_other(value: Any) -> list[Any]:
     if kind is NamedSharding:
         return ["sharding", mesh_to_json(value.mesh), written(value.spec)]
     raise UnknownType(f"a checkpoint cannot hold a {kind.__module__}.{kind.__qualname__}".replace("builtins.", ""))
+
+
+def _encode_moment(value: datetime.datetime | datetime.time) -> list[Any]:
+    zone = value.tzinfo
+    if zone is not None and value.utcoffset() is None:
+        raise ValueError(f"{brief(value)} has a time zone but no offset from UTC. Give it a date")
+    if isinstance(value, datetime.datetime) and isinstance(zone, zoneinfo.ZoneInfo) and zone.key is not None:
+        return ["zoned", value.isoformat(), value.fold, zone.key]
+    if zone is not None and zone.utcoffset(None) is None:  # Only a zone with one offset can give it without a date.
+        raise ValueError(
+            f"a time zone whose offset changes is saved by name, so it must be a zoneinfo.ZoneInfo, but got "
+            f"{brief(zone)}. Convert the time with astimezone(zoneinfo.ZoneInfo(name))"
+        )
+    return [type(value).__name__, value.isoformat(), value.fold]
+
+
+def _decode_zoned(text: str, fold: int, name: str) -> datetime.datetime:
+    saved = datetime.datetime.fromisoformat(text)
+    try:
+        zone = zoneinfo.ZoneInfo(name)
+    except (zoneinfo.ZoneInfoNotFoundError, OSError):
+        raise MissingZone(
+            f"the checkpoint holds a time in the zone {brief(name)}, which this host does not know. "
+            "Install or upgrade the package tzdata."
+        ) from None
+    found = saved.replace(tzinfo=zone, fold=fold)
+    # If the zone's rules have changed since the save, the instant stays and the clock time gives way.
+    return found if found.utcoffset() == saved.utcoffset() else saved.astimezone(zone)
+
+
+def tagged(encoded: Any, tag: str) -> Iterator[list[Any]]:
+    """The stored values with this tag: `encoded` itself, or those at any depth within it."""
+    if type(encoded) is not list:
+        return
+    if encoded[0] == tag:
+        yield encoded
+    elif encoded[0] in _COLLECTIONS or encoded[0] in ("dict", "enum"):
+        for item in itertools.chain(*encoded[1:]) if encoded[0] == "dict" else encoded[1:]:
+            yield from tagged(item, tag)
 
 
 def is_enum(encoded: Any) -> bool:
@@ -214,6 +258,8 @@ def _decode_other(data: list[Any]) -> Any:
             return _PATHS[name](text)
         case ["datetime", str(text), int(fold)]:
             return datetime.datetime.fromisoformat(text).replace(fold=fold)
+        case ["zoned", str(text), int(fold), str(name)]:
+            return _decode_zoned(text, fold, name)
         case ["time", str(text), int(fold)]:
             return datetime.time.fromisoformat(text).replace(fold=fold)
         case ["date", str(text)]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from fmesh._core.errors import CheckpointDamaged, FmeshError
 from fmesh._sharding.boxes import Shape, as_shape
+from fmesh._state.values import MissingZone
 
 MAX_NESTING = 128
 DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, FmeshError)
@@ -62,6 +63,8 @@ def reading(file: object) -> Iterator[None]:
     """Reports whatever is wrong with a file's contents as damage to that file."""
     try:
         yield
+    except MissingZone:
+        raise
     except DAMAGE as error:
         cause = str(error) if isinstance(error, ValueError | FmeshError) else f"{type(error).__name__}: {error}"
         raise CheckpointDamaged(f"{file} is damaged: {cause[:300].rstrip('.')}.") from error

@@ -32,6 +32,9 @@ Document: TypeAlias = dict[str, Any]
 """JSON, as docs/format.md describes it."""
 T = TypeVar("T")
 
+USUAL_VERSION = 2
+"""What a save writes unless it needs more, so that the releases which read only this version can open it."""
+
 _ATTRIBUTES_KEY = ["attributes"]
 _NO_EXTRAS: dict[str, Any] = {}
 
@@ -48,6 +51,12 @@ def encode(root: Node, *, with_values: bool = True) -> Document:
         "forms": forms,
         "nodes": encoder.rows,
     }
+
+
+def version_needed(document: Document) -> int:
+    """The lowest format version whose readers know all that a document holds."""
+    stored = (each for row in document["nodes"] for each in (row[0], row[3]) if type(each) is list)
+    return 3 if any(any(values.tagged(each, "zoned")) for each in stored) else USUAL_VERSION
 
 
 def decode(document: Document, world_size: int, *, is_per_rank: bool = False) -> Node:

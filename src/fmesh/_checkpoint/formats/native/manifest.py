@@ -1,7 +1,7 @@
 """The manifest file: the outline, the list of data files, and a checksum over both."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -23,8 +23,13 @@ from fmesh._storage.batch import read_whole
 from fmesh._storage.interface import Storage, where
 
 FORMAT = "fmesh-checkpoint"
-VERSION = 2
+VERSION = 3
+"""The newest that can be read."""
 MAX_BYTES = 256 << 20
+_TIMES = range(-62_135_596_800_000_000, 253_402_300_800_000_000)
+"""The microseconds since 1970 that a datetime can hold: those of the years 1 to 9999."""
+_USUAL_TIMES = range(1 << 53)
+"""Readers of version 2 take any other time for damage."""
 
 
 @message
@@ -36,6 +41,8 @@ class FileRecord:
     """With the 8 bytes that give its length."""
     table_length: int
     """Of the block checksums at the file's end."""
+    version: int = document.USUAL_VERSION
+    """The format version that the file's PerRank values need. The manifest stores only the highest."""
 
 
 @attrs.frozen
@@ -45,6 +52,10 @@ class FileRecordV1:
 
 
 AnyFileRecord: TypeAlias = FileRecord | FileRecordV1
+
+
+def _as_pairs(metrics: Mapping[str, float] | Iterable[tuple[str, float]]) -> Sequence[tuple[str, float]]:
+    return list(dict(metrics).items())
 
 
 @message
@@ -59,7 +70,8 @@ class Head:
     """A random name of the job, which tells its parts from those of another."""
     time: int | None = None
     """Of the commit, in microseconds since 1970."""
-    metrics: Mapping[str, float] = attrs.Factory(dict)
+    metrics: Sequence[tuple[str, float]] = attrs.field(default=(), converter=_as_pairs)
+    """Names and numbers. They are no dict, because a message takes one with the key "$" for a tagged value."""
 
     def is_of_another_part(self, job: str | None, savers: RankOrder, world_size: int) -> bool:
         """Whether these ranks are a part of the job that saved it, but not the part that did."""
@@ -80,20 +92,22 @@ def checksum(body: dict[str, Any]) -> str:
 
 
 def encode(head: Head, files: Mapping[int, FileRecord], root: Node) -> bytes:
+    tree = document.encode(root)
+    versions = [document.version_needed(tree), *(file.version for file in files.values())]
     body = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": max(versions) if head.time is None or head.time in _USUAL_TIMES else 3,
         "generation": head.generation,
         "world_size": head.world_size,
         "savers": head.savers.state(),
         "job": head.job,
         "time": head.time,
-        "metrics": {name: values.encode(value) for name, value in head.metrics.items()},
+        "metrics": {name: values.encode(value) for name, value in head.metrics},
         "files": [
             [rank, file.size, file.header_checksum, file.header_length, file.table_length]
             for rank, file in sorted(files.items())
         ],
-        "tree": document.encode(root),
+        "tree": tree,
     }
     text = json_text.dumps(body | {"checksum": checksum(body)}).encode() + b"\n"
     if len(text) > MAX_BYTES:
@@ -130,7 +144,7 @@ def _head(body: dict[str, Any]) -> Head:
     savers = rank_order.from_state(body["savers"]) if "savers" in body else rank_order.first_ranks(world_size)
     require(savers.highest < world_size, "a rank that saved it lies outside the world")
     require(job is None or type(job) is str, "its job's name is not a string")
-    require(time is None or (type(time) is int and 0 <= time < 1 << 53), "its time is out of range")
+    require(time is None or (type(time) is int and time in _TIMES), "its time is out of range")
     metrics = {name: values.decode(value) for name, value in body.get("metrics", {}).items()}
     require(all(type(value) in (int, float) for value in metrics.values()), "a metric is not a number")
     return Head(

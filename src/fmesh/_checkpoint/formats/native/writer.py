@@ -88,9 +88,10 @@ def write(
     table_length = checksums.TABLE_ITEM * sum([-(-size // BLOCK) for size in sizes])
     if table_length:
         entries.append((checksums.TABLE, element("uint8"), (table_length,)))
-    metadata = {"generation": generation, "rank": str(rank)}
+    metadata, version = {"generation": generation, "rank": str(rank)}, document.USUAL_VERSION
     if per_rank:
-        metadata["per_rank"] = json_text.dumps(document.encode(ContainerNode(DICT, per_rank)))
+        own_values = document.encode(ContainerNode(DICT, per_rank))
+        metadata["per_rank"], version = json_text.dumps(own_values), document.version_needed(own_values)
     header = encode_header(metadata, entries)
     file_size = len(header) + sum(sizes) + table_length
     with storage.create(data_file(generation, rank), file_size) as output:
@@ -100,7 +101,7 @@ def write(
             (blocks.add_unchanging if is_snapshot else blocks.add)(_bytes_of(item, size))
         blocks.flush()
         output.write(checksums.encode_table(blocks.checksums))
-    return FileRecord(file_size, checksums.header_checksum(header), len(header), table_length)
+    return FileRecord(file_size, checksums.header_checksum(header), len(header), table_length, version)
 
 
 def _bytes_of(item: Item, size: int) -> memoryview:
