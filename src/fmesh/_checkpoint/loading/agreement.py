@@ -35,7 +35,7 @@ class Planned:
     identity: str
     location: str
     uncovered: Sequence[tuple[int, int]]
-    """The runs of the outline's `ends` that this rank's `like` leaves out, as starts and stops."""
+    """The runs of the outline's `_sorted_ends` that this rank's `like` leaves out, as starts and stops."""
     skips_found: Sequence[str]
     skips_not_found: Sequence[str]
     binds: bool
@@ -96,10 +96,15 @@ def uncovered_error(subject: str, paths: Sequence[Path]) -> CheckpointError:
     )
 
 
+def _sorted_ends(root: Node) -> list[tuple[Path, Node]]:
+    """In one order on all ranks, whose lazy trees may have their keys in different orders."""
+    return sorted(ends(root), key=lambda pair: repr(pair[0]))
+
+
 def _runs(root: Node, subtrees: Sequence[Node]) -> list[tuple[int, int]]:
     below = {node for top in subtrees for _, node in walk(top)}
     runs, start = [], 0
-    for is_below, run in itertools.groupby(node in below for _, node in (ends(root) if below else ())):
+    for is_below, run in itertools.groupby(node in below for _, node in (_sorted_ends(root) if below else ())):
         stop = start + len(list(run))
         runs += [(start, stop)] if is_below else []
         start = stop
@@ -160,11 +165,11 @@ def check_plans(votes: Sequence[Vote[Planned]], root: Node, subject: str) -> Non
             f"{_noun(subject)}. It takes a list of paths, each a dotted string, a tuple of keys or a compiled pattern."
         )
     if all(sent.uncovered for _, sent in votes):
-        leaves = ends(root)
+        leaves = _sorted_ends(root)
         changes = [0] * (len(leaves) + 1)
         for start, stop in (run for _, sent in votes for run in sent.uncovered):
             changes[start] += 1
             changes[stop] -= 1
         counts = itertools.accumulate(changes)
-        if left := [path for (path, _), count in zip(leaves, counts, strict=False) if count == len(votes)]:
-            raise uncovered_error(subject, left)
+        if left := {path for (path, _), count in zip(leaves, counts, strict=False) if count == len(votes)}:
+            raise uncovered_error(subject, [path for path, _ in ends(root) if path in left])

@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from fmesh._checkpoint.formats.lazy.expressions import Call, Expression, Given, map_arguments
+from fmesh._checkpoint.formats.lazy.expressions import Call, Expression, Given, depth_of, flat_arguments, map_arguments
 from fmesh._core.errors import CheckpointError
 from fmesh._torch import dispatch
 
@@ -39,11 +39,16 @@ class Deferred(dispatch.Hollow):
             result = func(*meta_args, **meta_kwargs)
         except NotImplementedError as error:
             raise _needs_values(func) from error
+        depth = 1 + max(map(depth_of, flat_arguments(args, kwargs)))
+
+        def recorded(meta: torch.Tensor, output: int | None) -> Deferred:
+            return cls.of(Call(meta, func, args, kwargs, output, torch.get_default_dtype(), depth))
+
         if isinstance(result, torch.Tensor):
-            return cls.of(Call(result, func, args, kwargs, None))
+            return recorded(result, None)
         if not (isinstance(result, list | tuple) and all(isinstance(each, torch.Tensor) for each in result)):
             return result  # It asked for no more than a shape.
-        return type(result)([cls.of(Call(each, func, args, kwargs, number)) for number, each in enumerate(result)])
+        return type(result)([recorded(each, number) for number, each in enumerate(result)])
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<deferred {str(self.dtype).removeprefix('torch.')} tensor of shape {tuple(self.shape)}>"

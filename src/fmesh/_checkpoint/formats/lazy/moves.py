@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fmesh._checkpoint.formats.lazy.expressions import Call, Expression
-from fmesh._sharding.boxes import Box
+from fmesh._sharding.boxes import Box, whole
 from fmesh._torch.dispatch import CAST, RESHAPES, by_name
 
 aten = torch.ops.aten
@@ -109,3 +109,10 @@ def moves_of(call: Call, box: Box) -> list[Move] | None:
     """None for any other operation. The box must not be empty. An input may have another dtype than the result."""
     rule = _RULES.get(call.op)
     return None if rule is None else rule(call, by_name(call.op, call.args, dict(call.kwargs)), box)
+
+
+def is_move(expression: Expression) -> bool:
+    """Whether its elements come straight from its inputs. An empty result is computed, since it has no box."""
+    if not isinstance(expression, Call) or not expression.meta.numel():
+        return False
+    return moves_of(expression, whole(expression.meta.shape)) is not None

@@ -1,5 +1,6 @@
 """A tree of deferred tensors, plain tensors and values as a Source."""
 
+import collections
 import functools
 from collections.abc import Iterator, Sequence
 
@@ -8,13 +9,21 @@ from xxhash import xxh3_64
 
 from fmesh._checkpoint.formats.lazy.deferred import Deferred
 from fmesh._checkpoint.formats.lazy.evaluation import LastComputed, LazyPart
-from fmesh._checkpoint.formats.lazy.expressions import Call, Expression, Given, Stored, all_within, map_arguments
+from fmesh._checkpoint.formats.lazy.expressions import (
+    Call,
+    Expression,
+    Given,
+    Stored,
+    all_within,
+    map_arguments,
+    promoted_dtype,
+)
 from fmesh._checkpoint.formats.source import Format, LoadedPart, Part, PlainOutline, Progress, Source
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path
 from fmesh._mesh.rank_order import first_ranks
 from fmesh._sharding.boxes import boxes_in
-from fmesh._state.outline import ArrayNode, Keeps, ValueNode, walk
+from fmesh._state.outline import ArrayNode, ContainerNode, Keeps, ValueNode, walk
 from fmesh._state.plan import Wanted
 from fmesh._state.scan import ArrayLeaf, PerRankLeaf, scan_tree
 from fmesh._storage.interface import ReadLimits
@@ -26,12 +35,43 @@ from fmesh._tree.traversal import MAX_DEPTH, Path
 _WITHOUT_FILES = ReadLimits(gap=0, request=1 << 20, parallel=1, buffer=1 << 20, budget=1 << 20)
 
 
-def _deferred_in(tree: object, depth: int = 0) -> Iterator[Deferred]:
-    if isinstance(tree, Deferred):
-        yield tree
-    elif depth < MAX_DEPTH and (kind := saved_kind_of(tree)) is not None:
-        for child in entries(tree, kind)[1]:
-            yield from _deferred_in(child, depth + 1)
+def _deferred_in(tree: object) -> Iterator[Deferred]:
+    """Looks into each container once, and leaves a cycle or too great a depth for the scan to report."""
+    seen: dict[int, object] = {}
+    level = [tree]
+    for _ in range(MAX_DEPTH + 1):
+        below: list[object] = []
+        for node in level:
+            if isinstance(node, Deferred):
+                yield node
+            elif id(node) not in seen and (kind := saved_kind_of(node)) is not None:
+                seen[id(node)] = node
+                below += entries(node, kind)[1]
+        level = below
+
+
+def _digest(*facts: object) -> str:
+    return xxh3_64(ascii(facts).encode()).hexdigest()
+
+
+def _digests_of(expressions: Sequence[Expression]) -> dict[Expression, str]:
+    """Each is equal for expressions that were made alike. They come after their inputs."""
+    digests: dict[Expression, str] = {}
+
+    def described(value: object) -> object:
+        return ("expression", digests[value]) if isinstance(value, Expression) else value
+
+    for each in expressions:
+        origin: object
+        if isinstance(each, Call):
+            args, kwargs = map_arguments(described, each.args, each.kwargs)
+            origin = str(each.op), args, sorted(kwargs.items()), each.output, promoted_dtype(each)
+        elif isinstance(each, Given):
+            origin = xxh3_64(bytes_of(each.tensor)).hexdigest()
+        else:
+            origin = each.source.identity, each.array.name, each.array.writer
+        digests[each] = _digest(origin, each.meta.dtype, each.meta.shape)
+    return digests
 
 
 def _refusal(path: Path, cause: object) -> CheckpointError:
@@ -70,7 +110,7 @@ class LazySource(PlainOutline):
                 if isinstance(leaf.data, Parts) or leaf.node.form.sharding is not None:
                     raise _refusal(leaf.path, "it is sharded, or a subclass")
                 self._arrays[leaf.node.name] = expressions.get(id(leaf.data), leaf.data)
-        self._expressions = list(all_within(stand_ins))
+        self._expressions = all_within(stand_ins)
         self._origins = list({id(e.source): e.source for e in self._expressions if isinstance(e, Stored)}.values())
         self.check_unchanged()
 
@@ -80,27 +120,21 @@ class LazySource(PlainOutline):
 
     @functools.cached_property
     def identity(self) -> str:
-        """Equal for trees that were made alike from the same files and the same values."""
-        numbers, digest = {each: number for number, each in enumerate(self._expressions)}, xxh3_64()
-
-        def add(*facts: object) -> None:
-            digest.update(ascii(facts).encode())
-
-        def number_of(value: object) -> object:
-            return ("expression", numbers[value]) if isinstance(value, Expression) else value
-
-        for each in self._expressions:
-            if isinstance(each, Call):
-                add(str(each.op), map_arguments(number_of, each.args, each.kwargs), each.output)
-            elif isinstance(each, Given):
-                digest.update(bytes_of(each.tensor))
-            else:
-                add(each.source.identity, each.array.name)
+        """Equal for trees that were made alike from the same files and the same values, in any order of keys."""
+        made = _digests_of(self._expressions)
+        facts, tied_paths = [], collections.defaultdict(list)
         for path, node in walk(self.root):
-            add(path, node.encoded if isinstance(node, ValueNode) else isinstance(node, ArrayNode) and node.name)
-        for array in self._arrays.values():
-            digest.update(b"%d " % numbers[array] if isinstance(array, Expression) else bytes_of(array))
-        return digest.hexdigest()
+            if isinstance(node, ArrayNode):
+                tied_paths[node.name].append(ascii(path))
+                facts.append(_digest(path, node.form.is_tensor, node.form.dtype, node.form.shape))
+            elif isinstance(node, ValueNode):
+                facts.append(_digest(path, node.encoded))
+            elif isinstance(node, ContainerNode):
+                facts.append(_digest(path, node.form.is_mapping))
+        for name, array in self._arrays.items():
+            contents = made[array] if isinstance(array, Expression) else xxh3_64(bytes_of(array)).hexdigest()
+            facts.append(_digest(sorted(tied_paths[name]), contents))
+        return _digest(sorted(facts))
 
     def watch(self) -> None:
         """Its origins have been watched since they were opened."""
