@@ -13,7 +13,8 @@ from torch.futures import Future
 from fmesh._checkpoint.formats.file_names import MANIFEST
 from fmesh._checkpoint.formats.filling import fill
 from fmesh._checkpoint.formats.native.source import NativeSource
-from fmesh._checkpoint.formats.opening import open_source
+from fmesh._checkpoint.formats.opening import open_source, unless_replaced
+from fmesh._checkpoint.formats.torch_dcp.source import TorchSource
 from fmesh._checkpoint.loading.running import LocatedPlan
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import dotted
@@ -68,8 +69,14 @@ class StorageReader(dcp.StorageReader):
             return
         self._source = open_source(checkpoint_id)
         directory = self._source.location
-        if not isinstance(self._source, NativeSource):
+        if isinstance(self._source, TorchSource):
             raise CheckpointError(f"{directory} is in torch's own format. Read it with checkpoint_id=... alone.")
+        if not isinstance(self._source, NativeSource):
+            raise CheckpointError(
+                f"this reader takes an fmesh checkpoint, but was given {self._source.format.title} ({directory}). "
+                "Read that with fmesh.restore_into or fmesh.load."
+            )
+        self._source.watch()
         self._items: dict[str, tuple[Path, Node]] = {}
         for path, node in _items(self._source.root, ()):
             if self._items.setdefault(dotted(path), (path, node))[1] is not node:
@@ -105,8 +112,9 @@ class StorageReader(dcp.StorageReader):
         return plans
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
-        for item in plan.items:
-            (self._read_value if item.type is LoadItemType.BYTE_IO else self._read_box)(item, planner)
+        with unless_replaced(self._source):
+            for item in plan.items:
+                (self._read_value if item.type is LoadItemType.BYTE_IO else self._read_box)(item, planner)
         done: Future[None] = Future()
         done.set_result(None)
         return done

@@ -19,8 +19,8 @@ from fmesh._tree.traversal import Path
 _GPU_BUFFER = 32 << 20
 
 
-def whole_array(node: ArrayNode, path: Path) -> Wanted:
-    return Wanted(node, as_region(whole(node.form.shape)), node.form.shape, CPU, path)
+def whole_array(node: ArrayNode, path: Path, cast_to: torch.dtype | None = None) -> Wanted:
+    return Wanted(node, as_region(whole(node.form.shape)), node.form.shape, CPU, path, cast_to)
 
 
 def _for_gpu(limits: ReadLimits) -> ReadLimits:

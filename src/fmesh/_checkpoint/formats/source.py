@@ -1,12 +1,13 @@
 """What a format must offer to be loaded from. To add one, implement `Source` and teach `opening` to recognise it."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 import attrs
 import torch
 
-from fmesh._core.errors import CheckpointError
+from fmesh._core.errors import CheckpointError, CheckpointNotFound
 from fmesh._core.text import counted, name_ranks
 from fmesh._mesh.rank_order import RankOrder
 from fmesh._sharding.boxes import Box, slices
@@ -87,7 +88,7 @@ class Source(Outline, Protocol):
         """From now on, `check_unchanged` notices a change to the files."""
 
     def check_unchanged(self) -> None:
-        """Raises a CheckpointError if it does."""
+        """Raises CheckpointNotFound if the checkpoint is gone, and a CheckpointError for any other change."""
 
 
 class InStorage:
@@ -95,21 +96,38 @@ class InStorage:
 
     def __init__(self, storage: Storage) -> None:
         self.storage, self.location = storage, storage.location
-        self._stamps: dict[str, str | None] = {}
+        self.stamps: dict[str, str | None] = {}
+        """Of each watched file when it was first seen, or None if it was missing."""
 
     @property
     def limits(self) -> ReadLimits:
         return self.storage.limits
 
     def watch_files(self, names: Iterable[str]) -> None:
-        self._stamps = {name: self._stamp(name) for name in names} | self._stamps
+        self.stamps.update({name: self._stamp(name) for name in names if name not in self.stamps})
+
+    def is_gone(self) -> bool:
+        """Whether no checkpoint is left here, given that a watched file is missing."""
+        return not any(map(self.storage.exists, self.stamps))
 
     def check_unchanged(self) -> None:
-        for name, stamp in self._stamps.items():
-            if self._stamp(name) != stamp:
+        stamps = {name: self._stamp(name) for name in self.stamps}
+        if None in stamps.values() and self.is_gone():
+            raise CheckpointNotFound(f"{self.location} has been deleted since it was opened.")
+        for name, stamp in stamps.items():
+            if stamp != self.stamps[name]:
                 raise CheckpointError(
                     f"{where(self.storage, name)} has been changed or replaced since it was opened. Read it again."
                 )
+
+    @contextlib.contextmanager
+    def blaming_changes(self) -> Iterator[None]:
+        """A read that fails because the files were deleted or replaced says so, since that is no damage."""
+        try:
+            yield
+        except CheckpointError:
+            self.check_unchanged()
+            raise
 
     def _stamp(self, name: str) -> str | None:
         try:

@@ -16,6 +16,7 @@ from fmesh._tensors.dtypes import FILE_CODES
 
 _DTYPES = {code: name for name, code in FILE_CODES.items()}
 _LFS_POINTER = b"version https://git-lfs"
+_JSON_SPACE = b" \t\r\n"
 FIRST_READ = 4096
 
 
@@ -32,7 +33,8 @@ class Contents(NamedTuple):
 
 def looks_like_one(start: bytes) -> bool:
     """For the first bytes of a file. In the Hugging Face cache its real name is only a hash."""
-    return start[LENGTH.size : LENGTH.size + 1] == b"{" or start.startswith(_LFS_POINTER)
+    text = start[LENGTH.size :]
+    return (bool(text) and text.lstrip(_JSON_SPACE)[:1] in (b"{", b"")) or start.startswith(_LFS_POINTER)
 
 
 def check_not_a_pointer(file: object, start: bytes) -> None:

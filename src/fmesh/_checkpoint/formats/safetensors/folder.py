@@ -18,6 +18,10 @@ SUFFIX = ".safetensors"
 MODEL, INDEX = "model.safetensors", "model.safetensors.index.json"
 NUMBERED = re.compile(r"(.+)-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")
 _ADAPTER = "adapter_model.safetensors"
+_USUAL = re.compile(
+    r"(?P<stem>model|diffusion_pytorch_model)(?:-[0-9]+-of-[0-9]+)?(?P<variant>\.[\w-]+)?\.safetensors(?:\.index\.json)?"
+)
+"""What transformers and diffusers call their files. A variant, such as fp16 or non_ema, is read only on request."""
 
 
 class Weights(NamedTuple):
@@ -29,7 +33,8 @@ class Weights(NamedTuple):
 
 def find_weights(storage: Storage, listed: Sequence[str]) -> Weights | None:
     """`listed` are the names in the folder. None if it has no safetensors."""
-    names = [name for name in listed if not name.startswith(".")]  # macOS leaves a `._` file beside each.
+    # macOS leaves a `._` file beside each.
+    names = _without_variants([name for name in listed if not name.startswith(".")])
     files, indexes = ([name for name in names if name.endswith(end)] for end in (SUFFIX, f"{SUFFIX}.index.json"))
     if MODEL in files:
         return Weights([MODEL])
@@ -38,6 +43,14 @@ def find_weights(storage: Storage, listed: Sequence[str]) -> Weights | None:
     if _ADAPTER in files:
         return Weights([_ADAPTER])
     return Weights(_one_set(storage, files)) if files else None
+
+
+def _without_variants(names: Sequence[str]) -> list[str]:
+    """A variant stays if the folder has no plain weights of its name."""
+    usual = [found for name in names if (found := _USUAL.fullmatch(name))]
+    plain = {found["stem"] for found in usual if not found["variant"]}
+    variants = {found[0] for found in usual if found["variant"] and found["stem"] in plain}
+    return [name for name in names if name not in variants]
 
 
 def read_index(storage: Storage, index: str) -> Weights:

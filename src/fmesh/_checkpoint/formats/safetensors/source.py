@@ -4,12 +4,14 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import attrs
 from xxhash import xxh3_64
 
 from fmesh._checkpoint.formats import json_text
-from fmesh._checkpoint.formats.raw_arrays import BlockRead, RawPart, as_run
+from fmesh._checkpoint.formats.file_names import GENERATION
+from fmesh._checkpoint.formats.raw_arrays import BlockRead, RawArray, RawPart, as_run
 from fmesh._checkpoint.formats.safetensors.file import Entry, read_contents
-from fmesh._checkpoint.formats.safetensors.folder import Weights, not_consolidated
+from fmesh._checkpoint.formats.safetensors.folder import SUFFIX, Weights, not_consolidated
 from fmesh._checkpoint.formats.source import Format, InStorage, Part, PlainOutline, Progress
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.text import some
@@ -19,11 +21,11 @@ from fmesh._sharding.pieces import Piece
 from fmesh._state.forms import DICT, ArrayForm
 from fmesh._state.outline import ArrayNode, ContainerNode, Keeps
 from fmesh._state.plan import Wanted
-from fmesh._storage.batch import find_file, read_range, read_spans
+from fmesh._storage.batch import find_file, read_spans
 from fmesh._storage.interface import Storage, where
-from fmesh._storage.spans import File
+from fmesh._storage.spans import File, Range
 
-_SAMPLES, _SAMPLE = 8, 256
+_SAMPLE = 512
 
 
 class SafetensorsSource(InStorage, PlainOutline):
@@ -35,11 +37,12 @@ class SafetensorsSource(InStorage, PlainOutline):
 
     def __init__(self, storage: Storage, weights: Weights, location: str) -> None:
         super().__init__(storage)
-        self.location = location
+        self.location, self._files = location, weights.files
         self.watch_files([*weights.files, *filter(None, [weights.index_name])])  # No checksum would show a change.
         self._entries: dict[str, Entry] = {}
         self._digest = xxh3_64()
-        self._read_headers(weights)
+        with self.blaming_changes():
+            self._read_headers(weights)
         order = weights.places or self._entries
         self.root = ContainerNode(DICT, {name: ArrayNode(self._entries[name].form, name) for name in order})
 
@@ -64,14 +67,33 @@ class SafetensorsSource(InStorage, PlainOutline):
 
     @functools.cached_property
     def identity(self) -> str:
-        """Two fine-tunes of one model have equal headers, so it takes in a few bytes of some tensors too."""
-        arrays, digest = [entry.array for entry in self._entries.values() if entry.array.size], self._digest.copy()
-        for array in arrays[:: max(1, len(arrays) // _SAMPLES)]:
-            digest.update(read_range(array.file, array.offset, min(array.size, _SAMPLE)))
+        """Two fine-tunes of one model have equal headers, so it takes in what tells their tensors apart."""
+        digest = self._digest.copy()
+        if self.storage.is_object_store:  # The server's tags cover every byte, and a request for each tensor is dear.
+            digest.update(ascii([self.stamps[name] for name in self._files]).encode())
+            return digest.hexdigest()
+        samples = [sample for entry in self._entries.values() for sample in _samples_of(entry.array)]
+        sums = [b""] * len(samples)
+
+        def arrived(index: int, data: memoryview) -> None:
+            sums[index] = xxh3_64(data).digest()
+
+        with self.blaming_changes():
+            read_spans(samples, attrs.evolve(self.limits, gap=0), arrived)
+        digest.update(b"".join(sums))
         return digest.hexdigest()
 
     def watch(self) -> None:
-        """It does so from the start."""
+        """Does nothing: the files are watched from when they are opened."""
+
+    def is_gone(self) -> bool:
+        """A folder that still has some weights or an index was replaced or damaged, and not deleted."""
+        if self.location != self.storage.location:
+            return super().is_gone()
+        try:
+            return not any(SUFFIX in name for name in self.storage.list())
+        except (FileNotFoundError, NotADirectoryError):
+            return True
 
     def locate(self, wanted: Sequence[Wanted]) -> list[Sequence[Part]]:
         by_kind: dict[tuple[ArrayForm, Region], tuple[list[Piece], tuple[int, int] | None]] = {}
@@ -97,8 +119,16 @@ class SafetensorsSource(InStorage, PlainOutline):
         return iter(failures)
 
 
+def _samples_of(array: RawArray) -> list[Range]:
+    """The start, the middle and the end of a tensor, or all of a small one."""
+    if array.size <= 3 * _SAMPLE:
+        return [Range(array.file, array.offset, array.size)] if array.size else []
+    last = array.size - _SAMPLE
+    return [Range(array.file, array.offset + start, _SAMPLE) for start in (0, last // 2, last)]
+
+
 def _check_whole(file: File, metadata: Mapping[str, Any]) -> None:
-    if "generation" in metadata and "rank" in metadata:
+    if "rank" in metadata and GENERATION.fullmatch(str(metadata.get("generation"))):
         raise CheckpointError(f"{file} is one rank's file of an fmesh checkpoint. Pass the checkpoint's directory.")
     with json_text.reading(file):
         corners = json_text.loads(metadata.get("DCP_SHARDING_INFO", "{}").encode()).values()

@@ -2,20 +2,27 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from xxhash import xxh3_64
 
 from fmesh._checkpoint.formats.json_text import require
 from fmesh._checkpoint.formats.source import Read
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._sharding.boxes import Box, Shape, box_shape, slices, whole
 from fmesh._state.outline import ArrayNode
+from fmesh._storage.batch import read_spans
 from fmesh._storage.interface import ReadLimits
 from fmesh._storage.spans import File, Range
 from fmesh._tensors.dtypes import TORCH_DTYPES
 from fmesh._torch import pickles
+
+_TAIL = 4096
+_ENTRY_WITHOUT_CRC = re.compile(rb"PK\x01\x02.{12}\0{4}(?!\0{4})", re.DOTALL)
+"""In a zip file's directory: the start of an entry, a CRC of 0, and a size that is not 0."""
 
 
 @contextlib.contextmanager
@@ -50,6 +57,28 @@ def load_blob(name: str, file: File, data: memoryview) -> Any:
     """The tensors in the result share the memory of `data`."""
     with unpickling(f"{name!r} in {file}"):
         return pickles.load_saved(data)
+
+
+def digests_of(blobs: Sequence[Range], limits: ReadLimits) -> list[bytes]:
+    """Equal for blobs with equal contents.
+
+    A zip file ends with its directory, which has the CRC of each member, so the end stands for the whole. A blob is
+    read whole only if torch was told to compute no CRCs.
+    """
+    digests, without_crc = [b""] * len(blobs), []
+
+    def tail_arrived(index: int, data: memoryview) -> None:
+        digests[index] = xxh3_64(data).digest()
+        if _ENTRY_WITHOUT_CRC.search(data):
+            without_crc.append(index)
+
+    def whole_arrived(index: int, data: memoryview) -> None:
+        digests[without_crc[index]] = xxh3_64(data).digest()
+
+    tails = [Range(blob.file, blob.offset + max(blob.length - _TAIL, 0), min(blob.length, _TAIL)) for blob in blobs]
+    read_spans(tails, limits, tail_arrived)
+    read_spans([blobs[index] for index in without_crc], limits, whole_arrived)
+    return digests
 
 
 class ChunkPart(NamedTuple):

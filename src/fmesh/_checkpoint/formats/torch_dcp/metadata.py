@@ -30,6 +30,8 @@ class Metadata:
     chunk_blobs: Mapping[tuple[str, Shape], Sequence[Blob]]
     """By the tensor's name and the chunk's corner. Ranks that save without collectives each write their copy."""
     pickle_blobs: Mapping[str, Sequence[Blob]]
+    has_save_id: bool
+    """Whether it holds the random id of its save. Older writers left none."""
 
 
 def decode(raws: Iterable[bytes]) -> Metadata:
@@ -39,8 +41,10 @@ def decode(raws: Iterable[bytes]) -> Metadata:
     forms: dict[str, ArrayForm | None] = {}
     boxes: dict[str, dict[Box, None]] = {}
     nesting: dict[str, Any] = {}
+    has_save_id = False
     for raw in raws:
         fields = pickles.load_metadata(raw).state
+        has_save_id |= bool(getattr(fields.get("storage_meta"), "state", {}).get("save_id"))
         nesting |= fields.get("planner_data") or {}
         for index, info in fields["storage_data"].items():
             if extensions := info.state.get("transform_descriptors"):
@@ -61,7 +65,7 @@ def decode(raws: Iterable[bytes]) -> Metadata:
         _insert(tree, tuple(nesting.get(name, (name,))), node)
     require(int not in map(type, tree), "its root is a list")
     chunks = {name: [box for box in each if 0 not in box_shape(box)] for name, each in boxes.items()}
-    return Metadata(_as_node(tree), chunks, chunk_blobs, pickle_blobs)
+    return Metadata(_as_node(tree), chunks, chunk_blobs, pickle_blobs, has_save_id)
 
 
 def _tensor(fields: dict[str, Any]) -> tuple[ArrayForm, list[Box]]:

@@ -1,5 +1,7 @@
 """torch's distributed checkpoint as a Source."""
 
+import contextlib
+import functools
 import hashlib
 import itertools
 import math
@@ -11,8 +13,9 @@ from fmesh._checkpoint.formats.filling import fill, whole_array
 from fmesh._checkpoint.formats.json_text import require
 from fmesh._checkpoint.formats.source import Format, InStorage, LoadedPart, Part, PlainOutline, Progress, about
 from fmesh._checkpoint.formats.torch_dcp import metadata
-from fmesh._checkpoint.formats.torch_dcp.chunks import ChunkPart, load_blob, tiles, unpickling
+from fmesh._checkpoint.formats.torch_dcp.chunks import ChunkPart, digests_of, load_blob, tiles, unpickling
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
+from fmesh._core.text import some
 from fmesh._mesh.rank_order import first_ranks
 from fmesh._sharding.boxes import box_shape, boxes_in, moved_into, overlap, relative
 from fmesh._state import values
@@ -30,7 +33,7 @@ from fmesh._state.outline import (
 )
 from fmesh._state.plan import Wanted
 from fmesh._state.scan import ArrayLeaf, scan_tree
-from fmesh._storage.batch import find_file, read_range, read_spans, read_whole
+from fmesh._storage.batch import find_file, read_spans, read_whole
 from fmesh._storage.interface import Storage, where
 from fmesh._storage.spans import File, Range
 from fmesh._tensors.memory import Data
@@ -39,13 +42,6 @@ from fmesh._torch import pickles
 from fmesh._tree.traversal import map_leaves
 
 MAX_METADATA = 2 << 30  # It grows with tensors times ranks.
-_TAIL = 4096
-
-
-def _checksums_of(blob: Range) -> bytes:
-    """A zip file ends with its directory, which has the CRC of each member."""
-    length = min(blob.length, _TAIL)
-    return read_range(blob.file, blob.offset + blob.length - length, length)
 
 
 def _each_ranks_metadata(storage: Storage) -> list[str]:
@@ -72,11 +68,29 @@ class TorchSource(InStorage, PlainOutline):
         self._files: dict[str, File] = {}
         self._unpickled: dict[PickleNode, Node] = {}
         self._loaded: dict[ArrayNode, Data] = {}
-        raws = [fetched] if fetched else [read_whole(storage, name, MAX_METADATA) for name in self._metadata_files]
-        self.identity = hashlib.sha256(b"".join(raws)).hexdigest()[:16]
-        with unpickling(self._where):
-            self._metadata = metadata.decode(raws)
-        self.root = self._renumbered(self._metadata.root)
+        self._compared: set[metadata.Blob] = set()
+        if not fetched:
+            self.watch_files(self._metadata_files)
+        with self.blaming_changes():
+            raws = [fetched] if fetched else [read_whole(storage, name, MAX_METADATA) for name in self._metadata_files]
+            self._digest = hashlib.sha256(b"".join(raws))
+            with unpickling(self._where):
+                self._metadata = metadata.decode(raws)
+            self.root = self._renumbered(self._metadata.root)
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Without the id of a save, two steps of one run have equal metadata. A blob of each entry then counts too."""
+        digest, found = self._digest.copy(), self._metadata
+        if not found.has_save_id:
+            one_each = {name: blobs for (name, _), blobs in found.chunk_blobs.items()} | dict(found.pickle_blobs)
+            ranges = []
+            for name, blobs in one_each.items():
+                with contextlib.suppress(CheckpointDamaged):  # Only whoever reads this entry is told of its damage.
+                    ranges.append(self._range(name, blobs[0]))
+            with self.blaming_changes():
+                digest.update(b"".join(digests_of(ranges, self.limits)))
+        return digest.hexdigest()[:16]
 
     def _renumbered(self, node: Node) -> Node:
         """torch made strings of the keys of an optimizer's state, and `load_state_dict` would silently ignore those."""
@@ -102,14 +116,16 @@ class TorchSource(InStorage, PlainOutline):
         return [number for number in listed if type(number) is int] if type(listed) is list else []
 
     def _only_range(self, name: str, blobs: Sequence[metadata.Blob], at_least: int = 1) -> Range:
-        """Where ranks each wrote a copy, the second and the last are compared with the first."""
+        """Where ranks each wrote a copy, all are compared with the first."""
         first = self._range(name, blobs[0] if blobs else None, at_least)
-        for blob in {blobs[1], blobs[-1]} if len(blobs) > 1 else ():
-            if _checksums_of(self._range(name, blob)) != _checksums_of(first):
+        if len(blobs) > 1 and blobs[0] not in self._compared:
+            digests = digests_of([self._range(name, blob) for blob in blobs], self.limits)
+            if odd := [blob.file for blob, digest in zip(blobs, digests, strict=True) if digest != digests[0]]:
                 raise CheckpointError(
-                    f"{name!r} differs between {blobs[0].file} and {blob.file}, and fmesh cannot tell whose is whose. "
+                    f"{name!r} differs between {blobs[0].file} and {some(odd)}, and fmesh cannot tell whose is whose. "
                     "Leave it out, and read it with torch's own loader."
                 )
+            self._compared.add(blobs[0])
         return first
 
     def _range(self, name: str, blob: metadata.Blob | None, at_least: int = 1) -> Range:
@@ -117,6 +133,7 @@ class TorchSource(InStorage, PlainOutline):
             raise CheckpointDamaged(f"{self._where} is damaged: it lacks data for {name!r}.")
         if blob.file not in self._files:
             try:
+                self.watch_files([blob.file])  # torch overwrites it in place, with blobs whose checksums hold.
                 self._files[blob.file] = find_file(self.storage, blob.file)
             except CheckpointError as error:
                 raise type(error)(f"cannot read {name!r}: {error}") from error.__cause__
@@ -129,6 +146,9 @@ class TorchSource(InStorage, PlainOutline):
         """torch overwrites its data files in place, before their metadata."""
         blobs = itertools.chain(*self._metadata.chunk_blobs.values())
         self.watch_files({*self._metadata_files, *(blob.file for blob in blobs)})
+
+    def is_gone(self) -> bool:
+        return not self.storage.exists(self._metadata_files[0])
 
     def unpickled(self, node: PickleNode) -> Node:
         if node not in self._unpickled:
