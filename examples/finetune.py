@@ -70,10 +70,10 @@ def main(device_type: str, folder: str, out: str, steps: int) -> None:
         fmesh.save(checkpoint, model, backend, overwrite=True)
 
     if backend.rank == 0:  # One tensor at a time.
+        config.dtype = torch.bfloat16
+        config.save_pretrained(out)  # With the config there, a head that it ties is not written twice.
         fmesh.export_pretrained(checkpoint, out, dtype=torch.bfloat16)
         fmesh.delete(checkpoint)
-        config.dtype = torch.bfloat16
-        config.save_pretrained(out)
         tokenizer.save_pretrained(out)
         print(f"Published to {out}.", flush=True)
 

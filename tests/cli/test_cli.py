@@ -181,10 +181,9 @@ def test_a_progress_bar_shows_on_a_terminal_and_not_in_a_pipe(path, capfd):
         assert b"verifying" in terminal.read(4096)
 
 
-def test_an_export_of_names_from_a_wrapper_is_warned_of(command, tmp_path):
-    model = torch.nn.Sequential(torch.compile(torch.nn.Linear(1, 1)))
-    fmesh.save(tmp_path / "c", model.state_dict())
-    with pytest.warns(UserWarning, match="'0._orig_mod.weight'.*would keep random weights"):
-        fmesh.export(tmp_path / "c", tmp_path / "out")
-    code, _, errors = command("export", tmp_path / "c", tmp_path / "out")
-    assert code == 0 and errors.startswith("fmesh: warning: the names '0._orig_mod.weight'")
+def test_an_export_has_no_names_from_wrappers(command, tmp_path):
+    plain = torch.nn.Sequential(torch.nn.Linear(1, 1))
+    wrapped = torch.nn.DataParallel(torch.nn.Sequential(torch.compile(plain[0])))
+    fmesh.save(tmp_path / "c", wrapped.state_dict())
+    assert command("export", tmp_path / "c", tmp_path / "out") == (0, f"Wrote 2 tensors to {tmp_path / 'out'}.\n", "")
+    torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "out"), dict(plain.state_dict()), rtol=0, atol=0)

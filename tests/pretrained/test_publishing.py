@@ -34,12 +34,12 @@ def as_a_loader_reads(folder):
 def test_ties_once_no_wrappers_a_dtype_and_shards(tmp_path):
     tied = grid(50)
     names = ["lm_head.weight", "embed._orig_mod.weight", "a._checkpoint_wrapped_module.b", "large", "count"]
-    tensors = [tied, tied, grid(50) + 0.1, grid(400), torch.tensor(3)]
+    tensors = [tied, tied, grid(2, 25) + 0.1, grid(400), torch.tensor(3)]
     fmesh.save(
         tmp_path / "saved", {"model": {f"module.{n}": t for n, t in zip(names, tensors, strict=True)}, "step": 1}
     )
     (out := tmp_path / "out").mkdir()
-    (out / "config.json").write_text("{}")
+    (out / "config.json").write_text('{"tie_word_embeddings": true}')
     assert (
         main(f"export {tmp_path}/saved {out} --pretrained --key model --dtype bf16 --max-shard-size 0.2kB".split()) == 0
     )
@@ -50,16 +50,6 @@ def test_ties_once_no_wrappers_a_dtype_and_shards(tmp_path):
     assert json.loads((out / INDEX).read_text())["metadata"]["total_size"] == 1008 and len(os.listdir(out)) == 5
     export_pretrained(out, out)
     assert sorted(os.listdir(out)) == ["config.json", "model.safetensors"] and len(as_a_loader_reads(out)) == 4
-
-
-def test_an_export_that_a_loader_would_find_wanting_warns(tmp_path):
-    w = load(write_folder(tmp_path / "in", {"w": grid(2)}), lazy=True)["w"]
-    for tree, text in [
-        ({"model": {"w": w}}, "pass its key"),
-        ({"experts.0": w, "experts.1": w}, "'experts.1' is the very"),
-    ]:
-        with pytest.warns(UserWarning, match=text):
-            export_pretrained(tree, tmp_path / "out")
 
 
 def test_no_export_writes_through_a_link_into_the_cache(tmp_path):

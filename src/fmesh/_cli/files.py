@@ -28,8 +28,10 @@ def _progress(verb: str) -> Iterator[Progress]:
 
 def verify(path: str) -> bool:
     source = open_source(path)
+    source.watch()
     with _progress("verifying") as progress:
         damage = find_damage(source, progress)
+    source.check_unchanged()  # Files that were pruned or replaced meanwhile are not damaged.
     verdict = f"has {counted(len(damage), 'problem')}." if damage else f"is intact. {source.format.caveat}".strip()
     for line in (*map(str, damage), f"{source.location} {verdict}"):
         print(printable(line))
@@ -51,5 +53,3 @@ def export_pretrained(path: str, out: str, key: str | None, dtype: object, max_s
 def _report(done: Exported, out: str) -> None:
     left = f" Left out, since they are not tensors: {some(done.left_out)}." if done.left_out else ""
     print(printable(f"Wrote {counted(len(done.names), 'tensor')} to {out}.{left}"))
-    for warning in done.warnings:
-        print(printable(f"fmesh: warning: {warning}"), file=sys.stderr)

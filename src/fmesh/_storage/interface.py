@@ -100,11 +100,12 @@ class Storage(Protocol):
     def read(self, name: str, offset: int, buffers: Sequence[memoryview]) -> int:
         """Fills the buffers, one after another, from `offset` on or until the file ends. Returns the file's size."""
 
-    def create(self, name: str, size: int = 0) -> AbstractContextManager[Output]:
+    def create(self, name: str, size: int = 0, replacing: Sequence[str] = ()) -> AbstractContextManager[Output]:
         """A new file, which is durable once the block ends. After an exception a part of it may remain.
 
         Args:
             size: about how large it will be, if that is known. An object store must know for one beyond 150 GB.
+            replacing: files whose place it will take. Where files have permissions, it gets theirs.
         """
 
     def publish(

@@ -117,7 +117,9 @@ class ObjectStore:
                 return size
             raise
 
-    def create(self, name: str, size: int = 0) -> contextlib.AbstractContextManager[Output]:
+    def create(
+        self, name: str, size: int = 0, replacing: Sequence[str] = ()
+    ) -> contextlib.AbstractContextManager[Output]:
         return self._writing(name, size, part_size(size), functools.partial(self._put, name))
 
     def publish(

@@ -13,6 +13,7 @@ import attrs
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._storage import posix_caches
 from fmesh._storage.interface import CannotPublish, Hold, Output, ReadLimits, Storage, check_inside
+from fmesh._storage.posix_access import open_new
 from fmesh._storage.posix_calls import failing_to, make_folder, sync_directory
 from fmesh._storage.posix_hold import DirectoryHold
 
@@ -48,9 +49,9 @@ class _FileOutput:
 
 
 @contextlib.contextmanager
-def _new_file(file: Path) -> Iterator[Output]:
+def _new_file(file: Path, replacing: Sequence[Path]) -> Iterator[Output]:
     make_folder(file.parent)
-    descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    descriptor = open_new(file, replacing)
     try:
         yield _FileOutput(descriptor)
         os.fsync(descriptor)
@@ -177,8 +178,9 @@ class Directory:
         return os.open(path, flags)
 
     @contextlib.contextmanager
-    def create(self, name: str, size: int = 0) -> Iterator[Output]:
-        with failing_to("write", self._path / name), _new_file(self._path / name) as output:
+    def create(self, name: str, size: int = 0, replacing: Sequence[str] = ()) -> Iterator[Output]:
+        old = [self._path / each for each in replacing]
+        with failing_to("write", self._path / name), _new_file(self._path / name, old) as output:
             yield output
 
     @contextlib.contextmanager
@@ -189,7 +191,7 @@ class Directory:
         if os.path.exists(file) and not os.path.isfile(file):
             raise CheckpointError(f"the output must be a file, but {file} is not. Choose another name.")
         try:
-            with failing_to("write", file), _new_file(unfinished) as output:
+            with failing_to("write", file), _new_file(unfinished, [file] if replace else []) as output:
                 yield output
             with failing_to("write", file, FileExistsError):
                 # The files beside the draft, and their folder, must be on disk before anything refers to them.

@@ -1,31 +1,18 @@
 """`export`."""
 
 import secrets
-import warnings
-from collections.abc import Iterable
 
-from fmesh._checkpoint.exporting.tensors import Exported, Key, as_entries, tensors_under, write_file
+from fmesh._checkpoint.exporting.tensors import Exported, Key, as_entries, leaves_under, write_file
 from fmesh._checkpoint.formats.file_names import GENERATION, MANIFEST, TORCH_METADATA
 from fmesh._checkpoint.formats.native.generations import names_in
 from fmesh._checkpoint.formats.opening import SourceLike, open_source, unless_replaced
 from fmesh._checkpoint.formats.source import Progress
 from fmesh._core.errors import CheckpointError
-from fmesh._core.text import some
-from fmesh._state.objects.names import without_wrappers
 from fmesh._storage import locations
 from fmesh._storage.interface import Storage, where
 from fmesh._storage.locations import PathLike
 
 _PAGE = 4096
-
-
-def _warnings(names: Iterable[str]) -> list[str]:
-    if not (wrapped := [repr(name) for name in names if name != without_wrappers(name)]):
-        return []
-    return [
-        f"the names {some(wrapped, 3)} come from a wrapper such as torch.compile. A model without it has other names, "
-        "and `from_pretrained` would keep random weights there. Use export_pretrained, or `fmesh export --pretrained`."
-    ]
 
 
 def _output_place(out: PathLike) -> tuple[Storage, str]:
@@ -44,23 +31,24 @@ def _output_place(out: PathLike) -> tuple[Storage, str]:
 def write_export(path: SourceLike, out: PathLike, key: Key, progress: Progress) -> Exported:
     folder, name = _output_place(out)
     source = open_source(path)
-    tensors, others = tensors_under(source, key)
-    entries = as_entries(tensors)
+    source.watch()
+    with unless_replaced(source):
+        leaves = leaves_under(source, key)
+    entries = as_entries(leaves)
     draft = f".fmesh-{secrets.token_hex(8)}.tmp"
     size = sum(entry.size for entry in entries.values())
     with folder.publish(name, draft=draft, replace=True, size=size) as output, unless_replaced(source):
         write_file(output, source, entries, progress, size, _PAGE)
-    return Exported(list(entries), others, _warnings(entries))
+    return Exported(list(entries), [leaf.name for leaf in leaves if not leaf.is_tensor])
 
 
 def export(path: SourceLike, out: PathLike, *, key: Key = None) -> None:
     """Writes the tensors of any source, whole and under dotted names, to the safetensors file `out`.
 
     Local. One tensor is in memory at a time, and `out` is replaced atomically. Leaves that are not tensors, and
-    PerRank values, are left out. Tied tensors are written under each of their names.
+    PerRank values, are left out. Tied tensors are written under each of their names, which are free of wrappers.
 
     Args:
         key: export only this subtree, such as "model", and leave it out of the names.
     """
-    for text in write_export(path, out, key, lambda done, total: None).warnings:
-        warnings.warn(text, stacklevel=2)
+    write_export(path, out, key, lambda done, total: None)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
+import torch
 
 from fmesh._checkpoint.formats.filling import fill, whole_array
 from fmesh._checkpoint.formats.safetensors_header import encode_header
@@ -13,10 +14,11 @@ from fmesh._core.errors import CheckpointError
 from fmesh._core.text import brief, did_you_mean, dotted, some
 from fmesh._sharding.boxes import Shape
 from fmesh._state.build import allocate
-from fmesh._state.outline import ArrayNode, ContainerNode, Node, ends
+from fmesh._state.objects.names import without_wrappers
+from fmesh._state.outline import ATTRIBUTES, ArrayNode, ContainerNode, Node, ends
 from fmesh._state.plan import Wanted
 from fmesh._storage.interface import Output
-from fmesh._tensors.dtypes import DTYPE_NAMES, FILE_CODES, Element
+from fmesh._tensors.dtypes import CASTABLE, DTYPE_NAMES, FILE_CODES, Element
 from fmesh._tensors.memory import memory_of
 from fmesh._tree.traversal import Path
 
@@ -28,7 +30,22 @@ class Exported:
     names: Sequence[str]
     left_out: Sequence[str]
     """The leaves that are not tensors."""
-    warnings: Sequence[str]
+
+
+@attrs.frozen
+class Leaf:
+    name: str
+    """As it is exported: dotted, without the key, and free of wrappers."""
+    path: Path
+    keys: Path
+    """The end of the path, below the key."""
+    node: Node
+    versions: Node | None
+    """The `_metadata` of the container that it lies in, if that is a module's state dict."""
+
+    @property
+    def is_tensor(self) -> bool:
+        return isinstance(self.node, ArrayNode) and self.node.form.is_tensor
 
 
 def _parts_under(node: Node, key: str, path: Path = ()) -> Iterator[tuple[Path, Node]]:
@@ -53,28 +70,45 @@ def _no_such_key(root: Node, key: str) -> CheckpointError:
     )
 
 
-def tensors_under(source: Source, key: Key) -> tuple[list[tuple[str, Wanted]], list[str]]:
-    """With their names below the key, in the tree's order. Also gives the names of the other leaves."""
+def _node_at(node: Node | None, path: Path) -> Node | None:
+    for key in path:
+        node = node.children.get(key) if isinstance(node, ContainerNode) else None
+    return node
+
+
+def _name_below(key: str, path: Path) -> str:
+    """A tensor that is itself the whole export is called by its key."""
+    if not path:
+        return "tensor"
+    return without_wrappers(dotted(path).removeprefix(f"{key}.") if key else dotted(path))
+
+
+def _without_ddp(leaves: list[Leaf]) -> list[Leaf]:
+    """A state dict does not say what wrapped its model, so a `module.` before every name is taken for DDP's."""
+    if all(leaf.name.startswith("module.") for leaf in leaves if leaf.is_tensor):
+        return [attrs.evolve(leaf, name=leaf.name.removeprefix("module.")) for leaf in leaves]
+    return leaves
+
+
+def leaves_under(source: Source, key: Key) -> list[Leaf]:
+    """In the tree's order. At least one is a tensor."""
     if not isinstance(key, str | tuple | list | None):
         raise TypeError(f"key must be a dotted string or a tuple of keys, but got {brief(key)}.")
     text = key if isinstance(key, str) else dotted(key or ())
     parts = list(_parts_under(source.root, text)) if text else [((), source.root)]
     if not parts:
         raise _no_such_key(source.root, text)
+    leaves = []
     # Where there are both "model" and "model.ema", the key "model" means only the first.
-    found, others = [], []
     for prefix, root in [part for part in parts if dotted(part[0]) == text][:1] or parts:
         for path, node in opened_ends(source, root, prefix):
-            name = dotted(path)[len(text) + bool(text) :] or text or "tensor"
             if isinstance(node, CheckpointError):
                 raise node
-            if isinstance(node, ArrayNode) and node.form.is_tensor:
-                found.append((name, whole_array(node, path)))
-            else:
-                others.append(name)
-    if not found:
+            versions = _node_at(source.root, (*path[:-1], ATTRIBUTES, "_metadata"))
+            leaves.append(Leaf(_name_below(text, path), path, path[len(prefix) :], node, versions))
+    if not any(leaf.is_tensor for leaf in leaves):
         raise CheckpointError(f"there are no tensors to export in {source.location}{f' under {key!r}' if key else ''}.")
-    return found, others
+    return _without_ddp(leaves)
 
 
 class Entry(NamedTuple):
@@ -85,10 +119,15 @@ class Entry(NamedTuple):
     size: int
 
 
-def as_entries(tensors: Sequence[tuple[str, Wanted]]) -> dict[str, Entry]:
+def as_entries(leaves: Sequence[Leaf], cast_to: torch.dtype | None = None) -> dict[str, Entry]:
+    """For the tensors among the leaves. The floating ones are converted to `cast_to`."""
     entries: dict[str, Entry] = {}
-    for name, wanted in tensors:
-        dtype, shape = wanted.cast_to or wanted.array.form.read_as, wanted.shape
+    for leaf in leaves:
+        name, node = leaf.name, leaf.node
+        if not (isinstance(node, ArrayNode) and node.form.is_tensor):
+            continue
+        wanted = whole_array(node, leaf.path, cast_to if node.form.read_as in CASTABLE else None)
+        dtype, shape = wanted.cast_to or node.form.read_as, wanted.shape
         code = FILE_CODES.get(DTYPE_NAMES[dtype])
         if name in entries or name == "__metadata__":
             text = f"cannot export: the name {name!r} would occur twice. Pass a narrower key."

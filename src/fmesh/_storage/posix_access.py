@@ -1,0 +1,59 @@
+"""Keeps a file that replaces others from being open to more people than they were."""
+
+import contextlib
+import errno
+import os
+import stat
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+_ACL = "system.posix_acl_access"
+_NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+
+
+def open_new(file: Path, replacing: Iterable[Path]) -> int:
+    """A descriptor for writing a new file, which has the access of the most private of those that it will replace."""
+    old: dict[Path, os.stat_result] = {}
+    for each in replacing:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            old[each] = os.stat(each)
+    if not old:
+        return os.open(file, _NEW, 0o666)
+    # It starts private, because whoever opens it now could go on reading after a change of mode.
+    descriptor = os.open(file, _NEW, 0o600)
+    model = min(old, key=lambda each: (old[each].st_mode & stat.S_IRWXO, old[each].st_mode & stat.S_IRWXG))
+    mode = old[model].st_mode & 0o777
+    try:
+        _copy_owners(descriptor, old[model])
+        _copy_acl(descriptor, model)
+    except OSError:  # The group's rights would go to other people than before, so they get only what all have.
+        mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+    with contextlib.suppress(OSError):  # Some mounts have no modes.
+        os.fchmod(descriptor, mode)
+    return descriptor
+
+
+def _copy_owners(descriptor: int, old: os.stat_result) -> None:
+    new = os.fstat(descriptor)
+    if new.st_gid != old.st_gid:
+        os.fchown(descriptor, -1, old.st_gid)
+    if new.st_uid != old.st_uid:
+        with contextlib.suppress(OSError):  # Only root may give a file away.
+            os.fchown(descriptor, old.st_uid, -1)
+
+
+def _copy_acl(descriptor: int, old: Path) -> None:
+    """Beside an access control list, the group's bits of a mode are the most that anyone on the list may do."""
+    if sys.platform != "linux":
+        return
+    try:
+        try:
+            os.setxattr(descriptor, _ACL, os.getxattr(old, _ACL))
+        except OSError as error:
+            if error.errno != errno.ENODATA:
+                raise
+            os.removexattr(descriptor, _ACL)  # The new file may have inherited one from its folder.
+    except OSError as error:
+        if error.errno not in (errno.ENODATA, errno.EOPNOTSUPP):
+            raise
