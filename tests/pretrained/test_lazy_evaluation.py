@@ -41,7 +41,18 @@ def default_dtype(dtype):
 def on_integers(tree):
     q, mask = tree["q"], tree["mask"]
     compared = [q > 256.5, q == 256.0, q <= 2.0**24, q != 2048.0, q > 2**24, mask >= 0.999, torch.isin(q, 256.0)]
-    promoted = [q * 0.1, q / 3, q / q.flip(0), 1.5 - q, q.sqrt(), q.sin(), mask * 0.1, q.clamp(max=256.5), q**0.5]
+    promoted = [
+        q * 0.1,
+        q / 3,
+        q / q[3],
+        q / q.flip(0),
+        1.5 - q,
+        q.sqrt(),
+        q.sin(),
+        mask * 0.1,
+        q.clamp(max=256.5),
+        q**0.5,
+    ]
     promoted += [q // 2.5, q.logsumexp(0), torch.where(mask, q, 0.5), torch.float_power(q, 0.5), torch.atan2(q, q + 1)]
     unaffected = [q.masked_fill(mask, 2.0), q.sum(dtype=torch.float64), q.double() * 0.1, q.view(torch.float64)]
     return [*compared, *promoted, *unaffected, q * tree["w"][0, 1], torch.full_like(mask, 1.0), q.flip(0) + 1]

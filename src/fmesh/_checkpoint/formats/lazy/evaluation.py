@@ -169,12 +169,13 @@ class _Evaluation:
 
 def _computed(call: Call, inputs: dict[Expression, torch.Tensor]) -> torch.Tensor:
     """Gives what the call would have given when it was made, whatever modes are on now."""
-    # The default dtype belongs to all threads, so the inputs are converted here and it is left as it is.
-    if call.default_dtype != torch.get_default_dtype() and (dtype := promoted_dtype(call)) is not None:
-        inputs = {expression: tensor.to(dtype) for expression, tensor in inputs.items()}
     args, kwargs = map_arguments(
         lambda each: inputs[each] if isinstance(each, Expression) else each, call.args, call.kwargs
     )
+    if call.default_dtype != torch.get_default_dtype() and (dtype := promoted_dtype(call)) is not None:
+        # All threads share the default dtype, so it is left as it is. One floating input makes torch ignore it.
+        first = next(at for at, each in enumerate(args) if isinstance(each, torch.Tensor))
+        args = (*args[:first], args[first].to(dtype), *args[first + 1 :])
     with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
         result = (torch.reshape if call.op in RESHAPES else call.op)(*args, **kwargs)
     found: torch.Tensor = result if call.output is None else result[call.output]
