@@ -14,6 +14,7 @@ import fmesh
 from fmesh import CheckpointError, CheckpointNotFound, load, restore, restore_into
 from fmesh._cli import main
 from fmesh._storage.posix import Directory
+from fmesh.dcp import StorageReader
 
 from compare import assert_same
 from harness import bound_run, grid, message_of, same_on_all
@@ -165,6 +166,15 @@ def test_a_source_that_is_deleted_is_not_found(kind, tmp_path, capsys):
         assert main(["verify", str(path)]) == 1
     printed = capsys.readouterr()
     assert "deleted" in printed.err and not printed.out and not (out.exists() and os.listdir(out))
+
+
+def test_the_reader_for_torch_passes_a_deletion_on(tmp_path):
+    fmesh.save(tmp_path / "step", WEIGHTS)
+    reader = StorageReader(tmp_path / "step")
+    fmesh.delete(tmp_path / "step")
+    with pytest.raises(dcp.CheckpointException) as caught:
+        dcp.load({"a": torch.zeros(4096)}, storage_reader=reader, no_dist=True)
+    assert type(caught.value.failures[0][0]) is CheckpointNotFound
 
 
 def test_a_pruned_step_is_not_found_on_any_rank(tmp_path):

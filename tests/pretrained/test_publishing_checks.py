@@ -39,12 +39,18 @@ def published(folder):
 
 
 def refusal(source, out, capsys, **options):
-    """The message, which the call and the command share. Neither changes the folder."""
-    before = contents(out)
+    """The message, which both exports and their commands share. None of them changes the folder."""
+    (out / "config.json").write_text("{}")
+    before, file = contents(out), out / "model.safetensors"
     text = message_of(CheckpointError, export_pretrained, source, out, **options)
-    flags = [f"--{name}={value}" for name, value in options.items()]
-    assert main(["export", str(source), str(out), "--pretrained", *flags]) == 1
-    assert text in capsys.readouterr().err and contents(out) == before
+    targets = [[str(out), "--pretrained"]]
+    if "dtype" not in options:
+        assert message_of(CheckpointError, fmesh.export, source, file, **options) == text
+        targets.append([str(file)])
+    for target in targets:
+        assert main(["export", str(source), *target, *(f"--{name}={value}" for name, value in options.items())]) == 1
+        assert text in capsys.readouterr().err
+    assert contents(out) == before
     return text
 
 
@@ -92,10 +98,17 @@ def test_sound_trees_and_the_ways_out_are_published(out, tmp_path):
     ]:
         export_pretrained(tree, out, key=key)
         assert published(out).keys() == WEIGHTS.keys()
+    fmesh.export({"q.base_layer.weight": grid(2)}, out / "model.safetensors")
+    assert list(published(out)) == ["q.base_layer.weight"]
+    (out / "config.json").write_text("{}")
+    fmesh.export({"model": WEIGHTS}, out / "run.safetensors")
+    fmesh.export({"model": WEIGHTS}, out / "model.safetensors", key="model")
+    assert published(out).keys() == WEIGHTS.keys()
     export_pretrained(WEIGHTS | {"layer._extra_state": {"amax": grid(1)}}, out)
     assert published(out).keys() == {*WEIGHTS, "layer._extra_state.amax"}
 
 
+@pytest.mark.slow
 def test_transformers_finds_every_name_of_a_tie(tmp_path):
     def job():
         import transformers

@@ -1,4 +1,4 @@
-"""What the folder of an `export_pretrained` holds already: weights to replace, weights in the way, and a config."""
+"""What a model's folder holds before an export: weights to replace, weights in the way, and a config."""
 
 import contextlib
 import re
@@ -13,6 +13,7 @@ from fmesh._core.text import some
 from fmesh._storage.batch import find_file, read_whole
 from fmesh._storage.interface import Storage
 
+CONFIG = "config.json"
 _LOADED_BY_NAME = re.compile(
     r"(adapter_model|diffusion_pytorch_model)\b.*\.(safetensors|bin)|(consolidated\b.*|model(-\d+-of-\d+)?\..+)\.safetensors"
 )
@@ -48,7 +49,7 @@ def _has_any(folder: Storage, file: str, names: Collection[str]) -> bool:
 def config_ties_head(folder: Storage) -> bool:
     """Whether the folder's config makes transformers tie `lm_head.weight` to the embedding."""
     try:
-        config = json_text.loads(read_whole(folder, "config.json", MAX_HEADER))
+        config = json_text.loads(read_whole(folder, CONFIG, MAX_HEADER))
         # A multimodal model may follow its text model's setting, and one with code of its own may follow neither.
         settings = [each.get("tie_word_embeddings") for each in (config, config.get("text_config") or config)]
         return all(each is True for each in settings) and "auto_map" not in config

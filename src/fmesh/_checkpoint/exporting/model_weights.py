@@ -34,14 +34,14 @@ def check_one_model(source: Source, leaves: Sequence[Leaf], *, has_key: bool) ->
     nested = [leaf for leaf in tensors if len(leaf.keys) > 1 and (not has_key or _lies_in_state_dict(leaf))]
     if keys := list({dotted(leaf.path[: len(leaf.path) - len(leaf.keys) + 1]): None for leaf in nested}):
         raise CheckpointError(
-            f"export_pretrained takes one model's weights, but these lie under the keys {some(list(map(repr, keys)))} "
+            f"a model's folder takes one model's weights, but these lie under the keys {some(list(map(repr, keys)))} "
             f"of a larger tree, so a loader would not find them. To export a model, pass its key, such as "
             f"key={keys[0]!r}. If those keys are part of its names, pass fmesh.tree.to_flat of the lazy tree.",
             path=nested[0].path,
         )
     if lost := [leaf for leaf in leaves if not leaf.is_tensor and _holds_arrays(source, leaf)]:
         raise CheckpointError(
-            f"export_pretrained writes only tensors that are the same on all ranks, so a loader would lack "
+            f"an export has only tensors that are the same on all ranks, so a loader would lack "
             f"{some([repr(leaf.name) for leaf in lost])}. Each is a PerRank or a numpy array. In a lazy tree, put "
             "a tensor in its place, or delete it.",
             path=lost[0].path,
@@ -68,9 +68,9 @@ def _check_names(tensors: Sequence[Leaf]) -> None:
     for pattern, origin, way_out in rules:
         if found := [leaf for leaf in tensors if re.search(pattern, leaf.name)]:
             raise CheckpointError(
-                f"export_pretrained takes a model's own names, but {some([repr(leaf.name) for leaf in found], 3)} "
+                f"a model's folder takes the model's own names, but {some([repr(leaf.name) for leaf in found], 3)} "
                 f"come from {origin}, so a loader would keep random weights. {way_out}. If the loader does have "
-                "these names, use fmesh.export.",
+                "these names, write them with fmesh.export before you add the config.",
                 path=found[0].path,
             )
 

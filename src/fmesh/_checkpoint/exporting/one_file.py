@@ -2,10 +2,13 @@
 
 import secrets
 
+from fmesh._checkpoint.exporting.destination import CONFIG, check_no_other_weights
+from fmesh._checkpoint.exporting.model_weights import check_one_model
 from fmesh._checkpoint.exporting.tensors import Exported, Key, as_entries, leaves_under, write_file
 from fmesh._checkpoint.formats.file_names import GENERATION, MANIFEST, TORCH_METADATA
 from fmesh._checkpoint.formats.native.generations import names_in
 from fmesh._checkpoint.formats.opening import SourceLike, open_source, unless_replaced
+from fmesh._checkpoint.formats.safetensors.folder import MODEL
 from fmesh._checkpoint.formats.source import Progress
 from fmesh._core.errors import CheckpointError
 from fmesh._storage import locations
@@ -32,9 +35,15 @@ def write_export(path: SourceLike, out: PathLike, key: Key, progress: Progress) 
     folder, name = _output_place(out)
     source = open_source(path)
     source.watch()
+    # There, loaders take the file for the model's weights, whatever is in it.
+    is_in_model_folder = name == MODEL and folder.exists(CONFIG)
     with unless_replaced(source):
         leaves = leaves_under(source, key)
+        if is_in_model_folder:
+            check_one_model(source, leaves, has_key=bool(key))
     entries = as_entries(leaves)
+    if is_in_model_folder:
+        check_no_other_weights(folder, [each for each in folder.list() if each != name], entries)
     draft = f".fmesh-{secrets.token_hex(8)}.tmp"
     size = sum(entry.size for entry in entries.values())
     with folder.publish(name, draft=draft, replace=True, size=size) as output, unless_replaced(source):
@@ -47,6 +56,7 @@ def export(path: SourceLike, out: PathLike, *, key: Key = None) -> None:
 
     Local. One tensor is in memory at a time, and `out` is replaced atomically. Leaves that are not tensors, and
     PerRank values, are left out. Tied tensors are written under each of their names, which are free of wrappers.
+    As `model.safetensors` beside a `config.json`, it refuses what `export_pretrained` refuses.
 
     Args:
         key: export only this subtree, such as "model", and leave it out of the names.
