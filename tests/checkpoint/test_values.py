@@ -61,9 +61,9 @@ def test_a_value_comes_back_as_it_was(value, tmp_path):
     assert repr(found["plain"]) == repr(value) or isinstance(value, set | frozenset)
 
 
-def test_a_time_zone_comes_back_as_its_offset(tmp_path):
+def test_a_time_zone_comes_back(tmp_path):
     save(tmp_path, moment := datetime.datetime(2024, 7, 1, tzinfo=zoneinfo.ZoneInfo("Europe/Paris")))
-    assert load(tmp_path).isoformat() == moment.isoformat()
+    assert load(tmp_path).isoformat() == moment.isoformat() and load(tmp_path).tzinfo is moment.tzinfo
 
 
 def test_a_stream_keeps_its_position_and_a_namespace_its_tensors(tmp_path):

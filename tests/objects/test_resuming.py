@@ -17,7 +17,7 @@ from fmesh import CheckpointError, bind, load, make_mesh, merged, restore_into, 
 from compare import assert_same
 from harness import alone, bound_run, grid, message_of, same_on_all
 from models import MLP, adamw, parallel, train, weights
-from runs import make_run, whole
+from runs import make_run, peak_bytes, whole
 
 
 def test_a_run_resumes_bit_for_bit_on_its_mesh_and_with_the_same_losses_on_others(tmp_path):
@@ -227,14 +227,6 @@ def test_state_that_was_whole_beside_a_sharded_parameter_stays_whole(momentum, t
             assert isinstance(state.get("momentum"), DTensor) == momentum
 
     bound_run(2, job)
-
-
-def peak_bytes(call):
-    """Of the memory that torch allocates during the call, from its profiler's record of each allocation."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        call()
-    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return int(torch.tensor([0, *(event.nbytes() for event in events if event.name() == "[memory]")]).cumsum(0).max())
 
 
 def test_no_second_copy_is_made_of_parameters_or_of_float32_state(tmp_path):

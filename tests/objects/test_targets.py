@@ -448,11 +448,12 @@ def test_the_state_of_another_class_of_optimizer_or_scheduler_is_refused(tmp_pat
         assert "of another class" in message_of(CheckpointError, restore_into, tmp_path, [model, *target])
 
 
-def test_gained_items_take_the_class_of_their_list_or_are_warned_of(tmp_path):
+def test_gained_items_take_the_class_of_their_list_or_are_refused(tmp_path):
     save(tmp_path / "values", Holder([[Progress(1, []), Progress(2, [])], Phase.HOT]))
-    with pytest.warns(UserWarning, match="^'1' was saved as an enum"):
-        restore_into(tmp_path / "values", found := Holder([[Progress(0, [])], None]))
-    assert found.state == [[Progress(1, []), Progress(2, [])], "hot"]
+    with pytest.raises(CheckpointError, match="^'1' was saved with the enum Phase.HOT"):
+        restore_into(tmp_path / "values", Holder([[Progress(0, [])], None]))
+    restore_into(tmp_path / "values", found := Holder([[Progress(0, [])], Phase.WARM]))
+    assert found.state == [[Progress(1, []), Progress(2, [])], Phase.HOT]
     save(tmp_path / "objects", Holder([Holder(1), Holder(2)]))
     assert "cannot make one" in message_of(CheckpointError, restore_into, tmp_path / "objects", Holder([Holder(0)]))
 

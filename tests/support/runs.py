@@ -143,3 +143,11 @@ def _step(run, blocks, optimizers, part):
 
 def whole(tensor):
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def peak_bytes(call):
+    """Of the memory that torch allocates during the call, from its profiler's record of each allocation."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        call()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return int(torch.tensor([0, *(event.nbytes() for event in events if event.name() == "[memory]")]).cumsum(0).max())

@@ -31,6 +31,8 @@ MODULE_NAMES = {
     ],
     "torch": ["_foreach_copy_", "_foreach_mul_", "_foreach_norm"],
     "torch.utils._python_dispatch": ["_disable_current_modes"],
+    "torch.distributed._composable_state": ["_module_state_mapping"],
+    "torch.nn.utils.parametrizations": ["_WeightNorm"],
     "torch._C": ["_disabled_torch_function_impl"],
     "torch.distributed._functional_collectives": ["AsyncCollectiveTensor"],
     "torch.distributed._local_tensor": ["enabled_local_tensor_mode"],
@@ -73,12 +75,18 @@ GROUP_FIELDS = ["_device_types", "_get_backend", "_set_group_desc", "bound_devic
 OPTIONS_FIELDS = ["_timeout"]
 RNN_FIELDS = ["_flat_weight_refs", "_init_flat_weights", "_non_persistent_buffers_set"]
 FSDP_FIELDS = ["_get_fsdp_state", "_fsdp_param_groups", "_fsdp_param_group"]
+GATHER_FIELDS = ["_all_gather_result", "_to_sharded"]
+LOADING_FIELDS = [
+    (torch.nn.Identity(), ["_load_from_state_dict", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"]),
+    (torch.ones(1), ["_base", "_version"]),
+]
 
 
 def test_the_lists_cover_the_source():
     listed = {part for module, names in MODULE_NAMES.items() for part in (*module.split("."), *names)}
     listed.update(CONDITIONAL_NAMES, MESH_FIELDS, NEWER_MESH_FIELDS, DTENSOR_FIELDS, GROUP_FIELDS, OPTIONS_FIELDS)
     listed.update(RNN_FIELDS, FSDP_FIELDS, ["_make_wrapper_subclass", "_schema", "_to_copy", "_unsafe_view"])
+    listed.update(GATHER_FIELDS, *(names for _, names in LOADING_FIELDS), ["_optimizer_load_state_dict_pre_hooks"])
     used = set().union(*map(private_attributes, (SOURCE / "_torch").glob("*.py")))
     assert used - OWN_NAMES <= listed
 
@@ -101,6 +109,20 @@ def test_the_fields_of_modules_exist():
         return [(each.sharded_param.shape, each.offload_to_cpu) for each in modules._fsdp_parameters(model)]
 
     assert alone(job) == [((2, 2), False), ((2,), False)]
+
+
+def test_the_fields_that_loading_in_place_needs_exist():
+    assert not [name for owner, names in LOADING_FIELDS for name in names if not hasattr(owner, name)]
+    assert "_optimizer_load_state_dict_pre_hooks" in inspect.getsource(torch.optim.Optimizer.load_state_dict)
+
+    def job():
+        start_fake(2)
+        (group,) = modules._fsdp_groups([fully_shard(torch.nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,)))])
+        source = inspect.getsource(type(group.fsdp_params[0]))
+        assert "self._unsharded_param =" in source and "self._sharded_post_forward_param =" in source
+        return [name for name in GATHER_FIELDS if not hasattr(group, name)]
+
+    assert alone(job) == []
 
 
 def test_the_dispatchers_names_exist():

@@ -147,7 +147,8 @@ class _Builder:
         else:
             data = self._data[wanted] if result.subclass is None else rewrapped(result.subclass, self._data[wanted])
         if result.sharding is not None:
-            return self._finish.shard(data, form, result.sharding, result.device_mesh)
+            finish = self._finish if result.shard_of is None else Unbound(result.shard_of)
+            return finish.shard(data, form, result.sharding, result.device_mesh)
         if form.kind == "bytes":
             return data.numpy().tobytes()
         if form.kind == "BytesIO":

@@ -1,12 +1,14 @@
 """The tensors of `like` that a plan reads into."""
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path
 from fmesh._state.like import LIKE
 from fmesh._state.plan import Plan
-from fmesh._tensors.subclasses import drop_caches
+from fmesh._tensors.subclasses import drop_caches, plain_in, storages_of
+from fmesh._torch import modules
 from fmesh._tree.traversal import Path
 
 
@@ -56,9 +58,46 @@ def cannot_share(plan: Plan, path: Path) -> CheckpointError:
     )
 
 
+def check_is_not_gathered(tensor: object, path: Path) -> None:
+    """DTensor gathers a sharded dim before it slices that, and then calls the result a view all the same."""
+    if not isinstance(tensor, DTensor) or not isinstance(base := modules.viewed_by(tensor), DTensor):
+        return
+    own = storages_of(each for each in plain_in(tensor) if each.numel())
+    if own and own.isdisjoint(storages_of([base])):
+        raise CheckpointError(
+            f"cannot read into {name_path(path)}: it was cut from a sharded dim of a DTensor, which gives a gathered "
+            "copy, so that DTensor would stay as it is. Cut its local tensor and wrap each piece in an "
+            "fmesh.LocalShard. Or clone the piece, and copy the result into place yourself.",
+            path=path,
+        )
+
+
+def check_not_fsdp_copies(plan: Plan) -> None:
+    gathered = modules.gathered_weights() if plan.donations else []
+    copies = storages_of(tensor for each in gathered for tensor in each.copies())
+    for wanted, local, _ in plan.donations if copies else ():
+        if local.untyped_storage() in copies:
+            raise CheckpointError(
+                f"cannot read into {name_path(plan.wanted[wanted].path)}: it is a copy that FSDP2 gathered for a "
+                "forward, as `named_parameters()` gives after one, so the shards would keep their old values. Take "
+                "the model's state_dict(), or pass the model itself to fmesh.restore_into.",
+                path=plan.wanted[wanted].path,
+            )
+
+
+def _drop_fsdp_copies(tensors: list[torch.Tensor]) -> None:
+    """The next forward would go on using what FSDP2 gathered of these shards before."""
+    gathered = modules.gathered_weights() if tensors else []
+    storages = storages_of(tensors) if gathered else set()
+    for each in gathered:
+        if not storages.isdisjoint(storages_of(each.shards())):
+            each.drop()
+
+
 def take_donations(plan: Plan) -> dict[int, torch.Tensor]:
-    """The memory for each donated box. Writes go past torch, so this invalidates what autograd has saved of it."""
+    """The memory for each donated box. Writes go past torch, so this invalidates what others have kept of it."""
     tensors = [local for _, local, _ in plan.donations]
+    _drop_fsdp_copies(tensors)
     outer = [given for _, local, given in plan.donations if given is not local and isinstance(given, torch.Tensor)]
     for tensor in outer:
         drop_caches(tensor)

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 from fmesh._core.errors import CheckpointError
-from fmesh._core.text import did_you_mean, dotted, name_path, some
+from fmesh._core.text import dotted, name_path
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import mesh_text, ranks_of
 from fmesh._sharding.spec import P
 from fmesh._state import values
+from fmesh._state.donations import check_is_not_gathered, check_not_fsdp_copies
 from fmesh._state.forms import ContainerForm
 from fmesh._state.like import (
-    TARGET,
     Like,
     LikeAnything,
     LikeContainer,
@@ -42,6 +42,7 @@ from fmesh._state.per_rank_choice import check_mesh_stands, value_index
 from fmesh._state.placement import Options, Placement, is_split, tie_of
 from fmesh._state.plan import Constant, JobRank, MeshToBind, NewContainer, NewPerRank, NoRank, Plan, Reader, Result
 from fmesh._state.shells import in_class_of, plain_shell, saved_keys
+from fmesh._state.unsaved import not_saved
 from fmesh._tree.containers import Kind, Shell
 from fmesh._tree.selection import Selection
 from fmesh._tree.traversal import Path, leaves_with_path
@@ -124,18 +125,7 @@ def misfit(subject: str, like: Like, node: Node, path: Path) -> CheckpointError:
     )
 
 
-def not_saved(subject: str, node: ContainerNode, path: Path, like_keys: list[Any]) -> CheckpointError:
-    saved, taken = list(node.without_attributes()), set(like_keys)
-    hint = did_you_mean(str(path[-1]), [key for key in saved if isinstance(key, str) and key not in taken])
-    hint += " To leave it as it is, name it in `skip`." if subject == TARGET else ""
-    return CheckpointError(
-        f"{subject} has {name_path(path)}, which is not in the checkpoint: {name_path(path[:-1])} holds "
-        f"{some([repr(key) for key in saved]) or 'nothing'}.{hint}",
-        path=path,
-    )
-
-
-def like_for_item(like: Like, node: Node) -> Like:
+def _like_for_item(like: Like, node: Node) -> Like:
     """For an item that a list has gained. Its other items lend their classes: enums, or one with the same fields."""
     if not isinstance(like, LikeContainer) or like.shell.kind is not Kind.SEQUENCE or not like.children:
         return ANYTHING
@@ -162,7 +152,7 @@ class Matcher:
         self.unasked: Placer = self.placement.unasked
         self.each_value: Placer = self.placement.as_saved
         """For the values of a PerRank, where they are all read."""
-        self.subject = template.subject
+        self.subject, self._donates = template.subject, options.donate
         self._uncovered: list[tuple[Path, Node]] = []
         self._uncovered_inside: list[Path] = []
         self._dropped: list[Path] = []
@@ -171,15 +161,16 @@ class Matcher:
     def unsaved(self, like: Like, parent: ContainerNode, path: Path, keys: list[Any]) -> Result:
         """An error, unless `like` ties it to a tensor that was saved in a format which has no ties."""
         if self.keeps.ties or not isinstance(like, LikeTensor):
-            raise not_saved(self.subject, parent, path, keys)
+            raise not_saved(self.subject, like, parent, path, keys)
         self._awaiting_ties.append((like, parent, path, keys))
         return self.placement.kept(like)
 
     def plan(self, result: Result) -> Plan:
         for like, parent, path, keys in self._awaiting_ties:
             if tie_of(like) not in self.placement.tied_results:
-                raise not_saved(self.subject, parent, path, keys)
-        return Plan(
+                raise not_saved(self.subject, like, parent, path, keys)
+        self.placement.scales.check(self.placement.wanted, self.skips)
+        plan = Plan(
             subject=self.subject,
             wanted=self.placement.wanted,
             result=result,
@@ -191,11 +182,22 @@ class Matcher:
             uncovered_inside=self._uncovered_inside,
             dropped=self._dropped,
         )
+        check_not_fsdp_copies(plan)
+        return plan
+
+    def tensor(self, like: LikeTensor, node: ArrayNode, path: Path) -> Result:
+        if self._donates:
+            check_is_not_gathered(like.given, path)
+        return self.placement.as_tensor(like, node, path)
+
+    def like_for_gained(self, container: Like, node: Node) -> Like:
+        """What lends its classes to a saved item that `container` lacks."""
+        return _like_for_item(container, node)
 
     def match(self, like: Like, node: Node, path: Path) -> Result:
         """Each rule is one line here. What no rule covers is an error."""
         if type(like) is LikeTensor and type(node) is ArrayNode and node.form.is_tensor:
-            return self.placement.as_tensor(like, node, path)
+            return self.tensor(like, node, path)
         match like, node:
             case _, PickleNode():
                 return self.match_inside(like, self.outline.unpickled(node), path)
@@ -248,6 +250,7 @@ class Matcher:
     def as_own(self, match: Callable[[Node, Path], Result], inner: Node, path: Path) -> Result:
         """For a PerRank's value or a pickle, which no other rank can cover."""
         before = len(self._uncovered)
+        self.placement.scales.add_tree(inner, path)
         result = match(inner, path)
         self._uncovered_inside += [left for left, _ in self._uncovered[before:]]
         del self._uncovered[before:]
@@ -297,7 +300,7 @@ class Matcher:
         results: dict[Any, Result] = {}
         for key, child in saved.items():
             if not (has_skips and path + (key,) in self.skips):
-                lender = likes[key] if key in likes else like_for_item(like, child)
+                lender = likes[key] if key in likes else self.like_for_gained(like, child)
                 results[key] = self.take(child, path + (key,), place, lender, only_own=only_own)
             elif key in likes or not node.form.is_mapping:
                 results[key] = Constant(likes.get(key, ANYTHING).given)

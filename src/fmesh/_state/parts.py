@@ -3,7 +3,7 @@
 import torch
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
-from fmesh._core.text import brief, dotted, name_path
+from fmesh._core.text import brief, name_path
 from fmesh._sharding.boxes import Region, as_region, boxes_in, whole
 from fmesh._sharding.holders import region_of
 from fmesh._sharding.pieces import pieces_of
@@ -19,8 +19,8 @@ def only_as_saved(node: ArrayNode, path: Path) -> CheckpointError:
     how = "whole" if sharding is None else f"as {sharding}"
     return CheckpointError(
         f"{name_path(path)} is a tensor subclass that is stored in parts, such as quantized blocks, so it comes back "
-        f"only as that class and in the same shards. It was saved {how}. Restore it so, or leave it out, as with "
-        f"skip=[{dotted(path)!r}].",
+        f"only as that class and in the same shards. It was saved {how}, so restore it that way. To go on "
+        "with other shards, start a whole optimizer afresh, or dequantise weights before you save them.",
         path=path,
     )
 

@@ -33,6 +33,7 @@ from fmesh._state.plan import (
     Result,
     Wanted,
 )
+from fmesh._state.scales import ScaleCheck
 from fmesh._tensors.dtypes import CASTABLE
 from fmesh._tensors.shard import LocalShard
 from fmesh._tensors.subclasses import Parts, plain_tensors, tie_key
@@ -69,10 +70,14 @@ def is_split(node: ArrayNode) -> bool:
     return node.form.sharding is not None or node.form.chunked
 
 
+def _stored_as(wanted: Wanted) -> Hashable:
+    return wanted.array.form.dtype, wanted.array.form.shape, wanted.region, wanted.cast_to
+
+
 def saved_untied(subject: str, path: Path, first: Path) -> CheckpointError:
     return CheckpointError(
         f"{subject} ties {name_path(path)} to {name_path(first)}, but they were saved untied, so one would be lost. "
-        "Untie them, or skip one.",
+        "Give each a tensor or an object of its own.",
         path=path,
     )
 
@@ -81,8 +86,9 @@ class Placement:
     """Each public method gives the result for one saved array, and adds to the lists that make up the plan."""
 
     def __init__(self, template: Template, outline: Outline, options: Options) -> None:
-        self._reader, self._like_meshes, self._subject = template.reader, template.meshes, template.subject
+        self._reader, self._like_meshes, self.subject = template.reader, template.meshes, template.subject
         self._outline, self._options, self._is_target = outline, options, template.subject == TARGET
+        self.scales = ScaleCheck(template, outline.root)
         self.wanted: list[Wanted] = []
         self.donations: list[Donation] = []
         self.equality_checks: list[EqualityCheck] = []
@@ -91,6 +97,8 @@ class Placement:
         self._regions: dict[tuple[int, Shape], tuple[Region, Shape, NamedSharding | None]] = {}
         self._by_name: dict[Hashable, int | FromParts] = {}
         self._ties: dict[Hashable, _Tie] = {}
+        self._donated: dict[int, int | FromParts] = {}
+        """What is read for each result that is a tensor of `like`, by the result's id."""
 
     def as_saved(self, node: ArrayNode, path: Path) -> Result:
         """As the reader's rank had it."""
@@ -104,7 +112,7 @@ class Placement:
             return self.on_sharding(None, node, path)
         if (sharding := self.standing_sharding(node)) is not None:
             return self.at(Place(sharding, reader.device, self._like_meshes[sharding.mesh]), node, path)
-        how = "in pieces" if own is None else f"on mesh {mesh_text(own.mesh)}, which {self._subject} does not use"
+        how = "in pieces" if own is None else f"on mesh {mesh_text(own.mesh)}, which {self.subject} does not use"
         cure = (
             "Put a tensor or a NamedSharding there. For an optimizer, use fmesh.restore_into, or save "
             "fmesh.optimizer_state(model, optimizer) and restore it with like=dict(model.named_parameters())."
@@ -112,7 +120,7 @@ class Placement:
         if self._is_target:
             cure = "Have a tensor there, also in an object's state. An optimizer must lie in the target itself."
         raise CheckpointError(
-            f"{name_path(path)} was saved {how}, and {self._subject} has no tensor there to say how to shard it now. "
+            f"{name_path(path)} was saved {how}, and {self.subject} has no tensor there to say how to shard it now. "
             f"{cure}",
             path=path,
         )
@@ -129,7 +137,7 @@ class Placement:
         cast_to, sharding = self._check_fit(node, like.given.dtype, like.shape, path), like.sharding
         if sharding is not None and not node.form.is_tensor:
             cause = ValueError(f"only a tensor can be sharded, but {node.form.kind} was saved there")
-            raise unusable(self._subject, path, cause)
+            raise unusable(self.subject, path, cause)
         return self.at(Place(sharding, CPU if sharding is None else self._reader.device, None, cast_to), node, path)
 
     def beside(self, like: LikeTensor, stays_whole: Container[Node], node: ArrayNode, path: Path) -> Result:
@@ -157,9 +165,10 @@ class Placement:
             return dtype if isinstance(dtype, torch.dtype) and not is_same else None
         cure = "Restore it as it was saved, then convert it."
         if shape == form.shape and {form.read_as, dtype} <= CASTABLE and not node.in_parts:
+            self.scales.check_cast_is_an_option(node, dtype, path)
             cure = "To convert it, pass cast=True."
         raise CheckpointError(
-            f"{name_path(path)} was saved as {form.dtype} {form.shape}, but {self._subject} has "
+            f"{name_path(path)} was saved as {form.dtype} {form.shape}, but {self.subject} has "
             f"{str(dtype).removeprefix('torch.')} {shape}. {cure}",
             path=path,
         )
@@ -174,7 +183,7 @@ class Placement:
         parts = self._find_parts(self._want(node, path, self.place_of(like)))
         return not part_misfit(like.stored, parts)
 
-    def as_tensor(self, like: LikeTensor, node: ArrayNode, path: Path) -> Result:
+    def as_tensor(self, like: LikeTensor, node: ArrayNode, path: Path, *, may_donate: bool = True) -> Result:
         local, cast_to = like.local, None
         if like.shape != node.form.shape or local.dtype != node.form.read_as:
             cast_to = self._check_fit(node, local.dtype, like.shape, path)
@@ -184,13 +193,17 @@ class Placement:
         if earlier is not None and earlier.name != node.name:
             tie = self._tie_untied(earlier, like, wanted)
         if tie is None:
-            is_donated = self._options.donate and not local.is_meta and local.device == wanted.device
+            is_donated = self._options.donate and may_donate and not local.is_meta and local.device == wanted.device
             tie = _Tie(node.name, self._read_for(like, wanted, is_donated=is_donated), is_donated)
+        subclass = None if like.stored is local else local
         result: Result
         if tie.is_donated and (self._is_target or type(like.given) is not LocalShard):
             result = Constant(like.given)
+            self._donated[id(result)] = tie.wanted
+        elif self._is_target and type(like.given) is LocalShard and not local.is_meta:
+            result = NewArray(tie.wanted, node.form, like.sharding, None, subclass, like.given.rank)
         else:
-            result = self._new_array(tie.wanted, node, place, None if like.stored is local else local)
+            result = self._new_array(tie.wanted, node, place, subclass)
         if earlier is None:
             self._ties[key], self.tied_results[key] = tie, result
         return result
@@ -201,9 +214,27 @@ class Placement:
             return None  # Empty shards may only look tied.
         index = earlier.wanted if isinstance(earlier.wanted, int) else min(earlier.wanted.wanted.values())
         if isinstance(earlier.wanted, FromParts) or (self._outline.keeps.ties and not self._is_target):
-            raise saved_untied(self._subject, wanted.path, self.wanted[index].path)
+            raise saved_untied(self.subject, wanted.path, self.wanted[index].path)
         self.equality_checks.append(EqualityCheck(index, wanted))
         return earlier
+
+    def expect_equal(self, first: Result, second: Result) -> bool:
+        """Has the values of two arrays compared when the plan runs. False if they cannot be equal."""
+        ours, theirs = self._boxes_of(first), self._boxes_of(second)
+        if len(ours) != len(theirs):
+            return False
+        for index, other in zip(ours, theirs, strict=True):
+            wanted, compared = self.wanted[index], self.wanted[other]
+            if _stored_as(wanted) != _stored_as(compared):
+                return False
+            if wanted.array.name != compared.array.name:
+                self.equality_checks.append(EqualityCheck(index, compared))
+        return True
+
+    def _boxes_of(self, result: Result) -> list[int]:
+        """The wanted boxes that make up an array, which is new or donated."""
+        wanted = result.wanted if isinstance(result, NewArray) else self._donated.get(id(result))
+        return [] if wanted is None else [wanted] if isinstance(wanted, int) else list(wanted.wanted.values())
 
     def _read_for(self, like: LikeTensor, wanted: Wanted, *, is_donated: bool) -> int | FromParts:
         stored = like.stored
@@ -213,7 +244,7 @@ class Placement:
             return self._add(wanted)
         parts = self._find_parts(wanted)
         if (isinstance(stored, Parts) or is_donated) and (problem := part_misfit(like.stored, parts)):
-            raise unusable(self._subject, wanted.path, ValueError(problem))
+            raise unusable(self.subject, wanted.path, ValueError(problem))
         found = (
             self._add(wanted) if parts is None else self._add_parts(parts, wanted, has_class=isinstance(stored, Parts))
         )
@@ -284,7 +315,7 @@ class Placement:
         try:
             region = held_region(sharding, shape, self._reader.rank)
         except LayoutError as error:
-            raise unusable(self._subject, path, error) from None
+            raise unusable(self.subject, path, error) from None
         return NOTHING if region is None else region
 
     def at(self, place: Place, node: ArrayNode, path: Path) -> Result:

@@ -98,6 +98,8 @@ class NewArray(NamedTuple):
     """The very mesh of a DTensor in `like`, if there is one."""
     subclass: torch.Tensor | None = None
     """A local tensor of `like` whose class it gets."""
+    shard_of: int | None = None
+    """The rank whose LocalShard it is to be, where it would otherwise be a DTensor."""
 
 
 class FromParts(NamedTuple):
@@ -158,5 +160,9 @@ class Plan:
     """Saved subtrees that `like` leaves out. Another rank's may cover them."""
     uncovered_inside: Sequence[Path]
     """The same within a PerRank's value or a pickle, which is this rank's alone to cover."""
+    claimed: Sequence[Node] = ()
+    """Optimizer state that only its owner kept, and that this rank takes."""
+    declined: Sequence[Node] = ()
+    """Such state that this rank leaves. Another must claim it, even with `partial`."""
     dropped: Sequence[Path]
     """Keys in a part of `like` without tensors that were not saved, and so are not in the result."""

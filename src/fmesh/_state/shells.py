@@ -35,7 +35,7 @@ def saved_keys(like: Shell, node: ContainerNode, keeps: Keeps) -> list[Any]:
         return list(itertools.islice(itertools.chain(saved, itertools.count(len(saved))), len(like.keys)))
     keys = list(like.keys)
     if any(type(key) is not str for key in keys) or not all(map(saved.__contains__, keys)):
-        enums = {_live_key(key, like): key for key in saved if type(key) is values.EnumKey}
+        enums = {_live_key(key, like): key for key in saved if values.enum_keys_in(key)}
         keys = [enums[key] if key in enums else _stored_key(key, saved) for key in keys]
     return keys if keeps.key_types else [key if key in saved else str(key) for key in keys]
 

@@ -145,7 +145,7 @@ def _decode_zoned(text: str, fold: int, name: str) -> datetime.datetime:
 
 
 def tagged(encoded: Any, tag: str) -> Iterator[list[Any]]:
-    """The stored values with this tag: `encoded` itself, or those at any depth within it."""
+    """The outermost stored values with this tag: `encoded` itself, or those at any depth within it."""
     if type(encoded) is not list:
         return
     if encoded[0] == tag:
@@ -175,22 +175,33 @@ class EnumKey:
 
 
 def as_key(key: Any) -> Any:
-    """A mapping's key as it is stored. A subclass of str or int is the plain one, and so is an enum within a tuple."""
+    """A mapping's key as it is stored. A subclass of str or int is the plain one."""
     if type(key) is str or type(key) is int:
         return key
     if isinstance(key, frozenset):
         raise ValueError("a checkpoint cannot hold a frozenset")  # Its text differs between ranks.
-    return tuple([plain_key(as_key(item)) for item in key]) if type(key) is tuple else decode_key(encode(key))
+    return tuple(map(as_key, key)) if type(key) is tuple else decode_key(encode(key))
 
 
 def decode_key(data: Any) -> Any:
+    if type(data) is list and data[:1] == ["tuple"]:
+        return tuple(map(decode_key, data[1:]))
     value = decode(data)
     return EnumKey(data[1], data[2], value) if is_enum(data) else value
 
 
 def plain_key(key: Any, like: object = None) -> Any:
     """A stored key as a result has it. `like` lends its classes."""
+    if type(key) is tuple:
+        return tuple([plain_key(item, like) for item in key])
     return _member(key.class_name, key.name, key.value, like) if type(key) is EnumKey else key
+
+
+def enum_keys_in(key: Any) -> list[EnumKey]:
+    """The enums of a stored key, which may be a tuple."""
+    if type(key) is tuple:
+        return [each for item in key for each in enum_keys_in(item)]
+    return [key] if type(key) is EnumKey else []
 
 
 def decode(data: Any, like: object = None) -> Any:

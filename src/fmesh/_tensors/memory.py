@@ -12,6 +12,10 @@ from fmesh._torch import cuda, sharded_tensor
 
 Data: TypeAlias = torch.Tensor | np.ndarray[Any, Any] | bytes
 
+IS_CHECKPOINTABLE = (
+    "is a CheckpointableTensor: its global_shape and global_offsets make it a part of a larger one, but fmesh would "
+    "take it for the whole. Make it a DTensor or an fmesh.LocalShard"
+)
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
@@ -33,8 +37,15 @@ def has_no_memory(tensor: torch.Tensor) -> bool:
         return True
 
 
+def is_checkpointable(tensor: torch.Tensor) -> bool:
+    """From torch 2.14 on, these attributes tell torch's checkpoint that a plain tensor is a part of a larger one."""
+    return hasattr(tensor, "global_shape") and hasattr(tensor, "global_offsets")
+
+
 def check_plain(tensor: torch.Tensor) -> None:
     """Raises a ValueError unless the tensor is just its elements."""
+    if is_checkpointable(tensor):
+        raise ValueError(f"this tensor {IS_CHECKPOINTABLE}")
     if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
         if reason := getattr(type(tensor), "why_not_stored", None):
             raise ValueError(reason)

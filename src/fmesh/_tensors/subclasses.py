@@ -4,7 +4,7 @@ A *wrapper* only holds a plain tensor of its own shape and dtype, and is stored 
 """
 
 import enum
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 
 from fmesh._sharding.boxes import row_major_stride
 from fmesh._tensors.memory import check_plain
-from fmesh._tensors.views import view_key
-from fmesh._torch.dtensor import local_of, waited
+from fmesh._tensors.views import flagged_like, view_key
+from fmesh._torch.dtensor import local_of, waited, with_local
 from fmesh._tree.containers import entries, kind_of
 from fmesh._tree.traversal import leaves_with_path
 
@@ -91,15 +91,24 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return local_of(tensor) if isinstance(tensor, DTensor) else waited(tensor)
 
 
-def storages_in(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
-    """The memory behind a tensor, a shard or a subclass. One that cannot be saved may have none."""
+def plain_in(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The plain tensors behind a tensor, a shard or a subclass. One that cannot be saved may have none."""
     local = local_part(tensor)
     if type(local) in _PLAIN and local.layout is torch.strided:
-        return [local.untyped_storage()]
+        return [local]
     try:
-        return [each.untyped_storage() for each in plain_tensors(contents(local))]
+        return plain_tensors(contents(local))
     except ValueError:
         return []
+
+
+def memory_key(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors, shards or subclasses that are the same view of the same memory."""
+    return tuple(map(view_key, plain_in(tensor))) or id(tensor)
+
+
+def storages_in(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
+    return [each.untyped_storage() for each in plain_in(tensor)]
 
 
 def storages_of(tensors: Iterable[torch.Tensor]) -> set[torch.UntypedStorage]:
@@ -113,6 +122,18 @@ def rewrapped(wrapper: Any, plain: torch.Tensor) -> torch.Tensor:
     inner = {found[0]: rewrapped(getattr(wrapper, found[0]), plain)}
     made: torch.Tensor = type(wrapper).__tensor_unflatten__(inner, found[1], plain.shape, plain.stride())
     return made
+
+
+def with_plain(tensor: torch.Tensor, replace: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """A new tensor of the same class, sharding, flags and attributes, around `replace` of each plain tensor in it."""
+    local = local_part(tensor)
+    if isinstance(stored := contents(local), Parts):
+        new = put_together(stored.recipe, {name: replace(part) for name, part in stored.tensors.items()}, local)
+    else:
+        new = rewrapped(local, replace(stored))
+    new = flagged_like(with_local(tensor, new) if isinstance(tensor, DTensor) else new, tensor)
+    vars(new).update({name: value for name, value in vars(tensor).items() if name not in vars(new)})
+    return new
 
 
 def drop_caches(tensor: torch.Tensor) -> None:

@@ -27,6 +27,13 @@ def view_key(tensor: torch.Tensor) -> tuple[Any, ...]:
     )
 
 
+def laid_over(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
+    """A new plain tensor that views `storage` as `like` views its own."""
+    made = torch.empty(0, dtype=like.dtype, device=storage.device)
+    made.set_(storage, like.storage_offset(), like.shape, like.stride())
+    return made.conj() if like.is_conj() else made
+
+
 def with_flags(tensor: T, *, parameter: bool, requires_grad: bool) -> T:
     """`tensor`, which is outside autograd, or a new leaf over its storage."""
     flagged: Any = tensor

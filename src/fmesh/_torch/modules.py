@@ -1,11 +1,14 @@
-"""What filling a module in place needs of its wrappers, of FSDP2 and of RNNs."""
+"""What filling a module in place needs of its wrappers and hooks, of FSDP2 and of RNNs."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
+from torch.nn.utils.parametrizations import _WeightNorm
+from torch.nn.utils.parametrize import ParametrizationList
 
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 """The attributes in which torch.compile, activation checkpointing and FSDP1 hold a module."""
@@ -34,15 +37,79 @@ def resized_on_load(root: torch.nn.Module) -> list[torch.Tensor]:
     return [buffer for each in observers for buffer in each.buffers(recurse=False) if not buffer.is_meta]
 
 
+def _is_torchs(code: object) -> bool:
+    return str(getattr(code, "__module__", "")).startswith("torch.")
+
+
+def loads_as_torch_does(given: Any) -> bool:
+    """Whether loading the state of a module or an optimizer runs none but torch's own code."""
+    if isinstance(given, torch.optim.Optimizer):
+        return _is_torchs(given.load_state_dict) and not getattr(given, "_optimizer_load_state_dict_pre_hooks", None)
+    code = [given.load_state_dict]
+    for each in given.modules():
+        code += [each._load_from_state_dict, each.set_extra_state]
+        code += [*each._load_state_dict_pre_hooks.values(), *each._load_state_dict_post_hooks.values()]
+    return all(map(_is_torchs, code))
+
+
+def old_weight_norm_names(root: torch.nn.Module) -> dict[str, str]:
+    """The parameters of `parametrizations.weight_norm`, by the older names that its load hook also takes."""
+    found: dict[str, str] = {}
+    for name, each in root.named_modules(remove_duplicate=False):
+        if isinstance(each, ParametrizationList) and [type(step) for step in each] == [_WeightNorm]:
+            layer, _, weight = name.rpartition("parametrizations.")
+            found |= {f"{layer}{weight}_g": f"{name}.original0", f"{layer}{weight}_v": f"{name}.original1"}
+    return found
+
+
+def count_of_writes(tensor: torch.Tensor) -> int:
+    """It grows when torch changes the tensor in place. An inference tensor keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def viewed_by(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that autograd takes this one to be a view of."""
+    return tensor._base
+
+
+def _fsdp_groups(modules: Iterable[object]) -> list[Any]:
+    states: list[Any] = [module._get_fsdp_state() for module in modules if isinstance(module, FSDPModule)]
+    # torch 2.11 has one group for each module, or None.
+    lists = [
+        each._fsdp_param_groups if hasattr(each, "_fsdp_param_groups") else [each._fsdp_param_group] for each in states
+    ]
+    return list({id(group): group for groups in lists for group in groups if group is not None}.values())
+
+
 def _fsdp_parameters(root: torch.nn.Module) -> list[Any]:
-    found: dict[int, Any] = {}
-    for module in root.modules():
-        if isinstance(module, FSDPModule):
-            state: Any = module._get_fsdp_state()
-            # torch 2.11 has one group for each module, or None.
-            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-            found |= {id(each): each for group in groups if group is not None for each in group.fsdp_params}
-    return list(found.values())
+    return [each for group in _fsdp_groups(root.modules()) for each in group.fsdp_params]
+
+
+class GatheredWeights:
+    """Parameters of which FSDP2 holds gathered copies. Until it drops them, a forward does not look at the shards."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+
+    def shards(self) -> list[torch.Tensor]:
+        return [each.sharded_param for each in self._group.fsdp_params]
+
+    def copies(self) -> list[torch.Tensor]:
+        """What the modules now give as their parameters, and what that is made from."""
+        names = ("_unsharded_param", "_sharded_post_forward_param")
+        found = [getattr(each, name, None) for each in self._group.fsdp_params for name in names]
+        return [each for each in found if each is not None]
+
+    def drop(self) -> None:
+        """Local. The next forward gathers again."""
+        self._group.wait_for_unshard()  # A gather that was started ahead of time has the old values too.
+        self._group._to_sharded()
+
+
+def gathered_weights() -> list[GatheredWeights]:
+    """Those of every module in this process. A tensor does not say which module it is of, but torch lists them all."""
+    groups = _fsdp_groups(reference() for reference in _module_state_mapping.keyrefs())
+    return [GatheredWeights(each) for each in groups if not each.is_sharded or each._all_gather_result is not None]
 
 
 def offloaded_parameters(root: torch.nn.Module) -> set[int]:

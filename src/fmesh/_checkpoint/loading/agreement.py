@@ -12,6 +12,7 @@ from fmesh._job.failures import Failure, combined
 from fmesh._job.messages import message
 from fmesh._job.verdicts import Vote
 from fmesh._state.outline import Node, ends, walk
+from fmesh._state.plan import Plan
 from fmesh._tree.selection import Selection, Written
 from fmesh._tree.traversal import Path
 
@@ -41,6 +42,11 @@ class Planned:
     binds: bool
     allocates: bool = False
     """Whether its target has tensors on the meta device, which must get memory before anything is read."""
+    compares: bool = False
+    """Whether it has ties to check by their values, which all ranks must have done before any reads in place."""
+    claimed: Sequence[tuple[int, int]] = ()
+    declined: Sequence[tuple[int, int]] = ()
+    """Like `uncovered`, for the plan's lists of these names."""
 
 
 @message
@@ -64,6 +70,7 @@ class Agreed:
     binds: bool
     """Whether any rank has a mesh to bind."""
     allocates: bool
+    compares: bool
 
 
 def may_be_stale(votes: Sequence[Vote[Found]]) -> bool:
@@ -91,7 +98,8 @@ def _noun(subject: str) -> str:
 def uncovered_error(subject: str, paths: Sequence[Path]) -> CheckpointError:
     return CheckpointError(
         f"the checkpoint holds {some([name_path(path) for path in paths])}, which no rank's {_noun(subject)} covers. "
-        f"Add it to {subject}, leave it out with skip=[{dotted(paths[0])!r}, ...], or pass partial=True.",
+        f"Add it to {subject}. Only if the rest is right without it, leave it out with "
+        f"skip=[{dotted(paths[0])!r}, ...], or pass partial=True.",
         path=paths[0],
     )
 
@@ -131,6 +139,36 @@ def planned(
     return Planned(source.identity, source.location, runs, named, unnamed, binds, allocates)
 
 
+def with_objects(sent: Planned, root: Node, plan: Plan) -> Planned:
+    """Adds what only a restore from a source can need."""
+    claimed, declined = _runs(root, plan.claimed), _runs(root, plan.declined)
+    return attrs.evolve(sent, compares=bool(plan.equality_checks), claimed=claimed, declined=declined)
+
+
+def _counts(size: int, runs: Iterable[tuple[int, int]]) -> list[int]:
+    """How many of the runs have each of `size` places."""
+    changes = [0] * (size + 1)
+    for start, stop in runs:
+        changes[start] += 1
+        changes[stop] -= 1
+    return list(itertools.accumulate(changes[:size]))
+
+
+def _check_owned_state_is_claimed(votes: Sequence[Vote[Planned]], root: Node) -> None:
+    if not any(sent.declined for _, sent in votes):
+        return
+    paths = [path for path, _ in _sorted_ends(root)]
+    claimed = _counts(len(paths), (run for _, sent in votes for run in sent.claimed))
+    declined = _counts(len(paths), (run for _, sent in votes for run in sent.declined))
+    if left := [path for path, yes, no in zip(paths, claimed, declined, strict=True) if no and not yes]:
+        raise CheckpointError(
+            f"{some(list(map(name_path, left)))} is optimizer state that only its owner kept, as in ZeRO-1, and "
+            "nothing shows which rank owns it now. Restore on as many ranks as saved it. Or let the optimizer take "
+            "one step first, so that each rank has state for its own parameters: the restore undoes that step.",
+            path=left[0],
+        )
+
+
 def check_all_found(votes: Sequence[Vote[Found]]) -> list[Vote[Planned]]:
     if damage := [(ranks, sent.failure) for ranks, sent in votes if isinstance(sent, Unreadable)]:
         raise combined("restore", damage).as_error(CheckpointError)
@@ -164,12 +202,9 @@ def check_plans(votes: Sequence[Vote[Planned]], root: Node, subject: str) -> Non
             f"skip names {some(sorted(unknown))}, which is neither in the checkpoint nor in any rank's "
             f"{_noun(subject)}. It takes a list of paths, each a dotted string, a tuple of keys or a compiled pattern."
         )
+    _check_owned_state_is_claimed(votes, root)
     if all(sent.uncovered for _, sent in votes):
         leaves = _sorted_ends(root)
-        changes = [0] * (len(leaves) + 1)
-        for start, stop in (run for _, sent in votes for run in sent.uncovered):
-            changes[start] += 1
-            changes[stop] -= 1
-        counts = itertools.accumulate(changes)
-        if left := {path for (path, _), count in zip(leaves, counts, strict=False) if count == len(votes)}:
+        counts = _counts(len(leaves), (run for _, sent in votes for run in sent.uncovered))
+        if left := {path for (path, _), count in zip(leaves, counts, strict=True) if count == len(votes)}:
             raise uncovered_error(subject, [path for path, _ in ends(root) if path in left])

@@ -1,14 +1,12 @@
 """`restore_into`, the one call that changes objects."""
 
 import functools
-import warnings
 
 from fmesh._binding.calls import Callers, Team, team_of
 from fmesh._checkpoint.formats.opening import SourceLike
 from fmesh._checkpoint.formats.source import Source
 from fmesh._checkpoint.loading.together import Planning, Reading
 from fmesh._core.inputs import as_flag
-from fmesh._core.text import name_path, some
 from fmesh._job.timing import Stopwatch
 from fmesh._state.objects import meta
 from fmesh._state.objects.target import Target
@@ -38,8 +36,9 @@ def restore_into(
 ) -> None:
     """Restores all of `target` in place, on any mesh: its objects, its tensors and its plain values.
 
-    Collective with a backend. Tensors are read into their own memory, and those on the meta device get some first.
-    Objects have their `load_state_dict` called. Plain values are replaced in the nearest mutable container.
+    Collective with a backend. Tensors, weights and optimizer state are read into their own memory, and those on the
+    meta device get some first. Objects have their `load_state_dict` called. Plain values are replaced in the nearest
+    mutable container.
 
     Args:
         source: a checkpoint of fmesh's or torch's, a safetensors file, a Hugging Face folder, or a lazy tree.
@@ -68,23 +67,17 @@ def restore_into(
 
     live = team.before(_VERB, lambda: Target(target))
     on_meta, reading = live.on_meta, read(live, may_allocate=True)
+    marked: list[meta.Marked] = []
     if not reading.has_read:
-        team.together(_VERB, lambda: meta.allocate(on_meta, team.device))
+        team.together(_VERB, lambda: marked.extend(meta.allocate(on_meta, team.device)))
         stopwatch.lap("allocate")
         live = team.before(_VERB, lambda: Target(target))
         reading = read(live, may_allocate=False)
 
     def load() -> None:
         live.load(reading.built)
-        meta.check_filled(on_meta)
+        meta.check_filled(marked)
 
     team.together(_VERB, load)
     stopwatch.lap("load")
     reading.log()
-    if live.without_class:
-        warnings.warn(
-            f"{some(list(map(name_path, live.without_class)))} was saved as an enum, a namedtuple or a dataclass, but "
-            "came back as a plain value or container, because the target has none of that class there and loading "
-            "imports nothing. Start with one there, or convert it.",
-            stacklevel=2,
-        )

@@ -8,6 +8,7 @@ import torch
 from fmesh._checkpoint.formats.filling import fill
 from fmesh._checkpoint.formats.lazy.source import LazySource
 from fmesh._checkpoint.formats.source import LoadedPart, Part, Source
+from fmesh._checkpoint.loading.lazy_codes import check_casts_keep_scales
 from fmesh._core.text import name_path, some
 from fmesh._sharding.boxes import box_shape, slices, whole
 from fmesh._state.build import Built, Finish, allocate, build
@@ -23,16 +24,23 @@ class LocatedPlan:
 
     def __init__(self, source: Source, plan: Plan) -> None:
         self.source, self.plan = source, plan
+        if isinstance(source, LazySource):
+            check_casts_keep_scales(source, plan.wanted)
         self._overlapping = may_overlap(plan)
         self._parts = source.locate(plan.wanted)
-        self._other_parts = source.locate([check.other for check in plan.equality_checks])
+        others = source.locate([check.other for check in plan.equality_checks])
+        self._unchecked = list(zip(plan.equality_checks, others, strict=True))
 
-    def run(self, finish: Finish) -> Built:
-        # These come first, so that a tie which cannot hold changes nothing.
-        for (index, other), parts in zip(self.plan.equality_checks, self._other_parts, strict=True):
+    def check_ties(self) -> None:
+        """Reads what was saved apart but is tied now, and changes nothing. A second call has nothing left to do."""
+        checks, self._unchecked = self._unchecked, []
+        for (index, other), parts in checks:
             first = self.plan.wanted[index]
             if not self._holds(self._read(first, self._parts[index]), other, parts):
                 raise saved_untied(self.plan.subject, other.path, first.path)
+
+    def run(self, finish: Finish) -> Built:
+        self.check_ties()
         wanted, donated = self.plan.wanted, take_donations(self.plan)
         self._copy_what_would_be_overwritten(donated.values())
         data = [donated[index] if index in donated else allocate(each) for index, each in enumerate(wanted)]

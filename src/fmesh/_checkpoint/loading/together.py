@@ -102,6 +102,8 @@ class Reading:
             bind_meshes(backend, session, lambda: map(Binds, self.located.plan.meshes))
         self._stopwatch.lap("plan")
         if not agreed.allocates:
+            if agreed.compares:
+                session.run(self._check_ties)
             session.step(self._read, self._keep_reports)
             self._stopwatch.lap("read")
         return not agreed.allocates
@@ -135,7 +137,8 @@ class Reading:
             saved_paths(source, source.root, self._skips, session.rank),
         )
         uncovered, binds = () if self._partial else plan.uncovered, team.may_bind and bool(plan.meshes)
-        return agreement.planned(source, paths, uncovered, self._skips, binds=binds, allocates=planning.allocates)
+        sent = agreement.planned(source, paths, uncovered, self._skips, binds=binds, allocates=planning.allocates)
+        return agreement.with_objects(sent, source.root, plan)
 
     def _check_meshes(self, planning: Planning) -> None:
         """For a call over a mesh."""
@@ -165,7 +168,15 @@ class Reading:
                 return LookAgain()
         plans = agreement.check_all_found(votes)
         agreement.check_plans(plans, self.located.source.root, self.located.plan.subject)
-        return Agreed(any(plan.binds for _, plan in plans), any(plan.allocates for _, plan in plans))
+        return Agreed(
+            binds=any(plan.binds for _, plan in plans),
+            allocates=any(plan.allocates for _, plan in plans),
+            compares=any(plan.compares for _, plan in plans),
+        )
+
+    def _check_ties(self) -> None:
+        with unless_replaced(self.located.source):
+            self.located.check_ties()
 
     def _read(self) -> Sequence[int]:
         """Reports the bytes and the milliseconds."""

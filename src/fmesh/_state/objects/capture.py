@@ -15,6 +15,8 @@ from fmesh._state.objects.optimizers import OptimizerMember, is_packed
 from fmesh._state.objects.parameter_names import Scope, name_parameters, scope_of
 from fmesh._state.objects.uniting import union_of
 from fmesh._tensors.per_rank import PerRank
+from fmesh._tensors.shard import LocalShard
+from fmesh._tensors.subclasses import storages_in, storages_of
 from fmesh._tree.containers import Kind, entries, saved_kind_of
 from fmesh._tree.traversal import MAX_DEPTH, Path
 
@@ -60,12 +62,17 @@ class _Search:
         """The parameters that lie in each container of the tree itself."""
         self.failures: list[CheckpointError] = []
         self._open: set[int] = set()
+        self._tensors: list[torch.Tensor] = []
 
     def visit(self, given: Any, path: Path, depth: int) -> None:
         """Cycles and too great a depth are left to the walk that follows."""
         if depth > MAX_DEPTH or id(given) in self._open or id(given) in self.found:
             return
-        if type(given) is PerRank:
+        if isinstance(given, torch.Tensor):
+            self._tensors.append(given)
+        elif type(given) is LocalShard:
+            self._tensors.append(given.data)
+        elif type(given) is PerRank:
             self.visit(given.value, path, depth + 1)
         elif is_object(given):
             try:
@@ -84,12 +91,22 @@ class _Search:
                     continue
                 if not isinstance(child, torch.Tensor):
                     inner.append((key, child))
-                elif child.requires_grad:
+                    continue
+                self._tensors.append(child)
+                if child.requires_grad:
                     self.loose[path].setdefault(id(child), []).append(str(key))
             # Ranks may have their keys in different orders, and the objects' collectives must pair.
             for key, child in sorted(inner, key=lambda pair: str(pair[0])) if kind is Kind.MAPPING else inner:
                 self.visit(child, path + (key,), depth + 1)
             self._open.remove(id(given))
+
+    @functools.cached_property
+    def _storages(self) -> set[torch.UntypedStorage]:
+        return storages_of(self._tensors)
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether the tree has the memory of a tensor, as a state dict has that of a parameter."""
+        return self._storages.issuperset(storages_in(tensor))
 
     def scopes(self) -> list[Scope]:
         scopes = [Scope(path, names) for path, names in self.loose.items()]
@@ -111,14 +128,16 @@ def find_objects(tree: object) -> Mapping[int, Found]:
     for given, path, members in search.found.values():
         if optimizers := [member for member in members if isinstance(member, OptimizerMember)]:
             scopes = search.scopes() if scopes is None else scopes
-            name = functools.partial(_name, optimizers, scopes)
+            name = functools.partial(_name, optimizers, scopes, search.holds)
             about_object(path, given, "cannot take the state of", name)
     return search.found
 
 
-def _name(optimizers: Sequence[OptimizerMember], scopes: Sequence[Scope]) -> None:
+def _name(
+    optimizers: Sequence[OptimizerMember], scopes: Sequence[Scope], is_in_tree: Callable[[torch.Tensor], bool]
+) -> None:
     owners = collections.Counter(key for each in optimizers for key in set(map(id, each.parameters())))
-    names = name_parameters([each.given for each in optimizers], scopes)
+    names = name_parameters([each.given for each in optimizers], scopes, is_in_tree)
     if shared := [key for key, count in owners.items() if count > 1]:
         raise ValueError(f"merged optimizers must not share a parameter, but two have {names[shared[0]].name!r}")
     for optimizer in optimizers:

@@ -1,12 +1,12 @@
 """Makes the plan of a `restore_into`.
 
 The target's own containers match as a `like` does. An object's state matches *loosely*: it gets what was saved, and
-what it has now only offers memory, shardings and classes. The exception is a module's weights, which must fit.
+what it has now only offers shardings, classes and, if it is or wraps a module or an optimizer, memory. The
+exception is a module's weights, which must fit.
 """
 
-import enum
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -14,7 +14,6 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path, some
-from fmesh._state import values
 from fmesh._state.like import (
     Like,
     LikeContainer,
@@ -26,13 +25,16 @@ from fmesh._state.like import (
     likes_in,
     unusable,
 )
-from fmesh._state.match import ANYTHING, Matcher, Placer, like_for_item, misfit
+from fmesh._state.match import ANYTHING, Matcher, Placer, misfit
 from fmesh._state.objects.capture import Found
+from fmesh._state.objects.classes import ClassFinder
 from fmesh._state.objects.members import GeneratorMember, Member
+from fmesh._state.objects.memory import TargetMemory
 from fmesh._state.objects.names import with_names
 from fmesh._state.objects.optimizer_layouts import by_parameter
 from fmesh._state.objects.optimizer_matching import OptimizerMatcher, check_same_class
 from fmesh._state.objects.optimizers import OptimizerMember
+from fmesh._state.objects.repeats import require_same
 from fmesh._state.objects.state_placement import SavedParameters
 from fmesh._state.outline import (
     ALL_RANKS,
@@ -43,12 +45,11 @@ from fmesh._state.outline import (
     Outline,
     PerRankNode,
     PickleNode,
-    ValueNode,
     leaf_nodes,
     walk,
 )
-from fmesh._state.placement import Options, Place, is_split, tie_of
-from fmesh._state.plan import Constant, JobRank, NewStates, Plan, Result
+from fmesh._state.placement import Options, Place, is_split
+from fmesh._state.plan import JobRank, NewStates, Plan, Result
 from fmesh._state.shells import in_class_of, saved_keys
 from fmesh._tree.containers import Kind
 from fmesh._tree.selection import Selection
@@ -59,9 +60,11 @@ class _Rules(NamedTuple):
     """For a part of an object's state."""
 
     place: Placer | None = None
-    """For the arrays that cannot go into a live tensor. With it, this rank takes all that was saved."""
+    """For the arrays that cannot go into a live tensor. With it, this rank takes the keys that it lacks."""
     is_closed: bool = False
     """Whether the live keys are the ones to restore."""
+    may_be_owned: bool = False
+    """Whether it is the state of a parameter that several ranks hold whole, so that one may keep it for them all."""
 
 
 def _share(node: Node, own: Like, others: Sequence[Like]) -> Node:
@@ -93,26 +96,16 @@ class TargetMatcher(Matcher):
         self._template, self._objects = template, objects
         self._parameters, self._saved_parameters = parameters, SavedParameters(outline.root)
         self._renamed: list[tuple[Path, Node]] = []
-        self.without_class: list[Path] = []
-        """The saved enums, namedtuples and dataclasses for which the target has no class."""
+        self._classes = ClassFinder()
+        self._first_states: dict[int, tuple[Result, Path]] = {}
+        """What each object gets where it first occurs, by its id."""
+        self._claimed: list[Node] = []
+        self._declined: list[Node] = []
         self._is_own = False
         """Whether the walk is within a value that only this rank sees."""
-        members = [member for found in objects.values() for member in found.members]
-        self._weights = {id(tensor) for member in members for tensor in member.weights()}
+        self._memory = TargetMemory(template.root, objects)
         if is_alone:
             self.unasked = functools.partial(self.placement.on_sharding, None)
-
-    @functools.cached_property
-    def _taken(self) -> set[Hashable]:
-        """The memory that must get its own saved values, and so is not on offer for others."""
-        return {tie_of(like) for like in self._strict_tensors(self._template.root, is_loose=False)}
-
-    def _strict_tensors(self, like: Like, *, is_loose: bool) -> Iterator[LikeTensor]:
-        if isinstance(like, LikeTensor) and (not is_loose or id(like.given) in self._weights):
-            yield like
-        inner = [like.inner] if isinstance(like, LikePerRank) else by_key(like).values()
-        for each in like.states if isinstance(like, LikeObject) else inner:
-            yield from self._strict_tensors(each, is_loose=is_loose or isinstance(like, LikeObject))
 
     def plan_target(self) -> Plan:
         root = self._template.root
@@ -125,7 +118,7 @@ class TargetMatcher(Matcher):
                 "To keep the value that it has, name it in `skip`.",
                 path=plan.dropped[0],
             )
-        return plan
+        return attrs.evolve(plan, claimed=self._claimed, declined=self._declined)
 
     def renamed_paths(self) -> Iterator[Path]:
         return (path for prefix, node in self._renamed for path, _ in walk(node, prefix))
@@ -136,6 +129,15 @@ class TargetMatcher(Matcher):
         if isinstance(like, LikeTensor) and isinstance(node, ContainerNode):
             raise misfit(self.subject, like, node, path)
         return super().match(like, node, path)
+
+    def tensor(self, like: LikeTensor, node: ArrayNode, path: Path) -> Result:
+        if not self._memory.is_in_object(like):
+            return super().tensor(like, node, path)
+        # A copy in an object's state does no harm, since the object is handed what is read.
+        return self.placement.as_tensor(like, node, path, may_donate=self._memory.is_read_in_place(like))
+
+    def like_for_gained(self, container: Like, node: Node) -> Like:
+        return self._classes.like_for_gained(container, node)
 
     def match_inside(self, like: Like, inner: Node, path: Path) -> Result:
         return self._inside(functools.partial(self.match, like), inner, path)
@@ -153,17 +155,22 @@ class TargetMatcher(Matcher):
         optimizers = [member for member in members if isinstance(member, OptimizerMember)]
         if optimizers and len(optimizers) == len(members):
             try:
-                node = by_parameter(self.outline, node, [names for each in optimizers for names in each.groups])
+                shapes = {named.name: tuple(named.parameter.shape) for each in optimizers for named in each.named}
+                groups = [{name: shapes[name] for name in names} for each in optimizers for names in each.groups]
+                node = by_parameter(self.outline, node, groups)
             except ValueError as error:
                 raise unusable(self.subject, path, error) from None
         if isinstance(node, ContainerNode):
-            aliases = {alias: named.name for each in optimizers for named in each.named for alias in named.aliases}
+            aliases = {alias: name for member in members for alias, name in member.aliases().items()}
             node = with_names(node, [key for state in like.states for key in by_key(state)], aliases)
             self._renamed.append((path, node))
         results = []
         for member, state in zip(members, like.states, strict=True):
             share = _share(node, state, [other for other in like.states if other is not state])
-            results.append(self._member(like, member, state, share, path))
+            results.append(result := self._member(like, member, state, share, path))
+            first, first_path = self._first_states.setdefault(id(member.given), (result, path))
+            if first is not result:
+                require_same(self.placement, first, first_path, result, path)
         return NewStates(like.given, results, path)
 
     def _member(self, like: LikeObject, member: Member, state: Like, node: Node, path: Path) -> Result:
@@ -180,11 +187,13 @@ class TargetMatcher(Matcher):
             check_same_class(self, state, node, path)
         return self._loose(state, node, path, _Rules(is_closed=member.is_closed))
 
-    def _loose_at(self, like: Like, node: Node, path: Path, place: Placer | None) -> Result:
-        return self._loose(like, node, path, _Rules(place))
+    def _loose_at(
+        self, like: Like, node: Node, path: Path, place: Placer | None, *, may_be_owned: bool = False
+    ) -> Result:
+        return self._loose(like, node, path, _Rules(place, may_be_owned=may_be_owned))
 
     def _loose(self, like: Like, node: Node, path: Path, rules: _Rules) -> Result:
-        if isinstance(like, LikeObject) or id(like.given) in self._weights:
+        if isinstance(like, LikeObject) or self._memory.is_weight(like):
             return self.match(like, node, path)
         match like, node:
             case _, PickleNode():
@@ -203,8 +212,8 @@ class TargetMatcher(Matcher):
         return self.take(node, path, rules.place or self.unasked, like)
 
     def _loose_tensor(self, like: LikeTensor, node: ArrayNode, path: Path, rules: _Rules) -> Result:
-        if tie_of(like) not in self._taken and self.placement.fits(like, node, path):
-            return self.placement.as_tensor(like, node, path)
+        if not self._memory.is_taken(like) and self.placement.fits(like, node, path):
+            return self.tensor(like, node, path)
         if rules.place is not None:
             return rules.place(node, path)
         place = self.placement.place_of(like)
@@ -218,12 +227,12 @@ class TargetMatcher(Matcher):
         node = with_names(node, like.shell.keys)
         keys = saved_keys(like.shell, node, self.keeps)
         likes = dict(zip(keys, like.children, strict=True))
-        is_closed = rules.is_closed or (
-            _is_mapping(like) and any(id(each.given) in self._weights for each in like.children)
-        )
-        inner, results = _Rules(rules.place), {}
+        is_closed = rules.is_closed or (_is_mapping(like) and any(map(self._memory.is_weight, like.children)))
+        inner, results = _Rules(rules.place, may_be_owned=rules.may_be_owned), {}
         for key, child in node.children.items():
             place = path + (key,)
+            if rules.may_be_owned and place not in self.skips and self._declines(node, child, is_live=key in likes):
+                continue
             if place in self.skips and (key in likes or not node.form.is_mapping):
                 results[key] = self.placement.kept(likes.get(key, ANYTHING))
             elif key in likes:
@@ -243,31 +252,42 @@ class TargetMatcher(Matcher):
             elif is_closed or self._is_required(child_like):
                 results[key] = self.unsaved(child_like, node, path + (key,), keys)
         attributes = results.pop(ATTRIBUTES, None)
-        return in_class_of(like.shell, node, self.keeps, results, attributes, path)
+        result = in_class_of(like.shell, node, self.keeps, results, attributes, path)
+        return self._classes.checked(like, node, result, path)
+
+    def _declines(self, parent: Node, node: Node, *, is_live: bool) -> bool:
+        """For optimizer state that only some of the ranks with the parameter had, as in ZeRO-1 and Muon.
+
+        It goes to the ranks whose optimizer has it now, and to those that saved it, if as many ranks restore.
+        """
+        reader, savers = self.reader, self.outline.savers
+        if node.saved_by == parent.saved_by or not isinstance(reader, JobRank) or len(reader.team) == 1:
+            return False
+        place = reader.team.position(reader.rank) if len(reader.team) == len(savers) else None
+        is_own = is_live or (place is not None and savers[place] in node.saved_by)
+        (self._claimed if is_own else self._declined).append(node)
+        return not is_own
 
     def _gained(self, like: LikeContainer, node: Node, path: Path, rules: _Rules) -> Result:
         if not _is_mapping(like) and like.children and all(isinstance(each, LikeObject) for each in like.children):
             raise unusable(self.subject, path, ValueError("an object was saved there, and fmesh cannot make one"))
-        return self.take(node, path, rules.place or self.unasked, like_for_item(like, node))
+        return self.take(node, path, rules.place or self.unasked, self.like_for_gained(like, node))
 
     def take(self, node: Node, path: Path, place: Placer, like: Like, *, only_own: bool = False) -> Result:
-        result = super().take(node, path, place, like, only_own=only_own)
-        if isinstance(node, ContainerNode) and node.form.kind in ("namedtuple", "fields"):
-            self.without_class += [] if isinstance(like, LikeContainer) else [path]
-        elif isinstance(node, ValueNode) and values.is_enum(node.encoded) and isinstance(result, Constant):
-            self.without_class += [] if isinstance(result.value, enum.Enum) else [path]
-        return result
+        return self._classes.checked(like, node, super().take(node, path, place, like, only_own=only_own), path)
 
     def _is_required(self, like: Like) -> bool:
-        return any(isinstance(each, LikeObject) or id(each.given) in self._weights for _, each in likes_in(like))
+        return any(isinstance(each, LikeObject) or self._memory.is_weight(each) for _, each in likes_in(like))
 
     def _is_anothers(self, like: LikeContainer, parent: Node, node: Node, rules: _Rules) -> bool:
         """Whether a saved key that this rank's state lacks is left to other ranks, one of which must then have it."""
         reader = self.reader
         if self._is_own or rules.place is not None or not isinstance(reader, JobRank) or len(reader.team) == 1:
             return False
-        # This rank saved the mapping without the key, as with a loader's "dp_rank_3".
-        if reader.rank in parent.saved_by and reader.rank not in node.saved_by:
+        # This rank saved the mapping without the key, as with a loader's "dp_rank_3". Once the job has grown, what
+        # a rank had says nothing of what it needs.
+        has_grown = len(reader.team) > len(self.outline.savers)
+        if reader.rank in parent.saved_by and reader.rank not in node.saved_by and not has_grown:
             return True
         # This rank lists its own tensors, and this is sharded in a way that it cannot place: a pipeline stage's.
         split = [each for each in leaf_nodes(node) if isinstance(each, ArrayNode) and is_split(each)]

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
-from fmesh._core.text import some
+from fmesh._core.text import name_path, some
 from fmesh._state.objects.names import name_cleaner
+from fmesh._state.objects.wrapped import wrapped_tensors
+from fmesh._tensors.memory import IS_CHECKPOINTABLE, is_checkpointable
 from fmesh._tensors.subclasses import drop_caches, storages_in, storages_of
 from fmesh._torch import modules
 from fmesh._tree.containers import saved_kind_of
@@ -63,10 +65,24 @@ class Member:
         """The parameters and buffers of those modules."""
         return [each for module in self.modules.values() for each in weights_of(module)]
 
+    @functools.cached_property
     def weights(self) -> list[torch.Tensor]:
         """The tensors of its state that must have been saved, in this very shape and dtype."""
         own = storages_of(self.held)
         return [each for each in tensors_in(self.state) if not own.isdisjoint(storages_in(each))] if own else []
+
+    def in_place(self) -> list[torch.Tensor]:
+        """The tensors of its state that are read where they lie. Any other may be a view of unrelated data."""
+        return wrapped_tensors(self.given, tensors_in(self.state))
+
+    def aliases(self) -> Mapping[str, str]:
+        """Keys of its state, by other names under which they may have been saved."""
+        return {}
+
+    @property
+    def has_own_loading(self) -> bool:
+        """Whether `load` runs code that is not torch's, and so may do anything to its tensors."""
+        return True
 
     def load(self, state: Any) -> None:
         self.given.load_state_dict(state)
@@ -88,6 +104,9 @@ def _modules_near(given: object, path: tuple[Any, ...]) -> Iterator[tuple[tuple[
 
 class GeneratorMember(Member):
     order = 3  # Last, since loading a data loader may draw numbers.
+
+    def in_place(self) -> list[torch.Tensor]:
+        return tensors_in(self.state)  # It is a copy already.
 
     def load(self, state: Any) -> None:
         self.given.set_state(state)
@@ -113,11 +132,20 @@ class ModuleMember(Member):
             cleaned = [(self._clean(name), version) for name, version in self._raw_versions.items()]
             modules.set_versions(state, collections.OrderedDict(cleaned))
         super().__init__(module, state)
+        self._check_parameters_are_whole()
+
+    def _check_parameters_are_whole(self) -> None:
+        """A state dict has its tensors without their attributes, so those are looked for on the module's own."""
+        if marked := storages_of(filter(is_checkpointable, self.held)):
+            for path, leaf in leaves_with_path(self.state):
+                if type(leaf) is torch.Tensor and not marked.isdisjoint(storages_in(leaf)):
+                    raise ValueError(f"{name_path(path)} {IS_CHECKPOINTABLE}")
 
     @functools.cached_property
     def modules(self) -> Mapping[tuple[Any, ...], torch.nn.Module]:
         return {(): self.given}
 
+    @functools.cached_property
     def weights(self) -> list[torch.Tensor]:
         """If a hook hides any parameter, the tensors that it puts there instead count too."""
         state: Any = self.state
@@ -125,9 +153,24 @@ class ModuleMember(Member):
         parameters = storages_of(each for each in self.held if isinstance(each, torch.nn.Parameter))
         if (stored := storages_of(tensors)) == parameters:
             return tensors
-        found = tensors if parameters - stored else super().weights()
+        extra = {id(each) for key, value in state.items() if modules.is_extra_state(key) for each in tensors_in(value)}
+        found = tensors if parameters - stored else [each for each in super().weights if id(each) not in extra]
         resized = storages_of(modules.resized_on_load(self.given))
         return [each for each in found if resized.isdisjoint(storages_in(each))]
+
+    def in_place(self) -> list[torch.Tensor]:
+        """Its weights, and the copies that hooks made of them, but no view of a plain attribute that a hook added."""
+        attributes = [value for each in self.given.modules() for value in vars(each).values() if torch.is_tensor(value)]
+        if not (attributes and (foreign := storages_of(attributes) - storages_of(self.held))):
+            return self.weights
+        return [each for each in self.weights if foreign.isdisjoint(storages_in(each))]
+
+    def aliases(self) -> Mapping[str, str]:
+        return {self._clean(old): self._clean(new) for old, new in modules.old_weight_norm_names(self.given).items()}
+
+    @property
+    def has_own_loading(self) -> bool:
+        return not modules.loads_as_torch_does(self.given)
 
     def load(self, state: Any) -> None:
         raw = collections.OrderedDict([(self._raw_names[name], value) for name, value in state.items()])

@@ -5,25 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path, some
 from fmesh._state.objects.capture import Found
 from fmesh._state.objects.members import tensors_in, weights_of
 from fmesh._state.objects.names import name_cleaner
-from fmesh._tensors.subclasses import (
-    Parts,
-    contents,
-    local_part,
-    plain_tensors,
-    put_together,
-    rewrapped,
-    storages_of,
-)
-from fmesh._tensors.views import flagged_like
+from fmesh._tensors.subclasses import memory_key, plain_in, storages_of, with_plain
+from fmesh._tensors.views import laid_over
 from fmesh._torch import modules
-from fmesh._torch.dtensor import with_local
 from fmesh._tree.traversal import Path, leaves_with_path
 
 
@@ -32,8 +22,21 @@ class OnMeta(NamedTuple):
     module: torch.nn.Module | None
     """The outermost one, if it is a module's."""
     tensor: torch.Tensor
-    is_hidden: bool
-    """Whether the state dict has only copies that a hook made of it, or so it seems."""
+    is_read: bool
+    """Whether the restore itself fills all of it. If not, that is left to the object's hooks, which may not do it."""
+
+
+class Marked(NamedTuple):
+    """A tensor whose new memory holds a pattern, so that what nothing has filled can be told."""
+
+    on_meta: OnMeta
+    writes: int
+    """torch's count of its changes by then."""
+
+
+_PATTERNS = {1: 0x7F, 2: 0x7FA5, 4: 0x7FA5_A5A5, 8: 0x7FF5_A5A5_A5A5_A5A5}
+"""By the size of an element. Each is no bool, and in a float of 16 bits or more it is a NaN that no operation gives."""
+_INTS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def would_stay(paths: Sequence[Path], why: str) -> CheckpointError:
@@ -68,13 +71,13 @@ def find_on_meta(tree: object, objects: Mapping[int, Found]) -> list[OnMeta]:
                 continue
             tensors = list(_meta_tensors(module))
             clean, listed = name_cleaner(module), [each for each in tensors_in(member.state) if each.is_meta]
-            stored = storages_of(listed)
+            stored, read = storages_of(listed), set(map(memory_key, member.in_place()))
             has_copies = bool(stored - storages_of(member.held))
             for name, tensor, is_state in tensors:
                 is_hidden = stored.isdisjoint(storages_of([tensor]))
                 if is_hidden and not (is_state and has_copies):
                     stuck.append((*path, clean(name)))
-                found.append(OnMeta((*path, clean(name)), module, tensor, is_hidden))
+                found.append(OnMeta((*path, clean(name)), module, tensor, memory_key(tensor) in read))
     if stuck:
         raise would_stay(stuck, "it is not in the state dict, as a buffer with persistent=False is not")
     return found + _others_on_meta(tree, objects)
@@ -88,12 +91,12 @@ def _others_on_meta(tree: object, objects: Mapping[int, Found]) -> list[OnMeta]:
         for member in (each for each in members if not each.is_closed):
             leaves = [(prefix + path, leaf) for path, leaf in leaves_with_path(member.state) if torch.is_tensor(leaf)]
             if any(leaf.is_meta for _, leaf in leaves):
-                weights = set(map(id, member.weights()))
+                weights = set(map(id, member.weights))
                 found += [(path, leaf) for path, leaf in leaves if id(leaf) not in weights]
-    return [OnMeta(path, None, tensor, is_hidden=False) for path, tensor in found if tensor.is_meta]
+    return [OnMeta(path, None, tensor, is_read=True) for path, tensor in found if tensor.is_meta]
 
 
-def allocate(found: Sequence[OnMeta], device: torch.device) -> None:
+def allocate(found: Sequence[OnMeta], device: torch.device) -> list[Marked]:
     """Each tensor stays the same object, so ties and optimizers hold. Views of one storage stay so."""
     storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
     by_module: dict[torch.nn.Module | None, list[OnMeta]] = {}
@@ -103,13 +106,11 @@ def allocate(found: Sequence[OnMeta], device: torch.device) -> None:
         for module, tensors in by_module.items():
             offloaded = set() if module is None else modules.offloaded_parameters(module)
             stack.enter_context(contextlib.nullcontext() if module is None else modules.swapping_tensors(module))
-            for _, _, tensor, is_hidden in tensors:
+            for _, _, tensor, _ in tensors:
                 if tensor.is_meta:
                     _swap(tensor, torch.device("cpu") if id(tensor) in offloaded else device, storages)
-                if is_hidden:
-                    for plain in _floats_in(tensor):
-                        plain.fill_(torch.nan)
         storages.clear()  # FSDP2 now moves uneven shards, one by one.
+    return [_mark(each) for each in found if not each.is_read]
 
 
 def _swap(
@@ -119,32 +120,44 @@ def _swap(
         old = plain.untyped_storage()
         if old not in storages:
             storages[old] = torch.empty(old.nbytes(), dtype=torch.uint8, device=device).untyped_storage()
-        made = torch.empty(0, dtype=plain.dtype, device=device)
-        return made.set_(storages[old], plain.storage_offset(), plain.shape, plain.stride())
+        return laid_over(storages[old], plain)
 
-    local = local_part(tensor)
-    if isinstance(stored := contents(local), Parts):
-        new = put_together(stored.recipe, {name: real(part) for name, part in stored.tensors.items()}, local)
-    else:
-        new = rewrapped(local, real(stored))
-    new = flagged_like(with_local(tensor, new) if isinstance(tensor, DTensor) else new, tensor)
-    vars(new).update({name: value for name, value in vars(tensor).items() if name not in vars(new)})
-    torch.utils.swap_tensors(tensor, new)
+    torch.utils.swap_tensors(tensor, with_plain(tensor, real))
 
 
-def _floats_in(tensor: torch.Tensor) -> list[torch.Tensor]:
-    plain = plain_tensors(contents(local_part(tensor)))
-    return [each for each in plain if each.is_floating_point() and each.itemsize > 1 and each.numel()]
+def _as_ints(plain: torch.Tensor) -> torch.Tensor:
+    real = torch.view_as_real(plain.detach()) if plain.is_complex() else plain.detach()
+    return real.view(_INTS[real.itemsize])
 
 
-def check_filled(found: Sequence[OnMeta]) -> None:
-    """Only a module's hooks can fill a hidden tensor. `allocate` made it NaN, so this can tell whether they did."""
-    owners = {each.module for each in found if each.module is not None}
+def _mark(on_meta: OnMeta) -> Marked:
+    for plain in plain_in(on_meta.tensor):
+        ints = _as_ints(plain)
+        ints.fill_(_PATTERNS[ints.itemsize])
+    return Marked(on_meta, modules.count_of_writes(on_meta.tensor))
+
+
+def _is_unfilled(marked: Marked) -> bool:
+    tensor = marked.on_meta.tensor
+    is_written = modules.count_of_writes(tensor) != marked.writes
+    for plain in plain_in(tensor):
+        ints = _as_ints(plain)
+        left = ints == _PATTERNS[ints.itemsize]
+        if plain.dtype in (torch.bool, torch.int64) or (plain.itemsize > 1 and plain.is_floating_point()):
+            if left.any():
+                return True
+        elif left.numel() and left.all() and not is_written:  # In these dtypes the pattern may be a real value.
+            return True
+    return False
+
+
+def check_filled(marked: Sequence[Marked]) -> None:
+    """After the objects have loaded."""
+    owners = {each.on_meta.module for each in marked if each.on_meta.module is not None}
     in_use = {id(tensor) for module in owners for tensor in weights_of(module)}
-    hidden = [each for each in found if each.is_hidden and id(each.tensor) in in_use]
-    if unfilled := [each.path for each in hidden if any(plain.isnan().all() for plain in _floats_in(each.tensor))]:
+    if unfilled := [each.on_meta.path for each in marked if id(each.on_meta.tensor) in in_use and _is_unfilled(each)]:
         raise CheckpointError(
-            f"{some(list(map(name_path, unfilled)))} was on the meta device, and nothing in the state dict filled it. "
-            "It is now NaN. Give it its values on a real device first.",
+            f"{some(list(map(name_path, unfilled)))} was on the meta device, and the state dict did not fill it, or "
+            "not all of it, so it has no values. Give it its values on a real device first.",
             path=unfilled[0],
         )

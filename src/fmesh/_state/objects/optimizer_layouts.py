@@ -3,10 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import attrs
+
+from fmesh._sharding.boxes import Shape
 from fmesh._state import values
 from fmesh._state.forms import DICT
 from fmesh._state.objects.optimizers import NOT_OPTIONS, OTHER
-from fmesh._state.outline import ContainerNode, Node, Outline, PickleNode, ValueNode, describe
+from fmesh._state.outline import ArrayNode, ContainerNode, Node, Outline, PickleNode, ValueNode, describe, leaf_nodes
 
 
 def opened(outline: Outline, node: Node) -> Node:
@@ -28,8 +31,8 @@ def _entry(state: Node | None, options: Mapping[Any, Node]) -> Node:
     return ContainerNode(DICT, {"state": state or ContainerNode(DICT, {}), "options": kept})
 
 
-def by_parameter(outline: Outline, node: Node, groups: Sequence[Sequence[str]]) -> ContainerNode:
-    """`groups` are the names in each live group, for a state that has only numbers. Raises ValueError."""
+def by_parameter(outline: Outline, node: Node, groups: Sequence[Mapping[str, Shape]]) -> ContainerNode:
+    """`groups` have the parameters of each live group, for a state that has only numbers. Raises ValueError."""
     children = children_of(outline, node)
     entries = [child for key, child in children.items() if key != OTHER]
     if isinstance(node, ContainerNode) and node.form.is_mapping:
@@ -44,9 +47,26 @@ def by_parameter(outline: Outline, node: Node, groups: Sequence[Sequence[str]]) 
     )
 
 
-def _from_packed(outline: Outline, children: dict[Any, Node], live: Sequence[Sequence[str]]) -> ContainerNode:
+def _check_order(states: Sequence[Node | None], live: Mapping[str, Shape]) -> None:
+    """For states that were saved by position. Their shapes give a new order away, unless it swaps equal ones."""
+    saved: dict[str, Shape] = {}
+    for name, state in zip(live, states, strict=True):
+        arrays = [each for each in (leaf_nodes(state) if state else ()) if isinstance(each, ArrayNode)]
+        if len(shapes := {each.form.shape for each in arrays} - {()}) == 1:
+            saved[name] = shapes.pop()
+    # Some optimizers keep state in shapes of their own, so only the very shapes of the parameters count.
+    is_permuted = sorted(saved.values()) == sorted(live[name] for name in saved)
+    if is_permuted and (moved := next((name for name in saved if saved[name] != live[name]), None)):
+        raise ValueError(
+            f"its state was saved by position, but {moved!r} of shape {live[moved]} would get state of shape "
+            f"{saved[moved]}. Give the optimizer its parameters in the order that they had"
+        )
+
+
+def _from_packed(outline: Outline, children: dict[Any, Node], live: Sequence[Mapping[str, Shape]]) -> ContainerNode:
     """From `Optimizer.state_dict`, or from torch's `get_optimizer_state_dict`, which has names for its numbers."""
-    states = children_of(outline, children.pop("state", None))
+    all_states = children.pop("state", ContainerNode(DICT, {}))
+    states = children_of(outline, all_states)
     groups = [children_of(outline, group) for group in children_of(outline, children.pop("param_groups")).values()]
     members = [value_of(outline, group.get("params")) or [] for group in groups]
     names = [value_of(outline, group.get("param_names")) or keys for group, keys in zip(groups, members, strict=True)]
@@ -56,10 +76,17 @@ def _from_packed(outline: Outline, children: dict[Any, Node], live: Sequence[Seq
                 f"its state was saved by position, for groups of {list(map(len, members))} parameters, but it has "
                 f"groups of {list(map(len, live))}"
             )
-        names = list(live)
+        _check_order(
+            [states.get(key) for keys in members for key in keys], {k: v for each in live for k, v in each.items()}
+        )
+        names = [list(each) for each in live]
     entries: dict[Any, Node] = {}
     for group, keys, group_names in zip(groups, members, names, strict=True):
-        entries |= {name: _entry(states.pop(key, None), group) for key, name in zip(keys, group_names, strict=True)}
+        for key, name in zip(keys, group_names, strict=True):
+            state = states.pop(key, None)
+            if isinstance(state, ContainerNode):  # A rank that had no state for it had an empty one, in effect.
+                state = attrs.evolve(state, saved_by=all_states.saved_by)
+            entries[name] = _entry(state, group)
     # Of the groups of pipeline stages, torch's format keeps only one stage's list of names.
     for name in [key for key, state in states.items() if type(key) is str and isinstance(state, ContainerNode)]:
         if len(groups) == 1:

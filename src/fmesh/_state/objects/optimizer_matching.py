@@ -1,14 +1,14 @@
 """Matches an optimizer with what was saved of it, parameter by parameter."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path, some
 from fmesh._state.forms import DICT
 from fmesh._state.like import Like, LikeTensor, by_key, unusable
-from fmesh._state.match import ANYTHING, Matcher, Placer, not_saved
+from fmesh._state.match import ANYTHING, Matcher, Placer
 from fmesh._state.objects.optimizer_layouts import children_of, value_of
 from fmesh._state.objects.optimizers import OTHER, OptimizerMember, group_options
 from fmesh._state.objects.parameter_names import Named
@@ -16,9 +16,16 @@ from fmesh._state.objects.state_placement import SavedParameters, place_state
 from fmesh._state.outline import ContainerNode, Node
 from fmesh._state.plan import Constant, NewContainer, Result
 from fmesh._state.shells import plain_shell
+from fmesh._state.unsaved import not_saved
 from fmesh._tree.traversal import Path
 
-Loosely: TypeAlias = Callable[[Like, Node, Path, Placer | None], Result]
+
+class Loosely(Protocol):
+    """Matches a part of an object's state."""
+
+    def __call__(
+        self, like: Like, node: Node, path: Path, place: Placer | None, *, may_be_owned: bool = ...
+    ) -> Result: ...
 
 
 def check_same_class(matcher: Matcher, live: Like, node: Node | None, path: Path) -> None:
@@ -59,7 +66,7 @@ class OptimizerMatcher:
                 results[name] = self._entry(named, by_key(live[name]), saved[name], place)
                 options[name] = {"options": self._plain_options(saved[name], place + ("options",))}
             else:
-                raise not_saved(matcher.subject, node, place, list(live))
+                raise not_saved(matcher.subject, self._parameters[id(named.parameter)], node, place, live)
         for names in member.groups:
             group_options(options, names)  # To refuse a new grouping before anything is read.
         if OTHER in saved and path + (OTHER,) not in matcher.skips:
@@ -89,8 +96,9 @@ class OptimizerMatcher:
                 path=path,
             )
         else:
+            is_whole = parameter.sharding is None or not any(parameter.sharding.spec.partitions)
             place = functools.partial(place_state, matcher.placement, self._saved_parameters, named, parameter, state)
-            new_state = self._loosely(live["state"], state, path + ("state",), place)
+            new_state = self._loosely(live["state"], state, path + ("state",), place, may_be_owned=is_whole)
         if (options := saved.get("options")) is None or path + ("options",) in matcher.skips:
             return _entry_of(new_state, Constant(None))
         check_same_class(matcher, live["options"], options, path + ("options",))

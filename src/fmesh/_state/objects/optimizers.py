@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,10 @@ from torch.distributed.tensor import DTensor
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import dotted
-from fmesh._state.objects.members import Member
+from fmesh._state.objects.members import Member, tensors_in
 from fmesh._state.objects.parameter_names import Named
+from fmesh._tensors.subclasses import memory_key
+from fmesh._torch.modules import loads_as_torch_does
 from fmesh._tree.traversal import Path, leaves_with_path, map_leaves
 
 OTHER = "(other)"
@@ -94,7 +96,7 @@ def _load_without_casts(optimizer: Any, packed: dict[str, Any], parameters: Mapp
     inner, has_run = optimizer, []
     while isinstance(wrapped := getattr(inner, "optimizer", None), torch.optim.Optimizer):
         inner = wrapped
-    held = {id(leaf) for state in inner.state.values() for _, leaf in leaves_with_path(state)}
+    held = set(map(memory_key, tensors_in(list(inner.state.values()))))
 
     def placed(index: Any, state: Mapping[str, Any]) -> dict[str, Any]:
         return {key: _placed(key, value, *parameters[index], held) for key, value in state.items()}
@@ -114,11 +116,11 @@ def _load_without_casts(optimizer: Any, packed: dict[str, Any], parameters: Mapp
                 loaded[key] = loaded[key] if loaded[key].dtype == saved.dtype else saved.to(loaded[key].device)
 
 
-def _placed(key: str, value: Any, parameter: torch.Tensor, group: Mapping[str, Any], held: set[int]) -> Any:
+def _placed(key: str, value: Any, parameter: torch.Tensor, group: Mapping[str, Any], held: set[Hashable]) -> Any:
     """One item of a parameter's state, on the device that torch would choose, unless it is there already."""
     if not isinstance(value, torch.Tensor):
         return map_leaves(lambda x: _placed("", x, parameter, group, held) if torch.is_tensor(x) else x, value)
-    if id(value) in held:
+    if memory_key(value) in held:
         return value
     if key == "step":
         return value.to(parameter.device, torch.float32) if group.get("fused") or group.get("capturable") else value
@@ -154,6 +156,17 @@ class OptimizerMember(Member):
     @property
     def modules(self) -> Mapping[Path, torch.nn.Module]:
         return {}
+
+    def in_place(self) -> list[torch.Tensor]:
+        entries: Any = self.state
+        return tensors_in([entry.get("state") for entry in entries.values()])
+
+    def aliases(self) -> Mapping[str, str]:
+        return {alias: each.name for each in self.named for alias in each.aliases}
+
+    @property
+    def has_own_loading(self) -> bool:
+        return not loads_as_torch_does(self.given)
 
     def load(self, state: Any) -> None:
         load_entries(self.given, self.groups, state)

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -40,10 +40,13 @@ def scope_of(path: tuple[Any, ...], modules: Iterable[torch.nn.Module]) -> Scope
     return Scope(path, dict(names))
 
 
-def name_parameters(optimizers: Sequence[Any], scopes: Sequence[Scope]) -> dict[int, Named]:
+def name_parameters(
+    optimizers: Sequence[Any], scopes: Sequence[Scope], is_in_tree: Callable[[torch.Tensor], bool]
+) -> dict[int, Named]:
     """By id. Those of one scope have the names that they have there. Those of several also say which it is.
 
-    Where a parameter is in several scopes the largest counts, so that the order of the tree does not.
+    Where a parameter is in several scopes the largest counts, so that the order of the tree does not. One in no scope
+    has the name that its optimizer was given for it, but its values must still lie in the tree.
     """
     ranked = sorted(scopes, key=lambda scope: (-len(scope.names), dotted(scope.path)))
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
@@ -64,6 +67,12 @@ def name_parameters(optimizers: Sequence[Any], scopes: Sequence[Scope]) -> dict[
             "an optimizer's state goes by parameter name, so the modules that have its parameters must be in the same "
             f"tree, but those of shape {some(foreign)} are in none. Put the model itself there, and make the "
             "optimizer after sharding it"
+        )
+    if absent := [repr(each.name) for each in found.values() if not each.path and not is_in_tree(each.parameter)]:
+        raise ValueError(
+            f"an optimizer's state does not hold its parameters, so they must be in the same tree, but {some(absent)} "
+            "is not. Put the model there. If the optimizer updates copies of the weights, such as float32 ones, put "
+            "those there too, as in {'copies': dict(named_copies)}"
         )
     counts = collections.Counter(each.name for each in found.values())
     if twice := [repr(name) for name, count in counts.items() if count > 1]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -12,6 +12,7 @@ from fmesh._state.build import Built
 from fmesh._state.like import LikeTensor, Template, likes_in, read_like
 from fmesh._state.objects import meta
 from fmesh._state.objects.capture import about_object, find_objects
+from fmesh._state.objects.lending import load_as_copy
 from fmesh._state.objects.matching import TargetMatcher
 from fmesh._state.objects.optimizers import OptimizerMember
 from fmesh._state.objects.put_back import check_has_places, put_back
@@ -27,7 +28,6 @@ class Target:
         """Calls each object's `state_dict`."""
         self._tree, self._objects = tree, find_objects(tree)
         self.on_meta = meta.find_on_meta(tree, self._objects)
-        self.without_class: Sequence[Path] = ()
 
     def plan(
         self, outline: Outline, reader: JobRank, skips: Selection, *, cast: bool, is_alone: bool
@@ -46,7 +46,6 @@ class Target:
         on_meta = [(path, like) for path, like in likes if isinstance(like, LikeTensor) and like.local.is_meta]
         if stuck := [path for path, like in on_meta if skips.covers(path) and tie_of(like) not in plan.ties]:
             raise meta.would_stay(stuck, "it is skipped")
-        self.without_class = matcher.without_class
         return template, plan, matcher.renamed_paths()
 
     def check_none_on_meta(self) -> None:
@@ -71,7 +70,9 @@ class Target:
         # In one order on all ranks, and to the end, so that the objects' collectives pair whatever happens.
         for member, state, path in sorted(loads, key=lambda each: (each[0].order, -len(each[2]), dotted(each[2]))):
             try:
-                about_object(path, member.given, "cannot load the state of", functools.partial(member.load, state))
+                about_object(
+                    path, member.given, "cannot load the state of", functools.partial(load_as_copy, member, state)
+                )
             except CheckpointError as error:
                 failures.append(error)
         if failures:
