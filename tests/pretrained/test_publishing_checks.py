@@ -193,6 +193,11 @@ def test_a_dtype_does_not_turn_codes_into_weights(scale, out, tmp_path, capsys):
     assert_same(published(out), {"q.weight": torch.full((2, 2), 0.055).bfloat16()})
 
 
+def test_a_scale_outside_the_key_counts_too(out):
+    tree = {"weights": {"q": grid(2).to(torch.float8_e4m3fn)}, "scales": {"q": grid(1)}}
+    assert "'scales.q'" in message_of(CheckpointError, export_pretrained, tree, out, key="weights", dtype="bf16")
+
+
 def test_float8_weights_without_scales_are_converted(out):
     export_pretrained({"q.weight": grid(2).to(torch.float8_e5m2), "logit_scale": grid(1)}, out, dtype=torch.bfloat16)
     assert_same(published(out)["q.weight"], grid(2).bfloat16())

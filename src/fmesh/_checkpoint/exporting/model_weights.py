@@ -1,17 +1,14 @@
 """Refuses what is not one model's weights under their own names. A loader would keep random weights, and go on."""
 
-import collections
 import re
 from collections.abc import Sequence
-
-import torch
 
 from fmesh._checkpoint.exporting.tensors import Leaf
 from fmesh._checkpoint.formats.source import Source
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import dotted, some
 from fmesh._state.outline import ArrayNode, PerRankNode, leaf_nodes
-from fmesh._tensors.dtypes import CASTABLE, DTYPE_NAMES
+from fmesh._state.scales import needs_its_scale, saved_scales
 from fmesh._torch.modules import is_extra_state
 
 _MERGE = (
@@ -75,21 +72,10 @@ def _check_names(tensors: Sequence[Leaf]) -> None:
             )
 
 
-def check_no_scaled_codes(leaves: Sequence[Leaf], dtype: torch.dtype) -> None:
-    """A float8 tensor with a scale in its module is not the weight itself, so `dtype` cannot convert it."""
-    scales = collections.defaultdict(list)
+def check_no_scaled_codes(source: Source, leaves: Sequence[Leaf]) -> None:
+    """For an export that converts. The scale of some codes may lie anywhere in the source, also outside the key."""
+    scales = saved_scales(source.root)
     for leaf in leaves:
-        module, _, last = leaf.name.rpartition(".")
-        if leaf.is_tensor and "scale" in last.lower():
-            scales[module].append(leaf.name)
-    for leaf in leaves:
-        if isinstance(leaf.node, ArrayNode) and (own := leaf.node.form.read_as) in CASTABLE and own.itemsize == 1:
-            near = (*scales[leaf.name.rpartition(".")[0]], *scales[leaf.name])
-            if scale := next((name for name in near if name != leaf.name), None):
-                raise CheckpointError(
-                    f"dtype={DTYPE_NAMES[dtype]} cannot convert {leaf.name!r}: it holds {DTYPE_NAMES[own]} codes, "
-                    f"which are weights only together with {scale!r}. Leave out dtype to keep them as they are, or "
-                    "dequantise them in a lazy tree, as `codes.float() * scale`. The recipe for block scales is under "
-                    "'Lazy trees' in docs/pretrained.md.",
-                    path=leaf.path,
-                )
+        if found := scales.get(leaf.node):
+            cause = needs_its_scale(leaf.path, found[0][0])
+            raise CheckpointError(f"dtype cannot convert quantised weights: {cause}", path=leaf.path)

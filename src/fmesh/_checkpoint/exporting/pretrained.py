@@ -130,7 +130,7 @@ def write_pretrained(
         leaves = leaves_under(source, key)
         check_one_model(source, leaves, has_key=bool(key))
     if cast_to is not None:
-        check_no_scaled_codes(leaves, cast_to)
+        check_no_scaled_codes(source, leaves)
     entries, listed = as_entries(leaves, cast_to), list(names_in(folder))
     earlier = earlier_weights(folder, listed)
     check_no_other_weights(folder, [name for name in listed if name not in earlier], entries)
