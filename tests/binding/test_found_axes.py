@@ -50,7 +50,6 @@ def test_a_flattened_view_serves_merged_collectives_whenever_it_is_bound(mesh):
         for rows in (8, 5):
             tensor = put(grid(rows, 2), mesh, backend, mesh.axis_names)
             assert tensor.full_tensor().equal(grid(rows, 2))
-            torch.compiler.reset()  # On any mesh, a graph is reused wherever the local shape is the same.
             gather = torch.compile(lambda x: x.full_tensor(), backend="aot_eager", fullgraph=True, dynamic=False)
             assert gather(tensor).equal(grid(rows, 2))
             partial = DTensor.from_local(grid(rows, 2), device_mesh, [Partial()] * 2)

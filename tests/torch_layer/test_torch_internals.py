@@ -34,12 +34,16 @@ MODULE_NAMES = {
     "torch.distributed._composable_state": ["_module_state_mapping"],
     "torch.nn.utils.parametrizations": ["_WeightNorm"],
     "torch._C": ["_disabled_torch_function_impl"],
-    "torch.distributed._functional_collectives": ["AsyncCollectiveTensor"],
+    "torch.distributed._functional_collectives": ["AsyncCollectiveTensor", "_are_we_tracing"],
     "torch.distributed._local_tensor": ["enabled_local_tensor_mode"],
     "torch.distributed._mesh_layout": ["_MeshLayout"],
     "torch.distributed._shard.sharded_tensor.api": ["ShardedTensorBase"],
     "torch.distributed.tensor._dtensor_spec": ["DTensorSpec", "TensorMeta"],
-    "torch.distributed.tensor._redistribute": ["_gen_transform_infos", "clear_redistribute_planner_cache"],
+    "torch.distributed.tensor._redistribute": [
+        "_TransformInfo",
+        "_gen_transform_infos",
+        "clear_redistribute_planner_cache",
+    ],
     "torch.distributed.tensor.debug": ["_clear_sharding_prop_cache"],
     "torch.distributed.tensor.placement_types": ["_StridedShard"],
 }
@@ -59,6 +63,7 @@ MESH_FIELDS = [
     "_get_slice_mesh_layout",
     "_hash",
     "_init_one_process_group",
+    "_is_current_rank_part_of_mesh",
     "_layout",
     "_mesh_dim_names",
     "_pg_registry",
@@ -154,7 +159,7 @@ def test_our_root_has_the_fields_of_torchs_own():
         theirs = init_device_mesh("cpu", shape, mesh_dim_names=names)
         ours = fmesh.bind(fmesh.make_mesh(shape, names), fmesh.Backend("cpu")).device_mesh
         hash(theirs), hash(ours)
-        assert vars(theirs).keys() == vars(ours).keys()
+        assert vars(theirs).keys() | {"_is_current_rank_part_of_mesh"} == vars(ours).keys()
         our_own = {"_rank_map", "_flatten_rank_map", "_flatten_mapping", "_dim_group_names", "_pg_registry", "_hash"}
         for name in vars(theirs).keys() - our_own:
             assert getattr(theirs, name) == getattr(ours, name), name
@@ -208,13 +213,13 @@ def test_torch_still_cannot_merge_collectives_on_a_reordered_mesh():
     assert "ascending order" in alone(job)
 
 
-@pytest.mark.parametrize("name", ["_make_rank_map", "_AnyOrderSlicer"])
+@pytest.mark.parametrize("name", ["_make_rank_map", "_AnyOrderSlicer", "_is_in_mesh"])
 def test_the_names_in_raw_pickles_stay(name):
     assert getattr(fmesh, name) in torch.serialization.get_safe_globals()
 
 
 def test_torch_still_merges_an_uneven_gather_wrongly():
-    """When this fails on every supported torch, `FoundAxes` can stop looking at its caller."""
+    """When this fails on every supported torch, `merges` can go."""
 
     def job(rank):
         mesh, whole = init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b")), torch.arange(5.0)

@@ -21,6 +21,7 @@ from fmesh._mesh.mesh import Mesh
 from fmesh._sharding.boxes import Shape, row_major_stride
 from fmesh._sharding.spec import NamedSharding, P, packing, written
 from fmesh._torch.meshes import MeshReader, check_rank_order
+from fmesh._torch.packed import split_order
 
 if TYPE_CHECKING:
     from fmesh_torch_protocols import Spec
@@ -41,18 +42,6 @@ class Placed:
     stride: Shape | None
     """The global stride, or None if it is row-major."""
     rank: int
-
-
-def _split_order(placements: Sequence[Any], dims: list[int], sizes: Sequence[int]) -> list[int] | None:
-    """The mesh dims that split one tensor dim, major first. A split factor counts the later dims that lead."""
-    order: list[int] = []
-    for dim in reversed(dims):
-        before = [math.prod(sizes[other] for other in order[:count]) for count in range(len(order) + 1)]
-        factor = placements[dim].split_factor if type(placements[dim]) is _StridedShard else 1
-        if factor not in before:
-            return None
-        order.insert(before.index(factor), dim)
-    return order
 
 
 def _divides(size: int, dims: Sequence[int], sizes: Sequence[int]) -> bool:
@@ -79,7 +68,7 @@ def _partitions(spec: "Spec", mesh: Mesh[Any]) -> tuple[list[list[int]], dict[in
         if tensor_dim not in strided:
             split[tensor_dim] = explicit.get(tensor_dim, dims)
         elif tensor_dim not in packed:
-            order = _split_order(placements, dims, sizes)
+            order = split_order(placements, dims, sizes)
             if order is None or not (is_nested or _divides(shape[tensor_dim], dims, sizes)):
                 raise BindError(
                     f"{refusal}, which gives a rank several pieces of dim {tensor_dim} and splits them further. "

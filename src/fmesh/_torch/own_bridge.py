@@ -19,9 +19,9 @@ from fmesh._mesh.factors import Factors
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import axis_factors, holds, plain_names, root_mesh
 from fmesh._mesh.universe import Universe
-from fmesh._torch import layouts
+from fmesh._torch import layouts, packed
 from fmesh._torch.bridge import Bridge, reshape
-from fmesh._torch.found_axes import UNBOUND, FoundAxes, new_found_axes
+from fmesh._torch.found_axes import UNBOUND, FoundAxes
 from fmesh._torch.rank_map import AnyOrderSlicer, Owner, make_rank_map
 from fmesh._torch.version import TORCH
 
@@ -47,10 +47,12 @@ class OwnBridge(Bridge):
             rank_map = make_rank_map(self._owner, universe)
         root = _blank_root(device_type, rank)
         rank_map.root, rank_map.on_derived = weakref.ref(root), weakref.WeakMethod(self._note_derived)
-        root._rank_map, root._flatten_rank_map, root._flatten_mapping = rank_map, (self._owner,), new_found_axes()
+        root._rank_map, root._flatten_rank_map, root._flatten_mapping = rank_map, (self._owner,), FoundAxes()
         sizes = self._whole.axis_sizes
         reshape(root, self._whole, algebra.row_major(sizes), rank)
         root._dim_group_names = [UNBOUND] * len(sizes) if holds(self._whole, rank) else []
+        if holds(self._whole, rank):
+            packed.plan_packed_tensors(root)
         super().__init__(root, rank)
         self._found: FoundAxes = root._flatten_mapping
         for name, axis in self._root_axes.items():

@@ -18,7 +18,7 @@ from fmesh._mesh.factors import Factors
 from fmesh._mesh.queries import ranks_of, root_mesh
 from fmesh._mesh.rank_order import Strided
 from fmesh._mesh.universe import Universe
-from fmesh._torch import layouts
+from fmesh._torch import layouts, packed, shape_guard
 
 
 class AnyOrderSlicer:
@@ -88,6 +88,8 @@ class RankMap(torch.Tensor):
         if caller.f_code.co_qualname == "DeviceMesh.__init__":
             device_mesh = caller.f_locals["self"]
             allow_any_order(device_mesh, axes := layouts.from_torch(device_mesh._layout))
+            if (root := device_mesh._root_mesh) is not None and root.get_coordinate() is not None:
+                packed.plan_packed_tensors(device_mesh)
             if self.on_derived is not None and (listener := self.on_derived()) is not None:
                 listener(device_mesh, axes)
         elif caller.f_code.co_name == "_sym_get_coordinate":
@@ -121,6 +123,7 @@ class RankMap(torch.Tensor):
     __repr__: Any = _describe
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "RankMap":
+        shape_guard.add_if_guarding()
         # A copied mesh keeps the root, where compiled code looks for groups. A copied root keeps up with later binds.
         root = None if self.root is None else self.root()
         if root is not None:
@@ -145,5 +148,9 @@ def make_rank_map(owner: str, universe: Universe) -> RankMap:
     return rank_map
 
 
-# A raw `torch.save` of a DTensor names these two, so the names are part of the stored format.
-PICKLED: dict[str, Any] = {"_make_rank_map": make_rank_map, "_AnyOrderSlicer": AnyOrderSlicer}
+# A raw `torch.save` of a DTensor names these, so the names are part of the stored format.
+PICKLED: dict[str, Any] = {
+    "_make_rank_map": make_rank_map,
+    "_AnyOrderSlicer": AnyOrderSlicer,
+    "_is_in_mesh": packed.is_in_mesh,
+}
