@@ -1,167 +1,29 @@
 """`clip_grad_norm_`."""
 
-import contextlib
-import functools
+import inspect
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from fmesh._binding.bound import BoundMesh
-from fmesh._core.errors import BindError
-from fmesh._core.text import brief, name_ranks
-from fmesh._mesh.mesh import A, Mesh
-from fmesh._mesh.queries import axis_number, holds, mesh_text
+from fmesh._core.text import brief
+from fmesh._mesh.mesh import A
+from fmesh._mesh.queries import axis_number
 from fmesh._torch import foreach
-from fmesh._torch.dtensor import local_of, spec_of, waited
-from fmesh._torch.meshes import MeshReader
+from fmesh._transfer.clipping.checker import Checker
+from fmesh._transfer.clipping.gradients import Gradient, find_gradients, plain_replicas
+from fmesh._transfer.clipping.replicas import code_of
+from fmesh._transfer.clipping.shares import own_share, shapes_code
+from fmesh._transfer.clipping.verdict import Claims, Verdict, all_reduce
 
 _EPSILON = 1e-6  # As in torch's.
 
 
-class _Gradient(NamedTuple):
-    given: torch.Tensor
-    replicas: int
-    """How many ranks count this rank's shard of it."""
-    is_partial: bool = False
-
-
-@functools.lru_cache(maxsize=64)
-def _peers(mesh: Mesh[Any], distinct: tuple[str, ...], rank: int) -> Sequence[int]:
-    """The ranks that have the same parameters as this one."""
-    same = [axis for axis in mesh.axis_names if axis not in distinct]
-    return mesh[same].ranks(rank) if same else [rank]
-
-
-@functools.lru_cache(maxsize=1024)
-def _replicas(own: Mesh[Any], split: tuple[str, ...], mesh: Mesh[Any], distinct: tuple[str, ...], rank: int) -> int:
-    """For a gradient that the axes `split` of the mesh `own` cut into shards."""
-    peers = _peers(mesh, distinct, rank)
-    if absent := [peer for peer in peers if not holds(own, peer)]:
-        raise BindError(
-            f"a gradient lies on {mesh_text(own)}, which leaves out {name_ranks(absent)}, so it is not clear whether "
-            "they hold replicas of it. If they hold other parameters, as pipeline stages do, name that axis of "
-            f"{mesh_text(mesh)} in `distinct`. If they hold replicas, pass a mesh without them."
-        )
-    if not split:
-        return len(peers)
-    shards = own[split]
-    if absent := sorted(set(shards.ranks(rank)).difference(mesh.ranks(rank))):
-        raise BindError(
-            f"`mesh` must span the ranks that train the model, but a gradient on {mesh_text(own)} also has shards on "
-            f"{name_ranks(absent)}, outside {mesh_text(mesh)}."
-        )
-    place = shards.coordinate(rank)
-    return sum(shards.coordinate(peer) == place for peer in peers)
-
-
-def _gradients(
-    parameters: Iterable[torch.Tensor], bound: BoundMesh[Any], distinct: tuple[str, ...], errors: list[Exception]
-) -> list[_Gradient]:
-    """Each once, however often its parameter is listed. One that is refused is still there to be reduced."""
-    reader, rank, found = MeshReader(), bound.backend.rank, []
-    kinds: dict[tuple[int, Any], tuple[int, bool] | None] = {}
-    plain, given = len(_peers(bound.mesh, distinct, rank)), list(parameters)
-
-    def kind_of(grad: DTensor) -> tuple[int, bool] | None:
-        own, placements, replicas = reader.read(grad.device_mesh)[0], grad.placements, 1
-        if not holds(own, rank):
-            return None
-        partials = [each for each in placements if isinstance(each, Partial)]
-        pairs = zip(own.axis_names, placements, strict=True)
-        split = tuple([axis for axis, each in pairs if not isinstance(each, Replicate | Partial)])
-        with _noted_in(errors):
-            if any(each.reduce_op == "product" for each in partials):
-                raise BindError(f"a gradient that is placed as {placements} cannot be scaled. Redistribute it first.")
-            replicas = _replicas(own, split, bound.mesh, distinct, rank)
-        return replicas, bool(partials)
-
-    if odd := [each for each in given if not isinstance(each, torch.Tensor)]:
-        errors.append(
-            TypeError(f"expected parameters, as from model.parameters(), but got {brief(odd[0])} among them.")
-        )
-    grads = [each.grad for each in given if isinstance(each, torch.Tensor)]
-    for grad in {id(grad): grad for grad in grads if grad is not None}.values():
-        if not isinstance(grad, DTensor):
-            found.append(_Gradient(grad, plain))
-            continue
-        if (key := (id(spec_of(grad).mesh), spec_of(grad).placements)) not in kinds:
-            kinds[key] = kind_of(grad)
-        if (kind := kinds[key]) is not None:
-            found.append(_Gradient(grad, *kind))
-    if isinstance(parameters, set | frozenset) and sum(each.is_partial for each in found) > 1:
-        raise TypeError("Partial gradients must come in the same order on every rank, but a set has none. Pass a list.")
-    return found
-
-
-@contextlib.contextmanager
-def _noted_in(errors: list[Exception]) -> Iterator[None]:
-    """The other ranks are waiting in collectives, so an error is raised only after those."""
-    try:
-        yield
-    except Exception as error:
-        errors.append(error)
-
-
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return local_of(tensor) if isinstance(tensor, DTensor) else waited(tensor)
-
-
-def _elements(gradient: _Gradient) -> torch.Tensor:
-    """This rank's, with their true values."""
-    grad = gradient.given
-    if gradient.is_partial and isinstance(grad, DTensor):
-        grad = grad.redistribute(placements=[Replicate() if isinstance(p, Partial) else p for p in grad.placements])
-    local = _local(grad)
-    return local.coalesce().values() if local.is_sparse else local
-
-
-def _own_share(
-    gradients: Sequence[_Gradient], order: float, device: torch.device, errors: list[Exception]
-) -> torch.Tensor:
-    """What this rank adds to the norm's power, or for the infinity norm its largest element. In float64."""
-    groups: dict[tuple[int, torch.device, torch.dtype], list[torch.Tensor]] = {}
-    shares = [torch.zeros((), dtype=torch.float64, device=device)]
-
-    def add(tensors: Sequence[torch.Tensor], replicas: int) -> None:
-        with _noted_in(errors):
-            norms = foreach.norms(tensors, order).double()
-            shares.append((norms.max() if order == math.inf else norms.pow(order).sum() / replicas).to(device))
-
-    for gradient in gradients:
-        if not (local := _elements(gradient)).numel():
-            continue
-        if gradient.is_partial:  # Its reduced copy is not kept.
-            add([local], gradient.replicas)
-        else:
-            groups.setdefault((gradient.replicas, local.device, local.dtype), []).append(local)
-    for (replicas, _, _), tensors in groups.items():
-        add(tensors, replicas)
-    return torch.stack(shares).max() if order == math.inf else torch.stack(shares).sum()
-
-
-def _norm(
-    share: torch.Tensor, order: float, bound: BoundMesh[Any], *, has_failed: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Also gives whether any rank has failed."""
-    is_max = order == math.inf
-    # A backend's maximum may drop a NaN, so that travels as a flag.
-    total = torch.stack(
-        [share.nan_to_num(0.0, math.inf), share.isnan().to(share.dtype), torch.full_like(share, has_failed)]
-    )
-    for axis, size in bound.mesh.shape.items():
-        if size > 1:
-            dist.all_reduce(total, dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM, bound.group(axis))
-    return (total[0] if is_max else total[0].pow(1 / order)).masked_fill(total[1:].sum() > 0, math.nan), total[2] > 0
-
-
-def _scale(gradients: Sequence[_Gradient], factor: torch.Tensor) -> None:
+def _scale(gradients: Sequence[Gradient], factor: torch.Tensor) -> None:
     groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
     for gradient in gradients:
-        local = _local(gradient.given)
+        local = gradient.local
         groups.setdefault((local.device, local.dtype), []).append(local)
     for tensors in groups.values():
         foreach.scale_all(tensors, factor)
@@ -177,9 +39,13 @@ def clip_grad_norm_(
 ) -> torch.Tensor:
     """Scales the gradients in place to a norm of at most `max_norm`, and returns the norm that they had.
 
-    Collective over `mesh`, on its groups. It uses no store, and does not wait for the device. Each element counts once,
-    whatever mix of meshes and plain tensors the gradients are on. The norm is a plain float32 tensor on the Backend's
-    device, or float64 where a gradient is.
+    Collective over `mesh`, on its groups. It uses no store. Each element counts once, whatever mix of meshes and plain
+    tensors the gradients are on. The norm is a plain float32 tensor on the Backend's device, or float64 where a
+    gradient is.
+
+    Every call checks that replicas agree, and one that is refused changes no gradient. On a GPU, calls after the
+    first do not wait for the device unless there are Partial gradients. Such a call returns NaN if it is refused, and
+    the next one, or else `Backend.close`, raises its error.
 
     Args:
         parameters: this rank's. Those without a gradient are left out.
@@ -188,8 +54,9 @@ def clip_grad_norm_(
         norm_type: a positive number, or `math.inf`.
 
     Raises:
-        BindError: if this rank has a gradient that `mesh` does not account for. The others get a norm of NaN.
-            No gradient is changed then.
+        BindError: on every rank, if replicas or arguments differ. Or on this rank, if it has a gradient that `mesh`
+            does not account for. The others then get a norm of NaN.
+        ValueError: on every rank, if `parameters` is an iterator that has been used up.
     """
     if not isinstance(mesh, BoundMesh):
         raise TypeError(f"`mesh` must be a BoundMesh, as from fmesh.bind(mesh, backend), but got {brief(mesh)}.")
@@ -197,14 +64,39 @@ def clip_grad_norm_(
     if not (order > 0 and limit >= 0):
         raise ValueError(f"norm_type must be positive and max_norm not negative, but got {norm_type} and {max_norm}.")
     given = (distinct,) if isinstance(distinct, str) else distinct
-    axes = tuple([mesh.mesh.axis_names[axis_number(mesh.mesh, axis)] for axis in given])
-    mesh.axis_index(mesh.mesh.axis_names[0])  # It refuses a rank outside the mesh.
-    errors: list[Exception] = []
+    numbers = sorted({axis_number(mesh.mesh, axis) for axis in given})
+    axes = tuple([mesh.mesh.axis_names[number] for number in numbers])
+    checker, errors = Checker(mesh, axes), list[Exception]()
+
+    is_used = inspect.isgenerator(parameters) and inspect.getgeneratorstate(parameters) != inspect.GEN_CREATED
+    listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    gradients = find_gradients(listed, mesh, axes, errors)
+    partials = [each for each in gradients if each.is_partial]
+    if isinstance(parameters, set | frozenset) and len(partials) > 1:
+        raise TypeError("Partial gradients must come in the same order on every rank, but a set has none. Pass a list.")
+    everyone = plain_replicas(mesh.mesh, (), mesh.backend.rank)
+    claims = Claims[int](
+        has_partial=bool(partials),
+        has_parameters=bool(listed),
+        got_iterator=isinstance(parameters, Iterator),
+        got_used_generator=is_used,
+        arguments_code=everyone.weigh_integer(code_of(order, limit, *numbers)),
+        # The largest element is right whoever holds what, so there only the reductions have to match.
+        shapes_code=shapes_code(partials if order == math.inf else gradients),
+    )
+
+    def norm_of(counted: Sequence[Gradient]) -> tuple[torch.Tensor, Verdict[torch.Tensor]]:
+        share = own_share(counted, order, device, errors)
+        return all_reduce(share, claims, order, mesh, has_failed=bool(errors))
+
     with torch.no_grad():
-        gradients = _gradients([parameters] if isinstance(parameters, torch.Tensor) else parameters, mesh, axes, errors)
-        share = _own_share(gradients, order, device, errors)
-        norm, any_failed = _norm(share, order, mesh, has_failed=bool(errors))
+        # To reduce a Partial gradient that one of its ranks lacks would hang, so the ranks compare notes first.
+        norm, verdict = norm_of([each for each in gradients if not (each.is_partial and checker.waits)])
+        if checker.waits and checker.may_reduce_partials(verdict):
+            norm, verdict = norm_of(gradients)
+        refused = checker.judge(verdict)
         if errors:
             raise errors[0]
-        _scale(gradients, (limit / (norm + _EPSILON)).clamp(max=1.0).masked_fill(any_failed, 1.0))
+        _scale(gradients, (limit / (norm + _EPSILON)).clamp(max=1.0).masked_fill(refused, 1.0))
+    norm = norm.masked_fill(refused, math.nan)
     return norm if any(each.given.dtype == torch.float64 for each in gradients) else norm.float()
