@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from fmesh import Backend, bind, make_mesh
 
-from harness import alone, grid, group_calls, run, start_fake
+from harness import TORCH, alone, grid, group_calls, run, start_fake
 from models import MLP, batch, parallel, train, weights
 
 SIZES, NAMES = (2, 2), ("dp", "tp")
@@ -188,6 +188,9 @@ def observe(scenarios, make, flatten):
 def compare(theirs, found):
     assert found[1] == theirs[1] and len(found[1]) == 2
     for name, (expected, collectives) in theirs[0].items():
+        if TORCH == (2, 12) and name == "fsdp_over_named_dims":
+            # Before each of the two uneven gathers, our ranks ask each other along both axes how they are chunked.
+            collectives = collectives + collections.Counter({ranks: 2 for ranks in collectives if len(ranks) == 2})
         assert found[0][name][1] == collectives, name
         if isinstance(expected, str):
             assert found[0][name][0] == expected

@@ -1,23 +1,27 @@
 """Inputs on which torch's own meshes give wrong data, and ours do not."""
 
 import copy
+import functools
 import io
 import itertools
+import math
 import pickle
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed import fsdp
+from torch.distributed._local_tensor import LocalTensorMode
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
 import fmesh
-from fmesh import Backend, BindError, NamedSharding, P, bind, make_mesh
+from fmesh import Backend, BindError, GroupOptions, NamedSharding, P, bind, make_mesh
 
-from harness import TORCH, alone, bound_run, grid, message_of, put, run, start_fake
+from harness import JOB_TIMEOUT, TORCH, alone, bound_run, grid, message_of, put, run, start_fake
 
 SQUARE = make_mesh((2, 2), ("a", "b"))
 PLAIN = [P(), P("b"), P("b", "a"), P(("a", "b")), P(("b", "a"))]
@@ -155,6 +159,7 @@ def test_what_fsdp2_makes_of_a_packed_weight_trains_and_is_gathered_right_or_ref
                 assert model.weight.full_tensor().equal(grid(8, 4) / 2)
             else:
                 assert "shard_placement_fn" in message_of(BindError, model.weight.full_tensor)
+                assert "shard_placement_fn" in message_of(BindError, fmesh.unbind, model.weight)
 
     bound_run(4, job)
 
@@ -215,3 +220,55 @@ def test_uneven_tensors_gather_whole_over_axes_that_fsdp2_has_flattened():
                 assert tensor.full_tensor().equal(grid(5, 2))
 
     bound_run(4, job)
+
+
+def test_a_mesh_without_some_ranks_leaves_torchs_local_groups_working():
+    def job(rank):
+        names = dist.distributed_c10d._world.pg_names
+        before = dict(names)
+        with Backend("cpu") as backend:
+            bind(SQUARE.select("a", 0), backend)
+            dist.all_gather_object(counts := [None] * 4, len(names))
+            assert len(set(counts)) == 1  # Or the next lines would hang.
+            if rank in (1, 2):
+                group = dist.new_group([1, 2], use_local_synchronization=True)
+                dist.all_reduce(total := torch.tensor(rank), group=group)
+                assert total == 3
+                dist.destroy_process_group(group)
+            dist.barrier()
+        assert names == before
+        bind(SQUARE.select("a", 1), Backend("cpu"))
+        dist.barrier()
+        dist.destroy_process_group()
+
+    run(4, job)
+
+
+def test_graphs_on_disk_are_told_apart_by_the_names_of_groups_that_were_adopted_late():
+    def identity_after(spare_groups):
+        start_fake(4)
+        backend = Backend("cpu", options={"b": GroupOptions(timeout=JOB_TIMEOUT / 2)})
+        device_mesh = bind(SQUARE["b"], backend).device_mesh
+        backend.adopt([dist.new_group([0, 1]) for _ in range(1 + spare_groups)][-1])
+        bind(SQUARE.flatten().unflatten("a_b", (2, 2), ("x", "y"))["y"], backend)
+        return repr(device_mesh._flatten_rank_map)  # The key of torch's disk cache has this.
+
+    first, again, other = (alone(functools.partial(identity_after, spare)) for spare in (0, 0, 1))
+    assert first == again != other
+
+
+def test_under_local_tensor_mode_we_give_each_ranks_value_or_an_error():
+    def job():
+        start_fake(4)
+        bound = bind(SQUARE, Backend("cpu"))
+        device_mesh = bound.device_mesh
+        with LocalTensorMode(4):
+            assert "get_local_rank" in message_of(BindError, bound.axis_index, "a")
+            assert "get_coordinate" in message_of(BindError, lambda: bound.coordinate)
+            grad = distribute_tensor(grid(4), device_mesh, [Replicate(), Shard(0)])
+            parameter = nn.Parameter(torch.zeros_like(grad))
+            parameter.grad = grad
+            norms = [fmesh.clip_grad_norm_(parameter, 1e9, bound, norm_type=order) for order in (1, math.inf)]
+        return [norm.reconcile().item() for norm in norms]
+
+    assert alone(job) == [6, 3]

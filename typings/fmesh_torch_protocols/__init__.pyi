@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 class World(Protocol):
     pg_map: dict[ProcessGroup, tuple[str, Store]]
+    pg_names: dict[ProcessGroup, str]
     pg_group_ranks: dict[ProcessGroup, dict[int, int]]
 
 class C10d(Protocol):

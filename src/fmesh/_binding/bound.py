@@ -15,6 +15,15 @@ from fmesh._core.value import Leaf
 from fmesh._mesh import factors as algebra
 from fmesh._mesh.mesh import A, HasMesh, Mesh
 from fmesh._mesh.queries import axis_factors, axis_number, holds, mesh_text, plain_names, position_of
+from fmesh._torch.dispatch import is_simulating_ranks
+
+
+def _check_is_one_rank(ours: str, torchs: str) -> None:
+    if is_simulating_ranks():
+        raise BindError(
+            f"`{ours}` is one rank's, but under LocalTensorMode this process plays them all. Use torch's "
+            f"`device_mesh.{torchs}` there."
+        )
 
 
 @final
@@ -33,6 +42,7 @@ class BoundMesh(Live, Leaf, HasMesh, Generic[A], metaclass=Public):
     @property
     def coordinate(self) -> Mapping[A, int] | None:
         """This rank's place along each axis, or None if it is outside the mesh."""
+        _check_is_one_rank("coordinate", "get_coordinate()")
         return self.mesh.coordinate(self.backend.rank)
 
     @property
@@ -47,6 +57,7 @@ class BoundMesh(Live, Leaf, HasMesh, Generic[A], metaclass=Public):
         """This rank's coordinate along `axis`. Outside the mesh that is a BindError, so the result is never None."""
         number = axis_number(self.mesh, axis)
         self._check_member()
+        _check_is_one_rank("axis_index", "get_local_rank(axis)")
         return algebra.index_of(axis_factors(self.mesh)[number], position_of(self.mesh, self.backend.rank))
 
     @property

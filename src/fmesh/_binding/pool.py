@@ -49,6 +49,8 @@ class GroupPool:
         # Every rank records the same keys, with None where it is an outsider, so all skip the same splits.
         self._made: dict[GroupKey, ProcessGroup | None] = {}
         self._owned: list[ProcessGroup] = []
+        self._counted: list[ProcessGroup] = []
+        """One without a backend for each group that other ranks have made without this one."""
         self._labels: dict[ProcessGroup, dict[str, None]] = {}
         """The names of the axes that share each group that we made."""
         self._adopted: dict[tuple[int, ...], ProcessGroup] = {}
@@ -117,7 +119,8 @@ class GroupPool:
                     self._owned.append(group)
                     self._labels[group] = {}
         for key in names:
-            self._made.setdefault(key, None)
+            if self._made.setdefault(key, None) is None:
+                self._counted.append(groups.count_as_made(f"{self._job.prefix}-{key.digest}-outside"))
 
     def _timeout_of(self, recipe: Recipe) -> timedelta:
         if recipe.seconds is not None:
@@ -156,6 +159,8 @@ class GroupPool:
         self._labels.clear()
         self._adopted.clear()
         self._serving.clear()
+        while self._counted:
+            groups.forget(self._counted.pop())
         # Newest first is the same order on every rank.
         while self._owned:
             groups.destroy_group(self._owned.pop())

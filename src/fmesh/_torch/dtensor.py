@@ -21,7 +21,7 @@ from fmesh._mesh.mesh import Mesh
 from fmesh._sharding.boxes import Shape, row_major_stride
 from fmesh._sharding.spec import NamedSharding, P, packing, written
 from fmesh._torch.meshes import MeshReader, check_rank_order
-from fmesh._torch.packed import split_order
+from fmesh._torch.packed import FSDP_ADVICE, may_be_from_fsdp, split_order
 
 if TYPE_CHECKING:
     from fmesh_torch_protocols import Spec
@@ -70,9 +70,10 @@ def _partitions(spec: "Spec", mesh: Mesh[Any]) -> tuple[list[list[int]], dict[in
         elif tensor_dim not in packed:
             order = split_order(placements, dims, sizes)
             if order is None or not (is_nested or _divides(shape[tensor_dim], dims, sizes)):
+                is_unclear = spec.use_strided_shard_as_shard_order and may_be_from_fsdp(placements, dims, sizes)
                 raise BindError(
                     f"{refusal}, which gives a rank several pieces of dim {tensor_dim} and splits them further. "
-                    "Redistribute it to Shard or Replicate first."
+                    + (FSDP_ADVICE if is_unclear else "Gather it with full_tensor() first.")
                 )
             split[tensor_dim] = order
     return split, packed

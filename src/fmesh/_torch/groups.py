@@ -140,6 +140,22 @@ def make_group(
     return group
 
 
+def count_as_made(name: str) -> ProcessGroup:
+    """Counts a group that other ranks have made without this one. `forget` takes the result off the count.
+
+    Before 2.16, torch names a group with `use_local_synchronization` after the number of groups that a rank has. So
+    ranks with different numbers would wait for each other under different names.
+    """
+    new_group: Any = ProcessGroup
+    empty: ProcessGroup = new_group(0, 1)
+    _c10d._world.pg_names[empty] = name
+    return empty
+
+
+def forget(counted: ProcessGroup) -> None:
+    _c10d._world.pg_names.pop(counted, None)
+
+
 def set_label(group: Any, label: str) -> None:
     """What the profiler and the flight recorder call it."""
     group._set_group_desc(label)

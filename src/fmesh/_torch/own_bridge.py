@@ -58,6 +58,8 @@ class OwnBridge(Bridge):
         for name, axis in self._root_axes.items():
             self._found.note(name, axis)
         self._bound: set[Factors] = set()
+        self._group_names: list[tuple[str, Factors, str]] = []
+        """Of each bound axis, in the order of binding."""
         self._joined: dict[str, set[Factors]] = {}
         """The names that FSDP2 gives to several axes of a bound mesh when it flattens them, with their meanings."""
         self._note_joined(self._whole)
@@ -73,13 +75,13 @@ class OwnBridge(Bridge):
             self._note_joined(mesh)
         self._enter_joined()
         self._mend_early_slices()
-        if new_merges := list(self._found.merges)[earlier_merges:]:
-            self._outdate_graphs(new_merges, earlier_axes)
+        self._outdate_graphs(list(self._found.merges)[earlier_merges:], earlier_axes)
 
     def _add(self, axis: BoundAxis) -> None:
         root, (name,), (factors,) = self._root, plain_names(axis.mesh), axis_factors(axis.mesh)
         root._pg_registry[axis.group.group_name] = axis.group  # Compiled code finds groups there.
         self._bound.add(factors)
+        self._group_names.append((name, factors, axis.group.group_name))
         if name in self._root_axes and axis.mesh == self._whole[name]:
             root._dim_group_names[list(self._root_axes).index(name)] = axis.group.group_name
         has_name = self._found.note(name, factors) and name not in self._root_axes
@@ -129,8 +131,11 @@ class OwnBridge(Bridge):
             derived._dim_group_names = [names[axis] if group == UNBOUND else group for axis, group in pairs]
 
     def _outdate_graphs(self, new_merges: Sequence[Factors], earlier_axes: Sequence[Factors]) -> None:
-        """A rank that compiled anew would merge collectives which the others' graphs still run one by one."""
-        found = [(factors, each._dim_group_names) for factors, each in self._found.merges.items()]
+        """A rank that compiled anew would merge collectives which the others' graphs still run one by one.
+
+        A graph on disk also holds names of groups, and an adopted group's name may mean other ranks in the next job.
+        """
+        found = self._group_names, [(factors, each._dim_group_names) for factors, each in self._found.merges.items()]
         self._owner.merges = self._found.merges_tag = f"/{zlib.crc32(repr(found).encode()):08x}"
         joins_earlier_axes = any(_starts_with(new, old) for new in new_merges for old in earlier_axes if old)
         if joins_earlier_axes and "torch._dynamo" in sys.modules:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from fmesh_torch_protocols import Spec
 
 _planning: Any = _redistribute
+FSDP_ADVICE = "Have fully_shard split a dim that no other axis splits, through its `shard_placement_fn`."
 
 
 class _Cut(NamedTuple):
@@ -88,17 +89,16 @@ def _cuts(spec: "Spec", shape: Sequence[int]) -> list[list[_Cut]]:
         if order is not None and (not is_packed or shape[tensor_dim] % math.prod(sizes[dim] for dim in dims) == 0):
             cuts.append([_Cut(dim, Shard(tensor_dim)) for dim in order])
             continue
-        if is_packed and _may_be_from_fsdp(placements, dims, sizes):
+        if is_packed and may_be_from_fsdp(placements, dims, sizes):
             raise BindError(
                 f"a DTensor that is placed as {tuple(placements)} cannot be redistributed, because fully_shard and "
-                f"distribute_tensor hold different parts of dim {tensor_dim} under these placements. Have fully_shard "
-                "split a dim that no other axis splits, through its `shard_placement_fn`."
+                f"distribute_tensor hold different parts of dim {tensor_dim} under these placements. {FSDP_ADVICE}"
             )
         cuts.append([_Cut(dim, placements[dim]) for dim in explicit.get(tensor_dim, dims)])
     return cuts
 
 
-def _may_be_from_fsdp(placements: Sequence[Any], dims: list[int], sizes: Sequence[int]) -> bool:
+def may_be_from_fsdp(placements: Sequence[Any], dims: list[int], sizes: Sequence[int]) -> bool:
     """Whether the first of these mesh dims is placed as FSDP2 places a cut that it makes after all the others."""
     first, *later = [dim for dim in dims if sizes[dim] > 1] or [0]
     if not later:
