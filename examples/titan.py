@@ -2,8 +2,8 @@
 
 torchrun --nproc-per-node 8 examples/titan.py --module llama3 --config llama3_debugmodel --checkpoint.enable
 
-A run goes on from the latest step in `checkpoint.folder`, under any layout, also if stock torchtitan wrote that step.
-Do not run stock torchtitan there again: it sees none of fmesh's steps, starts afresh, and prunes them.
+Steps go to a folder beside `checkpoint.folder`, with "-fmesh" added to its name, since stock torchtitan would prune
+them in its own. A run goes on from the latest step in either folder, under any layout.
 """
 
 import dataclasses
@@ -73,7 +73,8 @@ class Checkpointer(BaseCheckpointManager):
         trainer: FmeshTrainer = states["train_state"]
         self.config, self.enable, self.save_future, self.backend = config, config.enable, None, trainer.backend
         root = config.folder if "://" in config.folder else os.path.join(base_folder, config.folder)
-        self.series = fmesh.Series(root, keep=fmesh.Keep(last=config.keep_latest_k or None))
+        self.stock_series = fmesh.Series(root)
+        self.series = fmesh.Series(f"{root.rstrip('/')}-fmesh", keep=fmesh.Keep(last=config.keep_latest_k or None))
         self.run = {
             "model": fmesh.merged(*trainer.model_parts),
             "optimizer": trainer.optimizers,
@@ -83,8 +84,10 @@ class Checkpointer(BaseCheckpointManager):
         }
 
     def _load(self, step: int = -1) -> bool:
-        if (saved := self.series.latest(self.backend)) is None:
+        found = [saved for series in (self.series, self.stock_series) if (saved := series.latest(self.backend))]
+        if not found:
             return False
+        saved = max(found, key=lambda each: each.step)
         source: Any = saved.path
         if saved.time is None:  # torch's format has none. Stock torchtitan puts the model's tensors at the root.
             weights = fmesh.load(saved.path, lazy=True)

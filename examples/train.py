@@ -29,7 +29,7 @@ def resume(series: fmesh.Series, run: dict[str, Any], backend: fmesh.Backend) ->
         try:
             fmesh.restore_into(saved.path, run, backend)
             return saved != steps[-1]
-        except fmesh.CheckpointDamaged as damage:  # Any other error would be the same at an earlier step.
+        except fmesh.CheckpointDamaged as damage:  # A file that is merely missing is another error, and stops the run.
             if saved == steps[0]:
                 raise
             logging.warning("falling back from step %d: %s", saved.step, damage)

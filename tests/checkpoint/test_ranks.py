@@ -1,7 +1,6 @@
 """What ranks must agree on when they save and restore, and state that differs between them."""
 
 import os
-import warnings
 from datetime import timedelta
 from unittest import mock
 
@@ -265,22 +264,6 @@ def test_a_tie_that_only_some_holders_have_is_not_kept(tmp_path):
     bound_run(2, job)
     assert_same(load(tmp_path / "a"), [grid(1), grid(1) + 1])
     assert_same(load(tmp_path / "b"), {"x": grid(2) + 1, "y": grid(2)})
-
-
-def test_small_replicas_that_have_drifted_are_named_in_a_warning(tmp_path):
-    def job(backend):
-        tp = MESH.coordinate(backend.rank)["tp"]
-        tree = {name: put(grid(4) + shift, MESH, backend, "dp") for name, shift in [("fine", 0), ("norm", tp)]}
-        with pytest.warns(UserWarning) as warned:
-            save(tmp_path / "a", tree, backend)
-        with warnings.catch_warnings(action="error"):
-            save(tmp_path / "b", tree, backend, on_mismatch="first")
-            save(tmp_path / "c", tree["fine"], backend)
-        return str(warned[0].message)
-
-    text = same_on_all(bound_run(4, job))
-    assert "'norm' differs between rank 2 and rank 3" in text and "fine" not in text
-    assert load(tmp_path / "a")["norm"].equal(grid(4))
 
 
 def test_a_rank_that_offers_its_own_keys_apart_still_keeps_its_tensors_untied(tmp_path, monkeypatch):

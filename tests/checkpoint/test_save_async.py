@@ -49,16 +49,16 @@ def test_training_goes_on_while_the_copy_is_written(tmp_path):
     assert_same(load(tmp_path), [MLP().state_dict(), [1], np.zeros(2), (grid(2), grid(2) + 1)])
 
 
-def test_it_does_not_wait_for_other_ranks(tmp_path):
+def test_a_series_does_not_wait_for_other_ranks(tmp_path):
     def job(backend):
         if backend.rank:
             dist.barrier()
-        future = save_async(tmp_path, 1, backend)
+        future = fmesh.Series(tmp_path).save_async(1, 1, backend)
         if not backend.rank:
             dist.barrier()
         return future.result()
 
-    assert bound_run(2, job) == [None, None] and load(tmp_path) == 1
+    assert bound_run(2, job) == [None, None] and load(tmp_path / "step-1") == 1
 
 
 def test_errors_arrive_through_the_future_on_every_rank(tmp_path):
@@ -178,9 +178,13 @@ def test_background_saves_share_one_connection(tmp_path):
     def job(backend):
         with mock.patch.object(connections, "connect", wraps=connections.connect) as connect, warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            for future in [save_async(tmp_path / str(step), step, backend) for step in range(8)]:
+            for future in [fmesh.Series(tmp_path / str(n)).save_async(1, n, backend) for n in range(8)]:
                 future.result()
-        return connect.call_count
+            in_series = connect.call_count
+            for future in [save_async(tmp_path / f"plain {n}", n, backend) for n in range(8)]:
+                future.result()
+        assert connect.call_count <= 2  # The second is for the caller, who waits for the other ranks meanwhile.
+        return in_series
 
     assert bound_run(2, job) == [1, 1]
 

@@ -18,7 +18,7 @@ import pytest
 import torch.distributed as dist
 
 import fmesh
-from fmesh import Backend, BindError, CheckpointError, bind, load, make_mesh, save, save_async
+from fmesh import Backend, BindError, CheckpointError, Series, bind, load, make_mesh, save, save_async
 from fmesh._tensors import staging
 
 from harness import DIED, bound_run, free_port, grid, message_of, run, same_on_all
@@ -89,7 +89,7 @@ import sys, time, fmesh
 backend = fmesh.Backend("cpu")
 if backend.rank == 2:
     for step in range(2):
-        fmesh.save_async(sys.argv[1] + str(step), 1, backend)
+        fmesh.Series(sys.argv[1] + str(step)).save_async(1, 1, backend)
 print("ready", flush=True)
 if backend.rank == 1:
     with backend:
@@ -144,7 +144,7 @@ def test_a_handler_runs_during_a_wait_and_an_interrupt_reaches_the_others(tmp_pa
 def test_ctrl_c_gives_up_a_background_save_only_if_a_peer_has_not_come(tmp_path):
     def job(rank):
         with pytest.raises(KeyboardInterrupt), Backend("cpu") as backend:
-            futures = [save_async(tmp_path / str(step), grid(2), backend) for step in range(1 if rank else 3)]
+            futures = [Series(tmp_path / str(n)).save_async(1, grid(2), backend) for n in range(1 if rank else 3)]
             raise KeyboardInterrupt
         return [future.exception() and str(future.exception()) for future in futures]
 
@@ -158,7 +158,7 @@ def test_queued_saves_behind_a_dead_peer_cost_one_timeout(tmp_path):
 
         def train():
             with backend, pytest.warns(UserWarning, match="earlier calls of save_async"):
-                futures.extend(save_async(tmp_path / str(step), step, backend) for step in range(5))
+                futures.extend(Series(tmp_path / str(n)).save_async(1, n, backend) for n in range(5))
                 raise ZeroDivisionError
 
         return rank == 1 or (seconds_and_message(ZeroDivisionError, train)[0], [str(f.exception()) for f in futures])

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import fmesh
+from fmesh._checkpoint.loading import together
 
 from compare import damage_last_array, data_files
 from harness import run, run_python, run_script
@@ -85,6 +86,16 @@ def test_train_goes_on_after_a_kill_a_sigterm_and_damage_as_if_it_had_not_stoppe
     found = train(3, root)
     assert found == pytest.approx({step: expected[step] for step in range(9, 17)}, rel=1e-4)
     assert sorted(os.listdir(root)) == ["step-12", "step-14", "step-16"]
+
+
+def test_train_stops_at_a_step_whose_file_is_out_of_reach(tmp_path, monkeypatch):
+    monkeypatch.setattr(together, "cache_patience", lambda timeout: 0)
+    run_script(EXAMPLES / "train.py", tmp_path, "--steps=2", "--save-every=1", "--ranks=1")
+    (file := data_files(tmp_path / "step-2")[0]).rename(tmp_path / ".away")
+    with pytest.raises(AssertionError, match="may be out of reach"):
+        train(1, tmp_path)
+    (tmp_path / ".away").rename(file)
+    assert fmesh.load(fmesh.Series(tmp_path).latest())["step"] == 2
 
 
 def test_train_runs_with_plain_python(tmp_path):

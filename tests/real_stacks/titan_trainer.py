@@ -36,6 +36,7 @@ DDP = {"data_parallel_replicate_degree": 2, "data_parallel_shard_degree": 1}
 FSDP_EP = {"data_parallel_shard_degree": 4, "expert_parallel_degree": 2}
 HSDP_EP = {"data_parallel_replicate_degree": 2, "data_parallel_shard_degree": 2, "expert_parallel_degree": 2}
 ALL_EP = {"data_parallel_shard_degree": 4, "expert_parallel_degree": 4}
+OWN = "checkpoint-fmesh"
 
 
 @pytest.fixture(scope="module")
@@ -151,21 +152,26 @@ def test_the_trainer_has_the_losses_of_the_stock_one_and_resumes(model, layout, 
     expected, their_groups = losses(model, layout, assets, tmp_path / "stock", on_fmesh=False)
     found, our_groups = losses(model, layout, assets, tmp_path / "ours", on_fmesh=True)
     assert found == expected and expected[STEPS] < expected[1] and our_groups < their_groups
-    assert [each.step for each in fmesh.Series(tmp_path / "ours" / "checkpoint").list()] == [3, STEPS]
+    assert [each.step for each in fmesh.Series(tmp_path / "ours" / OWN).list()] == [3, STEPS]
 
     later = {step: loss for step, loss in expected.items() if step > 3}
     for number, (writer, resumed) in enumerate(
         [("ours", layout), ("stock", layout), ("ours", others[0]), ("stock", others[1])]
     ):
         folder = tmp_path / f"resumed-{number}"
-        shutil.copytree(tmp_path / writer / "checkpoint" / "step-3", folder / "checkpoint" / "step-3")
+        # The newest step may lie in either folder, with an older one in the other.
+        shutil.copytree(
+            tmp_path / writer / (OWN if writer == "ours" else "checkpoint") / "step-3",
+            folder / (OWN if number == 2 else "checkpoint") / "step-3",
+        )
+        fmesh.save(folder / ("checkpoint" if number == 2 else OWN) / "step-1", "older, and no state of a run")
         found = losses(model, resumed, assets, folder, on_fmesh=True)[0]
         assert found == (later if resumed is layout else pytest.approx(later, rel=1e-4)), (writer, resumed)
 
 
 def test_another_number_of_data_parallel_ranks_needs_the_loader_left_out(assets, tmp_path):
     first = losses("llama", DDP, assets, tmp_path, on_fmesh=True)[0]
-    fmesh.delete(tmp_path / "checkpoint" / f"step-{STEPS}")
+    fmesh.delete(tmp_path / OWN / f"step-{STEPS}")
     wider = {"data_parallel_shard_degree": 4}
     with pytest.raises(AssertionError, match=r"(?s)CheckpointError.*dataloader"):
         losses("llama", wider, assets, tmp_path, on_fmesh=True)
@@ -186,7 +192,8 @@ def test_another_number_of_data_parallel_ranks_needs_the_loader_left_out(assets,
 )
 def test_the_options_choose_the_steps(options, steps, assets, tmp_path):
     losses("llama", ALONE, assets, tmp_path, on_fmesh=True, arguments=options)
-    assert [each.step for each in fmesh.Series(tmp_path / "checkpoint").list()] == steps
+    assert [each.step for each in fmesh.Series(tmp_path / OWN).list()] == steps
+    assert not (tmp_path / "checkpoint").exists()
 
 
 @pytest.mark.parametrize("option", ["load_step 3", "export_dtype bfloat16 --checkpoint.last_save_model_only"])
@@ -206,5 +213,5 @@ def test_a_run_starts_from_a_seed_checkpoint_as_the_stock_one_does(assets, tmp_p
 
 def test_a_loader_with_workers_is_saved_where_it_is_and_replays_nothing(assets, tmp_path):
     losses("llama", ALONE, assets, tmp_path, on_fmesh=True, arguments="--dataloader.num_workers 1")
-    loader = pickle.loads(fmesh.load(tmp_path / "checkpoint" / f"step-{STEPS}")["dataloader"]["dp_rank_0"])
+    loader = pickle.loads(fmesh.load(tmp_path / OWN / f"step-{STEPS}")["dataloader"]["dp_rank_0"])
     assert (loader["_snapshot"]["_snapshot_step"], loader["_steps_since_snapshot"]) == (STEPS, 0)

@@ -232,7 +232,6 @@ def test_one_background_save_runs_at_a_time_and_its_failure_is_never_lost(tmp_pa
                 series.save_async(2, bad, backend)
                 assert first.result(0) is None
             texts = [message_of(CheckpointError, series.save_async, 3, 1, backend)]
-            series.save(3, 1, backend)
             assert series.save_async(4, bad, backend).exception()
         backend = fmesh.Backend("cpu")
         series.save_async(5, bad, backend)
@@ -241,7 +240,7 @@ def test_one_background_save_runs_at_a_time_and_its_failure_is_never_lost(tmp_pa
         return texts
 
     at_save, at_close = same_on_all(run(2, job))
-    assert "the last background save" in at_save and "this one was not made" in at_save
+    assert "an earlier save_async failed" in at_save and "started all the same" in at_save
     assert "cannot save 'w'" in at_save and "cannot save 'w'" in at_close and steps(tmp_path) == [1, 3]
 
 
@@ -261,7 +260,7 @@ def test_background_saves_go_on_after_trouble_on_one_rank(trouble, tmp_path):
                 Series(tmp_path).save_async(step, tree, backend, metrics={"loss": None if is_odd else 1})
 
     bound_run(2, job)
-    assert steps(tmp_path) == ([1, 4, 5, 6] if trouble == "argument" else [1, 5, 6])
+    assert steps(tmp_path) == [1, 3, 4, 5, 6]
 
 
 def test_a_listing_waits_for_this_threads_background_save(tmp_path):

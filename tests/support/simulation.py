@@ -15,7 +15,6 @@ from fmesh._checkpoint.formats.native import document
 from fmesh._checkpoint.formats.native.manifest import FileRecord, Head
 from fmesh._checkpoint.saving.assigning import SavePlan
 from fmesh._checkpoint.saving.collecting import OutlineInbox
-from fmesh._checkpoint.saving.comparing import find_differences
 from fmesh._checkpoint.saving.duties import Duties
 from fmesh._checkpoint.saving.messages import SaveOptions
 from fmesh._checkpoint.saving.proposing import Proposer
@@ -26,6 +25,7 @@ from fmesh._mesh.rank_order import first_ranks
 from fmesh._sharding.boxes import boxes_in
 from fmesh._sharding.holders import region_of
 from fmesh._sharding.pieces import pieces_of
+from fmesh._state.copies import find_difference
 from fmesh._state.mismatch import MismatchPolicy
 from fmesh._state.scan import scan_tree
 
@@ -104,10 +104,11 @@ def _simulate(tensors, world_size, own_keys):
     plan = clocked("rank 0 spends", lambda: SavePlan(answer, first_ranks(world_size), MismatchPolicy()))
     instructions = sent_back(clocked("rank 0 spends", plan.instructions))
     all_duties = on_ranks(
-        lambda each, ranks: Duties(each.parts, instructions, ranks[0], MismatchPolicy()), proposers, alike
+        lambda each, ranks: Duties(each.parts, instructions, ranks[0], MismatchPolicy(), {}), proposers, alike
     )
     reports = [
-        duties.report(FileRecord(10**9, "0" * 32, 4096, 8000), duties.comparisons.digests()) for duties in all_duties
+        duties.report(FileRecord(10**9, "0" * 32, 4096, 8000), duties.copies.digests(torch.device("cpu")))
+        for duties in all_duties
     ]
     ballots = []
     for report, ranks in zip(reports, alike, strict=True):
@@ -120,7 +121,7 @@ def _simulate(tensors, world_size, own_keys):
     differences, manifest = step(
         ballots,
         lambda votes: (
-            find_differences(votes),
+            find_difference(Vote(ranks, report.digests) for ranks, report in votes),
             plan.manifest(votes, Head("fmesh-data-" + "0" * 16, world_size, first_ranks(world_size))),
         ),
     )

@@ -5,9 +5,9 @@ import itertools
 import sys
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Self, final
+from typing import Any, Self, TypeAlias, final
 
 import torch
 from torch.distributed import ProcessGroup
@@ -28,6 +28,7 @@ from fmesh._job.device import check_device_type, select_device
 from fmesh._job.launch import Job
 from fmesh._job.sequence import CallSequence
 from fmesh._job.session import Session
+from fmesh._job.verdicts import Vote
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import axes_of, holds, sort_key
 from fmesh._mesh.rank_order import RankOrder, first_ranks
@@ -45,6 +46,11 @@ IN_CALLBACK = (
     "this call waits for the Backend's background saves, so it cannot be made from the callback of one of them. "
     "Wait for `future.result()` and call it then."
 )
+
+Agree: TypeAlias = Callable[
+    [Callable[[], claims.Request], Callable[[Sequence[Vote[claims.Request]]], claims.Needs]], claims.Needs
+]
+"""Takes the first step of a bind, as `Session.step` does. A caller's own may check more in that step."""
 
 
 def _checked_options(options: object, device_type: str) -> dict[str, GroupOptions]:
@@ -99,7 +105,6 @@ class Backend(Live, metaclass=Public):
         self._gpus_checked: set[Mesh[Any]] = set()
         self._teams: dict[RankOrder, tuple[CallSequence, BackgroundQueue]] = {}
         self._sequence, self._background = self._team(first_ranks(self.world_size))
-        self._unseen_failures: list[BaseException] = []
         self._buffers = BufferPool(KEPT_SETS)
         self._kept: dict[type, Any] = {}
         self._broken = self._closed = False
@@ -168,13 +173,15 @@ class Backend(Live, metaclass=Public):
         """Waits for `save_async`, then frees its buffers and the groups. Closing twice is harmless.
 
         Raises:
-            CheckpointError: once all is closed, if a `Series.save_async` has failed and nobody has seen that.
+            CheckpointError: once all is closed, if a `save_async` has failed and nobody has seen that.
         """
         if self._retire():
             self._destroy_groups()
             self._unused_options.warn_at_close()
-            for failure in self._unseen_failures:
-                raise failure
+            if unseen := [failure for _, queue in self._teams.values() for failure in queue.take_unseen()]:
+                for later in unseen[1:]:
+                    unseen[0].add_note(f"A later save_async failed too: {later}")
+                raise unseen[0]
 
     def _retire(self) -> bool:
         """The part of closing that never waits for a collective. False if it was done before."""
@@ -182,10 +189,11 @@ class Backend(Live, metaclass=Public):
             return False
         if any(queue.is_own_thread for _, queue in self._teams.values()):
             raise BindError(IN_CALLBACK)
-        for sequence, _ in self._teams.values() if isinstance(sys.exception(), KeyboardInterrupt) else ():
-            sequence.note_unwinding()
-        for _, queue in self._teams.values():
-            self._unseen_failures += queue.close()
+        for sequence, _ in self._teams.values():
+            sequence.note_unwinding(sys.exception())
+        for sequence, queue in self._teams.values():
+            queue.stop()
+            sequence.note_unwinding(None)  # Its traceback would keep the program's frames alive.
         self._closed = True
         self._buffers.free()
         self._kept.clear()
@@ -230,7 +238,7 @@ class Backend(Live, metaclass=Public):
         """Each set of ranks has its own order of calls, and of background saves."""
         if ranks not in self._teams:
             sequence = CallSequence(self._job.peers(ranks, self._timeout))
-            self._teams.setdefault(ranks, (sequence, BackgroundQueue(on_interrupt=sequence.note_interrupt)))
+            self._teams.setdefault(ranks, (sequence, BackgroundQueue(sequence)))
         return self._teams[ranks]
 
     def _check_may_call(self, verb: str, error: type[FmeshError]) -> None:
@@ -242,7 +250,7 @@ class Backend(Live, metaclass=Public):
     def _is_inherited(self) -> bool:
         return self._sequence.is_inherited and not self._sequence.peers.is_one_process
 
-    def _bind(self, session: Session, collect: Callable[[], Iterable[claims.Claim]]) -> None:
+    def _bind(self, session: Session, collect: Callable[[], Iterable[claims.Claim]], agree: Agree) -> None:
         """Collective: agrees on the claims that `collect` gives, then makes the groups that any rank lacks."""
         meshes: list[Mesh[Any]] = []
         axes: dict[Mesh[Any], None] = {}
@@ -268,7 +276,7 @@ class Backend(Live, metaclass=Public):
             new = [mesh for mesh in meshes if not self._is_adopted(mesh) and self._bridges.is_new(mesh)]
             return claims.Request(self._pool.settings, claims.in_order(made), lacking, self._new_on_nccl(axes), new)
 
-        needs = session.step(prepare, claims.decide)
+        needs = agree(prepare, claims.decide)
         if needs.on_nccl:
             check = functools.partial(claims.check_gpus_differ, needs.on_nccl)
             session.step(lambda: cuda.gpu_identity(self.device), check)

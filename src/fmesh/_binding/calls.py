@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 import attrs
 import torch
 
-from fmesh._binding.backend import IN_CALLBACK, Backend
+from fmesh._binding.backend import IN_CALLBACK, Agree, Backend
 from fmesh._binding.bound import BoundMesh
 from fmesh._binding.claims import Claim
 from fmesh._binding.pool import OWN_AXIS
@@ -30,9 +30,11 @@ Callers: TypeAlias = Backend | BoundMesh[Any]
 """Who makes a checkpoint call: all the job, or the ranks of a mesh."""
 
 
-def bind_meshes(backend: Backend, session: Session, collect: Callable[[], Iterable[Claim]]) -> None:
+def bind_meshes(
+    backend: Backend, session: Session, collect: Callable[[], Iterable[Claim]], agree: Agree | None = None
+) -> None:
     """Steps that agree on the claims that `collect` gives, then make the groups that any rank lacks."""
-    backend._bind(session, collect)
+    backend._bind(session, collect, agree or session.step)
 
 
 def begin_call(backend: Backend, verb: str) -> Session:

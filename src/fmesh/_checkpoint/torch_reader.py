@@ -12,6 +12,7 @@ from torch.futures import Future
 
 from fmesh._checkpoint.formats.file_names import MANIFEST
 from fmesh._checkpoint.formats.filling import fill
+from fmesh._checkpoint.formats.native import familiar
 from fmesh._checkpoint.formats.native.source import NativeSource
 from fmesh._checkpoint.formats.opening import open_source, unless_replaced
 from fmesh._checkpoint.formats.torch_dcp.source import TorchSource
@@ -115,6 +116,7 @@ class StorageReader(dcp.StorageReader):
         with unless_replaced(self._source):
             for item in plan.items:
                 (self._read_value if item.type is LoadItemType.BYTE_IO else self._read_box)(item, planner)
+        familiar.note(self._source.identity)
         done: Future[None] = Future()
         done.set_result(None)
         return done

@@ -11,6 +11,7 @@ from fmesh._sharding.boxes import region_shape
 from fmesh._state.outline import ArrayNode, Node, PerRankNode, PickleNode, walk
 from fmesh._state.parts import saved_shards
 from fmesh._state.plan import CPU, Wanted
+from fmesh._storage.interface import Incomplete
 from fmesh._tree.traversal import Path
 
 
@@ -55,11 +56,11 @@ def verify(path: SourceLike) -> None:
 
     Raises:
         CheckpointDamaged: listing all the damage.
-        CheckpointError: if there is none, but a part could not be checked.
+        CheckpointError: if there is none, but a part could not be checked, as when a series' step lacks a file.
     """
     source = open_source(path)
     with unless_replaced(source):
         if found := find_damage(source, lambda done, total: None):
-            kind = CheckpointDamaged if any(isinstance(each, CheckpointDamaged) for each in found) else CheckpointError
+            kinds = [kind for kind in (CheckpointDamaged, Incomplete) if any(isinstance(each, kind) for each in found)]
             lines = [f"{source.location} has {counted(len(found), 'problem')}:", *map(str, found)]
-            raise kind("\n".join(lines), path=found[0].path)
+            raise [*kinds, CheckpointError][0]("\n".join(lines), path=found[0].path)

@@ -9,10 +9,26 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 
+import attrs
+
 from fmesh._core.errors import CheckpointError
+from fmesh._job import exit_code, liveness
+from fmesh._job.failures import Failure
 from fmesh._job.helpers import SLICE
+from fmesh._job.messages import message
+from fmesh._job.sequence import CallSequence
 
 _log = logging.getLogger("fmesh")
+_NO_CALL = -1
+
+
+@message
+@attrs.frozen
+class FailedWork:
+    call: int
+    """The number of the collective call that started it."""
+    failure: Failure
+    is_seen: bool
 
 
 class _Flag:
@@ -36,15 +52,17 @@ class _Flag:
 class _Work(concurrent.futures.Future[None]):
     """It cannot be cancelled, since that would leave the other ranks waiting."""
 
-    def __init__(self, locations: Sequence[str], on_interrupt: Callable[[], None]) -> None:
+    def __init__(self, call: int, locations: Sequence[str], on_interrupt: Callable[[], None]) -> None:
         super().__init__()
         self.set_running_or_notify_cancel()
-        self.locations, self._on_interrupt, self._pid = locations, on_interrupt, os.getpid()
+        self.call, self.locations, self._on_interrupt, self._pid = call, locations, on_interrupt, os.getpid()
         self.ended = _Flag()
         self.called_back = _Flag()
         self.failure: BaseException | None = None
         self.is_seen = False
         """Whether the program has been told how it ended."""
+        self.is_settled = False
+        """Whether the ranks have agreed that some rank's program has."""
 
     def wait_for(self, flag: _Flag, seconds: float | None = None) -> None:
         if os.getpid() != self._pid and not self.done():
@@ -79,6 +97,8 @@ class _Started(threading.local):
 
 _started = _Started()
 _queues: weakref.WeakSet["BackgroundQueue"] = weakref.WeakSet()
+_with_failures: set["BackgroundQueue"] = set()
+"""These are kept alive, so that a Backend which is dropped does not take its failures along."""
 
 
 def _wait_until_ended(all_work: Iterable[_Work]) -> None:
@@ -94,9 +114,9 @@ def wait_for(location: str) -> None:
 class BackgroundQueue:
     """Runs one piece of work at a time, in order. Each Team has one, and `without_backend` serves the rest."""
 
-    def __init__(self, on_interrupt: Callable[[], None] = lambda: None) -> None:
-        """`on_interrupt` is called when Ctrl-C ends a wait for the work."""
-        self._on_interrupt = on_interrupt
+    def __init__(self, sequence: CallSequence | None = None) -> None:
+        self._on_interrupt = (lambda: None) if sequence is None else sequence.note_interrupt
+        self._peers = None if sequence is None or sequence.peers.is_one_process else sequence.peers
         self.forget()
         _queues.add(self)
 
@@ -104,7 +124,8 @@ class BackgroundQueue:
         self._executor: concurrent.futures.ThreadPoolExecutor | None = None
         self._worker: threading.Thread | None = None
         self._queued: list[_Work] = []
-        self._watched: dict[str, _Work] = {}
+        self._failed: list[_Work] = []
+        _with_failures.discard(self)
 
     @property
     def unfinished(self) -> int:
@@ -115,19 +136,22 @@ class BackgroundQueue:
         return threading.current_thread() is self._worker
 
     def start(
-        self, locations: Sequence[str], run: Callable[[], None], *, watch: str | None = None
+        self, locations: Sequence[str], run: Callable[[], None], call: int = _NO_CALL
     ) -> concurrent.futures.Future[None]:
-        """Work that is watched under a name reports its failure to `take_failure`, or else to `close`."""
-        work, earlier = _Work(locations, self._on_interrupt), _started.unfinished_at(locations)
+        """`call` is the number of the collective call that the work finishes."""
+        work, earlier = _Work(call, locations, self._on_interrupt), _started.unfinished_at(locations)
 
         def finish() -> None:
             self._worker, failure = threading.current_thread(), None
             try:
-                _wait_until_ended(earlier)
-                run()
+                with contextlib.nullcontext() if self._peers is None else liveness.beating(self._peers.beat):
+                    _wait_until_ended(earlier)
+                    run()
             except BaseException as error:
                 failure = work.failure = error
-                _log.error("save_async failed: %s", error)  # In case nobody looks at the future.
+                self._failed.append(work)
+                _with_failures.add(self)
+                _log.error("save_async failed: %s", error)  # It may be long until anybody looks.
             work.ended.set()
             try:
                 if failure is None:
@@ -137,6 +161,7 @@ class BackgroundQueue:
             finally:
                 work.called_back.set()
 
+        exit_code.check_at_exit(_unseen_at_exit)
         self._executor = self._executor or concurrent.futures.ThreadPoolExecutor(1, "fmesh-save")
         self._executor.submit(finish)
         self._queued.append(work)
@@ -144,41 +169,62 @@ class BackgroundQueue:
             with contextlib.suppress(ValueError):  # Another thread may be doing the same.
                 self._queued.remove(each)
         _started.work.append(work)
-        if watch is not None:
-            self._watched[watch] = work
         return work
 
-    def take_failure(self, name: str) -> BaseException | None:
-        """Waits for the work that is watched under this name. Not for the queue's own thread."""
-        if (work := self._watched.get(name)) is None:
-            return None
-        work.wait_for(work.ended)
-        self._watched.pop(name, None)
-        return work.failure
+    def wait_for(self, location: str) -> None:
+        """Waits for this queue's work there, whichever thread started it. Not for the queue's own thread."""
+        wait_for(location)
+        _wait_until_ended([work for work in self._queued if location in work.locations])
 
-    def keep_failure(self, name: str, failure: BaseException) -> None:
-        """For the next `take_failure`. The program has seen it."""
-        work = self._watched[name] = _Work([], self._on_interrupt)
-        work.failure, work.is_seen = failure, True
-        work.ended.set()
+    def failures(self, location: str | None = None) -> list[FailedWork]:
+        """Those that the ranks have not settled, at this location or at all."""
+        self._failed = [work for work in self._failed if not work.is_settled]
+        found = [work for work in self._failed if location is None or location in work.locations]
+        for work in () if self.is_own_thread else found:
+            work.wait_for(work.called_back)  # A callback may be about to look.
+        return [FailedWork(work.call, Failure.of(work.failure), work.is_seen) for work in found if work.failure]
+
+    def settle(self, calls: Sequence[int]) -> None:
+        """That includes work which has failed on other ranks, and is about to here."""
+        for work in (*self._queued, *self._failed):
+            work.is_settled |= work.call in calls
+
+    def note_failure(self, location: str | None, failure: BaseException) -> None:
+        """For work that this rank failed to start. The others' has then failed, and all must come to settle it."""
+        work = _Work(_NO_CALL, [] if location is None else [location], self._on_interrupt)
+        work.failure, work.is_seen = CheckpointError(str(failure)), True
+        work.called_back.set()
+        self._failed.append(work)
+
+    def take_unseen(self) -> list[BaseException]:
+        """The failures that this rank's program has not seen. The caller must raise them."""
+        unseen = [work for work in self._failed if not (work.is_seen or work.is_settled)]
+        for work in unseen:
+            work.is_seen = True
+        return [work.failure for work in unseen if work.failure]
 
     def drain(self) -> None:
         """Waits for all the work, and for its callbacks. Not for the queue's own thread."""
         while waiting := [work for work in self._queued if not work.called_back.is_set]:
             waiting[-1].wait_for(waiting[-1].called_back)
 
-    def close(self) -> list[BaseException]:
-        """Returns the failures of watched work that nobody has seen."""
+    def stop(self) -> None:
+        """Waits for all the work, and ends its thread. The failures remain to be taken."""
         self.drain()
-        executor = self._executor
-        unseen = [work.failure for work in self._watched.values() if work.failure and not work.is_seen]
-        self.forget()
+        executor, self._executor, self._peers = self._executor, None, None
         if executor is not None:
             executor.shutdown()
-        return unseen
+        if all(work.is_seen or work.is_settled for work in self._failed):
+            self.forget()
 
 
 without_backend = BackgroundQueue()
+
+
+def _unseen_at_exit() -> list[BaseException]:
+    for queue in list(_queues):
+        queue.drain()
+    return [failure for queue in list(_queues) for failure in queue.take_unseen()]
 
 
 def _forget_in_child() -> None:

@@ -6,9 +6,11 @@ for each collective call, says that it has left.
 
 import contextlib
 import hashlib
+import math
 import time
 from datetime import timedelta
 
+from fmesh._job import liveness
 from fmesh._job.connections import Client, Connections
 from fmesh._job.peers import Ballots, Round, StoreLost
 from fmesh._mesh.rank_order import RankOrder
@@ -84,8 +86,38 @@ class RoundKeys:
             client.store.set(self._key("full"), "1")
         return stands
 
-    def is_first_to_give_up(self, client: Client) -> bool:
-        return bool(client.store.add(self._key("gave up"), 1) == 1)
+    def is_first_to(self, client: Client, what: str) -> bool:
+        return bool(client.store.add(self._key(what), 1) == 1)
+
+
+class _Watch:
+    """Ends a round once an absent rank has stopped beating. Of the ranks that suspect a death, the first watches."""
+
+    def __init__(self, connections: Connections, keys: RoundKeys, round: Round, leader: int, prefix: str) -> None:
+        self._connections, self._keys, self._round = connections, keys, round
+        self._leader, self._prefix = leader, prefix
+        self._beats: dict[int, int] | None = None
+        self._next_look = 0.0
+
+    def check(self) -> None:
+        """Is called now and then during the round's wait."""
+        self._round.check()
+        if time.monotonic() >= self._next_look and self._round.suspects_a_death():
+            watches = self._connections.run(self._look, time.monotonic() + _SHORT_WAIT)
+            self._next_look = time.monotonic() + liveness.SILENCE if watches else math.inf
+
+    def _look(self, client: Client) -> bool:
+        if self._beats is None and not self._keys.is_first_to(client, "watches"):
+            return False
+        awaited, before = self._keys.read_log(client)[0] or [self._leader], self._beats or {}
+        self._beats = {rank: client.store.add(_beats_key(self._prefix, rank), 0) for rank in awaited}
+        if dead := [rank for rank, count in self._beats.items() if before.get(rank) == count]:
+            self._keys.interrupt(client, self._round.give_up_on_dead(dead))
+        return True
+
+
+def _beats_key(prefix: str, rank: int) -> str:
+    return f"{prefix}beats/{rank}"
 
 
 class StorePeers:
@@ -122,7 +154,8 @@ class StorePeers:
                 return None
             return keys.verdict(client, _SHORT_WAIT) if keys.has_verdict(client) else keys.read_log(client)[1]
 
-        found = self._connections.run(take_part, deadline, round.check)
+        watch = _Watch(self._connections, keys, round, self.ranks[0], self._prefix)
+        found = self._connections.run(take_part, deadline, watch.check)
         if found is None:
             late = time.monotonic() + self._grace
             return self._connections.run(lambda client: self._give_up(client, keys, round), late, round.check)
@@ -133,7 +166,7 @@ class StorePeers:
 
     def _give_up(self, client: Client, keys: RoundKeys, round: Round) -> str:
         """One rank reads the log to name the absent. If none is absent, the leader may be deciding right now."""
-        if keys.is_first_to_give_up(client):
+        if keys.is_first_to(client, "gave up"):
             absent, ballots = keys.read_log(client)
             if absent or self._leads:
                 keys.interrupt(client, round.give_up(absent, ballots))
@@ -174,6 +207,11 @@ class StorePeers:
 
         with contextlib.suppress(StoreLost):
             self._connections.run(tidy, time.monotonic() + (seconds if self._leads and all_came else 0))
+
+    def beat(self) -> None:
+        key = _beats_key(self._prefix, self.rank)
+        with contextlib.suppress(StoreLost):
+            self._connections.run(lambda client: client.store.add(key, 1), time.monotonic())
 
     def close(self) -> None:
         self._connections.close()

@@ -8,6 +8,7 @@ import json
 from typing import Any, TypeVar
 
 import attrs
+from xxhash import xxh3_128_hexdigest
 
 from fmesh._mesh import rank_order
 from fmesh._mesh.encoding import mesh_from_message, mesh_to_message
@@ -56,3 +57,8 @@ def encode(value: object) -> str:
 
 def decode(text: str) -> Any:
     return _decoder.decode(text)
+
+
+def digest(value: object) -> str:
+    """Of anything that a message can hold."""
+    return xxh3_128_hexdigest(encode(value).encode())[:24]

@@ -33,6 +33,10 @@ class Round:
     """Gives the verdict after the timeout, from the absent ranks and the ballots of the others."""
     check: Callable[[], None]
     """Is called now and then during the wait, and may raise."""
+    suspects_a_death: Callable[[], bool]
+    """Whether to give up on absent ranks that show no sign of life."""
+    give_up_on_dead: Callable[[list[int]], str]
+    """Gives the verdict then."""
 
 
 class Peers(Protocol):
@@ -61,6 +65,9 @@ class Peers(Protocol):
     def leave(self, call: int, *, all_came: bool) -> None:
         """Says that this rank has the last verdict of a call."""
 
+    def beat(self) -> None:
+        """Says that this rank lives."""
+
     def close(self) -> None: ...
 
 
@@ -85,6 +92,9 @@ class OneProcess:
         """Nobody is waiting."""
 
     def leave(self, call: int, *, all_came: bool) -> None:
+        """Nobody is waiting."""
+
+    def beat(self) -> None:
         """Nobody is waiting."""
 
     def close(self) -> None:

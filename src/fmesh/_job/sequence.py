@@ -16,6 +16,7 @@ class CallSequence:
         self._pid = os.getpid()
         self._out_of_step: dict[int, Failure] = {}
         self._interrupts = 0
+        self._unwinding: BaseException | None = None
         self.vain_waits = 0
         """How many calls have waited for another rank until the timeout, or until Ctrl-C."""
         self.running: dict[threading.Thread, object] = {}
@@ -40,12 +41,17 @@ class CallSequence:
     def note_interrupt(self) -> None:
         self._interrupts = self.interrupts + 1
 
-    def note_unwinding(self) -> None:
-        """For a KeyboardInterrupt on its way out, which may have been noted already."""
-        self._interrupts = max(self._interrupts, 1)
+    def note_unwinding(self, error: BaseException | None) -> None:
+        """For the exception on whose way out the Backend closes. A KeyboardInterrupt may have been noted already."""
+        self._unwinding = error
+        self._interrupts = max(self._interrupts, isinstance(error, KeyboardInterrupt))
+
+    @property
+    def unwinding(self) -> BaseException | None:
+        """The exception that is closing the Backend, or that has ended the script."""
+        return self._unwinding or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
 
     @property
     def interrupts(self) -> int:
         """How often Ctrl-C has been pressed since the last call began, as far as fmesh has seen."""
-        ends_the_script = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1")
-        return max(self._interrupts, ends_the_script)
+        return max(self._interrupts, isinstance(self.unwinding, KeyboardInterrupt))

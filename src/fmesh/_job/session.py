@@ -9,7 +9,7 @@ from typing import NoReturn, TypeVar
 
 from fmesh._core.cleanup import with_cleanup
 from fmesh._core.errors import BindError, FmeshError
-from fmesh._job import helpers, messages, verdicts
+from fmesh._job import helpers, liveness, messages, verdicts
 from fmesh._job.failures import Failure, OutOfStep
 from fmesh._job.peers import Ballots, Round, StoreLost
 from fmesh._job.sequence import CallSequence
@@ -33,17 +33,24 @@ class Session:
     """
 
     def __init__(self, sequence: CallSequence, verb: str, error: type[FmeshError]) -> None:
-        self._number = sequence.next_number()
+        self.number = sequence.next_number()
         self._sequence, self._error, self._vain_waits_before = sequence, error, sequence.vain_waits
         self.peers, self.rank, self.world_size = sequence.peers, sequence.peers.rank, sequence.peers.world_size
         self.ranks, self.leader = sequence.peers.ranks, sequence.peers.ranks[0]
         self._call = Call(verb)
         self._steps_done = 0
         self._is_over = False
+        self._queued_at = 0
+        """The step before which the call may have waited behind others."""
+        self._is_in_background = False
 
     def set_location(self, location: str) -> None:
         """By this, a rank that comes after the timeout can tell whether it was late or is at another call."""
         self._call = Call(self._call.verb, location)
+
+    def move_to_background(self) -> None:
+        """The steps that remain will run behind the team's earlier background work, while each rank beats."""
+        self._queued_at, self._is_in_background = self._steps_done, True
 
     def carry_out(self, body: Callable[[], D]) -> D:
         """Runs `body`, which takes all the steps."""
@@ -86,7 +93,7 @@ class Session:
             text = f"{self._call.verb} was given up on rank {self.rank}: {cause.text.removesuffix(': ')}"
             failure = Failure(text, ranks=[self.rank], is_out_of_step=cause.is_out_of_step)
             verdict = messages.encode(GivenUp(failure, [self._call], is_timeout=False))
-            self.peers.withdraw(self._number, self._steps_done, verdict)
+            self.peers.withdraw(self.number, self._steps_done, verdict)
 
     def refuse(self, reason: str) -> NoReturn:
         """Raises here at once, and on the other ranks when they come."""
@@ -97,7 +104,7 @@ class Session:
         """For a call that the other ranks may make at another place in their sequence, or never."""
         cause = OutOfStep(f"{reason} {verdicts.NO_WAY_ON}", ranks=[self.rank])
         if not self.peers.is_one_process:
-            self._sequence.stop_after(self._number, Failure.of(cause))
+            self._sequence.stop_after(self.number, Failure.of(cause))
         self.withdraw(cause)
         raise Failure.of(cause).as_error(self._error)
 
@@ -126,7 +133,8 @@ class Session:
         start = time.monotonic()
         verdict: D | Failure | GivenUp = messages.decode(self._exchange(ballot, judge))
         # A rank that came late has not waited, and may yet be in time for the calls that it has queued.
-        if isinstance(verdict, GivenUp) and time.monotonic() - start > self.peers.timeout.total_seconds() / 2:
+        long_wait = min(self.peers.timeout.total_seconds(), liveness.SILENCE) / 2
+        if isinstance(verdict, GivenUp) and time.monotonic() - start > long_wait:
             self._sequence.vain_waits += verdict.is_timeout
         if isinstance(verdict, Failure | GivenUp):
             self._end_in_failure(verdict, causes[0] if causes else None)
@@ -147,13 +155,13 @@ class Session:
         raise error
 
     def _check_may_go_on(self) -> None:
-        failure = self._sequence.refusal_of(self._number)
+        failure = self._sequence.refusal_of(self.number)
         if _exiting.is_set() and threading.current_thread() is not threading.main_thread():
             failure = Failure(f"{self._call.verb} was given up, because the process is exiting.")
         if failure is not None:
             self._is_over = True
             raise failure.as_error(self._error)
-        if not self._steps_done and self._sequence.vain_waits > self._vain_waits_before:
+        if self._steps_done == self._queued_at and self._sequence.vain_waits > self._vain_waits_before:
             self.refuse(f"this {self._call.verb} was queued behind a call that waited in vain for another rank.")
 
     def _exchange(self, ballot: str, judge: Callable[[Ballots], str]) -> str:
@@ -169,9 +177,21 @@ class Session:
                 sequence.vain_waits += 1
                 raise _Impatient
 
+        def suspects_a_death() -> bool:
+            # A rank that has not entered the call does not beat, so only a broken collective speaks against it.
+            error = sequence.unwinding
+            if not (self._is_in_background and isinstance(error, Exception)):
+                return False
+            return self._steps_done > 0 or liveness.tells_of_a_lost_rank(error)
+
+        def give_up_on_dead(dead: list[int]) -> str:
+            return messages.encode(verdicts.died(self._call, dead))
+
         _waiting.add(self)
         try:
-            return self.peers.exchange(Round(self._number, self._steps_done, ballot, judge, give_up, check))
+            return self.peers.exchange(
+                Round(self.number, self._steps_done, ballot, judge, give_up, check, suspects_a_death, give_up_on_dead)
+            )
         except _Impatient:
             self.refuse(f"{self._call.verb} was still waiting for other ranks after Ctrl-C.")
         except StoreLost as error:
@@ -182,9 +202,9 @@ class Session:
         failure = verdict if isinstance(verdict, Failure) else verdict.failure
         if isinstance(verdict, GivenUp) and not (failure.is_out_of_step or any(map(self._call.may_be, verdict.calls))):
             failure = verdicts.came_to_another_call(self.rank, self._call, verdict.calls)
-            self.peers.halt(self._number + 1, messages.encode(GivenUp(failure, [], is_timeout=False)))
+            self.peers.halt(self.number + 1, messages.encode(GivenUp(failure, [], is_timeout=False)))
         if failure.is_out_of_step:
-            self._sequence.stop_after(self._number, failure)
+            self._sequence.stop_after(self.number, failure)
         self._leave(all_came=isinstance(verdict, Failure))
         # A caller's own mistake keeps its type on the rank that made it.
         if isinstance(cause, TypeError | FmeshError) and not isinstance(cause, self._error | BindError | OutOfStep):
@@ -196,7 +216,7 @@ class Session:
     def _leave(self, *, all_came: bool) -> None:
         self._is_over = True
         _waiting.discard(self)
-        self.peers.leave(self._number, all_came=all_came)
+        self.peers.leave(self.number, all_came=all_came)
 
 
 class _Impatient(Exception):

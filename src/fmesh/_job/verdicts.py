@@ -96,6 +96,11 @@ def timed_out(call: Call, absent: list[int], votes: Sequence[Vote[Ballot]], time
     return GivenUp(Failure(text, ranks=absent or [leader]), calls, is_timeout=True)
 
 
+def died(call: Call, dead: list[int]) -> GivenUp:
+    text = f"{call} was given up, since the job is failing and there is no sign of life from {name_ranks(dead)}."
+    return GivenUp(Failure(text, ranks=dead), [call], is_timeout=True)
+
+
 def came_to_another_call(rank: int, own: Call, others: Sequence[Call]) -> Failure:
     return Failure(
         f"the ranks are out of step: rank {rank} called {own} where the others had called "

@@ -26,7 +26,6 @@ class MismatchPolicy:
     is_strict: bool = True
     exceptions: Selection = attrs.Factory(Selection)
     """Where a strict policy keeps the lowest rank's."""
-    cures: str = CURES
 
     def must_agree(self, path: Path) -> bool:
         return self.is_strict and not (self.exceptions.entries and self.exceptions.covers(path))

@@ -169,7 +169,7 @@ class Union:
         ours, theirs = (self.offers[each.offer].ranks for each in (first, odd))
         return CheckpointError(
             f"{mismatch.RULE}, but {name_path(path)} is {describe(first.node)} on {name_ranks(ours)} and "
-            f"{describe(odd.node)} on {name_ranks(theirs)}. {self.policy.cures}",
+            f"{describe(odd.node)} on {name_ranks(theirs)}. {mismatch.CURES}",
             path=path,
             ranks=[*ours, *theirs],
         )

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from typing import NamedTuple, NoReturn, TypeAlias
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
-from fmesh._storage.interface import ReadLimits, Storage, where
+from fmesh._storage.interface import ReadLimits, Storage, not_all_there, where
 from fmesh._storage.spans import File, Request, Span, aligned, merge_spans
 
 Allocate: TypeAlias = Callable[[int], memoryview]
@@ -28,8 +28,8 @@ def _raise(index: int, error: CheckpointError) -> NoReturn:
     raise error
 
 
-def _missing(storage: Storage, name: str) -> CheckpointDamaged:
-    return CheckpointDamaged(f"{where(storage, name)} is missing.")
+def _missing(storage: Storage, name: str) -> CheckpointError:
+    return not_all_there(storage, f"{where(storage, name)} is missing.")
 
 
 class _Started(NamedTuple):
@@ -65,10 +65,10 @@ def _read(file: File, offset: int, pieces: Sequence[memoryview]) -> None:
     except FileNotFoundError:
         raise _missing(file.storage, file.name) from None
     if size != file.size:
-        cause = "cut short" if size < file.size else "extended"
-        raise CheckpointDamaged(
-            f"{file} has {size:,} bytes, but {file.size:,} were written: it is {cause} or replaced."
-        )
+        text = f"{file} has {size:,} bytes, but {file.size:,} were written: it is"
+        if size < file.size:
+            raise not_all_there(file.storage, f"{text} cut short or replaced.")
+        raise CheckpointDamaged(f"{text} extended or replaced.")
     if offset + sum(map(len, pieces)) > size:
         raise CheckpointDamaged(f"{file} is cut short.")
 

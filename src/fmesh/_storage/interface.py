@@ -1,5 +1,6 @@
 """What fmesh needs of a place that holds files. A directory can give it, and so can a prefix in an object store."""
 
+import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -7,7 +8,9 @@ from typing import Protocol
 
 import attrs
 
-from fmesh._core.errors import CheckpointError
+from fmesh._core.errors import CheckpointDamaged, CheckpointError
+
+STEP_FOLDER = re.compile(r"step-([0-9]+)")
 
 
 @attrs.frozen(kw_only=True)
@@ -32,6 +35,10 @@ class CannotPublish(CheckpointError):
 
 class MaybeStale(CheckpointError):
     """A failure that a host gets, among other causes, while it remembers a file that another has replaced."""
+
+
+class Incomplete(MaybeStale):
+    """A file of a series' step is missing or short. That proves no damage: it may be out of reach, or being copied."""
 
 
 class Output(Protocol):
@@ -146,6 +153,22 @@ def cache_patience(timeout: timedelta) -> float:
 def check_inside(storage: Storage, name: str) -> None:
     if name.startswith("/") or ".." in name.split("/"):
         raise CheckpointError(f"loading reads nothing outside {storage.location}, but a file there names {name!r}.")
+
+
+def is_step(storage: Storage) -> bool:
+    return STEP_FOLDER.fullmatch(storage.location.rpartition("/")[2]) is not None
+
+
+def not_all_there(storage: Storage, text: str) -> CheckpointError:
+    """For a missing or short file. In a step it is no CheckpointDamaged, from which a run would fall back."""
+    return incomplete(text) if is_step(storage) else CheckpointDamaged(text)
+
+
+def incomplete(text: str) -> Incomplete:
+    return Incomplete(
+        f"{text} The step may be out of reach, or still being copied, so try again. If it is lost for good, move its "
+        "folder out of the series, and the run goes on from the step before."
+    )
 
 
 def where(storage: Storage, name: str) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import urllib.parse
 from datetime import timedelta
 from pathlib import Path
 from typing import TypeAlias
@@ -17,6 +18,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 # pathlib turns "s3://bucket" into "s3:/bucket".
 _URL = re.compile(r"(\w\w+)://(.*)|(s3a?|gs|gcs|az|abfss?|https?|hdfs|hf):/(.*)", re.DOTALL | re.IGNORECASE)
+_FILE_URL = re.compile(r"file:(?://localhost|//)?(/(?!/).*)", re.DOTALL | re.IGNORECASE)
 _MANGLED_URL = re.compile(r"(?:^|[/'\":])(s3a?|gs|gcs|az|abfss?):/|^(s3a?|gs)(?::|//)", re.IGNORECASE)
 _SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az", "abfs": "abfs", "abfss": "abfss"}
 _SIGNED = re.compile(r"[?&](x-amz-|x-goog-|sig=|awsaccesskeyid=)", re.IGNORECASE)
@@ -36,6 +38,8 @@ def storage_at(path: object, timeout: timedelta | None = None) -> Storage:
         timeout: how long the other ranks of the call wait for this one.
     """
     text = as_text(path)
+    if local := _FILE_URL.fullmatch(text.strip()):
+        text = urllib.parse.unquote(local[1])
     if url := _URL.fullmatch(text.strip()):
         scheme, rest = (part for part in url.groups() if part is not None)
         return _in_bucket(scheme.lower(), rest, timeout)
@@ -46,7 +50,19 @@ def storage_at(path: object, timeout: timedelta | None = None) -> Storage:
         )
     if not text or "\0" in text:
         raise CheckpointError(f"the path must name a place on a mounted file system, but got {text!r}.")
-    return Directory(Path(os.path.realpath(os.path.expanduser(text))))
+    check_links(text := os.path.expanduser(text))
+    return Directory(Path(os.path.realpath(text)))
+
+
+def check_links(path: str) -> None:
+    """A link that leads nowhere, as to a disk that is not mounted, does not prove that nothing is there."""
+    given = Path(path)
+    if link := next(
+        (each for each in (given, *given.parents) if os.path.islink(each) and not os.path.exists(each)), None
+    ):
+        raise CheckpointError(
+            f"{link} is a link to {os.readlink(link)}, which is not there. Mount or make it, or remove the link."
+        )
 
 
 def _in_bucket(scheme: str, rest: str, timeout: timedelta | None) -> Storage:

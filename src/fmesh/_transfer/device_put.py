@@ -1,5 +1,6 @@
 """`device_put`."""
 
+import functools
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
 
@@ -10,19 +11,24 @@ from xxhash import xxh3_64_hexdigest
 
 from fmesh._binding.backend import Backend, check_backend_argument
 from fmesh._binding.bound import device_mesh_for
-from fmesh._binding.calls import call_to_bind
+from fmesh._binding.calls import begin_call, bind_meshes
 from fmesh._binding.claims import Binds, Claim, Does
 from fmesh._core.errors import BindError, LayoutError
 from fmesh._core.text import brief, name_path
+from fmesh._job.messages import digest
+from fmesh._mesh.queries import rank_in_copy
 from fmesh._sharding.boxes import Region, Shape, boxes_in, region_shape, slices
 from fmesh._sharding.holders import held_region
 from fmesh._sharding.spec import NamedSharding
+from fmesh._state.copies import Copies, Finding, Group
 from fmesh._tensors.dtypes import TORCH_DTYPES
+from fmesh._tensors.memory import has_no_memory
 from fmesh._tensors.per_rank import PerRank
 from fmesh._tensors.shard import LocalShard
 from fmesh._tensors.views import flagged_like, view_key
 from fmesh._torch.dispatch import is_simulating_ranks
 from fmesh._torch.dtensor import DTensorMaker, placements_of
+from fmesh._transfer.history import history_refused, would_lose_gradients
 from fmesh._tree.containers import kind_of
 from fmesh._tree.traversal import Path, broadcast, flatten, leaves_with_path, unflatten
 
@@ -42,6 +48,7 @@ class _Block(NamedTuple):
     data: torch.Tensor
     kind: _Kind
     whole: Whole
+    path: Path
 
 
 def _dtype_of(leaf: object) -> torch.dtype | None:
@@ -97,6 +104,25 @@ def _copy_out(whole: Whole, region: Region | None, dtype: torch.dtype, device: t
     return block
 
 
+def _comparable(whole: Whole) -> Whole | None:
+    """The elements in a plain tensor or array, or None if it has only a shape."""
+    if isinstance(whole, np.ndarray):
+        return whole.astype(whole.dtype.newbyteorder("="), copy=False)
+    if not whole.is_meta and type(whole) not in (torch.Tensor, torch.nn.Parameter):
+        whole = torch.empty(whole.shape, dtype=whole.dtype, device=whole.device).copy_(whole.detach())
+    return None if whole.is_meta or has_no_memory(whole) else whole
+
+
+def _mismatch(found: Finding) -> BindError:
+    return BindError(
+        f"the ranks in a mesh must pass device_put the same values, tied alike, but {found}. Draw them with one "
+        "seed, as by torch.manual_seed(0), or send one rank's with fmesh.reshard. To join blocks that are meant to "
+        "differ, bind an fmesh.LocalShard.",
+        path=found.paths[0],
+        ranks=found.ranks,
+    )
+
+
 class _Putter:
     """All that can fail on one rank happens in `collect`, before the ranks agree."""
 
@@ -138,18 +164,40 @@ class _Putter:
             yield Does(sharding.mesh, what)
 
     def _add(self, place: int, path: Path, whole: Whole, kind: _Kind) -> None:
+        if isinstance(whole, torch.Tensor) and would_lose_gradients(whole):
+            raise BindError(history_refused("device_put", path), path=path)
         if kind not in self._regions:
             self._regions[kind] = held_region(kind.sharding, kind.shape, self._backend.rank)
             placements_of(kind.sharding, kind.shape)  # To refuse here what DTensor cannot hold.
         self._paths.setdefault(kind, []).append(path)
         if (key := (kind, _tie_of(whole))) not in self._data:
             self._data[key] = _copy_out(whole, self._regions[kind], kind.dtype, self._backend.device)
-        self._blocks[place] = _Block(self._data[key], kind, whole)
+        self._blocks[place] = _Block(self._data[key], kind, whole, path)
+
+    def add_inputs(self, copies: Copies) -> None:
+        """Each whole input and its ties, to be compared with those of the other ranks in its copy of the mesh."""
+        rank = self._backend.rank
+        groups: dict[_Kind, Group] = {}
+        tied: dict[int, list[_Block]] = {}
+        for block in self._blocks.values():
+            tied.setdefault(id(block.data), []).append(block)
+        for first, *others in tied.values():
+            if (mesh := first.kind.sharding.mesh).size == 1 or self._regions[first.kind] is None:
+                continue
+            if first.kind not in groups:
+                groups[first.kind] = Group(digest([mesh, rank_in_copy(mesh, rank, 0)]))
+            group, paths = groups[first.kind], sorted([each.path for each in (first, *others)], key=repr)
+            if (data := _comparable(first.whole)) is None:
+                copies.add_value(group, paths[0], "no data")
+            else:
+                copies.add_array(group, paths[0], data)
+            for path in paths[1:]:
+                copies.add_value(group, path, f"tied to {paths[0]!r}")
 
     def finish(self, tree: object) -> Any:
         (leaves, structure), maker = flatten(tree), DTensorMaker()
         made: dict[tuple[int, int], DTensor] = {}
-        for place, (data, (sharding, shape, _), whole) in self._blocks.items():
+        for place, (data, (sharding, shape, _), whole, _) in self._blocks.items():
             if (key := (id(data), id(whole))) not in made:
                 tensor = maker.make(data, device_mesh_for(sharding.mesh, self._backend), sharding, shape)
                 made[key] = flagged_like(tensor, whole) if isinstance(whole, torch.Tensor) else tensor
@@ -166,13 +214,25 @@ def device_put(tensor: object, sharding: object, backend: Backend) -> Any: ...
 def device_put(tensor: object, sharding: object, backend: Backend) -> Any:
     """DTensors made from whole tensors that every rank has. Each rank copies out its blocks; none is sent.
 
-    Collective, because it binds the shardings' meshes: one agreement, whatever the tree holds.
+    Collective, because it binds the shardings' meshes and compares the ranks' inputs: one agreement, whatever the tree
+    holds. Parallel copies of a mesh, such as pipeline stages, may differ.
 
     Args:
         tensor: a tensor, a numpy array, or a tree of them such as a state dict. Ties hold, and other leaves stay.
         sharding: one NamedSharding for all, or a tree that is a prefix of `tensor`. None there leaves that part alone.
+
+    Raises:
+        BindError: on every rank, if the ranks in one copy of a mesh pass different values or ties, or if a tensor has
+            a history of gradients, which would be lost.
     """
     check_backend_argument(backend)
-    putter = _Putter(backend)
-    call_to_bind(backend, "device_put", lambda: putter.collect(tensor, sharding))
+    putter, copies, session = _Putter(backend), Copies(), begin_call(backend, "device_put")
+
+    def collect() -> Iterator[Claim]:
+        yield from putter.collect(tensor, sharding)
+        if not session.peers.is_one_process:
+            putter.add_inputs(copies)
+
+    agree = functools.partial(copies.check, session, backend.device, _mismatch)
+    session.carry_out(lambda: bind_meshes(backend, session, collect, agree))
     return putter.finish(tensor)

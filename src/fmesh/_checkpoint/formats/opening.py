@@ -11,8 +11,7 @@ import torch
 
 from fmesh._checkpoint.formats.file_names import GENERATION, MANIFEST, TORCH_METADATA, generation_of, torch_metadata_in
 from fmesh._checkpoint.formats.lazy.source import LazySource
-from fmesh._checkpoint.formats.native import manifest
-from fmesh._checkpoint.formats.native.generations import names_in
+from fmesh._checkpoint.formats.native import completeness, familiar, generations, manifest
 from fmesh._checkpoint.formats.native.source import NativeSource
 from fmesh._checkpoint.formats.safetensors.file import looks_like_one
 from fmesh._checkpoint.formats.safetensors.folder import SUFFIX, Weights, find_weights
@@ -26,7 +25,7 @@ from fmesh._job import background
 from fmesh._job.messages import message
 from fmesh._storage import locations
 from fmesh._storage.batch import find_file, read_range, read_whole
-from fmesh._storage.interface import Storage
+from fmesh._storage.interface import Incomplete, Storage, incomplete, is_step, where
 from fmesh._storage.locations import PathLike
 from fmesh._tree.containers import saved_kind_of
 
@@ -74,7 +73,7 @@ def open_storage(storage: Storage, fetched: Fetched | None = None) -> Source:
         return without_collector(_open, storage)
     raw = zlib.decompress(base64.b64decode(fetched.packed))
     if fetched.name == MANIFEST:
-        return without_collector(NativeSource, storage, raw)
+        return without_collector(_open_native, storage, raw)
     return without_collector(TorchSource, storage, TORCH_METADATA, raw)
 
 
@@ -83,19 +82,39 @@ def unless_replaced(source: Source) -> Iterator[None]:
     """An overwrite deletes or changes the old files under a reader. That is no damage, and no success either."""
     try:
         yield
-    except CheckpointDamaged as damage:
+    except (CheckpointDamaged, Incomplete) as damage:
         source.check_unchanged()
-        try:
-            is_replaced = (
-                isinstance(source, NativeSource | TorchSource) and _open(source.storage).identity != source.identity
-            )
-        except CheckpointError:
-            is_replaced = False
-        if is_replaced:
-            text = f"the checkpoint at {source.location} was replaced while it was being read. Read it again."
-            raise CheckpointError(text) from damage
+        if isinstance(source, NativeSource | TorchSource):
+            _check_still_there(source, damage)
+        if isinstance(damage, CheckpointDamaged):
+            familiar.note(source.identity)
         raise
     source.check_unchanged()
+
+
+def _check_still_there(source: NativeSource | TorchSource, damage: CheckpointError) -> None:
+    if not (source.storage.exists(MANIFEST) or torch_metadata_in(source.storage)):
+        raise CheckpointNotFound(
+            f"the checkpoint at {source.location} was deleted while it was being read."
+        ) from damage
+    try:
+        is_replaced = _open(source.storage).identity != source.identity
+    except CheckpointError:
+        return
+    if is_replaced:
+        text = f"the checkpoint at {source.location} was replaced while it was being read. Read it again."
+        raise CheckpointError(text) from damage
+
+
+def _open_native(storage: Storage, raw: bytes | None = None) -> NativeSource:
+    try:
+        return NativeSource(storage, raw)
+    except (CheckpointDamaged, Incomplete) as damage:
+        if not storage.exists(MANIFEST):
+            raise CheckpointNotFound(f"the checkpoint at {storage.location} has just been deleted.") from damage
+        if is_step(storage) and completeness.is_cut_short(storage):
+            raise incomplete(f"{where(storage, MANIFEST)} is cut short.") from damage
+        raise
 
 
 def _open(storage: Storage) -> Source:
@@ -106,10 +125,12 @@ def _open(storage: Storage) -> Source:
             f"Move {MANIFEST} or {torchs} away."
         )
     if ours:
-        return NativeSource(storage)
+        return _open_native(storage)
     if torchs:
         return TorchSource(storage, torchs)
     if (found := _open_safetensors(storage)) is None:
+        if is_step(storage) and generations.without_manifest(storage):
+            raise incomplete(f"{storage.location} has committed data, but no {MANIFEST}.")
         raise not_found(storage)
     return found
 
@@ -159,7 +180,7 @@ def _what_is_there(storage: Storage) -> str:
             return f"it is the index of some weights. Pass its directory, {parent.location}."
         return "it is a file, but no safetensors. Open a torch.save file with torch.load, then bind or restore that."
     # Some object stores go on listing a folder for a while after its last file has gone.
-    names = [name for name in names if not GENERATION.fullmatch(name) or names_in(storage, name)]
+    names = [name for name in names if not GENERATION.fullmatch(name) or generations.names_in(storage, name)]
     if not names:
         return "it is an empty directory."
     if any(map(generation_of, names)):

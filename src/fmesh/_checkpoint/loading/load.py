@@ -5,6 +5,7 @@ from collections import OrderedDict
 from typing import Any, SupportsIndex, overload
 
 from fmesh._checkpoint.formats.lazy.source import deferred_for
+from fmesh._checkpoint.formats.native import familiar
 from fmesh._checkpoint.formats.opening import SourceLike, open_source, unless_replaced
 from fmesh._checkpoint.formats.source import Source, savers_text
 from fmesh._checkpoint.loading.running import LocatedPlan, warn_of_dropped
@@ -52,6 +53,7 @@ def load(
     source = open_source(path)
     if lazy:
         source.watch()
+        familiar.note(source.identity)  # It is the first half of a restore.
         plan = without_collector(plan_with, source, functools.partial(deferred_for, source))
         return without_collector(LocatedPlan(source, plan).run, Unbound(0)).tree
     if isinstance(reader, OneRank) and (
@@ -61,6 +63,7 @@ def load(
         raise CheckpointError(f"there is no rank {reader.rank} in {source.location}{saved_by}.")
     with unless_replaced(source):
         plan, result = without_collector(_load, source, like, reader, Options(cast=as_flag(cast, "cast")))
+    familiar.note(source.identity)
     warn_of_dropped(plan)
     return result
 

@@ -10,6 +10,7 @@ import attrs
 from fmesh._binding.calls import Team, bind_meshes
 from fmesh._binding.claims import Binds, check_within
 from fmesh._checkpoint.formats.lazy.source import LazySource
+from fmesh._checkpoint.formats.native import familiar
 from fmesh._checkpoint.formats.opening import Fetched, fetch, is_tree, open_source, open_storage, unless_replaced
 from fmesh._checkpoint.formats.source import Source
 from fmesh._checkpoint.loading import agreement
@@ -77,11 +78,19 @@ class Reading:
         self._patience_ends: float | None = None
         self._storage: Storage | None = None
         self._fetched: Fetched | None = None
+        self._opened: Sequence[str] = ()
+        """The source's identity, once it is open."""
         self._reports: Sequence[Vote[Sequence[int]]] = ()
 
     def run(self) -> None:
         """It stops before reading if some rank has to allocate first."""
-        self.has_read = self._session.carry_out(self._steps)
+        try:
+            self.has_read = self._session.carry_out(self._steps)
+        except CheckpointDamaged:
+            familiar.note(*self._opened)  # Another rank may have found the damage.
+            raise
+        if self.has_read:
+            familiar.note(*self._opened)
 
     def log(self) -> None:
         """Only the leader has the ranks' reports."""
@@ -116,7 +125,9 @@ class Reading:
             return AwaitsManifest()
         try:
             source = open_source(self._path) if storage is None else open_storage(storage, self._fetched)
-            return without_collector(self._plan, source)
+            self._opened = [source.identity]
+            with unless_replaced(source):
+                return without_collector(self._plan, source)
         except CheckpointNotFound as error:
             return FoundNothing(location, str(error))
         except (CheckpointDamaged, MaybeStale) as error:

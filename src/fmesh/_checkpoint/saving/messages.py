@@ -4,21 +4,20 @@ No message grows as tensors times ranks. Outlines go by digest, and each distinc
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, TypeAlias
 
 import attrs
-from xxhash import xxh3_128_hexdigest
 
 from fmesh._checkpoint.formats.native.document import Document
 from fmesh._checkpoint.formats.native.manifest import FileRecord
-from fmesh._job import messages
+from fmesh._job.background import FailedWork
+from fmesh._job.failures import Failure
 from fmesh._job.messages import message
 from fmesh._mesh.rank_order import RankOrder
+from fmesh._state.copies import Digests
 
-
-def digest(value: object) -> str:
-    """Of anything that a message can hold."""
-    return xxh3_128_hexdigest(messages.encode(value).encode())[:24]
+Metrics: TypeAlias = Sequence[tuple[str, float]]
+"""Names and numbers."""
 
 
 @message
@@ -33,6 +32,24 @@ class SaveOptions:
     def __str__(self) -> str:
         own = f"overwrite={self.overwrite}" if self.step is None else f"step {self.step}, rewind={self.rewind}"
         return f"{own}, on_mismatch={self.on_mismatch!r}"
+
+
+@message
+@attrs.frozen
+class Arrived:
+    """From each rank, where the ranks meet before they propose: the background saves that it knows to have failed."""
+
+    failures: Sequence[FailedWork]
+
+
+@message
+@attrs.frozen
+class Settled:
+    """From rank 0: these background saves need no further mention."""
+
+    calls: Sequence[int]
+    unseen: Sequence[Failure]
+    """The failures among them that no rank's program has looked at."""
 
 
 @message
@@ -125,18 +142,6 @@ class Go:
 
 @message
 @attrs.frozen
-class Group:
-    """Leaves that several ranks hold alike. A rank reports one digest for each of its groups."""
-
-    id: str
-    rule: Literal["equal", "complete", "warn"]
-    """Equal: a difference is an error. Complete: so is a rank that lacks the group. Warn: it is only a warning."""
-    size: int = 0
-    """The number of ranks in a complete group."""
-
-
-@message
-@attrs.frozen
 class Report:
     """From each rank, after writing."""
 
@@ -145,24 +150,6 @@ class Report:
     """What it wrote of the manifest's arrays."""
     values: Mapping[str, Sequence[Any]]
     """For each of its offers, the plain values that it is the lowest holder of."""
-    digests: Sequence[tuple[Group, str]]
+    digests: Digests
+    metrics: Metrics = ()
     milliseconds: int = 0
-
-
-@message
-@attrs.frozen
-class Difference:
-    """From rank 0: a group is not the same on all its ranks."""
-
-    group: Group
-    witnesses: Sequence[int]
-    """Two ranks whose digests differ, or one that has the group while others lack it."""
-
-
-@message
-@attrs.frozen
-class Fingerprint:
-    """From the ranks of a Difference, for each leaf of the group, so that the paths can be named."""
-
-    path: Sequence[Any]
-    contents: Any

@@ -10,7 +10,8 @@ import attrs
 from xxhash import xxh3_64_intdigest
 
 from fmesh._checkpoint.formats.native import document
-from fmesh._checkpoint.saving.messages import OfferedOutline, Proposal, SaveOptions, SendOutlines, SplitOff, digest
+from fmesh._checkpoint.saving.messages import OfferedOutline, Proposal, SaveOptions, SendOutlines, SplitOff
+from fmesh._job.messages import digest
 from fmesh._mesh.rank_order import Strided
 from fmesh._state.outline import ATTRIBUTES, ContainerNode, KeyOrder, Node, leaf_nodes
 from fmesh._state.scan import ArrayLeaf, Leaf, Scan

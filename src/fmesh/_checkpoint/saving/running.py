@@ -3,16 +3,19 @@
 import concurrent.futures
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from fmesh._binding.calls import Team
+from fmesh._checkpoint.saving.meeting import earlier_error, meet
 from fmesh._checkpoint.saving.snapshot import Snapshot
 from fmesh._checkpoint.saving.steps import Order, Request, run_save
 from fmesh._core.cleanup import forget_locals
 from fmesh._core.collector import without_collector
 from fmesh._core.errors import CheckpointError
+from fmesh._core.text import sentence
 from fmesh._job import background
+from fmesh._job.failures import Failure
 from fmesh._job.session import Session
 from fmesh._job.timing import Stopwatch
 from fmesh._state.objects.capture import states_in
@@ -52,26 +55,34 @@ def _order(
         raise CheckpointError("save needs every rank's shards, but the fake backend runs only one rank.")
     scan = without_collector(scan_tree, tree, session.rank, session.world_size, session.ranks, states())
     watch.lap("scan")
-    return Order(request, scan, team.job_id, watch)
+    return Order(request, scan, team.job_id, watch, team.device)
 
 
 def save_now(team: Team, tree: object, check: Callable[[], Request]) -> None:
     """For a public function to call. `check` checks its arguments, at a point where all ranks hear of a failure."""
-    stopwatch = Stopwatch()
+    stopwatch, unseen = Stopwatch(), list[Failure]()
     states = team.before("save", lambda: _states_or_error(tree))
     session = team.begin("save")
 
-    def steps() -> list[str]:
+    def steps() -> None:
         team.wait_for_background(session)
         try:
             order = _order(team, session, check, tree, states, stopwatch)
         except Exception as error:
             session.fail(error)
         background.wait_for(order.request.storage.location)
-        return run_save(session, order)
+        if failures := team.queue.failures():  # All have ended, so every rank knows the same.
+            unseen.extend(meet(session, team.queue, failures))
+        run_save(session, order)
 
-    for text in session.carry_out(steps):
-        warnings.warn(text, stacklevel=_USERS_FRAME)
+    try:
+        session.carry_out(steps)
+    except BaseException as error:
+        if unseen:
+            error.add_note(sentence(str(earlier_error(unseen, "This save has failed too."))))
+        raise
+    if unseen:
+        raise earlier_error(unseen, "This save has succeeded all the same.")
 
 
 def save_later(
@@ -79,11 +90,17 @@ def save_later(
 ) -> concurrent.futures.Future[None]:
     """Like `save_now`. `series` is the location of the Series that the save belongs to."""
     stopwatch = Stopwatch()
-    states = team.before("save", lambda: _states_or_error(tree))
-    session, waiting = team.begin("save"), team.queue.unfinished
-    future = session.within(
-        lambda: _start(team, session, lambda: _order(team, session, check, tree, states, stopwatch), series)
-    )
+    try:
+        states = team.before("save", lambda: _states_or_error(tree))
+        session, waiting = team.begin("save"), team.queue.unfinished
+        future, unseen = session.within(
+            lambda: _start(team, session, lambda: _order(team, session, check, tree, states, stopwatch), series)
+        )
+    except BaseException as error:
+        team.queue.note_failure(series, error)
+        raise
+    if unseen:
+        raise earlier_error(unseen, "This save was started all the same.")
     if waiting >= KEPT_SETS:
         warnings.warn(
             f"{waiting} earlier calls of save_async have not finished, and each holds a copy of its tree in host "
@@ -93,30 +110,68 @@ def save_later(
     return future
 
 
-def _start(
-    team: Team, session: Session, make_order: Callable[[], Order], series: str | None
-) -> concurrent.futures.Future[None]:
-    try:
-        order = make_order()
-        snapshot = without_collector(Snapshot, order.scan, team.buffers, session.rank, order.request.policy)
-    except Exception as error:
-        fail = functools.partial(session.carry_out, functools.partial(session.fail, error))
-        return team.queue.start([], fail, watch=series)
-    request, stopwatch = order.request, order.stopwatch
-    stopwatch.lap("copy")
+class _Copied:
+    """A save that has its snapshot."""
 
-    def run() -> None:
+    def __init__(self, team: Team, session: Session, order: Order) -> None:
+        self._session, self.locations = session, [order.request.storage.location]
+        self._snapshot = without_collector(Snapshot, order.scan, team, session.rank, order.request.policy)
+        self._order = functools.partial(
+            Order, order.request, job_id=order.job_id, stopwatch=order.stopwatch, device=order.device
+        )
+        order.stopwatch.lap("copy")
+
+    def run(self) -> None:
+        session, snapshot = self._session, self._snapshot
         try:
-            found = session.carry_out(
-                lambda: run_save(session, Order(request, snapshot.scan, team.job_id, stopwatch, is_snapshot=True))
+            session.carry_out(
+                lambda: run_save(
+                    session, self._order(snapshot.scan, is_snapshot=True, fingerprints=snapshot.fingerprints)
+                )
             )
         except BaseException as error:
             forget_locals(error)
             raise
         finally:
-            snapshot.release()
-        for text in found:
-            warnings.warn(text, stacklevel=1)
+            self.release()
 
-    locations = [request.storage.location] if series is None else [request.storage.location, series]
-    return team.queue.start(locations, run, watch=series)
+    def release(self) -> None:
+        self._snapshot.release()
+
+
+class _Refused:
+    """A save that this rank cannot make. The others hear why in their next step."""
+
+    def __init__(self, session: Session, error: Exception) -> None:
+        self._session, self._error, self.locations = session, error, list[str]()
+
+    def run(self) -> None:
+        self._session.carry_out(functools.partial(self._session.fail, self._error))
+
+    def release(self) -> None:
+        """It holds no snapshot."""
+
+
+def _start(
+    team: Team, session: Session, make_order: Callable[[], Order], series: str | None
+) -> tuple[concurrent.futures.Future[None], Sequence[Failure]]:
+    """Also gives the earlier failures to raise."""
+    save: _Copied | _Refused
+    try:
+        save = _Copied(team, session, make_order())
+    except Exception as error:
+        save = _Refused(session, error)
+    locations, run = save.locations + ([] if series is None else [series]), save.run
+    failures, unseen = team.queue.failures(series), list[Failure]()
+    try:
+        # Only a series has its step in the path. Elsewhere, waiting for all keeps a rank from running steps ahead.
+        if failures or series is None:
+            unseen += meet(session, team.queue, failures)
+    except BaseException as error:
+        save.release()
+        if not isinstance(error, Exception):
+            raise
+        session.withdraw(error)
+        run, unseen = functools.partial(_raise, error), list(map(Failure.of, team.queue.take_unseen()))
+    session.move_to_background()
+    return team.queue.start(locations, run, session.number), unseen

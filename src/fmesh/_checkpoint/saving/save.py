@@ -36,10 +36,12 @@ def save(
         backend: or a BoundMesh, whose ranks then save alone.
         overwrite: replace a checkpoint that is already there. Other files are left alone.
         on_mismatch: what to do where ranks save different things under one path: raise, or with "first" keep
-            the lowest rank's. A mapping from paths or patterns to "first" allows that only there.
+            the lowest rank's. Replicas of a sharded tensor count too. A mapping from paths or patterns to "first"
+            allows a difference only there.
 
     Raises:
-        CheckpointError: on every rank, if anything fails on any.
+        CheckpointError: on every rank, if anything fails on any. Also after this save has succeeded, if an earlier
+            `save_async` failed and nobody has looked at its future.
     """
     team = team_of(backend)
     save_now(team, tree, lambda: _request(team, path, overwrite, on_mismatch))
@@ -53,10 +55,13 @@ def save_async(
     overwrite: bool = False,
     on_mismatch: OnMismatch = "error",
 ) -> concurrent.futures.Future[None]:
-    """Like `save`, but returns once `tree` is copied to host memory, without waiting for other ranks.
+    """Like `save`, but returns once `tree` is copied to host memory and all ranks have made the call.
 
     Collective, as `save` is. Training may then change the tensors and run collectives. Errors arrive through the
     future, which cannot be cancelled. `Backend.close` waits for it, and so do this thread's later calls on that path.
+
+    A failure that nobody looks at is raised by a later save, which is still made, or by `Backend.close`. Failing
+    those, the process exits with code 1.
 
     A Backend keeps up to two sets of host buffers for the copies, until it is closed.
     """

@@ -1,26 +1,26 @@
 """A host copy of a scanned tree, so that training can go on while it is written."""
 
+import functools
 from collections.abc import Iterator
 
 import torch
 
+from fmesh._binding.calls import Team
 from fmesh._checkpoint.saving import writer_choice
+from fmesh._state.copies import fingerprints_of, has_copies
 from fmesh._state.mismatch import MismatchPolicy
 from fmesh._state.outline import ArrayNode
 from fmesh._state.scan import ArrayLeaf, Leaf, PerRankLeaf, Scan
 from fmesh._tensors.memory import Data, host_copy
-from fmesh._tensors.staging import BufferPool
 from fmesh._tensors.subclasses import Parts, plain_tensors
 
 _LEFT_OUT = b""
 
 
-def _is_needed(leaf: ArrayLeaf, rank: int, policy: MismatchPolicy) -> bool:
-    """Whether this rank may have to write or compare it."""
-    form, must_agree = leaf.node.form, policy.must_agree(leaf.path)
-    return not leaf.is_outside and (
-        writer_choice.watches_replicas(form, must_agree=must_agree)
-        or writer_choice.answers_for_array(rank, form, leaf.path, must_agree=must_agree)
+def _may_write(leaf: ArrayLeaf, rank: int, policy: MismatchPolicy) -> bool:
+    must_agree = policy.must_agree(leaf.path)
+    return not leaf.is_outside and writer_choice.answers_for_array(
+        rank, leaf.node.form, leaf.path, must_agree=must_agree
     )
 
 
@@ -32,8 +32,21 @@ def _needed_arrays(scan: Scan, rank: int, policy: MismatchPolicy) -> Iterator[tu
             if isinstance(leaf, ArrayLeaf):
                 tied.setdefault(leaf.node.name, []).append(leaf)
         for leaves in tied.values():
-            if part is not scan or any(_is_needed(leaf, rank, policy) for leaf in leaves):
+            if part is not scan or any(_may_write(leaf, rank, policy) for leaf in leaves):
                 yield leaves[0].data, [leaf.node for leaf in leaves]
+
+
+def _maybe_compared(scan: Scan, savers: int, policy: MismatchPolicy) -> Iterator[ArrayLeaf]:
+    """The arrays that other ranks may hold too. Only the leader's answer will tell whether they do."""
+    is_shared = functools.cache(lambda form: has_copies(form.sharding, savers))
+    for leaf in scan.leaves:
+        if isinstance(leaf, ArrayLeaf):
+            if not leaf.is_outside and is_shared(leaf.node.form) and policy.must_agree(leaf.path):
+                yield leaf
+        elif isinstance(leaf, PerRankLeaf) and (over := leaf.node.form.over) is not None and over.size < savers:
+            yield from (
+                each for each in leaf.inner.leaves if isinstance(each, ArrayLeaf) and policy.must_agree(each.path)
+            )
 
 
 def _with_copies(scan: Scan, copies: dict[ArrayNode, Data | Parts]) -> Scan:
@@ -54,10 +67,15 @@ def _copy_of(data: Data | Parts, copied: Iterator[torch.Tensor]) -> Data | Parts
 
 
 class Snapshot:
-    """Its tensors lie in buffers from the pool, until `release`."""
+    """Its tensors lie in the team's buffers, until `release`. Of what others write it has only fingerprints."""
 
-    def __init__(self, scan: Scan, pool: BufferPool, rank: int, policy: MismatchPolicy) -> None:
-        arrays = list(_needed_arrays(scan, rank, policy))
+    def __init__(self, scan: Scan, team: Team, rank: int, policy: MismatchPolicy) -> None:
+        arrays, pool = list(_needed_arrays(scan, rank, policy)), team.buffers
+        # The CPU can fingerprint a copy in the background. A GPU would have to fetch it back, beside training.
+        later = {node for _, nodes in arrays for node in nodes} if team.device.type == "cpu" else set()
+        now = [leaf for leaf in _maybe_compared(scan, team.size, policy) if leaf.node not in later]
+        found = fingerprints_of([leaf.data for leaf in now], team.device)
+        self.fingerprints = dict(zip([leaf.node for leaf in now], found, strict=True))
         tensors = [each for data, _ in arrays if isinstance(data, torch.Tensor | Parts) for each in plain_tensors(data)]
         self._pool, self._buffers = pool, pool.lend(tensors)
         try:

@@ -6,25 +6,30 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import attrs
+import torch
 
 from fmesh._checkpoint.formats.file_names import mark_file, new_generation
-from fmesh._checkpoint.formats.native import writer
+from fmesh._checkpoint.formats.native import familiar, generations, writer
 from fmesh._checkpoint.formats.native.manifest import Head
 from fmesh._checkpoint.formats.native.transaction import Transaction
-from fmesh._checkpoint.saving import comparing
 from fmesh._checkpoint.saving.assigning import SavePlan
 from fmesh._checkpoint.saving.collecting import OutlineInbox
 from fmesh._checkpoint.saving.duties import Duties
-from fmesh._checkpoint.saving.messages import Difference, Go, Proposal, Report, SaveOptions, SendOutlines, SplitOff
+from fmesh._checkpoint.saving.meeting import check_one_kind
+from fmesh._checkpoint.saving.messages import Go, Metrics, Proposal, Report, SaveOptions, SendOutlines, SplitOff
 from fmesh._checkpoint.saving.proposing import Proposer
 from fmesh._core.cleanup import with_cleanup
 from fmesh._core.collector import without_collector
 from fmesh._core.errors import CheckpointError
+from fmesh._core.text import name_path, some
 from fmesh._job.failures import OutOfStep
 from fmesh._job.session import Session
 from fmesh._job.timing import Stopwatch, milliseconds_since
 from fmesh._job.verdicts import NO_WAY_ON, Vote
+from fmesh._state import mismatch
+from fmesh._state.copies import DRIFT, Difference, Finding, Fingerprint, find_difference
 from fmesh._state.mismatch import MismatchPolicy
+from fmesh._state.outline import ArrayNode
 from fmesh._state.scan import Scan
 from fmesh._storage.interface import Storage, cache_patience
 
@@ -32,8 +37,11 @@ from fmesh._storage.interface import Storage, cache_patience
 class Housekeeper(Protocol):
     """What a Series has the leader do around the save of a step."""
 
-    def check(self, head: Head) -> None:
-        """Before anything is written."""
+    def check(self, head: Head) -> bool:
+        """Before anything is written. Says whether the save may replace what is in the step's folder."""
+
+    def agreed_metrics(self, votes: Sequence[Vote[Metrics]]) -> Metrics:
+        """Those to store, from those that the ranks passed."""
 
     def tidy(self, seconds: float) -> None:
         """After the commit. The other ranks wait meanwhile, and would give up after so many seconds."""
@@ -46,7 +54,7 @@ class Request:
     storage: Storage
     policy: MismatchPolicy
     options: SaveOptions
-    metrics: Mapping[str, float] = attrs.Factory(dict)
+    metrics: Metrics = ()
     housekeeper: Housekeeper | None = None
 
 
@@ -58,7 +66,9 @@ class Order:
     scan: Scan
     job_id: str | None
     stopwatch: Stopwatch
+    device: torch.device
     is_snapshot: bool = False
+    fingerprints: Mapping[ArrayNode, Fingerprint] = attrs.Factory(dict)
 
 
 class _Leader:
@@ -75,40 +85,39 @@ class _Leader:
             world_size=session.world_size,
             savers=session.ranks,
             job=order.job_id,
-            metrics=request.metrics,
         )
-        self.transaction = Transaction(
-            request.storage, self._head, cache_patience(self._timeout), overwrite=request.options.overwrite
-        )
+        self.transaction = Transaction(request.storage, self._head, cache_patience(self._timeout))
 
     def collect(self, proposals: Sequence[Vote[Proposal]]) -> SendOutlines | SplitOff | Go:
+        check_one_kind(proposals)
         offers, request = self._inbox.take(proposals), self._request
         if not isinstance(offers, dict):
             return offers
         self._plan = SavePlan(offers, self._head.savers, request.policy)
-        if request.housekeeper is not None:
-            request.housekeeper.check(self._head)
-        self.transaction.begin()
+        keeper = request.housekeeper
+        self.transaction.begin(overwrite=request.options.overwrite if keeper is None else keeper.check(self._head))
         self._stopwatch.lap("agree")
         return Go(request.storage.location, self._head.generation, self._plan.instructions())
 
-    def commit(self, reports: Sequence[Vote[Report]]) -> list[Difference]:
+    def commit(self, reports: Sequence[Vote[Report]]) -> Difference | None:
         self._stopwatch.lap("write")
-        differences = comparing.find_differences(reports)
-        if comparing.forbids_commit(differences):
+        if (difference := find_difference(Vote(ranks, report.digests) for ranks, report in reports)) is not None:
             self.transaction.end()
-            return differences
-        text = without_collector(self._plan.manifest, reports, attrs.evolve(self._head, time=time.time_ns() // 1000))
+            return difference
+        keeper, passed = self._request.housekeeper, [Vote(ranks, report.metrics) for ranks, report in reports]
+        metrics = () if keeper is None else keeper.agreed_metrics(passed)
+        head = attrs.evolve(self._head, time=time.time_ns() // 1000, metrics=metrics)
+        text = without_collector(self._plan.manifest, reports, head)
         self.transaction.commit(text, [ranks[0] for ranks, report in reports if report.file is not None])
         self.transaction.end()
         self._stopwatch.lap("commit")
-        if self._request.housekeeper is not None:
-            self._request.housekeeper.tidy(self._timeout.total_seconds())
+        if keeper is not None:
+            keeper.tidy(self._timeout.total_seconds())
             self._stopwatch.lap("prune")
         size = len(text) + sum(report.file.size for _, report in reports if report.file is not None)
         times = [(ranks, report.milliseconds) for ranks, report in reports]
         self._stopwatch.log(f"saved {self._request.storage.location}", size, "writing", times)
-        return differences
+        return None
 
 
 class _Member:
@@ -126,19 +135,28 @@ class _Member:
         return self.proposer.first()
 
     def write(self, go: Go) -> Report:
-        request, start = self._order.request, time.monotonic()
+        order, request, start = self._order, self._order.request, time.monotonic()
         _check_shared(request.storage, go, self._leader, self._patience)
-        duties = without_collector(Duties, self.proposer.parts, go.instructions, self._rank, request.policy)
-        self.duties, digests = duties, duties.comparisons.digests()
+        familiar.note(go.generation)
+        duties = self.duties = without_collector(
+            Duties, self.proposer.parts, go.instructions, self._rank, request.policy, order.fingerprints
+        )
+        digests = duties.copies.digests(order.device)
         if not (duties.items or duties.per_rank):
-            return duties.report(None, digests)
+            return attrs.evolve(duties.report(None, digests), metrics=request.metrics)
         try:
             file = writer.write(
-                request.storage, go.generation, self._rank, duties.items, duties.per_rank, self._order.is_snapshot
+                request.storage, go.generation, self._rank, duties.items, duties.per_rank, order.is_snapshot
             )
         except CheckpointError as error:
             raise CheckpointError(f"{error} Nothing was replaced.") from error
-        return attrs.evolve(duties.report(file, digests), milliseconds=milliseconds_since(start))
+        if self._rank != self._leader and not generations.is_marked(request.storage, go.generation):
+            # The leader has tidied up without this file, which would pass for data whose manifest is lost.
+            generations.remove(request.storage, go.generation)
+            raise CheckpointError("the save was given up while this rank was writing. Nothing was replaced.")
+        return attrs.evolve(
+            duties.report(file, digests), metrics=request.metrics, milliseconds=milliseconds_since(start)
+        )
 
 
 def _check_shared(storage: Storage, go: Go, leader: int, patience: float) -> None:
@@ -162,20 +180,27 @@ def _check_shared(storage: Storage, go: Go, leader: int, patience: float) -> Non
     )
 
 
-def run_save(session: Session, order: Order) -> list[str]:
-    """Returns the texts of its warnings."""
+def _mismatch(found: Finding) -> CheckpointError:
+    text = f"{mismatch.RULE}, but {found}. {DRIFT} {mismatch.CURES}"
+    if found.group.size:
+        text = (
+            "inside a PerRank, all the ranks in a tensor's mesh must save it with the same path, shape and ties, "
+            f"but those with rank {found.ranks[0]} do not for {some(list(map(name_path, found.paths)))}."
+        )
+    return CheckpointError(text, path=found.paths[0], ranks=found.ranks)
+
+
+def run_save(session: Session, order: Order) -> None:
     member, leader = _Member(order, session), _Leader(order, session)
 
     def collect(proposals: Sequence[Vote[Proposal]]) -> SendOutlines | SplitOff | Go:
         return without_collector(leader.collect, proposals)
 
-    def write_and_commit() -> list[Difference]:
+    def write_and_commit() -> Difference | None:
         answer = session.step(lambda: without_collector(member.propose), collect)
         while not isinstance(answer, Go):
             answer = session.step(functools.partial(member.proposer.answer, answer), collect)
         return session.step(functools.partial(member.write, answer), leader.commit)
 
-    if not (differences := with_cleanup(write_and_commit, leader.transaction.end)):
-        return []
-    fingerprints = functools.partial(member.duties.comparisons.fingerprints, differences, session.rank)
-    return [session.step(fingerprints, functools.partial(comparing.explain, differences))]
+    if (difference := with_cleanup(write_and_commit, leader.transaction.end)) is not None:
+        member.duties.copies.refuse(session, difference, _mismatch)

@@ -1,7 +1,7 @@
 """Which of an array's holders write it. Rank 0 and each holder work it out alike.
 
-In each copy of a mesh, one replica *answers* for an array: it is compared with the other copies, and in one of the
-copies it writes. A rank can tell by itself whether it answers, so `save_async` copies no more than it needs.
+In each copy of a mesh, one replica *answers* for an array, and in one of the copies it writes. A rank can tell by
+itself whether it answers, so `save_async` copies no more than it needs.
 """
 
 import functools
@@ -62,13 +62,3 @@ def writing_rank(holder: int, form: ArrayForm, path: Path, *, must_agree: bool) 
     if form.sharding is None or not is_spread(form, must_agree=must_agree):
         return holder
     return answering_rank(form.sharding.mesh, holder, form, path, must_agree=must_agree)
-
-
-@functools.lru_cache(maxsize=256)
-def watches_replicas(form: ArrayForm, *, must_agree: bool) -> bool:
-    """Whether all replicas are compared. Those of a large array are trusted, which spares reading it on every rank."""
-    sharding = form.sharding
-    if sharding is None or not must_agree or form.nbytes >= LARGE:
-        return False
-    splitting = {axis for axes in sharding.spec.partitions for axis in axes}
-    return any(size > 1 for axis, size in sharding.mesh.shape.items() if axis not in splitting)

@@ -4,18 +4,24 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import SupportsIndex, TypeAlias, TypeVar
 
 import attrs
 
+from fmesh._checkpoint.formats.native import completeness, familiar
 from fmesh._checkpoint.formats.native.deleting import delete_checkpoint, sweep
 from fmesh._checkpoint.formats.native.manifest import Head
 from fmesh._checkpoint.formats.native.transaction import check_same_part
-from fmesh._checkpoint.series import listing
+from fmesh._checkpoint.saving.messages import Metrics
+from fmesh._checkpoint.series import listing, resuming
+from fmesh._checkpoint.series.keep import Keep
 from fmesh._checkpoint.series.listing import Saved, Step
 from fmesh._core.errors import CheckpointError
 from fmesh._core.inputs import as_int
+from fmesh._core.text import brief
+from fmesh._job.verdicts import Vote
+from fmesh._state.copies import Digests, Group, find_difference
 from fmesh._storage.interface import Storage, where
 
 T = TypeVar("T")
@@ -24,48 +30,127 @@ KeepRule: TypeAlias = Callable[[tuple[Saved, ...]], Iterable[SupportsIndex | Sav
 _log = logging.getLogger("fmesh")
 
 
+def _as_text(value: float) -> str:
+    """Equal for equal numbers, such as 1 and 1.0, and for all NaNs."""
+    return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
 @attrs.define
 class StepKeeper:
     _root: Storage
     _number: int
     _keep: KeepRule | None
     _rewind: bool
-    _later: list[Step] = attrs.Factory(list)
+    _later: list[tuple[int, str]] = attrs.Factory(list)
 
-    def check(self, head: Head) -> None:
-        root = self._root
-        for step in listing.newest_first(root):
+    def check(self, head: Head) -> bool:
+        root, may_replace = self._root, self._rewind
+        folders = listing.step_folders(root)
+        committed = set()
+        for step in listing.newest_first(root, folders):
             if step.head is not None:
                 check_same_part(step.head, head, where(root, step.folder))
-            if step.number == self._number and step.folder != listing.folder_of(step.number):
-                raise CheckpointError(f"{where(root, step.folder)} is step {step.number} too. Rename it first.")
+            committed.add(step.folder)
+            if step.number == self._number:
+                self._check_may_replace(step)
+                may_replace = True
             if step.number <= self._number:
                 break
-            if not self._rewind:
-                raise CheckpointError(
-                    f"steps must not go down, but {root.location} has step {step.number} and this is step "
-                    f"{self._number}. To go on from here and delete the later steps, pass rewind=True."
-                )
-            if step.is_torchs or self._is_link(step.folder):
-                raise CheckpointError(
-                    f"rewind=True deletes the later steps, but {where(root, step.folder)} is "
-                    f"{'in the format of torch' if step.is_torchs else 'a link'}, and fmesh never deletes one. "
-                    "Move it away."
-                )
-            self._later.insert(0, step)
+            self._add_later(step.number, step.folder, "in the format of torch" if step.is_torchs else None)
+        for number, folder in folders:
+            if number >= self._number and folder not in committed:
+                self._check_uncommitted(number, folder)
+        self._check_links(folders)
+        return may_replace
 
-    def _is_link(self, folder: str) -> bool:
-        return self._root.below(folder).location != where(self._root, folder)
+    def _check_may_replace(self, step: Step) -> None:
+        location = where(self._root, step.folder)
+        if step.folder != listing.folder_of(step.number):
+            raise CheckpointError(f"{location} is step {step.number} too. Rename it first.")
+        if self._rewind or step.is_torchs:  # The transaction refuses torch's format in any case.
+            return
+        if step.head is None:
+            is_expendable = not completeness.is_cut_short(self._root.below(step.folder))
+        else:
+            is_expendable = familiar.knows(step.head.generation)
+        if not is_expendable:
+            raise CheckpointError(
+                f"{location} already holds step {step.number}, which this job has neither written nor restored. Resume "
+                "from it, or give this run a root of its own. Ranks that save together must all pass the Backend. To "
+                "replace the step all the same, pass rewind=True."
+            )
+
+    def _check_uncommitted(self, number: int, folder: str) -> None:
+        """For a folder without a manifest, from this step on."""
+        if (trouble := resuming.unfinished_copy(self._root, folder)) is not None:
+            if not self._rewind:
+                raise CheckpointError(trouble)
+            if number > self._number:
+                self._add_later(number, folder, None)
+        elif number > self._number and (trouble := resuming.foreign_weights(self._root, folder)) is not None:
+            raise CheckpointError(trouble)
+
+    def _add_later(self, number: int, folder: str, why_kept: str | None) -> None:
+        root = self._root
+        if not self._rewind:
+            raise CheckpointError(
+                f"steps must not go down, but {root.location} has step {number} and this is step "
+                f"{self._number}. To go on from here and delete the later steps, pass rewind=True."
+            )
+        if why_kept is not None or listing.is_link(root, folder):
+            raise CheckpointError(
+                f"rewind=True deletes the later steps, but {where(root, folder)} is {why_kept or 'a link'}, and fmesh "
+                "never deletes one. Move it away."
+            )
+        self._later.append((number, folder))
+
+    def _check_links(self, folders: Sequence[tuple[int, str]]) -> None:
+        """A save must not change or delete another step through a link."""
+        root, own = self._root, listing.folder_of(self._number)
+        changed = {root.below(folder).location: folder for folder in (own, *(folder for _, folder in self._later))}
+        for _, folder in folders if self._later or (self._number, own) in folders else ():
+            if (same := changed.get(root.below(folder).location, folder)) != folder:
+                raise CheckpointError(
+                    f"{where(root, folder)} and {same} are one folder, through a link, so this save would change both. "
+                    "Remove the link, or put a copy in its place."
+                )
+
+    def agreed_metrics(self, votes: Sequence[Vote[Metrics]]) -> Metrics:
+        """Each as its lowest rank passed it."""
+        passed = [Vote(ranks, dict(metrics)) for ranks, metrics in votes]
+        compared: list[Vote[Digests]] = [
+            Vote(ranks, [(Group(name), _as_text(value)) for name, value in metrics.items() if self._may_rank_by(name)])
+            for ranks, metrics in passed
+        ]
+        if (difference := find_difference(compared)) is not None:
+            name, witnesses = difference.group.id, difference.witnesses
+            found = [f"{brief(sent[name])} on rank {ranks[0]}" for ranks, sent in passed if ranks[0] in witnesses]
+            raise CheckpointError(
+                f"a metric by which `keep` may choose steps must be equal on the ranks that pass it, but {name!r} is "
+                f"{' and '.join(found)}. Reduce it over the ranks, or pass it only on one that has the real value. "
+                "Nothing was saved.",
+                ranks=witnesses,
+            )
+        agreed: dict[str, float] = {}
+        for _, metrics in passed:
+            agreed |= {name: value for name, value in metrics.items() if name not in agreed}
+        return list(agreed.items())
+
+    def _may_rank_by(self, metric: str) -> bool:
+        """A function of the user's may look at any."""
+        if isinstance(self._keep, Keep):
+            return metric in (self._keep.lowest or ()) or metric in (self._keep.highest or ())
+        return self._keep is not None
 
     def tidy(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds / 2
         # The newest goes last, so after a kill `latest` is what it was before, or else the new step.
-        for step in self._later:
+        for number, folder in sorted(self._later):
             try:
-                delete_checkpoint(self._root.below(step.folder))
+                delete_checkpoint(self._root.below(folder))
             except CheckpointError as error:
                 raise CheckpointError(
-                    f"step {self._number} was saved, but the later step {step.number} could not be deleted: {error}"
+                    f"step {self._number} was saved, but the later step {number} could not be deleted: {error}"
                 ) from error
         for find in (self._unkept, self._unfinished):
             for action in self._logging(functools.partial(find, deadline)) or ():
@@ -84,17 +169,41 @@ class StepKeeper:
     def _unkept(self, deadline: float) -> list[Callable[[], None]]:
         if self._keep is None:
             return []
-        steps = [step for step in listing.all_steps(self._root, deadline) if step.damage is None]
-        chosen = self._keep(tuple(step.as_saved(self._root) for step in steps))
+        root = self._root
+        steps = [step for step in listing.all_steps(root, deadline) if step.damage is None]
+        doomed = self._doomed(self._keep, steps)
+        # A step that lacks files must not be kept in the place of one that is whole.
+        looked_at = {self._number}
+        while doomed and (new := [s for s in steps if s.number not in doomed and s.number not in looked_at]):
+            looked_at.update(step.number for step in new)
+            lacks = listing.side_by_side(root, lambda step: listing.lack_in(root, step, with_sizes=False), new)
+            if lacking := {step.number for step, lack in zip(new, lacks, strict=True) if lack}:
+                steps = [step for step in steps if step.number not in lacking]
+                doomed = self._doomed(self._keep, steps)
+        linked = self._link_targets([step for step in steps if step.number not in doomed]) if doomed else set()
+        folders = [step.folder for step in steps if step.number in doomed and not step.is_torchs]
+        folders = [folder for folder in folders if not (folder in linked or listing.is_link(root, folder))]
+        return [functools.partial(delete_checkpoint, root.below(folder)) for folder in folders]
+
+    def _doomed(self, keep: KeepRule, steps: Sequence[Step]) -> set[int]:
+        chosen = keep(tuple(step.as_saved(self._root) for step in steps))
         kept = {each.step if isinstance(each, Saved) else as_int(each, "each step that stays") for each in chosen}
-        doomed = [step for step in steps if step.number < self._number and step.number not in kept]
-        folders = [step.folder for step in doomed if not (step.is_torchs or self._is_link(step.folder))]
-        return [functools.partial(delete_checkpoint, self._root.below(folder)) for folder in folders]
+        return {step.number for step in steps if step.number < self._number} - kept
+
+    def _link_targets(self, staying: Sequence[Step]) -> set[str]:
+        """The folders that a link in the root leads into, such as `best`, or a link within a step that stays."""
+        root = self._root
+        if root.is_object_store:
+            return set()
+        names = [*root.list(), *(f"{step.folder}/{step.head.generation}" for step in staying if step.head is not None)]
+        inside = where(root, "")
+        targets = [root.below(name).location for name in names if listing.is_link(root, name)]
+        return {target.removeprefix(inside).split("/")[0] for target in targets if target.startswith(inside)}
 
     def _unfinished(self, deadline: float) -> list[Callable[[], None]]:
         """Earlier folders in which a save or a deletion may have been killed."""
         earlier = [folder for number, folder in listing.step_folders(self._root) if number < self._number]
-        storages = [self._root.below(folder) for folder in reversed(earlier) if not self._is_link(folder)]
+        storages = [self._root.below(folder) for folder in reversed(earlier) if not listing.is_link(self._root, folder)]
 
         def is_unfinished(storage: Storage) -> bool:
             return time.monotonic() < deadline and listing.format_in(storage) is None

@@ -28,6 +28,11 @@ def _counts(given: object, what: str) -> Mapping[str, int] | None:
     return {name: _count(count, f"{what}[{name!r}]") for name, count in given.items()}
 
 
+def is_nan(value: float) -> bool:
+    """`math.isnan` fails on an int that no float can hold."""
+    return isinstance(value, float) and math.isnan(value)
+
+
 def _best(steps: Sequence[Saved], metric: str, count: int, sign: int) -> Iterable[Saved]:
     """Of equals, the later is the better. NaN is never among them."""
     known = list({name: None for each in steps for name in each.metrics})
@@ -36,7 +41,7 @@ def _best(steps: Sequence[Saved], metric: str, count: int, sign: int) -> Iterabl
             f"Keep ranks steps by the metric {metric!r}, but they have {some(list(map(repr, known))) or 'none'}."
             f"{did_you_mean(metric, known)}"
         )
-    ranked = [each for each in steps if not math.isnan(each.metrics.get(metric, math.nan))]
+    ranked = [each for each in steps if metric in each.metrics and not is_nan(each.metrics[metric])]
     return sorted(ranked, key=lambda each: (sign * each.metrics[metric], -each.step))[:count]
 
 

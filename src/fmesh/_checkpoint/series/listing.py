@@ -4,7 +4,6 @@ import concurrent.futures
 import datetime
 import itertools
 import math
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, TypeVar, final
@@ -12,19 +11,18 @@ from typing import Literal, TypeVar, final
 import attrs
 
 from fmesh._checkpoint.formats.file_names import MANIFEST, TORCH_MARKERS, TORCH_METADATA
-from fmesh._checkpoint.formats.native import manifest
+from fmesh._checkpoint.formats.native import completeness, manifest
 from fmesh._checkpoint.formats.native.generations import names_in
 from fmesh._checkpoint.formats.native.manifest import Head
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.public import Public
 from fmesh._job.messages import message
-from fmesh._storage.interface import Storage, where
+from fmesh._storage.interface import STEP_FOLDER, Incomplete, Storage, where
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _AT_ONCE = 16
-_FOLDER = re.compile(r"step-([0-9]+)")
 _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
 
 
@@ -36,8 +34,8 @@ class Saved(metaclass=Public):
     Attributes:
         path: what to pass to `restore_into`, which also takes this value itself.
         time: when it was committed, in UTC. None where that is not recorded, as in torch's format.
-        metrics: what the first rank passed to `save`.
-        damaged: whether its manifest is. Damage to its data shows when that is read.
+        metrics: what the ranks passed to `save`.
+        damaged: whether its manifest is. Damage to its data shows when that is read, and so does a missing file.
     """
 
     step: int
@@ -91,7 +89,7 @@ def step_folders(root: Storage) -> list[tuple[int, str]]:
             f"a series is a directory of steps, but {root.location} is itself a checkpoint. Pass the directory that "
             "holds the `step-<n>` folders."
         )
-    return sorted((int(found[1]), name) for name in names if (found := _FOLDER.fullmatch(name)))
+    return sorted((int(found[1]), name) for name in names if (found := STEP_FOLDER.fullmatch(name)))
 
 
 def format_in(storage: Storage) -> Literal["fmesh", "torch"] | None:
@@ -107,7 +105,7 @@ def read_step(root: Storage, number: int, folder: str) -> Step | None:
         return None if found is None else Step(number, folder)
     try:
         return Step(number, folder, *manifest.read_head(storage))
-    except CheckpointDamaged as error:
+    except (CheckpointDamaged, Incomplete) as error:
         return Step(number, folder, damage=str(error)) if format_in(storage) else None  # Or just deleted.
 
 
@@ -119,10 +117,22 @@ def _only_one(root: Storage, same_number: Iterable[Step | None]) -> list[Step]:
     return found
 
 
-def newest_first(root: Storage) -> Iterator[Step]:
-    """The committed steps. Each is read only when it is asked for."""
-    for _, same in itertools.groupby(reversed(step_folders(root)), key=lambda pair: pair[0]):
+def newest_first(root: Storage, folders: Sequence[tuple[int, str]]) -> Iterator[Step]:
+    """The committed steps among these folders. Each is read only when it is asked for."""
+    for _, same in itertools.groupby(reversed(folders), key=lambda pair: pair[0]):
         yield from _only_one(root, [read_step(root, *pair) for pair in same])
+
+
+def lack_in(root: Storage, step: Step, *, with_sizes: bool) -> str | None:
+    """Why a step is not all there, if it is not. Its manifest may have gone since it was read."""
+    try:
+        return None if step.head is None else completeness.lack_in(root.below(step.folder), with_sizes=with_sizes)
+    except (CheckpointDamaged, Incomplete):
+        return f"{where(root, step.folder)} has lost its manifest."
+
+
+def is_link(root: Storage, name: str) -> bool:
+    return root.below(name).location != where(root, name)
 
 
 def all_steps(root: Storage, deadline: float = math.inf) -> list[Step]:

@@ -2,10 +2,9 @@
 
 import concurrent.futures
 import contextlib
-import itertools
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import SupportsFloat, SupportsIndex, final
+from typing import Literal, SupportsFloat, SupportsIndex, final
 
 import attrs
 
@@ -14,14 +13,15 @@ from fmesh._binding.calls import Callers, Team, team_of
 from fmesh._checkpoint.saving.messages import SaveOptions
 from fmesh._checkpoint.saving.running import save_later, save_now
 from fmesh._checkpoint.saving.steps import Request
-from fmesh._checkpoint.series import listing
+from fmesh._checkpoint.series import listing, resuming
 from fmesh._checkpoint.series.housekeeping import KeepRule, StepKeeper
 from fmesh._checkpoint.series.listing import Saved, Step
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.inputs import as_flag, as_int, plain_str
 from fmesh._core.public import Public
-from fmesh._core.text import brief, name_ranks, some
+from fmesh._core.text import brief, name_ranks
 from fmesh._job import background
+from fmesh._job.messages import digest
 from fmesh._job.verdicts import Vote
 from fmesh._state.mismatch import OnMismatch, as_policy
 from fmesh._storage import locations
@@ -55,7 +55,8 @@ class Series(metaclass=Public):
 
     Args:
         keep: a `Keep`, or any function from the list of steps to those that stay. After each save the rest are
-            deleted, but never the newest, a damaged one, or one in torch's format. By default all stay.
+            deleted, but never the newest, a damaged one, one that a link leads to, or one in torch's format.
+            By default all stay.
     """
 
     root: str
@@ -68,38 +69,55 @@ class Series(metaclass=Public):
         object.__setattr__(self, "keep", keep)
 
     def list(self, backend: Callers | None = None) -> tuple[Saved, ...]:
-        """The committed steps, ascending. All ranks get the first rank's view."""
-        return self._newest(backend, "list", None)[::-1]
+        """The committed steps, ascending. All ranks get the first rank's view.
+
+        Raises:
+            CheckpointError: if a newer step may be there but cannot be read, or if there is no step but the root holds
+                a checkpoint under another name.
+        """
+        return self._newest(backend, "list")[::-1]
 
     def latest(self, backend: Callers | None = None) -> Saved | None:
-        """The newest committed step, or None if there is none. A listing that fails is an error.
+        """The newest committed step, or None if the root holds no checkpoint at all.
 
         Raises:
             CheckpointDamaged: if its manifest is damaged. `list` gives the steps to fall back to.
+            CheckpointError: if one of its files is missing or short, and wherever `list` does.
         """
-        return next(iter(self._newest(backend, "latest", 1)), None)
+        return next(iter(self._newest(backend, "latest")), None)
 
-    def _newest(self, backend: Callers | None, verb: str, most: int | None) -> tuple[Saved, ...]:
+    def _newest(self, backend: Callers | None, verb: Literal["list", "latest"]) -> tuple[Saved, ...]:
         team = team_of(backend)
         root = team.before(verb, lambda: locations.storage_at(self.root, team.timeout))
         session = team.begin(verb)
 
-        def read(votes: Sequence[Vote[str]]) -> Sequence[Step]:
-            if len(votes) > 1:  # Only the last name counts, since hosts may mount one place apart.
-                found = some([f"{name_ranks(ranks)} passed {name!r}" for ranks, name in votes], 4, "; ")
-                raise CheckpointError(f"all ranks must use the same series, but {found}.", ranks=votes[1].ranks)
-            steps = [*itertools.islice(listing.newest_first(root), most)]
-            if most == 1 and steps and steps[0].damage is not None:
-                raise CheckpointDamaged(f"{steps[0].damage} It is the newest step; `list` has those before it.")
-            return steps
+        def look() -> Sequence[Step]:
+            return resuming.newest_steps(root, only_latest=verb == "latest")
+
+        def read(votes: Sequence[Vote[str]]) -> Sequence[Step] | None:
+            """Hosts may mount one place apart. If even the last names differ, each rank has to look for itself."""
+            return look() if len({name for _, name in votes}) == 1 else None
+
+        def compare(votes: Sequence[Vote[Sequence[Step]]]) -> Sequence[Step]:
+            if odd := [rank for ranks, seen in votes if digest(seen) != digest(votes[0].message) for rank in ranks]:
+                raise CheckpointError(
+                    f"all ranks must use the same series, but the root of {name_ranks(odd)} has other steps than "
+                    f"{root.location} on rank {session.leader}.",
+                    ranks=odd,
+                )
+            return votes[0].message
 
         def steps() -> Sequence[Step]:
             session.set_location(root.location)
             team.wait_for_background(session)
             background.wait_for(root.location)
-            return session.step(lambda: root.split()[1], read)
+            found = session.step(lambda: root.split()[1], read)
+            return session.step(look, compare) if found is None else found
 
-        return tuple(step.as_saved(root) for step in session.carry_out(steps))
+        found = session.carry_out(steps)
+        if verb == "latest" and found and found[0].damage is not None:
+            raise CheckpointDamaged(f"{found[0].damage} It is the newest step; `list` has those before it.")
+        return tuple(step.as_saved(root) for step in found)
 
     def save(
         self,
@@ -113,12 +131,14 @@ class Series(metaclass=Public):
     ) -> None:
         """`fmesh.save` for one step, and then pruning, whose failures are only logged.
 
-        Saving the latest step again replaces it. It first waits for a `save_async` of this series, and if that has
-        failed, raises the failure instead of saving.
+        Saving the latest step again replaces it, if this job wrote it, restored it, or found it damaged. The call
+        first waits for a `save_async` of this series. If that has failed unseen, this step is saved, and then the
+        failure is raised.
 
         Args:
-            metrics: numbers for `Keep` and `fmesh list`. The first rank's are stored.
-            rewind: allow a step below the latest, and delete the later ones once this one is committed.
+            metrics: numbers for `Keep` and `fmesh list`. One rank's are enough. Where ranks differ, the lowest's is
+                stored, but for a metric that `keep` may choose by that is an error.
+            rewind: allow any step, and delete the later ones once this one is committed.
         """
         team = team_of(backend)
         root = self._after_last_save(team)
@@ -136,34 +156,21 @@ class Series(metaclass=Public):
     ) -> concurrent.futures.Future[None]:
         """Like `save`, but returns once `tree` is copied to host memory. One runs at a time.
 
-        Its failure is in the future, and is raised by the next save on every rank. If there is none and nobody
-        has looked, `Backend.close` raises it.
+        It does not wait for the other ranks. Its failure is in the future. If nobody looks there, it is raised as
+        that of `fmesh.save_async` is.
         """
         team = team_of(backend)
-        root = self._after_last_save(team, is_async=True)
+        root = self._after_last_save(team)
         return save_later(
             team, tree, lambda: self._request(root, step, metrics, rewind, on_mismatch), series=root.location
         )
 
-    def _after_last_save(self, team: Team, *, is_async: bool = False) -> Storage:
-        """Waits for it, and raises its failure. Gives the root."""
+    def _after_last_save(self, team: Team) -> Storage:
+        """Waits for it, and gives the root."""
         if team.queue.is_own_thread:
             team.begin("save").refuse_for_good(IN_CALLBACK)
         root = team.before("save", lambda: locations.storage_at(self.root, team.timeout))
-
-        def wait() -> None:
-            background.wait_for(root.location)
-            if (failure := team.queue.take_failure(root.location)) is not None:
-                text = f"the last background save to {root.location} failed, so this one was not made: {failure}"
-                raise CheckpointError(text) from failure
-
-        try:
-            team.before("save", wait)
-        except CheckpointError as error:
-            # Ranks that knew of no failure have one now. Unless this rank has too, they would take turns for ever.
-            if is_async and 0 < len(error.ranks) < team.size:
-                team.queue.keep_failure(root.location, error)
-            raise
+        team.before("save", lambda: team.queue.wait_for(root.location))
         return root
 
     def _request(self, root: Storage, step: object, metrics: object, rewind: object, on_mismatch: object) -> Request:
@@ -172,4 +179,4 @@ class Series(metaclass=Public):
             raise CheckpointError(f"a step must be from 0 to 2**63 - 1, but got {brief(number)}.")
         options = SaveOptions(True, str(policy), number, as_flag(rewind, "rewind"))
         keeper = StepKeeper(root, number, self.keep, options.rewind)
-        return Request(root.below(listing.folder_of(number)), policy, options, _as_metrics(metrics), keeper)
+        return Request(root.below(listing.folder_of(number)), policy, options, [*_as_metrics(metrics).items()], keeper)

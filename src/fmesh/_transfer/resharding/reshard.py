@@ -9,6 +9,7 @@ from fmesh._checkpoint.loading.running import warn_of_dropped
 from fmesh._core.errors import CheckpointError
 from fmesh._core.inputs import as_flag
 from fmesh._job.timing import Stopwatch
+from fmesh._state.mismatch import OnMismatch, as_policy
 from fmesh._state.objects.capture import states_in
 from fmesh._state.placement import Options
 from fmesh._transfer.resharding.steps import Order, Resharding
@@ -25,6 +26,7 @@ def reshard(
     partial: bool = ...,
     donate: bool = ...,
     cast: bool = ...,
+    on_mismatch: OnMismatch = ...,
 ) -> dict[str, Any]: ...
 @overload
 def reshard(
@@ -36,6 +38,7 @@ def reshard(
     partial: bool = ...,
     donate: bool = ...,
     cast: bool = ...,
+    on_mismatch: OnMismatch = ...,
 ) -> Any: ...
 def reshard(
     tree: object,
@@ -46,11 +49,12 @@ def reshard(
     partial: bool = False,
     donate: bool = False,
     cast: bool = False,
+    on_mismatch: OnMismatch = "error",
 ) -> Any:
     """What `save` and then `restore` would give, with no files: state moves from any meshes to any others.
 
     Collective: every rank of the job calls it, and it blocks until all have their data. No tensor is gathered, and a
-    repeated call reuses its plan. Copies of one tensor on several ranks are trusted to be equal.
+    repeated call reuses its plan. What several ranks have at one path is compared before any data moves.
 
     Args:
         tree: what this rank has, as for `save`, or `{}` for nothing.
@@ -59,6 +63,7 @@ def reshard(
         partial: allow paths that no rank's `like` covers.
         donate: fill the memory of `like`'s tensors, which may be views. If moving fails, their contents are undefined.
         cast: convert between floating dtypes to `like`'s, as `Tensor.to` does.
+        on_mismatch: as for `save`. With "first", all get the lowest rank's replica, and nothing is compared.
 
     Raises:
         CheckpointError: on every rank, if anything fails on any. Messages call the ranks' trees the checkpoint.
@@ -74,7 +79,7 @@ def reshard(
         if donate and like is None:
             raise CheckpointError("donate=True fills the tensors of `like`, but it is None. To want nothing, pass {}.")
         options = Options(donate=as_flag(donate, "donate"), cast=as_flag(cast, "cast"))
-        return Order(tree, states, like, as_skips(skip), options, as_flag(partial, "partial"))
+        return Order(tree, states, like, as_skips(skip), options, as_flag(partial, "partial"), as_policy(on_mismatch))
 
     checked = team.before("reshard", order)
     session = team.begin("reshard")

@@ -14,10 +14,9 @@ from fmesh._binding.calls import bind_meshes, kept_by, own_mesh
 from fmesh._binding.claims import Binds
 from fmesh._checkpoint.loading import agreement
 from fmesh._checkpoint.loading.agreement import Planned
-from fmesh._checkpoint.saving.messages import digest
 from fmesh._core.collector import without_collector
 from fmesh._core.errors import CheckpointError
-from fmesh._job.messages import message
+from fmesh._job.messages import digest, message
 from fmesh._job.session import Session
 from fmesh._job.timing import Stopwatch, milliseconds_since
 from fmesh._job.verdicts import Vote
@@ -25,13 +24,16 @@ from fmesh._sharding.boxes import Region, as_region, whole
 from fmesh._sharding.holders import region_of
 from fmesh._sharding.spec import NamedSharding
 from fmesh._state.build import Bound, allocate, build
+from fmesh._state.copies import DRIFT, Finding
 from fmesh._state.donations import take_donations
 from fmesh._state.like import LIKE, Template, likes_in, read_like
 from fmesh._state.match import plan_as_saved, plan_like, plan_nothing, saved_paths
+from fmesh._state.mismatch import CURES, MismatchPolicy
 from fmesh._state.placement import Options
 from fmesh._state.plan import JobRank, Plan
-from fmesh._state.scan import Scan, States, scan_tree
+from fmesh._state.scan import PerRankLeaf, Scan, States, ValueLeaf, scan_tree
 from fmesh._tensors.dtypes import DTYPE_NAMES
+from fmesh._transfer.history import history_refused, paths_with_history
 from fmesh._transfer.resharding.live_outline import LiveOutline
 from fmesh._transfer.resharding.overlaps import Use, check_apart
 from fmesh._transfer.resharding.recent import Recent
@@ -54,6 +56,7 @@ class Order:
     skips: Selection
     options: Options
     partial: bool
+    policy: MismatchPolicy
 
 
 @message
@@ -92,6 +95,20 @@ def _is_empty(tree: object) -> bool:
     return isinstance(tree, dict) and not tree
 
 
+def _may_have_history(scan: Scan) -> bool:
+    """This spares most calls a second walk of their tree."""
+    return any(
+        _may_have_history(leaf.inner) if isinstance(leaf, PerRankLeaf) else leaf.node.form.requires_grad
+        for leaf in scan.leaves
+        if not isinstance(leaf, ValueLeaf)
+    )
+
+
+def _mismatch(found: Finding) -> CheckpointError:
+    text = f"ranks that pass one path must pass the same values, but {found}. {DRIFT} {CURES}"
+    return CheckpointError(text, path=found.paths[0], ranks=found.ranks)
+
+
 class Resharding:
     """One rank's part in one call."""
 
@@ -112,7 +129,10 @@ class Resharding:
             scan = without_collector(self._scan)
         except Exception as error:
             session.fail(error)
-        self._outline = LiveOutline(session, scan, memory.unions)
+        self._outline = LiveOutline(session, scan, memory.unions, self._order.policy)
+        if self._outline.has_copies:
+            # In a step of their own, since the digests would make every rank send its wishes in full.
+            self._outline.copies.check(session, self._backend.device, _mismatch, lambda: None, lambda votes: None)
         routed = session.step(lambda: without_collector(self._want), self._route)
         if routed.binds or routed.traffic is not None:
             own = [own_mesh(self._backend)] if session.world_size > 1 else []
@@ -135,7 +155,10 @@ class Resharding:
             )
         if tree is None or _is_empty(tree):
             return None
-        return scan_tree(tree, session.rank, session.world_size, session.ranks, self._order.states)
+        scan = scan_tree(tree, session.rank, session.world_size, session.ranks, self._order.states)
+        if _may_have_history(scan) and (path := next(paths_with_history(tree, self._order.states), None)) is not None:
+            raise CheckpointError(history_refused("reshard", path), path=path)
+        return scan
 
     def _match(self, template: Template) -> Plan:
         order, outline = self._order, self._outline

@@ -14,30 +14,31 @@ from fmesh._checkpoint.formats.native import document
 from fmesh._checkpoint.formats.native.document import Document
 from fmesh._checkpoint.saving.collecting import OutlineInbox
 from fmesh._checkpoint.saving.merging import MergedTree
-from fmesh._checkpoint.saving.messages import Proposal, SaveOptions, SendOutlines, SplitOff, digest
+from fmesh._checkpoint.saving.messages import Proposal, SaveOptions, SendOutlines, SplitOff
 from fmesh._checkpoint.saving.proposing import Proposer, TreePart
 from fmesh._core.collector import without_collector
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import brief, name_path, name_ranks
 from fmesh._job import messages
-from fmesh._job.messages import message
+from fmesh._job.messages import digest, message
 from fmesh._job.session import Session
 from fmesh._job.verdicts import Vote
 from fmesh._mesh import rank_order
 from fmesh._mesh.rank_order import RankOrder
+from fmesh._sharding.holders import same_replica
+from fmesh._sharding.spec import NamedSharding
 from fmesh._state import values
+from fmesh._state.copies import has_copies
 from fmesh._state.forms import DICT, ArrayForm
-from fmesh._state.mismatch import MismatchPolicy
+from fmesh._state.mismatch import CURES, MismatchPolicy
 from fmesh._state.outline import AllRanks, ArrayNode, ContainerNode, Node, PerRankNode, ValueNode, map_leaf_nodes, walk
 from fmesh._state.scan import Scan, ValueLeaf
 from fmesh._tensors.dtypes import DTYPE_NAMES
+from fmesh._transfer.resharding.links import Seating
 from fmesh._transfer.resharding.recent import Recent
 from fmesh._transfer.resharding.traffic import Seats, Supply
 from fmesh._tree.traversal import Path
 
-_CURES = (
-    "If it is meant to differ, give each its own key, or put it in an fmesh.PerRank over all that it differs along."
-)
 _OPTIONS = SaveOptions(overwrite=False, on_mismatch="error")
 
 
@@ -51,6 +52,8 @@ class Having:
     values: Mapping[str, Any]
     """By the `ascii` of their paths."""
     known: Sequence[str]
+    on_mismatch: str
+    """The policy, in words."""
 
 
 @message
@@ -68,25 +71,33 @@ class United:
 class Union:
     """The outline of all ranks' trees. Its arrays are numbered, and tied ones share a number."""
 
-    def __init__(self, token: str, root: Node, everyone: RankOrder) -> None:
+    def __init__(self, token: str, root: Node, everyone: RankOrder, policy: MismatchPolicy) -> None:
         self.token, self._bare_root = token, root
         self.nodes: dict[Path, Node] = dict(walk(root))
         self.number_of: dict[Node, int] = {}
         self.supplies: list[Supply] = []
         self.has_inner_trees = False
+        self.shared_by: dict[Node, str] = {}
+        """For each array whose copies are to be compared, a name for its holders."""
         self._value_nodes = {node: ascii(path) for path, node in self.nodes.items() if type(node) is ValueNode}
         self._filled: tuple[str, Node] = "", root
         numbers: dict[str, int] = {}
-        for node in self.nodes.values():
+        for path, node in self.nodes.items():
             self.has_inner_trees |= type(node) is PerRankNode or (type(node) is ArrayNode and node.in_parts)
             if type(node) is ArrayNode:
-                self._add(node, numbers.setdefault(node.name, len(numbers)), everyone)
+                holders = _holders(
+                    everyone if isinstance(node.saved_by, AllRanks) else node.saved_by,
+                    node.form,
+                    tuple(node.other_forms),
+                )
+                if not policy.must_agree(path):
+                    holders = _one_replica(node.form.sharding, node.writer)
+                elif not node.in_parts and (name := _name_if_shared(holders)) is not None:
+                    self.shared_by[node] = name
+                self._add(node, numbers.setdefault(node.name, len(numbers)), holders)
 
-    def _add(self, node: ArrayNode, number: int, everyone: RankOrder) -> None:
+    def _add(self, node: ArrayNode, number: int, holders: tuple[Seats, ...]) -> None:
         self.number_of[node], form = number, node.form
-        holders = _holders(
-            everyone if isinstance(node.saved_by, AllRanks) else node.saved_by, form, tuple(node.other_forms)
-        )
         if number < len(self.supplies):
             shape, dtype, earlier = self.supplies[number]
             self.supplies[number] = Supply(shape, dtype, tuple(dict.fromkeys(earlier + holders)))
@@ -111,19 +122,37 @@ def _holders(ranks: RankOrder, form: ArrayForm, others: tuple[tuple[RankOrder, A
     return tuple([Seats(theirs, each.sharding) for theirs, each in others or [(ranks, form)]])
 
 
+@functools.lru_cache(maxsize=256)
+def _one_replica(sharding: NamedSharding | None, rank: int) -> tuple[Seats, ...]:
+    """That of this rank."""
+    ranks = [rank] if sharding is None else [r for r in sharding.mesh.ranks(rank) if same_replica(sharding, r, rank)]
+    return (Seats(rank_order.listed(sorted(ranks)), sharding),)
+
+
+@functools.lru_cache(maxsize=256)
+def _name_if_shared(holders: tuple[Seats, ...]) -> str | None:
+    return digest(holders) if has_copies(holders[0].sharding, len(Seating(holders).shard_of)) else None
+
+
 class _Leader:
     _votes: Sequence[Vote[Having]]
     _token: str
 
-    def __init__(self, session: Session, recent: Recent[Union]) -> None:
+    def __init__(self, session: Session, recent: Recent[Union], policy: MismatchPolicy) -> None:
         self._session, self._recent, self._inbox = session, recent, OutlineInbox(session.world_size)
+        self._policy = policy
 
     def begin(self, votes: Sequence[Vote[Having]]) -> United | None:
         """None asks for the outlines."""
+        policy = votes[0].message.on_mismatch
+        if odd := [rank for senders, having in votes if having.on_mismatch != policy for rank in senders]:
+            raise CheckpointError(
+                f"all ranks must pass the same on_mismatch, but that of {name_ranks(odd)} is not {policy!r}.", ranks=odd
+            )
         ranks: dict[str | None, list[int]] = {}
         for senders, having in votes:
             ranks.setdefault(having.digest, []).extend(senders)
-        self._votes, self._token = votes, digest([(each, sorted(found)) for each, found in ranks.items()])
+        self._votes, self._token = votes, digest([policy, *[(each, sorted(found)) for each, found in ranks.items()]])
         if not all(self._token in having.known for _, having in votes):
             return None
         return United(self._token, None, self._values(self._recent.get(self._token).nodes))
@@ -135,41 +164,44 @@ class _Leader:
             return offers
         root: Node = ContainerNode(DICT, {})
         if offers:
-            merged = MergedTree(list(offers.values()), self._session.ranks, MismatchPolicy(cures=_CURES))
+            merged = MergedTree(list(offers.values()), self._session.ranks, self._policy)
             root = merged.union.outline(lambda leaf: merged.nodes.get(leaf) or ValueNode(None, leaf.saved_by))
         return United(self._token, document.encode(root), self._values(dict(walk(root))))
 
     def _values(self, nodes: Mapping[Path, Node]) -> dict[str, Any]:
         firsts: dict[str, tuple[Sequence[int], Any]] = {}
+        paths = functools.cache(lambda: {ascii(path): path for path in nodes})
         for ranks, having in self._votes:
             for key, value in having.values.items():
                 first_ranks, first = firsts.setdefault(key, (ranks, value))
-                if first is not value and repr(first) != repr(value):
-                    path = next((path for path in nodes if ascii(path) == key), ())
+                if first is value or repr(first) == repr(value):
+                    continue
+                # A path that the union lacks lies in a subtree that gave way to another rank's.
+                if (path := paths().get(key)) is not None and self._policy.must_agree(path):
                     raise CheckpointError(
                         f"ranks that pass one path must pass the same value, but {name_path(path)} is "
                         f"{brief(values.decode(first))} on {name_ranks(first_ranks)} and {brief(values.decode(value))} "
-                        f"on {name_ranks(ranks)}. {_CURES}",
+                        f"on {name_ranks(ranks)}. {CURES}",
                         path=path,
                         ranks=[*first_ranks, *ranks],
                     )
         return {key: value for key, (_, value) in firsts.items()}
 
 
-def unite(session: Session, scan: Scan | None, recent: Recent[Union]) -> tuple[Union, Node]:
+def unite(session: Session, scan: Scan | None, recent: Recent[Union], policy: MismatchPolicy) -> tuple[Union, Node]:
     """Collective. `scan` is None on a rank that has nothing. Gives the union, and its root with this call's values."""
-    leader = _Leader(session, recent)
+    leader = _Leader(session, recent, policy)
 
     def having() -> Having:
         if scan is None:
-            return Having(None, {}, recent.tokens())
+            return Having(None, {}, recent.tokens(), str(policy))
         own = {ascii(leaf.path): leaf.node.encoded for leaf in scan.leaves if type(leaf) is ValueLeaf}
-        return Having(TreePart(scan.root, scan.leaves).digest, own, recent.tokens())
+        return Having(TreePart(scan.root, scan.leaves).digest, own, recent.tokens(), str(policy))
 
     answer = session.step(lambda: without_collector(having), leader.begin) or _send_outlines(session, scan, leader)
     if answer.document is not None:
         root = document.decode(answer.document, session.world_size)
-        recent.add(answer.token, without_collector(Union, answer.token, root, session.ranks))
+        recent.add(answer.token, without_collector(Union, answer.token, root, session.ranks, policy))
     union = recent.get(answer.token)
     return union, union.with_values(answer.values)
 

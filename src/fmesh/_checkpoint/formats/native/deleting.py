@@ -8,7 +8,7 @@ from fmesh._checkpoint.formats.native import generations, manifest
 from fmesh._core.cleanup import with_cleanup
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._storage import writers
-from fmesh._storage.interface import Storage
+from fmesh._storage.interface import Incomplete, Storage
 
 
 def _holding(storage: Storage, action: Callable[[], None]) -> None:
@@ -32,7 +32,7 @@ def delete_checkpoint(storage: Storage) -> None:
 
     def delete() -> None:
         doomed.update(each for each in generations.found_in(storage) if generations.cannot_commit(storage, each))
-        with contextlib.suppress(CheckpointDamaged):
+        with contextlib.suppress(CheckpointDamaged, Incomplete):
             doomed.add(manifest.read_head(storage)[0].generation)
         for generation in doomed:
             with contextlib.suppress(CheckpointError):  # It has a mark, or the disk is full, which deleting cures.

@@ -40,6 +40,17 @@ def is_marked(storage: Storage, generation: str) -> bool:
     return storage.exists(mark_file(generation))
 
 
+def without_manifest(storage: Storage) -> str | None:
+    """In a location that has no manifest, a generation that was committed: it has data files, and no mark.
+
+    A save marks its generation before it writes, and a deletion before it removes the manifest.
+    """
+    for generation in sorted(found_in(storage)):
+        if not is_marked(storage, generation) and any(map(DATA_FILE.fullmatch, names_in(storage, generation))):
+            return None if storage.exists(MANIFEST) else generation  # It may have been committed just now.
+    return None
+
+
 def is_given_up(storage: Storage, generation: str) -> bool:
     """Whether its writer died on this host, or long ago."""
     return _writer_has_died(storage, generation) or _is_abandoned(storage, generation)

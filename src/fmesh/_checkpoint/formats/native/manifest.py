@@ -167,6 +167,13 @@ def read_head(storage: Storage) -> tuple[Head, int]:
         return _head(body), sum(record.size for record in _files(body).values())
 
 
+def read_sizes(storage: Storage) -> tuple[str, dict[int, int]]:
+    """The generation, and the size of each rank's data file."""
+    body = _read_body(storage)
+    with json_text.reading(where(storage, MANIFEST)):
+        return body["generation"], {rank: record.size for rank, record in _files(body).items()}
+
+
 def _file_record(version: int, fields: list[Any]) -> AnyFileRecord:
     record = FileRecordV1(*fields) if version == 1 else FileRecord(*fields)
     require(type(record.size) is int and LENGTH.size <= record.size < 1 << 62, "it lists a file with a bad size")

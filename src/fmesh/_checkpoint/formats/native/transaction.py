@@ -33,17 +33,17 @@ def check_same_part(earlier: Head, now: Head, location: str) -> None:
 class Transaction:
     """`begin`, then `commit` once the data files are durable, and always `end`."""
 
-    def __init__(self, storage: Storage, head: Head, patience: float, *, overwrite: bool) -> None:
+    def __init__(self, storage: Storage, head: Head, patience: float) -> None:
         """`patience` is how many seconds a cache may hide another host's file."""
-        self._storage, self._patience, self._overwrite = storage, patience, overwrite
+        self._storage, self._patience, self._overwrite = storage, patience, False
         self._head, self.generation = head, head.generation
         self._hold = storage.hold()
         self._first_seen: str | None = None
         """On an object store, the stamp of the manifest that this save may replace."""
         self._is_marked = self._may_be_committed = False
 
-    def begin(self) -> None:
-        storage = self._storage
+    def begin(self, *, overwrite: bool) -> None:
+        storage, self._overwrite = self._storage, overwrite
         self._hold.take()
         if torch_metadata_in(storage):
             raise CheckpointError(
@@ -55,6 +55,11 @@ class Transaction:
                 self._first_seen = storage.stamp(MANIFEST)
         if not self._overwrite and (self._first_seen or storage.exists(MANIFEST)):
             raise CheckpointError(f"{storage.location} already holds a checkpoint. To replace it, pass overwrite=True.")
+        if not self._overwrite and (orphan := generations.without_manifest(storage)) is not None:
+            raise CheckpointError(
+                f"{where(storage, orphan)} holds the data of a checkpoint whose {MANIFEST} is not there, perhaps "
+                "because it is still being copied. To replace it, pass overwrite=True."
+            )
         if self._is_by_a_part:
             self._replaced_generation()
         self._free_space()

@@ -1,0 +1,41 @@
+"""Makes the process exit with code 1 if a background save has failed and the program never heard of it."""
+
+import ctypes
+import functools
+import multiprocessing
+import multiprocessing.util
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+FindUnseen: TypeAlias = Callable[[], Sequence[BaseException]]
+
+_LAST = -1000
+
+
+def check_at_exit(find: FindUnseen) -> None:
+    _register(find, os.getpid())
+
+
+@functools.cache
+def _register(find: FindUnseen, pid: int) -> None:
+    """Once in each process. Unlike `atexit`, this also runs in a process that `multiprocessing` has forked."""
+    multiprocessing.util.Finalize(None, _check, (find,), exitpriority=_LAST)
+
+
+def _check(find: FindUnseen) -> None:
+    if not (failures := find()):
+        return
+    for failure in failures:
+        print(f"fmesh: exiting with code 1, since a save_async failed and nobody looked: {failure}", file=sys.stderr)
+    # Python offers an exit hook no way to change the code, so the C library's own exit has to do it.
+    libc = ctypes.CDLL(None)
+    if multiprocessing.parent_process() is None:
+        # This runs once Python has shut down in full, so the program's other hooks and its open files lose nothing.
+        libc["__cxa_atexit"](libc["_Exit"], ctypes.c_void_p(1), None)
+    else:
+        # A child of `multiprocessing` has done its work, and a forked one would end without the C library's hooks.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        libc["_Exit"](1)

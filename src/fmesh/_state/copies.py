@@ -1,0 +1,191 @@
+"""Compares what several ranks are taken to hold alike. `save`, `reshard`, `device_put` and a series' metrics use it.
+
+Leaves that the same ranks hold in the same way form a group, and a rank reports one digest for each group. So the
+leader receives groups times ranks, never tensors times ranks. Only after a difference are single leaves named.
+"""
+
+import collections
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias, TypeVar
+
+import attrs
+import torch
+
+from fmesh._core.errors import FmeshError
+from fmesh._core.text import name_path, some
+from fmesh._job import messages
+from fmesh._job.failures import path_from_json, path_to_json
+from fmesh._job.messages import digest, message
+from fmesh._job.session import Session
+from fmesh._job.verdicts import Vote
+from fmesh._sharding.holders import cuts
+from fmesh._sharding.spec import NamedSharding
+from fmesh._state import values
+from fmesh._tensors.fingerprints import fingerprints
+from fmesh._tensors.memory import Data
+from fmesh._tensors.subclasses import Parts
+from fmesh._tree.traversal import Path
+
+M = TypeVar("M")
+D = TypeVar("D")
+
+DRIFT = (
+    "Replicas of a weight differ if the ranks drew them without one seed, as by torch.manual_seed(0), or if their "
+    "gradients are not reduced over all of them."
+)
+
+
+@message
+@attrs.frozen
+class Group:
+    """Leaves that several ranks hold alike."""
+
+    id: str
+    size: int = 0
+    """If it is not 0, so many ranks must have the group."""
+
+
+Digests: TypeAlias = Sequence[tuple[Group, str]]
+"""What a rank reports: one digest for each of its groups."""
+
+
+@message
+@attrs.frozen
+class Difference:
+    """From the leader: a group is not the same on all its ranks."""
+
+    group: Group
+    witnesses: Sequence[int]
+    """Two ranks whose digests differ, or one that has the group while others lack it."""
+
+
+@message
+@attrs.frozen
+class Testimony:
+    """From a witness, for each leaf of the group, so that the paths can be named."""
+
+    path: Sequence[Any]
+    contents: Any
+
+
+@attrs.frozen
+class Finding:
+    """What a Difference comes down to, for the error's text."""
+
+    group: Group
+    ranks: Sequence[int]
+    paths: Sequence[Path]
+
+    def __str__(self) -> str:
+        verb = "differs" if len(self.paths) == 1 else "differ"
+        return f"{some(list(map(name_path, self.paths)))} {verb} between rank {self.ranks[0]} and rank {self.ranks[-1]}"
+
+
+@attrs.frozen
+class Fingerprint:
+    """Stands for an array's contents."""
+
+    value: Any
+
+
+def has_copies(sharding: NamedSharding | None, holders: int) -> bool:
+    """Whether some element of an array lies on more than one of so many ranks that hold it."""
+    return holders > (1 if sharding is None else math.prod(map(math.prod, cuts(sharding))))
+
+
+def fingerprints_of(arrays: Iterable[Data | Parts], device: torch.device) -> list[Fingerprint]:
+    """`device` is the Backend's. An array that occurs several times, as a tied one does, is read once."""
+    arrays = list(arrays)
+    plain = {id(part): part for each in arrays for part in _parts_of(each)}
+    found = dict(zip(plain, fingerprints(list(plain.values()), device), strict=True))
+    return [
+        Fingerprint([values.encode(each.recipe), *[found[id(part)] for part in _parts_of(each)]])
+        if isinstance(each, Parts)
+        else Fingerprint(found[id(each)])
+        for each in arrays
+    ]
+
+
+def _parts_of(array: Data | Parts) -> Iterable[Data]:
+    return array.tensors.values() if isinstance(array, Parts) else (array,)
+
+
+class Copies:
+    """One rank's groups. Adding touches no data; `digests` does."""
+
+    def __init__(self) -> None:
+        self._arrays: list[tuple[Group, Path, Data | Parts]] = []
+        self._contents: dict[Group, dict[Path, Any]] = {}
+
+    def add_array(self, group: Group, path: Path, data: Data | Parts | Fingerprint) -> None:
+        if isinstance(data, Fingerprint):
+            self.add_value(group, path, data.value)
+        else:
+            self._arrays.append((group, path, data))
+
+    def add_value(self, group: Group, path: Path, value: Any) -> None:
+        self._contents.setdefault(group, {})[path] = value
+
+    def digests(self, device: torch.device) -> Digests:
+        arrays, self._arrays = self._arrays, []
+        for (group, path, _), found in zip(arrays, fingerprints_of([each[2] for each in arrays], device), strict=True):
+            self.add_array(group, path, found)
+        return [(group, digest(self._in_order(group))) for group in self._contents]
+
+    def _in_order(self, group: Group) -> list[tuple[str, Any]]:
+        """Ranks may have their keys in different orders."""
+        return sorted([(repr(path), value) for path, value in self._contents[group].items()], key=lambda pair: pair[0])
+
+    def check(
+        self,
+        session: Session,
+        device: torch.device,
+        error: Callable[[Finding], FmeshError],
+        prepare: Callable[[], M],
+        decide: Callable[[Sequence[Vote[M]]], D],
+    ) -> D:
+        """`session.step(prepare, decide)`, which also compares all that has been added once `prepare` returns."""
+
+        def judge(votes: Sequence[Vote[tuple[M, Digests]]]) -> tuple[D, Difference | None]:
+            decision = decide([Vote(ranks, sent[0]) for ranks, sent in votes])
+            return decision, find_difference(Vote(ranks, sent[1]) for ranks, sent in votes)
+
+        decision, difference = session.step(lambda: (prepare(), self.digests(device)), judge)
+        if difference is not None:
+            self.refuse(session, difference, error)
+        return decision
+
+    def refuse(self, session: Session, difference: Difference, error: Callable[[Finding], FmeshError]) -> NoReturn:
+        """A step in which the witnesses list their leaves, after which every rank raises the leader's error."""
+
+        def testify() -> Mapping[str, Testimony]:
+            leaves = self._contents[difference.group] if session.rank in difference.witnesses else {}
+            return {repr(path): Testimony(path_to_json(path), value) for path, value in leaves.items()}
+
+        def judge(votes: Sequence[Vote[Mapping[str, Testimony]]]) -> NoReturn:
+            heard = [next(sent for ranks, sent in votes if rank in ranks) for rank in difference.witnesses]
+            raise error(_finding(difference, heard[0], heard[-1]))
+
+        session.step(testify, judge)
+
+
+def find_difference(votes: Iterable[Vote[Digests]]) -> Difference | None:
+    """On the leader."""
+    firsts: dict[Group, tuple[int, str]] = {}
+    counts: collections.Counter[Group] = collections.Counter()
+    for ranks, digests in votes:
+        for group, found in digests:
+            rank, expected = firsts.setdefault(group, (ranks[0], found))
+            if found != expected:
+                return Difference(group, (rank, ranks[0]))
+            if group.size:
+                counts[group] += len(ranks)
+    return next((Difference(group, (firsts[group][0],)) for group, count in counts.items() if count < group.size), None)
+
+
+def _finding(difference: Difference, ours: Mapping[str, Testimony], theirs: Mapping[str, Testimony]) -> Finding:
+    """It names the leaves that differ between two witnesses, or all those of a single one."""
+    both = {**ours, **theirs}
+    odd = [key for key in both if messages.encode(ours.get(key)) != messages.encode(theirs.get(key))] or list(ours)
+    return Finding(difference.group, difference.witnesses, [path_from_json(both[key].path) for key in odd])
