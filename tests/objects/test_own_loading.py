@@ -17,18 +17,8 @@ from fmesh import CheckpointError, LocalShard, NamedSharding, P, PerRank, load, 
 from compare import assert_same
 from harness import bound_run, grid, message_of
 from models import MLP, adamw, train, weights
+from runs import Holder
 from subclasses import Blocks
-
-
-class Holder:
-    def __init__(self, state):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
 
 
 class Clearing:

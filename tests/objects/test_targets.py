@@ -21,18 +21,7 @@ from fmesh import CheckpointError, PerRank, bind, load, make_mesh, restore_into,
 from compare import assert_same
 from harness import bound_run, grid, message_of, put, same_on_all
 from models import MLP, adamw, train, weights
-from runs import Block, Loader, Net
-
-
-class Holder:
-    def __init__(self, state):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
+from runs import Block, Holder, Loader, Net
 
 
 class Phase(enum.Enum):

@@ -58,6 +58,17 @@ class Net(nn.Module):
         return self.head(x)
 
 
+class Holder:
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
 class Loader:
     """Its state is empty until it has been used."""
 
