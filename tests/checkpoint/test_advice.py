@@ -25,6 +25,7 @@ def assert_points_to_the_recipe(call, *args, **options):
         ("up.weight", "up.weight_scale_inv"),
         ("up.weight", "up.weight_scale"),
         ("up.weight", "up.scale"),
+        ("up.weight", "up.qscale_weight"),
         ("up.weight", "up.scale_weight"),
         ("experts.gate_up_proj", "experts.gate_up_proj_scale_inv"),
         ("layer_scale.proj.weight", "layer_scale.proj.weight_scale"),

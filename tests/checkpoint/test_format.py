@@ -151,3 +151,10 @@ def test_version_1_still_finds_flipped_bits(tmp_path):
             with pytest.raises(CheckpointDamaged, match=file.name):
                 load(path)
         file.write_bytes(raw)
+
+
+def test_new_data_is_as_private_as_the_checkpoint_that_it_replaces(tmp_path):
+    save(tmp_path, b"old")
+    (tmp_path / "fmesh-manifest.json").chmod(0o600)
+    save(tmp_path, b"new", overwrite=True)
+    assert [file.stat().st_mode & 0o777 for file in tmp_path.rglob("*") if file.is_file()] == [0o600] * 2

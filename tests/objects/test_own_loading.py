@@ -261,7 +261,7 @@ def test_a_meta_weight_that_is_filled_only_in_part_is_named_and_a_saved_nan_is_n
     class Padded(nn.Module):
         def __init__(self, rows):
             super().__init__()
-            self.weight = nn.Parameter(torch.full((rows, 2), torch.nan))
+            self.weight = nn.Parameter(torch.tensor([[torch.nan, 1.0]] * rows))
 
         def _save_to_state_dict(self, state, *_):
             state["weight"] = self.weight.detach()[:3].clone()
@@ -269,11 +269,16 @@ def test_a_meta_weight_that_is_filled_only_in_part_is_named_and_a_saved_nan_is_n
         def _load_from_state_dict(self, state, *_):
             self.weight.data[:3] = state["weight"]
 
+    class Blending(Padded):
+        def _load_from_state_dict(self, state, *_):
+            self.weight.data.add_(1).add_(state["weight"]).div_(2)
+
     save(tmp_path, Padded(3))
     with torch.device("meta"):
-        exact, padded = Padded(3), Padded(4)
+        exact, *unfilled = Padded(3), Padded(4), Blending(3)
     restore_into(tmp_path, exact)
-    assert "'weight' was on the meta device" in message_of(CheckpointError, restore_into, tmp_path, padded)
+    for module in unfilled:
+        assert "'weight' was on the meta device" in message_of(CheckpointError, restore_into, tmp_path, module)
 
 
 def with_copies(seed):

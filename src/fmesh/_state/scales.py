@@ -16,7 +16,7 @@ from fmesh._tree.selection import Selection
 from fmesh._tree.traversal import Path
 
 CODE_DTYPES = frozenset({torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz})
-_SCALE_WORDS = frozenset({"scale", "scales", "scaling"})
+_SCALE_WORDS = frozenset({"scale", "scales", "scaling", "qscale"})
 _FILLERS = _SCALE_WORDS | {"inv", "inverse", "factor", "global", "block", "weight", "weights", "w", "codes", "data"}
 
 

@@ -54,8 +54,9 @@ def load(
     if lazy:
         source.watch()
         familiar.note(source.identity)  # It is the first half of a restore.
-        plan = without_collector(plan_with, source, functools.partial(deferred_for, source))
-        return without_collector(LocatedPlan(source, plan).run, Unbound(0)).tree
+        with unless_replaced(source):
+            plan = without_collector(plan_with, source, functools.partial(deferred_for, source))
+            return without_collector(LocatedPlan(source, plan).run, Unbound(0)).tree
     if isinstance(reader, OneRank) and (
         reader.rank < 0 or (like is None and source.keeps.ranks and reader.rank not in source.savers)
     ):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fmesh._checkpoint.formats.opening import SourceLike, open_source
+from fmesh._checkpoint.formats.opening import SourceLike, open_source, unless_replaced
 from fmesh._core.collector import without_collector
 from fmesh._state import values
 from fmesh._state.outline import ArrayNode, ContainerNode, Node, Outline, PerRankNode, PickleNode
@@ -32,4 +32,5 @@ def metadata(path: SourceLike) -> Any:
     Local. Plain values are there as they are. No tensor data is read.
     """
     source = open_source(path)
-    return without_collector(_as_tree, source, source.root)
+    with unless_replaced(source):
+        return without_collector(_as_tree, source, source.root)

@@ -144,7 +144,8 @@ def _is_unfilled(marked: Marked) -> bool:
         ints = _as_ints(plain)
         left = ints == _PATTERNS[ints.itemsize]
         if plain.dtype in (torch.bool, torch.int64) or (plain.itemsize > 1 and plain.is_floating_point()):
-            if left.any():
+            # A hook that computes with the pattern gives another NaN.
+            if left.any() or (left.numel() and plain.isnan().all()):
                 return True
         elif left.numel() and left.all() and not is_written:  # In these dtypes the pattern may be a real value.
             return True

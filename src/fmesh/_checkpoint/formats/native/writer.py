@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fmesh._checkpoint.formats import json_text
-from fmesh._checkpoint.formats.file_names import data_file
+from fmesh._checkpoint.formats.file_names import MANIFEST, data_file
 from fmesh._checkpoint.formats.native import checksums, document
 from fmesh._checkpoint.formats.native.manifest import FileRecord
 from fmesh._checkpoint.formats.raw_arrays import BLOCK
@@ -94,7 +94,8 @@ def write(
         metadata["per_rank"], version = json_text.dumps(own_values), document.version_needed(own_values)
     header = encode_header(metadata, entries)
     file_size = len(header) + sum(sizes) + table_length
-    with storage.create(data_file(generation, rank), file_size) as output:
+    # If an earlier checkpoint in this place was kept private, so is the new data.
+    with storage.create(data_file(generation, rank), file_size, replacing=[MANIFEST]) as output:
         output.write(header)
         blocks = _Blocks(output, header)
         for (item, _), size in zip(shaped, sizes, strict=True):
