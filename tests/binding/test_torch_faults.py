@@ -125,6 +125,25 @@ def test_redistribute_to_and_from_packed_tensors():
     bound_run(4, job)
 
 
+def test_redistribute_of_packed_tensors_under_an_adopted_root():
+    def job(backend):
+        root = init_device_mesh("cpu", (2, 1, 2), mesh_dim_names=("a", "one", "b"))
+        early = root["a", "b"]
+        torchs(grid(12), early, P("a")).full_tensor()  # torch now keeps a planner for all equal meshes.
+        backend.adopt(root)
+        ours, late = bind(root, backend)["a", "b"].device_mesh, DeviceMesh._concatenate([root["b"], root["a"]])
+        for device_mesh in (early, root, ours, late, copy.deepcopy(root)):
+            for source, target in itertools.permutations([P((3, "a")), P((3, "b")), P("a"), P("b")], 2):
+                packed, wanted = (torchs(grid(12), device_mesh, spec) for spec in (source, target))
+                assert packed.redistribute(placements=wanted.placements).to_local().equal(wanted.to_local())
+            torch.save(packed, file := io.BytesIO())
+            assert b"fmesh._" not in pickle.dumps(packed)
+            loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+            assert loaded.device_mesh == device_mesh and loaded.full_tensor().equal(grid(12))
+
+    bound_run(4, job)
+
+
 @pytest.mark.slow
 def test_redistribute_of_packed_tensors_on_three_axes_and_in_compiled_code():
     mesh = make_mesh((2, 2, 2), ("a", "b", "c"))

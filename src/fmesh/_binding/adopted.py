@@ -9,9 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from fmesh._core.errors import BindError
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import axes_of, holds, mesh_text
-from fmesh._torch import meshes
+from fmesh._torch import adopted_root, meshes
 from fmesh._torch.bridge import Bridge, root_of
-from fmesh._torch.merges import protect_adopted
 
 
 def groups_by_axis(device_mesh: DeviceMesh, device_type: str, rank: int) -> dict[Mesh[Any], ProcessGroup]:
@@ -42,7 +41,7 @@ def groups_by_axis(device_mesh: DeviceMesh, device_type: str, rank: int) -> dict
 
 class AdoptedMesh:
     def __init__(self, root: DeviceMesh, rank: int) -> None:
-        protect_adopted(root)
+        adopted_root.protect(root)
         self.root = root
         self.bridge = Bridge(root, rank)
         self.groups: dict[Mesh[Any], ProcessGroup] = {}

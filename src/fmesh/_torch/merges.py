@@ -5,8 +5,6 @@ the root's `_flatten_mapping`. torch 2.11 to 2.16 then take nested chunks for fl
 and one is zeros.
 """
 
-import collections
-import copy
 import enum
 import math
 from typing import Any
@@ -17,7 +15,6 @@ from torch.distributed._functional_collectives import _are_we_tracing
 from torch.distributed.tensor import Shard
 
 from fmesh._core.errors import BindError
-from fmesh._torch import shape_guard
 from fmesh._torch.frames import locals_of
 from fmesh._torch.version import TORCH
 
@@ -78,25 +75,3 @@ def _is_first_step_on_dim(steps: list[Any], mesh_dim: int, placement: Shard) -> 
     """Whether the local tensor still has its first size along that dim when `mesh_dim` is gathered."""
     first = next(step for step in steps if placement in step.src_dst_placements)
     return bool(first.mesh_dim == mesh_dim and first.src_dst_placements[0] == placement)
-
-
-class _AdoptedMapping(dict[str, Any]):
-    """The `_flatten_mapping` of a root that torch made."""
-
-    def values(self) -> Any:
-        return [] if self and merging_now() is Merging.FORBIDDEN else super().values()
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_AdoptedMapping":
-        shape_guard.add_if_guarding()
-        made = memo[id(self)] = _AdoptedMapping()
-        made.update(copy.deepcopy(dict(self), memo))
-        return made
-
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        # The user's files must load without fmesh.
-        return collections.OrderedDict, (), None, None, iter(self.items())
-
-
-def protect_adopted(root: Any) -> None:
-    """Gives a root that torch made, and every mesh under it, right gathers and the guard on global shapes."""
-    root._flatten_mapping = _AdoptedMapping(root._flatten_mapping)

@@ -1,4 +1,4 @@
-"""Plans `redistribute` to and from a packed tensor, on our own meshes.
+"""Plans `redistribute` to and from a packed tensor.
 
 torch reads a `_StridedShard` as an order of axes. A packed dim has no such order, and there torch 2.11 raises, while
 2.12 to 2.16 fall back on a planner that overlooks strided shards and so scrambles the data.

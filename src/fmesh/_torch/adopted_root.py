@@ -1,0 +1,86 @@
+"""Gives a DeviceMesh that torch made the cures of `merges`, `packed` and `shape_guard`.
+
+It stays the user's mesh, so its pickles must go on loading without fmesh.
+"""
+
+import codecs
+import collections
+import copy
+import functools
+import gc
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from fmesh._torch import dtensor, packed, shape_guard
+from fmesh._torch.frames import locals_of
+from fmesh._torch.merges import Merging, merging_now
+
+
+class _FlattenedMeshes(dict[str, Any]):
+    """The root's `_flatten_mapping`."""
+
+    def values(self) -> Any:
+        return [] if self and merging_now() is Merging.FORBIDDEN else super().values()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_FlattenedMeshes":
+        shape_guard.add_if_guarding()
+        made = memo[id(self)] = _FlattenedMeshes()
+        made.update(copy.deepcopy(dict(self), memo))
+        return made
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return collections.OrderedDict, (), None, None, iter(self.items())
+
+
+class _MethodName(str):
+    """It is pickled as another name, so that a loaded object has torch's method again."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        # This is the only function that `weights_only` allows and that can return a str.
+        return codecs.encode, (codecs.encode(f"was_{self}", "rot13"), "rot13")
+
+
+class _Method(functools.partial[Any]):
+    """It is pickled as an empty value."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return collections.OrderedDict, ()
+
+
+def _override(instance: object, name: str, function: Callable[..., object], *args: object) -> None:
+    vars(instance)[_MethodName(name)] = _Method(function, *args)
+
+
+def _plan_packed_tensors(device_mesh: object) -> None:
+    _override(device_mesh, "_is_current_rank_part_of_mesh", packed.is_in_mesh)
+
+
+def _list_ranks(ranks: torch.Tensor) -> list[int]:
+    """Stands in for the rank map's `tolist`, which torch calls as it derives a mesh."""
+    if (caller := locals_of("DeviceMesh.__init__", within=1)) is not None:
+        _plan_packed_tensors(caller["self"])
+    return ranks.tolist()
+
+
+def protect(root: Any) -> None:
+    """For a root and every mesh under it, also those that torch derives later."""
+    if isinstance(root._flatten_mapping, _FlattenedMeshes):
+        return
+    root._flatten_mapping = _FlattenedMeshes(root._flatten_mapping)
+    if root.get_coordinate() is None:
+        return
+    # DTensor's caches return the first equal mesh, so no slice may be left out, and torch keeps no list of them.
+    for each in gc.get_objects():
+        if type(each) is DeviceMesh and getattr(each, "_rank_map", None) is root._rank_map:
+            _plan_packed_tensors(each)
+    _override(root._rank_map, "tolist", _list_ranks, root._rank_map.detach())
+    dtensor.clear_caches()
