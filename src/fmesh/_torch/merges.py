@@ -18,8 +18,8 @@ from fmesh._core.errors import BindError
 from fmesh._torch.frames import locals_of
 from fmesh._torch.version import TORCH
 
-_FRAMES_TO_THE_MERGE = 4
-_FRAMES_TO_THE_TENSOR = 7
+_FRAMES_TO_THE_MERGE = 8
+_FRAMES_TO_THE_TENSOR = 12
 
 
 class Merging(enum.Enum):

@@ -109,6 +109,13 @@ def may_be_from_fsdp(placements: Sequence[Any], dims: list[int], sizes: Sequence
     return not counted
 
 
+def _size_after(placement: Any, size: int, count: int, index: int) -> int:
+    """A strided shard's own method reads a tensor to find this, which a compiled graph cannot."""
+    factor = placement.split_factor if type(placement) is _StridedShard else 1
+    runs = [Shard.local_shard_size_and_offset(size, factor, run)[0] for run in range(factor)]
+    return sum(Shard.local_shard_size_and_offset(run, count, index)[0] for run in runs)
+
+
 def _steps(source: "Spec", target: "Spec", shape: Sequence[int]) -> list[Any]:
     """Reduces, undoes the cuts that the target does not start with, and makes the target's own."""
     mesh: Any = source.mesh
@@ -119,8 +126,9 @@ def _steps(source: "Spec", target: "Spec", shape: Sequence[int]) -> list[Any]:
         sizes = list(shape)
         for tensor_dim, cuts in enumerate(held):
             for dim, placement in cuts:
-                place = mesh.size(dim), mesh._sym_get_coordinate(dim)
-                sizes[tensor_dim] = placement.local_shard_size_and_offset(sizes[tensor_dim], *place)[0]
+                sizes[tensor_dim] = _size_after(
+                    placement, sizes[tensor_dim], mesh.size(dim), mesh._sym_get_coordinate(dim)
+                )
         steps.append(_planning._TransformInfo(mesh_dim, (before, after), sizes))
 
     pairs = enumerate(zip(source.placements, target.placements, strict=True))
