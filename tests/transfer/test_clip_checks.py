@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import multiprocessing
 from unittest import mock
 
 import pytest
@@ -177,6 +178,22 @@ def test_on_a_device_that_must_be_waited_for_the_error_comes_one_call_late():
             assert "lack" in refusal([partial] * backend.rank, bound)
 
     bound_run(2, job)
+
+
+def clip_last(backend, *, is_sound):
+    bound, used = bind(make_mesh((1,), ("dp",)), backend), iter([])
+    with like_a_gpu():
+        for parameters in (with_grads(grid(2)), with_grads(grid(2)) if is_sound else used):
+            clip_grad_norm_(parameters, 1.0, bound)
+
+
+@pytest.mark.parametrize("is_sound", [False, True])
+def test_a_last_call_that_was_refused_fails_the_process(is_sound):
+    process = multiprocessing.get_context("fork").Process(target=lambda: clip_last(Backend("cpu"), is_sound=is_sound))
+    process.start()
+    process.join(60)
+    process.kill()
+    assert process.exitcode == (0 if is_sound else 1)
 
 
 def test_a_fake_job_is_not_refused():

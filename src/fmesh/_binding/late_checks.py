@@ -1,10 +1,16 @@
 """Checks whose results are still on the device, and are read later so that nothing waits for it."""
 
+import sys
 from collections.abc import Callable, Hashable
 from typing import TypeAlias
 
+from fmesh._job import exit_code
+
 Check: TypeAlias = Callable[[], Exception | None]
 """It waits for its result, and gives the error of a call that was refused."""
+
+_with_unread: set["LateChecks"] = set()
+"""These are kept alive, so that a Backend which is dropped does not take its checks along."""
 
 
 class LateChecks:
@@ -15,6 +21,8 @@ class LateChecks:
 
     def put(self, key: Hashable, check: Check) -> None:
         self._unread[key] = check
+        _with_unread.add(self)
+        exit_code.check_at_exit(_errors_at_exit)
 
     def read(self, key: Hashable) -> None:
         if key in self._unread and (error := self._unread.pop(key)()) is not None:
@@ -23,4 +31,11 @@ class LateChecks:
     def take_errors(self) -> list[Exception]:
         """For when no further call may come. The caller must raise them."""
         checks, self._unread = self._unread, {}
+        _with_unread.discard(self)
         return [error for check in checks.values() if (error := check()) is not None]
+
+
+def _errors_at_exit() -> list[Exception]:
+    if hasattr(sys, "last_value"):  # The program has failed already, and its collectives may never end.
+        return []
+    return [error for checks in list(_with_unread) for error in checks.take_errors()]

@@ -18,7 +18,7 @@ _WAYS_OUT = (
     "If an axis holds other parameters throughout, as pipeline stages do, name it in `distinct`. Experts beside shared "
     "layers must be DTensors that are sharded over their axis. Otherwise, average the gradients before clipping."
 )
-_IT_WAS_EARLIER = "That was the last clip_grad_norm_ before this call. It returned NaN, and changed no gradient."
+_IT_WAS_EARLIER = "This error is from the last clip_grad_norm_, which returned NaN and changed no gradient."
 
 
 class _History:
