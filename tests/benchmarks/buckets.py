@@ -9,7 +9,6 @@ import tempfile
 from pathlib import Path
 
 import torch.distributed.checkpoint as dcp
-from checkpoints import LARGE, SMALL, over_ranks, reading, state
 from s3torchconnector import S3ClientConfig
 from s3torchconnector._s3client import S3Client
 from s3torchconnector.dcp import S3StorageReader, S3StorageWriter
@@ -17,6 +16,7 @@ from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, Fsspec
 
 import fmesh
 
+from checkpoints import LARGE, SMALL, over_ranks, reading, state
 from measure import best, duration, heading, row
 
 # isort: split

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
-from checkpoints import over_ranks
 from safetensors.torch import save_file
 from torch.distributed.fsdp import fully_shard
 
 import fmesh
 
+from checkpoints import over_ranks
 from measure import best, heading, speedup
 
 # isort: split

@@ -2,11 +2,11 @@
 
 import torch
 import torch.distributed as dist
-from checkpoints import over_ranks
 from torch.distributed.tensor import Shard
 
 import fmesh
 
+from checkpoints import over_ranks
 from measure import best, duration, heading, row
 
 # isort: split

@@ -193,7 +193,10 @@ def test_nothing_is_fingerprinted_where_there_are_no_copies(tmp_path):
                 held(grid(8) + replica, backend, "shard", mesh=MESH["shard"]), over=MESH["replicate"]
             ),
         }
-        with mock.patch.object(copies, "fingerprints", wraps=copies.fingerprints) as spy:
+        with (
+            mock.patch.object(copies, "fingerprints", wraps=copies.fingerprints) as spy,
+            mock.patch.object(copies, "start_fingerprint", side_effect=AssertionError),
+        ):
             for way in ways(tmp_path, backend).values():
                 way(tree)
         return spy.called and not any(call.args[0] for call in spy.call_args_list)

@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import attrs
 import torch
+from xxhash import xxh3_64
 
 from fmesh._core.errors import FmeshError
 from fmesh._core.text import name_path, some
@@ -22,7 +23,7 @@ from fmesh._job.verdicts import Vote
 from fmesh._sharding.holders import cuts
 from fmesh._sharding.spec import NamedSharding
 from fmesh._state import values
-from fmesh._tensors.fingerprints import fingerprints
+from fmesh._tensors.fingerprints import fingerprints, start_fingerprint
 from fmesh._tensors.memory import Data
 from fmesh._tensors.subclasses import Parts
 from fmesh._tree.traversal import Path
@@ -117,6 +118,7 @@ class Copies:
     def __init__(self) -> None:
         self._arrays: list[tuple[Group, Path, Data | Parts]] = []
         self._contents: dict[Group, dict[Path, Any]] = {}
+        self._fed: list[tuple[Group, Path, xxh3_64]] = []
 
     def add_array(self, group: Group, path: Path, data: Data | Parts | Fingerprint) -> None:
         if isinstance(data, Fingerprint):
@@ -127,7 +129,20 @@ class Copies:
     def add_value(self, group: Group, path: Path, value: Any) -> None:
         self._contents.setdefault(group, {})[path] = value
 
+    def feeders(self, read: Iterable[Data], device: torch.device) -> dict[int, Callable[[memoryview], None]]:
+        """For arrays that the caller reads anyway: by their ids, what it must give their bytes to before `digests`.
+
+        That spares fetching them from memory a second time.
+        """
+        ids = {id(data) for _, _, data in self._arrays}.intersection(map(id, read))
+        hashes = {key: started for key in ids if (started := start_fingerprint(device)) is not None}
+        self._fed += [(group, path, hashes[id(data)]) for group, path, data in self._arrays if id(data) in hashes]
+        self._arrays = [each for each in self._arrays if id(each[2]) not in hashes]
+        return {key: started.update for key, started in hashes.items()}
+
     def digests(self, device: torch.device) -> Digests:
+        for group, path, fed in self._fed:
+            self.add_value(group, path, fed.intdigest())
         arrays, self._arrays = self._arrays, []
         for (group, path, _), found in zip(arrays, fingerprints_of([each[2] for each in arrays], device), strict=True):
             self.add_array(group, path, found)

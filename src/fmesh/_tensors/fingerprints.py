@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from fmesh._tensors.memory import Data, bytes_of
 
@@ -32,6 +32,11 @@ def fingerprints(arrays: Sequence[Data], device: torch.device) -> list[int]:
         fetched = iter(torch.cat(remote).cpu().split(list(map(len, remote))))  # The only wait for the device.
         sums = [each if each.is_cpu else next(fetched) for each in sums]
     return [xxh3_64_intdigest(bytes_of(each)) for each in sums]
+
+
+def start_fingerprint(device: torch.device) -> xxh3_64 | None:
+    """A hash that gives the same once it is fed an array's bytes in order. A GPU's method has no such form."""
+    return xxh3_64() if device.type == "cpu" else None
 
 
 def _place_to_sum(array: Data, device: torch.device) -> torch.device:

@@ -10,7 +10,7 @@ import torch
 
 from fmesh._checkpoint.formats.file_names import mark_file, new_generation
 from fmesh._checkpoint.formats.native import familiar, generations, writer
-from fmesh._checkpoint.formats.native.manifest import Head
+from fmesh._checkpoint.formats.native.manifest import FileRecord, Head
 from fmesh._checkpoint.formats.native.transaction import Transaction
 from fmesh._checkpoint.saving.assigning import SavePlan
 from fmesh._checkpoint.saving.collecting import OutlineInbox
@@ -141,22 +141,24 @@ class _Member:
         duties = self.duties = without_collector(
             Duties, self.proposer.parts, go.instructions, self._rank, request.policy, order.fingerprints
         )
-        digests = duties.copies.digests(order.device)
-        if not (duties.items or duties.per_rank):
-            return attrs.evolve(duties.report(None, digests), metrics=request.metrics)
+        file = self._write_file(go.generation) if duties.items or duties.per_rank else None
+        report = duties.report(file, duties.copies.digests(order.device))
+        return attrs.evolve(report, metrics=request.metrics, milliseconds=milliseconds_since(start) if file else 0)
+
+    def _write_file(self, generation: str) -> FileRecord:
+        order, storage, duties = self._order, self._order.request.storage, self.duties
+        items = duties.items
+        if feeders := duties.copies.feeders((item.data for item in items), order.device):
+            items = [writer.Item(name, element, data, feeders.pop(id(data), None)) for name, element, data, _ in items]
         try:
-            file = writer.write(
-                request.storage, go.generation, self._rank, duties.items, duties.per_rank, order.is_snapshot
-            )
+            file = writer.write(storage, generation, self._rank, items, duties.per_rank, order.is_snapshot)
         except CheckpointError as error:
             raise CheckpointError(f"{error} Nothing was replaced.") from error
-        if self._rank != self._leader and not generations.is_marked(request.storage, go.generation):
+        if self._rank != self._leader and not generations.is_marked(storage, generation):
             # The leader has tidied up without this file, which would pass for data whose manifest is lost.
-            generations.remove(request.storage, go.generation)
+            generations.remove(storage, generation)
             raise CheckpointError("the save was given up while this rank was writing. Nothing was replaced.")
-        return attrs.evolve(
-            duties.report(file, digests), metrics=request.metrics, milliseconds=milliseconds_since(start)
-        )
+        return file
 
 
 def _check_shared(storage: Storage, go: Go, leader: int, patience: float) -> None:

@@ -1,7 +1,7 @@
 """Writes one rank's data file, once and from front to back: the header, the arrays, then their checksums."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fmesh._checkpoint.formats import json_text
@@ -27,6 +27,8 @@ class Item(NamedTuple):
     name: str
     element: Element
     data: Data
+    observe: Callable[[memoryview], None] | None = None
+    """Is given each block in turn, while that is in the processor's cache."""
 
     @property
     def shape(self) -> Shape:
@@ -45,7 +47,7 @@ class _Blocks:
         self._buffer, self._used = host_buffer(_BUFFER), 0
         self.checksums: list[int] = []
 
-    def add(self, data: memoryview) -> None:
+    def add(self, data: memoryview, observe: Callable[[memoryview], None] | None) -> None:
         for start in range(0, len(data), BLOCK):
             block = data if len(data) <= BLOCK else data[start : start + BLOCK]
             if self._used + len(block) > _BUFFER:
@@ -54,19 +56,22 @@ class _Blocks:
             copy[:] = block
             self.checksums.append(checksums.block_checksum(copy, self._seed, self._offset + self._used))
             self._used += len(block)
+            if observe is not None:
+                observe(copy)
 
-    def add_unchanging(self, data: memoryview) -> None:
+    def add_unchanging(self, data: memoryview, observe: Callable[[memoryview], None] | None) -> None:
         """Without the copy, and in few writes. After each, a background thread may wait 5 ms for Python's lock."""
         if len(data) < _BUFFER:
-            self.add(data)
+            self.add(data, observe)
             return
         self.flush()
         for first in range(0, len(data), _LONG_WRITE):
             run = data[first : first + _LONG_WRITE]
             for start in range(0, len(run), BLOCK):
-                self.checksums.append(
-                    checksums.block_checksum(run[start : start + BLOCK], self._seed, self._offset + start)
-                )
+                block = run[start : start + BLOCK]
+                self.checksums.append(checksums.block_checksum(block, self._seed, self._offset + start))
+                if observe is not None:
+                    observe(block)
             self._output.write(run)
             self._offset += len(run)
 
@@ -99,7 +104,7 @@ def write(
         output.write(header)
         blocks = _Blocks(output, header)
         for (item, _), size in zip(shaped, sizes, strict=True):
-            (blocks.add_unchanging if is_snapshot else blocks.add)(_bytes_of(item, size))
+            (blocks.add_unchanging if is_snapshot else blocks.add)(_bytes_of(item, size), item.observe)
         blocks.flush()
         output.write(checksums.encode_table(blocks.checksums))
     return FileRecord(file_size, checksums.header_checksum(header), len(header), table_length, version)
