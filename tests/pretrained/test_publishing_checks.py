@@ -108,6 +108,20 @@ def test_sound_trees_and_the_ways_out_are_published(out, tmp_path):
     assert published(out).keys() == {*WEIGHTS, "layer._extra_state.amax"}
 
 
+def test_a_child_called_module_keeps_its_name_where_the_module_was_saved(out, tmp_path):
+    plain = nn.Linear(2, 2)
+    own = nn.ModuleDict({"module": plain})
+    cases = [(own, own), (nn.DataParallel(own), own), (nn.DataParallel(own).state_dict(), own)]
+    cases += [(nn.DataParallel(plain), plain), (nn.DataParallel(plain).state_dict(), plain)]
+    for saved, loader in cases:
+        fmesh.save(path := tmp_path / "saved", {"model": saved}, overwrite=True)
+        for source in (path, load(path, lazy=True)):
+            export_pretrained(source, out, key="model")
+            fmesh.export(source, file := tmp_path / "one.safetensors", key="model")
+            assert published(out).keys() == safetensors.torch.load_file(file).keys() == loader.state_dict().keys()
+        fmesh.restore_into(path, {"model": loader})
+
+
 @pytest.mark.slow
 def test_transformers_finds_every_name_of_a_tie(tmp_path):
     def job():

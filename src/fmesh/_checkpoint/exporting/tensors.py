@@ -14,7 +14,7 @@ from fmesh._core.errors import CheckpointError
 from fmesh._core.text import brief, did_you_mean, dotted, some
 from fmesh._sharding.boxes import Shape
 from fmesh._state.build import allocate
-from fmesh._state.objects.names import without_wrappers
+from fmesh._state.objects.names import OWN_MODULE, without_wrappers
 from fmesh._state.outline import ATTRIBUTES, ArrayNode, ContainerNode, Node, ends
 from fmesh._state.plan import Wanted
 from fmesh._storage.interface import Output
@@ -84,8 +84,9 @@ def _name_below(key: str, path: Path) -> str:
 
 
 def _without_ddp(leaves: list[Leaf]) -> list[Leaf]:
-    """A state dict does not say what wrapped its model, so a `module.` before every name is taken for DDP's."""
-    if all(leaf.name.startswith("module.") for leaf in leaves if leaf.is_tensor):
+    """A `module.` before every name is taken for DDP's, unless the module itself was saved and marked it as its own."""
+    tensors = [leaf for leaf in leaves if leaf.is_tensor]
+    if all(leaf.name.startswith("module.") and _node_at(leaf.versions, ("", OWN_MODULE)) is None for leaf in tensors):
         return [attrs.evolve(leaf, name=leaf.name.removeprefix("module.")) for leaf in leaves]
     return leaves
 

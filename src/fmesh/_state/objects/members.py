@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fmesh._core.text import name_path, some
-from fmesh._state.objects.names import name_cleaner
+from fmesh._state.objects.names import OWN_MODULE, name_cleaner
 from fmesh._state.objects.wrapped import wrapped_tensors
 from fmesh._tensors.memory import IS_CHECKPOINTABLE, is_checkpointable
 from fmesh._tensors.subclasses import drop_caches, storages_in, storages_of
@@ -129,7 +129,9 @@ class ModuleMember(Member):
             state[name] = value
         self._raw_versions = modules.versions_of(raw)
         if self._raw_versions:
-            cleaned = [(self._clean(name), version) for name, version in self._raw_versions.items()]
+            cleaned = {self._clean(name): version for name, version in self._raw_versions.items()}
+            if any(name.rpartition(".")[2] == "module" for name in cleaned):
+                cleaned[""] = {**cleaned.get("", {}), OWN_MODULE: True}
             modules.set_versions(state, collections.OrderedDict(cleaned))
         super().__init__(module, state)
         self._check_parameters_are_whole()

@@ -11,6 +11,9 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from fmesh._state.outline import ContainerNode
 from fmesh._torch.modules import WRAPPER_NAMES
 
+OWN_MODULE = "fmesh_own_module"
+"""Set in the root's entry of a state's `_metadata`. It says that a `module` in its names is not DDP's."""
+
 
 def _unwrapped(name: str) -> list[str]:
     return [part for part in name.split(".") if part not in WRAPPER_NAMES]
