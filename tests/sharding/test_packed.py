@@ -11,7 +11,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import fmesh
 from fmesh import LayoutError, NamedSharding, P, bind, load, make_mesh, restore, save, unbind
 
-from harness import TORCH, bound_run, grid, put
+from harness import bound_run, grid, put
 
 PAIR = make_mesh((2,), ("tp",))
 
@@ -44,7 +44,7 @@ def test_packed_shards_agree_with_dtensor_and_restore_on_any_sharding(tmp_path):
             assert ours.placements == theirs.placements and ours.to_local().equal(theirs.to_local())
             assert unbind(theirs).sharding.spec == P((factor, "tp"), other)
             assert bind(unbind(theirs), backend).to_local().equal(theirs.to_local())
-            assert TORCH < (2, 13) or ours.full_tensor().equal(whole)
+            assert ours.full_tensor().equal(whole)
             specs = [P(("tp", "dp")), P((2, "dp"), (2, "tp")), P((4, "tp")), P(None, (3, "dp"))]
             like[rows] = NamedSharding(mesh, draw.choice(specs))
         save(tmp_path / "ours", saved, backend)

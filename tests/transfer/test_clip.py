@@ -35,10 +35,7 @@ def check(own, single, mesh, **options):
             found = clip_grad_norm_(own.values(), limit, mesh, norm_type=norm_type, **options)
         torch.testing.assert_close(found, expected)
         for name, parameter in own.items():
-            found, expected = parameter.grad, single[name].grad
-            if name == "packed":  # torch 2.11 cannot gather it.
-                found, expected = found.to_local(), expected.view(2, 2, -1)[:, mesh.axis_index("tp")].flatten()
-            torch.testing.assert_close(whole(found), expected)
+            torch.testing.assert_close(whole(parameter.grad), single[name].grad)
 
 
 def two_layers():

@@ -111,7 +111,7 @@ def may_be_from_fsdp(placements: Sequence[Any], dims: list[int], sizes: Sequence
 
 def _size_after(placement: Any, size: int, count: int, index: int) -> int:
     """A strided shard's own method reads a tensor to find this, which a compiled graph cannot."""
-    factor = placement.split_factor if type(placement) is _StridedShard else 1
+    factor: Any = placement.split_factor if type(placement) is _StridedShard else 1
     runs = [Shard.local_shard_size_and_offset(size, factor, run)[0] for run in range(factor)]
     return sum(Shard.local_shard_size_and_offset(run, count, index)[0] for run in runs)
 
