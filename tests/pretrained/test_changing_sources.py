@@ -157,7 +157,7 @@ def test_a_source_that_is_deleted_is_not_found(kind, tmp_path, capsys):
             read(tree)
         with pytest.raises(CheckpointNotFound, match="deleted"):
             read(tree)
-    for read in readers[3:] if kind == "fmesh" else readers:
+    for read in readers:
         WRITERS[kind](path, WEIGHTS)
         with before_the_first_tensor(delete), pytest.raises(CheckpointNotFound):
             read(path)

@@ -47,4 +47,7 @@ class CheckpointNotFound(CheckpointError):
 
 
 class CheckpointDamaged(CheckpointError):
-    """A checkpoint's files are not as they were written: changed, cut short, swapped or missing."""
+    """A checkpoint's files are not as they were written: changed, cut short, swapped or missing.
+
+    In a series' step, a missing or short file is a plain CheckpointError, since it may only be out of reach.
+    """

@@ -48,6 +48,7 @@ def load(
             `restore_into`, `restore`, `load` and the exports, which read only what they need.
     """
     reader: Reader = NoRank() if rank is None else OneRank(as_int(rank, "rank"))
+    options = Options(cast=as_flag(cast, "cast"))
     if as_flag(lazy, "lazy") and (like is not None or rank is not None or cast):
         raise CheckpointError("lazy=True gives the whole tree, so pass `like`, `rank` and `cast` when you read that.")
     source = open_source(path)
@@ -63,7 +64,7 @@ def load(
         saved_by = f", saved by {savers_text(source.savers)}" if source.keeps.ranks else ""
         raise CheckpointError(f"there is no rank {reader.rank} in {source.location}{saved_by}.")
     with unless_replaced(source):
-        plan, result = without_collector(_load, source, like, reader, Options(cast=as_flag(cast, "cast")))
+        plan, result = without_collector(_load, source, like, reader, options)
     familiar.note(source.identity)
     warn_of_dropped(plan)
     return result

@@ -119,7 +119,8 @@ def restore(
     team, stopwatch = team_of(backend, may_be_none=False), Stopwatch()
 
     def check_arguments() -> tuple[Selection, Options]:
-        if donate and like is None:
+        as_flag(partial, "partial")
+        if as_flag(donate, "donate") and like is None:
             raise CheckpointError("donate=True reads into the tensors of `like`, but there is no `like`.")
         return as_skips(skip), Options(donate=donate, cast=as_flag(cast, "cast"))
 

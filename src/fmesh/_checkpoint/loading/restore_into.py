@@ -56,7 +56,7 @@ def restore_into(
         CheckpointError: on every rank, for the rest. Keys, shapes and dtypes are checked before anything changes.
     """
     team, stopwatch = team_of(backend), Stopwatch()
-    skips, casts = team.before(_VERB, lambda: (as_skips(skip), as_flag(cast, "cast")))
+    skips, casts, _ = team.before(_VERB, lambda: (as_skips(skip), as_flag(cast, "cast"), as_flag(partial, "partial")))
 
     # The objects' own code runs between fmesh's calls, since it may make collective calls itself.
     def read(live: Target, *, may_allocate: bool) -> Reading:

@@ -76,9 +76,9 @@ def reshard(
         states = states_in(tree)
         if backend is not whole_job:
             raise TypeError("reshard is a call of the whole job, so it takes the Backend and not a BoundMesh.")
+        options = Options(donate=as_flag(donate, "donate"), cast=as_flag(cast, "cast"))
         if donate and like is None:
             raise CheckpointError("donate=True fills the tensors of `like`, but it is None. To want nothing, pass {}.")
-        options = Options(donate=as_flag(donate, "donate"), cast=as_flag(cast, "cast"))
         return Order(tree, states, like, as_skips(skip), options, as_flag(partial, "partial"), as_policy(on_mismatch))
 
     checked = team.before("reshard", order)
