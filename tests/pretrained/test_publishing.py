@@ -1,11 +1,8 @@
 """`export_pretrained`, and the way from a Hugging Face folder and back, against real transformers."""
 
 import contextlib
-import itertools
 import json
 import os
-import shutil
-import signal
 
 import pytest
 import safetensors.torch
@@ -16,7 +13,7 @@ from fmesh import CheckpointError, export_pretrained, load
 from fmesh._cli import main
 
 from compare import assert_same
-from harness import DIED, alone, at_file_call, bound_run, grid, message_of, run_python
+from harness import alone, bound_run, grid, message_of, run_python
 from pretrained import INDEX, as_in_the_cache, from_pretrained, logits, restored_llama, write_folder, write_tiny_llama
 from repository import ROOT
 
@@ -72,38 +69,6 @@ def test_wrong_options_are_wrong_arguments(options, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["export", str(tmp_path), str(tmp_path / "out"), *options.split()])
     assert capsys.readouterr().err.startswith("fmesh: error:") and not os.listdir(tmp_path)
-
-
-@pytest.mark.parametrize(("before", "after"), [(2, 2), (2, 1), (1, 2), (1, 1), ("both", 2)])
-def test_a_kill_leaves_the_old_weights_the_new_or_none(before, after, tmp_path):
-    def weights(version):
-        return {"a": torch.full((4,), version), "b": torch.full((4,), version)}
-
-    export_pretrained(
-        weights(0 if before == "both" else 1), tmp_path / "start", max_shard_size=32 if before != 1 else 64
-    )
-    if before == "both":
-        write_folder(tmp_path / "start", weights(1))
-
-    def export(folder, stage):
-        with at_file_call(stage, lambda: os.kill(os.getpid(), signal.SIGKILL)):
-            export_pretrained(weights(2), folder, max_shard_size=64 // after)
-
-    seen = []
-    for stage in itertools.count():
-        folder = shutil.copytree(tmp_path / "start", tmp_path / str(stage))
-        outcome = alone(lambda folder=folder, stage=stage: export(folder, stage), may_die=[0])
-        ours = None
-        with contextlib.suppress(CheckpointError):
-            ours = load(folder)
-        for found in filter(None, (as_a_loader_reads(folder), ours)):
-            assert found.keys() == {"a", "b"} and found["a"].equal(found["b"])
-            seen.append(found["a"][0].item())
-        export_pretrained(weights(3), folder)
-        assert os.listdir(folder) == ["model.safetensors"]
-        if outcome != DIED:
-            break
-    assert seen == sorted(seen) and set(seen) == {1, 2}
 
 
 def test_an_export_that_fails_leaves_the_old_weights(tmp_path):

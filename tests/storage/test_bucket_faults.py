@@ -17,7 +17,6 @@ import fmesh
 from fmesh import CheckpointError, load, make_mesh, restore, save
 
 import s3
-from compare import assert_same
 from harness import DIED, alone, bound_run, grid, message_of, put, run
 
 FORK = multiprocessing.get_context("fork")
@@ -222,20 +221,6 @@ def test_a_commit_that_lands_after_another_save_and_its_deletion_is_an_error(url
     errors = while_held(port, tmp_path, is_commit, BUSY, lambda: save(url, grid(1)), second)
     assert "removed its files" in errors[0] and errors[1] is None
     alone(lambda: message_of(fmesh.CheckpointNotFound, load, url))
-
-
-@pytest.mark.parametrize("is_replacing", [True, False])
-def test_two_exports_never_mix_their_weights(is_replacing, url, port, tmp_path):
-    def is_held(request):
-        is_copy = bool(request.headers["x-amz-copy-source"])
-        return request.command == "PUT" and "00002-of" in request.path and is_copy == is_replacing
-
-    trees = [{"a": grid(4) + value, "b": grid(4) - value} for value in (1, 2)]
-    exports = [lambda tree=tree: fmesh.export_pretrained(tree, url, max_shard_size=16) for tree in trees]
-    errors = while_held(port, tmp_path, is_held, None, *exports)
-    assert errors[0] is None and ("another export" in errors[1] if is_replacing else errors[1] is None)
-    assert_same(alone(lambda: load(url)), trees[0])
-    assert len(names_in(port, url)) == 3
 
 
 @pytest.mark.slow

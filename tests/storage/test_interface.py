@@ -99,13 +99,13 @@ def test_a_published_file_appears_whole_or_not_at_all(storage):
 
 
 @in_a_process
-def test_a_stamp_changes_and_a_move_replaces(storage):
+def test_a_stamp_changes_when_a_file_is_replaced(storage):
     put(storage, "a", b"1")
-    put(storage, "b", b"22")
     put(storage, "c")
     before = storage.stamp("a")
     assert storage.stamp("a") == before
-    storage.move("b", "a")
+    with storage.publish("a", draft="b", replace=True) as output:
+        output.write(b"22")
     assert storage.stamp("a") != before and contents(storage, "a") == b"22" and list(storage.list()) == ["a", "c"]
     storage.delete_all(["a", "c", "never there"])
     assert not storage.exists("a") and not storage.exists("c")

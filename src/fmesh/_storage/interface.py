@@ -116,7 +116,14 @@ class Storage(Protocol):
         """
 
     def publish(
-        self, name: str, *, draft: str, replace: bool, over: str | None = None, size: int = 0
+        self,
+        name: str,
+        *,
+        draft: str,
+        replace: bool,
+        over: str | None = None,
+        size: int = 0,
+        replacing: Sequence[str] = (),
     ) -> AbstractContextManager[Output]:
         """A file that appears under `name`, whole and durable, when the block ends. After an exception in it, none.
 
@@ -125,12 +132,10 @@ class Storage(Protocol):
             replace: whether it may take the place of a file. If not, finding one raises FileExistsError, and of two
                 writers only one succeeds: on an object store, that is a conditional put.
             over: the stamp of the file that it may replace. An object store raises FileExistsError for another.
+            replacing: further files whose place it takes, as for `create`.
 
         After that error or CannotPublish nothing has appeared. After any other at the block's end, it may have.
         """
-
-    def move(self, name: str, new_name: str) -> None:
-        """Puts a whole file under another name, at once and durably, in the place of any that is there."""
 
     def delete(self, name: str, *, durably: bool = False) -> None:
         """Removes a file or an empty folder. A name that is not there is no error.

@@ -54,7 +54,7 @@ class ObjectStore:
         found = self._client.attempt(lambda store: action(store, key))
         if not isinstance(found, Failed):
             return found
-        if found.status == 404 and verb not in ("list", "write", "move") and found.code != "NoSuchBucket":
+        if found.status == 404 and verb not in ("list", "write") and found.code != "NoSuchBucket":
             raise FileNotFoundError(name)
         raise self._client.error(verb, where(self, name).rstrip("/"), found)
 
@@ -123,7 +123,14 @@ class ObjectStore:
         return self._writing(name, size, part_size(size), functools.partial(self._put, name))
 
     def publish(
-        self, name: str, *, draft: str, replace: bool, over: str | None = None, size: int = 0
+        self,
+        name: str,
+        *,
+        draft: str,
+        replace: bool,
+        over: str | None = None,
+        size: int = 0,
+        replacing: Sequence[str] = (),
     ) -> contextlib.AbstractContextManager[Output]:
         if replace and over is None:
             return self.create(name, size)
@@ -215,10 +222,6 @@ class ObjectStore:
         with contextlib.suppress(CheckpointError):  # The credentials may lack the right to delete.
             self.delete(_PROBE)
         return honours
-
-    def move(self, name: str, new_name: str) -> None:
-        self._request("move", name, lambda store, key: store.copy(key, self._key(new_name)))
-        self.delete(name)
 
     def delete(self, name: str, *, durably: bool = False) -> None:
         self.delete_all([name])

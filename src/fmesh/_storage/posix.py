@@ -185,13 +185,21 @@ class Directory:
 
     @contextlib.contextmanager
     def publish(
-        self, name: str, *, draft: str, replace: bool, over: str | None = None, size: int = 0
+        self,
+        name: str,
+        *,
+        draft: str,
+        replace: bool,
+        over: str | None = None,
+        size: int = 0,
+        replacing: Sequence[str] = (),
     ) -> Iterator[Output]:
         file, unfinished = self._path / name, self._path / draft
         if os.path.exists(file) and not os.path.isfile(file):
             raise CheckpointError(f"the output must be a file, but {file} is not. Choose another name.")
+        old = [self._path / each for each in (name, *replacing)] if replace else []
         try:
-            with failing_to("write", file), _new_file(unfinished, [file] if replace else []) as output:
+            with failing_to("write", file), _new_file(unfinished, old) as output:
                 yield output
             with failing_to("write", file, FileExistsError):
                 # The files beside the draft, and their folder, must be on disk before anything refers to them.
@@ -204,6 +212,7 @@ class Directory:
                 os.unlink(unfinished)
 
     def move(self, name: str, new_name: str) -> None:
+        """Puts a whole file under another name, at once and durably, in the place of any that is there."""
         with failing_to("write", self._path / new_name):
             _put_in_place(self._path / name, self._path / new_name, replace=True)
             sync_directory((self._path / new_name).parent)

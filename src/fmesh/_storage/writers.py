@@ -1,8 +1,11 @@
 """Says who is writing, in a way that lets a later process on the same host tell whether that writer has ended."""
 
 import contextlib
+import hashlib
 import json
 import os
+import re
+import secrets
 import socket
 
 _running: set[str] = set()
@@ -26,17 +29,38 @@ def end(work: str) -> None:
     _running.discard(work)
 
 
+def new_name() -> str:
+    """A name for a piece of work that says who does it, in hex digits. Unlike a mark, it is never half written."""
+    return f"{_host_digest()}{os.getpid():08x}{secrets.token_hex(4)}"
+
+
+def _host_digest() -> str:
+    return hashlib.sha256(json.dumps(_host()).encode()).hexdigest()[:12]
+
+
+def name_has_ended(work: str) -> bool:
+    """For one from `new_name`. True only if that is certain."""
+    found = re.fullmatch(_host_digest() + r"([0-9a-f]{8})[0-9a-f]{8}", work)
+    return found is not None and _has_ended_here(int(found[1], 16), work)
+
+
 def has_ended(mark: bytes, work: str) -> bool:
     """True only if that is certain."""
     try:
         writer = json.loads(mark)
-        if writer["host"] != _host() or writer["pid"] <= 0:
-            return False
-        if writer["pid"] == os.getpid():
-            return work not in _running
-        os.kill(writer["pid"], 0)
+        return writer["host"] == _host() and _has_ended_here(writer["pid"], work)
+    except (ValueError, TypeError, LookupError, RecursionError):
+        return False
+
+
+def _has_ended_here(pid: int, work: str) -> bool:
+    if pid == os.getpid():
+        return work not in _running
+    try:
+        if pid > 0:
+            os.kill(pid, 0)
     except ProcessLookupError:
         return True
-    except (OSError, ValueError, TypeError, LookupError, OverflowError, RecursionError):
+    except (OSError, OverflowError):
         pass
     return False

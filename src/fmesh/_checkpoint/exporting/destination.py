@@ -2,13 +2,13 @@
 
 import contextlib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from fmesh._checkpoint.formats import json_text
 from fmesh._checkpoint.formats.safetensors.file import read_contents
-from fmesh._checkpoint.formats.safetensors.folder import INDEX, MODEL, NUMBERED, SUFFIX, read_index
+from fmesh._checkpoint.formats.safetensors.folder import INDEX, MODEL, SUFFIX, find_weights, read_index
 from fmesh._checkpoint.formats.safetensors_header import MAX_HEADER
-from fmesh._core.errors import CheckpointError
+from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.text import some
 from fmesh._storage.batch import find_file, read_whole
 from fmesh._storage.interface import Storage
@@ -18,15 +18,50 @@ _LOADED_BY_NAME = re.compile(
     r"(adapter_model|diffusion_pytorch_model)\b.*\.(safetensors|bin)|(consolidated\b.*|model(-\d+-of-\d+)?\..+)\.safetensors"
 )
 """What PEFT, diffusers and vLLM look for, and the variants of `model.safetensors`, such as fp16."""
+REPLACED = ".fmesh-replaced.json"
+"""An index may call its files anything. This lists such files from before the index is switched until they are gone."""
+_SHARD = re.compile(r"model(-fmesh-[0-9a-f]{8})?-[0-9]{1,6}-of-[0-9]{1,6}\.safetensors")
+
+
+def shard_names(count: int, tag: str | None = None) -> list[str]:
+    """With a tag they still start and end as usual, so that `save_pretrained` too removes them as earlier weights."""
+    stem = "model" if tag is None else f"model-fmesh-{tag}"
+    return [f"{stem}-{number + 1:05}-of-{count:05}{SUFFIX}" for number in range(count)]
+
+
+def is_known_by_name(name: str) -> bool:
+    return name in (INDEX, MODEL) or _SHARD.fullmatch(name) is not None
 
 
 def earlier_weights(folder: Storage, listed: Sequence[str]) -> list[str]:
-    """The files that an export replaces: the index, its shards, and last the single file."""
-    shards = {name for name in listed if (found := NUMBERED.fullmatch(name)) and found[1] == "model"}
+    """The files that an export replaces, with those that a killed export left."""
+    named: set[str] = set()
     if INDEX in listed:
-        with contextlib.suppress(CheckpointError):  # An index may call its files anything.
-            shards.update(name for name in read_index(folder, INDEX).files if name.endswith(SUFFIX) and name != MODEL)
-    return [name for name in (INDEX, *sorted(shards), MODEL) if name in listed]
+        with contextlib.suppress(CheckpointError):
+            named.update(read_index(folder, INDEX).files)
+    if REPLACED in listed:
+        with contextlib.suppress(*json_text.DAMAGE):
+            named.update(json_text.loads(read_whole(folder, REPLACED, MAX_HEADER)))
+    return [name for name in listed if is_known_by_name(name) or (name in named and name.endswith(SUFFIX))]
+
+
+def as_index(places: Mapping[str, str], size: int) -> Mapping[str, object]:
+    return {"metadata": {"total_size": size}, "weight_map": places}
+
+
+def index_of_present(folder: Storage, present: Sequence[str]) -> Mapping[str, object] | None:
+    """An index for weights that have none. None if these files are not one model's whole weights."""
+    try:
+        weights = find_weights(folder, present)
+    except CheckpointError:
+        return None
+    try:
+        contents = [read_contents(find_file(folder, file)) for file in (weights.files if weights else ())]
+    except CheckpointDamaged:
+        return None
+    entries = {name: entry for each in contents for name, entry in each.entries.items()}
+    places = {name: entry.array.file.name for name, entry in entries.items()}
+    return as_index(places, sum(entry.array.size for entry in entries.values())) if places else None
 
 
 def check_no_other_weights(folder: Storage, staying: Sequence[str], names: Collection[str]) -> None:

@@ -1,84 +1,107 @@
-"""The files of one `export_pretrained` until they are put in place, and how two exports keep out of each other's way.
+"""The hidden files of one export, and how two exports to a folder keep out of each other's way.
 
-Buckets have no locks, and those of a file system may be local to a host. So an export leaves a *mark* that says who it
-is. Before it touches the weights it announces its *turn*, and only then looks for another's: of two that overlap, at
-least one sees the other.
+Their names say who writes them, so that the next export can remove those of one that was killed.
+
+Buckets have no locks, and those of a file system may be local to a host. So an export first announces itself with a
+file, and only then looks for another's: of two that overlap, at least one sees the other.
 """
 
+import collections
 import contextlib
 import re
-import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from fmesh._checkpoint.formats.native.generations import names_in
 from fmesh._core.errors import CheckpointError
 from fmesh._storage import writers
-from fmesh._storage.batch import read_whole
 from fmesh._storage.interface import Storage, where
 
-_PREFIX = re.compile(r"\.fmesh-export-[0-9a-f]{16}-")
+_HIDDEN = re.compile(r"\.fmesh-export-(?P<export>[0-9a-f]+)-.+")
 _MARK, _TURN = "writer", "turn"
-_MAX_MARK = 4096
 _DRAFTS_LAST, _TURN_LASTS = 24 * 60 * 60, 60 * 60
 """In seconds. A writer on another host cannot be asked whether it lives."""
 
 
 class Drafts:
-    """`begin`, then `take_turn` once all drafts are written, and always `end`."""
+    """`begin`, and always `end`."""
 
     def __init__(self, folder: Storage) -> None:
-        self._folder, self._hold = folder, folder.hold()
-        self._prefix = f".fmesh-export-{secrets.token_hex(8)}-"
+        self._folder, self.id = folder, writers.new_name()
+        self._prefix = f".fmesh-export-{self.id}-"
+        self._made: set[str] = set()
 
-    def name_of(self, final_name: str) -> str:
-        return f"{self._prefix}{final_name}.tmp"
+    def name_of(self, purpose: str) -> str:
+        name = f"{self._prefix}{purpose}.tmp"
+        if not self._folder.is_object_store:  # An upload needs no draft.
+            self._made.add(name)
+        return name
 
     def begin(self) -> None:
-        self._hold.take()
-        for prefix in {found[0] for name in names_in(self._folder) if (found := _PREFIX.match(name))}:
-            if self._is_over(prefix, _MARK, _DRAFTS_LAST):
-                self._remove(prefix)
-        self._write(_MARK, writers.begin(self._prefix))
+        writers.begin(self.id)
+        with contextlib.suppress(CheckpointError):  # One may have the right to write to a folder, but not to list it.
+            for export, names in self._of_others(names_in(self._folder)).items():
+                if self._is_over(export, names, _DRAFTS_LAST):
+                    self._folder.delete_all(names)
 
-    def take_turn(self, final_names: Iterable[str]) -> None:
-        self._write(_TURN, b"turn")
-        folder, names = self._folder, set(self._folder.list())
-        for prefix in {name.removesuffix(_TURN) for name in names} - {self._prefix}:
-            if _PREFIX.fullmatch(prefix) and not self._is_over(prefix, _TURN, _TURN_LASTS):
-                raise CheckpointError(
-                    f"another export is replacing the weights in {folder.location}. Export from one rank only. If that "
-                    f"export was killed, remove {where(folder, prefix + _TURN)}."
-                )
-        if not names.issuperset(map(self.name_of, final_names)):
+    def mark(self) -> bool:
+        """Says that this export writes under final names, until `end`. Returns whether no other does."""
+        return not self._others_with(_MARK, self._announce(_MARK), _DRAFTS_LAST)
+
+    def is_marked(self) -> bool:
+        """Another export removes the mark after a day, and may then use the same names."""
+        return self._folder.exists(self._prefix + _MARK)
+
+    def take_turn(self) -> Sequence[str]:
+        """Only the export whose turn it is may change what a loader reads. Returns the names in the folder."""
+        listed = self._announce(_TURN)
+        if others := self._others_with(_TURN, listed, _TURN_LASTS):
             raise CheckpointError(
-                f"something removed this export's drafts from {folder.location}. Nothing was replaced."
+                f"another export is replacing the weights in {self._folder.location}. Export from one rank only. If "
+                f"that export was killed, remove {where(self._folder, others[0])}, or wait for an hour."
             )
+        return listed
+
+    def end_turn(self) -> None:
+        self._folder.delete(self._prefix + _TURN)
 
     def end(self) -> None:
-        self._remove(self._prefix)
-        writers.end(self._prefix)
-        self._hold.release()
+        while self._made:
+            with contextlib.suppress(CheckpointError):
+                self._folder.delete(name := min(self._made))
+            self._made.remove(name)
+        writers.end(self.id)
 
-    def _write(self, suffix: str, text: bytes) -> None:
-        with self._folder.create(self._prefix + suffix) as output:
-            output.write(text)
+    def _announce(self, role: str) -> Sequence[str]:
+        """Writes a file, and then lists the folder. A listing without that file may lack others' files too."""
+        self._made.add(name := self._prefix + role)
+        with self._folder.create(name) as output:
+            output.write(role.encode())
+        for _ in range(2):
+            if name in (listed := list(names_in(self._folder))):
+                return listed
+        raise CheckpointError(
+            f"the listing of {self._folder.location} lacks a file that was just written there, so it cannot tell "
+            "which weights are there. Nothing was replaced. Try again."
+        )
 
-    def _is_over(self, prefix: str, suffix: str, lasts: float) -> bool:
-        """Whether that export has ended for certain, or wrote this file long ago."""
-        try:
-            if time.time() - self._folder.modified(prefix + suffix) > lasts:
-                return True
-        except FileNotFoundError:
+    def _of_others(self, listed: Iterable[str]) -> dict[str, list[str]]:
+        by_export = collections.defaultdict(list)
+        for name in listed:
+            if (found := _HIDDEN.fullmatch(name)) and found["export"] != self.id:
+                by_export[found["export"]].append(name)
+        return by_export
+
+    def _others_with(self, role: str, listed: Iterable[str], lasts: float) -> list[str]:
+        """The files by which other exports, which may be running, have announced that role."""
+        others = self._of_others(name for name in listed if name.endswith(f"-{role}"))
+        return [names[0] for export, names in others.items() if not self._is_over(export, names, lasts)]
+
+    def _is_over(self, export: str, names: Sequence[str], lasts: float) -> bool:
+        """Whether that export has ended for certain, or wrote the last of these files long ago."""
+        if writers.name_has_ended(export):
             return True
-        with contextlib.suppress(CheckpointError):
-            mark = read_whole(self._folder, prefix + _MARK, _MAX_MARK)
-            return not mark or writers.has_ended(mark, prefix)
-        return False
-
-    def _remove(self, prefix: str) -> None:
-        """The mark goes last, so that after a kill the rest can still be judged."""
-        with contextlib.suppress(CheckpointError):
-            names = [name for name in names_in(self._folder) if name.startswith(prefix)]
-            for name in sorted(names, key=lambda name: name == prefix + _MARK):
-                self._folder.delete(name)
+        try:
+            return time.time() - max(map(self._folder.modified, names)) > lasts
+        except FileNotFoundError:  # It was at work a moment ago.
+            return False

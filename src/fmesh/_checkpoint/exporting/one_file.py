@@ -1,8 +1,7 @@
 """`export`."""
 
-import secrets
-
 from fmesh._checkpoint.exporting.destination import CONFIG, check_no_other_weights
+from fmesh._checkpoint.exporting.drafts import Drafts
 from fmesh._checkpoint.exporting.model_weights import check_one_model
 from fmesh._checkpoint.exporting.tensors import Exported, Key, as_entries, leaves_under, write_file
 from fmesh._checkpoint.formats.file_names import GENERATION, MANIFEST, TORCH_METADATA
@@ -10,6 +9,7 @@ from fmesh._checkpoint.formats.native.generations import names_in
 from fmesh._checkpoint.formats.opening import SourceLike, open_source, unless_replaced
 from fmesh._checkpoint.formats.safetensors.folder import MODEL
 from fmesh._checkpoint.formats.source import Progress
+from fmesh._core.cleanup import with_cleanup
 from fmesh._core.errors import CheckpointError
 from fmesh._storage import locations
 from fmesh._storage.interface import Storage, where
@@ -44,10 +44,16 @@ def write_export(path: SourceLike, out: PathLike, key: Key, progress: Progress) 
     entries = as_entries(leaves)
     if is_in_model_folder:
         check_no_other_weights(folder, [each for each in folder.list() if each != name], entries)
-    draft = f".fmesh-{secrets.token_hex(8)}.tmp"
-    size = sum(entry.size for entry in entries.values())
-    with folder.publish(name, draft=draft, replace=True, size=size) as output, unless_replaced(source):
-        write_file(output, source, entries, progress, size, _PAGE)
+    drafts, size = Drafts(folder), sum(entry.size for entry in entries.values())
+
+    def write() -> None:
+        if not folder.is_object_store:  # There, an upload needs no draft.
+            drafts.begin()
+        draft = drafts.name_of("file")
+        with folder.publish(name, draft=draft, replace=True, size=size) as output, unless_replaced(source):
+            write_file(output, source, entries, progress, size, _PAGE)
+
+    with_cleanup(write, drafts.end)
     return Exported(list(entries), [leaf.name for leaf in leaves if not leaf.is_tensor])
 
 

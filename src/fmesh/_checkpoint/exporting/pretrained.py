@@ -1,32 +1,28 @@
 """`export_pretrained`."""
 
-import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 
 from fmesh._checkpoint.exporting.destination import check_no_other_weights, config_ties_head, earlier_weights
-from fmesh._checkpoint.exporting.drafts import Drafts
 from fmesh._checkpoint.exporting.model_weights import check_no_scaled_codes, check_one_model
+from fmesh._checkpoint.exporting.publication import Publication, Shard
 from fmesh._checkpoint.exporting.tensors import Entry, Exported, Key, as_entries, leaves_under, write_file
 from fmesh._checkpoint.formats.file_names import GENERATION
 from fmesh._checkpoint.formats.native.generations import names_in
 from fmesh._checkpoint.formats.opening import SourceLike, open_source, unless_replaced
-from fmesh._checkpoint.formats.safetensors.folder import INDEX, MODEL
-from fmesh._checkpoint.formats.safetensors_header import MAX_HEADER
 from fmesh._checkpoint.formats.source import Progress, Source
 from fmesh._core.cleanup import with_cleanup
 from fmesh._core.errors import CheckpointError
 from fmesh._core.inputs import as_int
-from fmesh._core.text import brief, byte_size
+from fmesh._core.text import brief
 from fmesh._storage import locations
-from fmesh._storage.interface import Storage
+from fmesh._storage.interface import Output
 from fmesh._storage.locations import PathLike
 from fmesh._tensors.dtypes import CASTABLE, DTYPE_NAMES
 
 _HEAD = "lm_head.weight"
-_MOST_COPIED = (5 << 30) - MAX_HEADER
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) *(?:([KMGT])(I?))?B?")
 _DTYPES = {DTYPE_NAMES[dtype]: dtype for dtype in CASTABLE}
 _DTYPES |= {"bf16": torch.bfloat16, "fp16": torch.float16, "half": torch.float16, "fp32": torch.float32}
@@ -60,62 +56,25 @@ def _is_head_tied(entries: Mapping[str, Entry]) -> bool:
     return len(alike) > 1 and len({(array.name, array.writer) for array in alike}) == 1
 
 
-def _in_files(entries: Mapping[str, Entry], most: int) -> dict[str, dict[str, Entry]]:
+def _in_files(entries: Mapping[str, Entry], most: int) -> list[dict[str, Entry]]:
     """A tensor that is larger than `most` has a file to itself."""
-    shards: list[dict[str, Entry]] = [{}]
+    files: list[dict[str, Entry]] = [{}]
     used = 0
     for name, entry in entries.items():
-        if shards[-1] and used + entry.size > most:
-            shards.append({})
+        if files[-1] and used + entry.size > most:
+            files.append({})
             used = 0
-        shards[-1][name] = entry
+        files[-1][name] = entry
         used += entry.size
-    names = [f"model-{number + 1:05}-of-{len(shards):05}.safetensors" for number in range(len(shards))]
-    if len(shards) == 1:
-        names = [MODEL]
-    return {name: dict(sorted(shard.items())) for name, shard in zip(names, shards, strict=True)}
+    return [dict(sorted(file.items())) for file in files]
 
 
-def _write_drafts(
-    folder: Storage,
-    drafts: Drafts,
-    source: Source,
-    files: Mapping[str, Mapping[str, Entry]],
-    earlier: Sequence[str],
-    progress: Progress,
-) -> list[str]:
-    """Gives the files' final names, with the index last."""
-    sizes = {name: sum(entry.size for entry in entries.values()) for name, entries in files.items()}
-    total = sum(sizes.values())
-    if folder.location.startswith("s3://") and max(sizes.values()) > _MOST_COPIED:
-        raise CheckpointError(
-            f"S3 can put a file of at most 5 GiB in its place, but one would have {byte_size(max(sizes.values()))}. "
-            "Pass a smaller max_shard_size, or export to a disk."
-        )
-    with unless_replaced(source):
-        for name, entries in files.items():
-            with folder.create(drafts.name_of(name), sizes[name], earlier) as output:
-                write_file(output, source, entries, progress, total, alignment=8)
-    if MODEL in files:
-        return [MODEL]
-    places = {tensor: name for name, entries in files.items() for tensor in entries}
-    index = {"metadata": {"total_size": total}, "weight_map": places}
-    with folder.create(drafts.name_of(INDEX), replacing=earlier) as output:
-        output.write(json.dumps(index, indent=2, sort_keys=True).encode() + b"\n")
-    return [*files, INDEX]
+def _as_shard(source: Source, entries: Mapping[str, Entry], progress: Progress, total: int) -> Shard:
+    def write(output: Output) -> None:
+        with unless_replaced(source):
+            write_file(output, source, entries, progress, total, alignment=8)
 
-
-def _replace_weights(folder: Storage, drafts: Drafts, names: Sequence[str]) -> None:
-    """All old shards go before any new one comes, so that no kill leaves a mix, with an index or without.
-
-    A loader prefers the single file to an index, so that one goes last, unless it is simply replaced.
-    """
-    drafts.take_turn(names)
-    for name in earlier_weights(folder, folder.list()):
-        if name != MODEL or MODEL not in names:
-            folder.delete(name, durably=True)
-    for name in names:
-        folder.move(drafts.name_of(name), name)
+    return Shard(entries.keys(), sum(entry.size for entry in entries.values()), write)
 
 
 def write_pretrained(
@@ -136,13 +95,10 @@ def write_pretrained(
     check_no_other_weights(folder, [name for name in listed if name not in earlier], entries)
     if _is_head_tied(entries) and config_ties_head(folder):
         del entries[_HEAD]
-    drafts, files = Drafts(folder), _in_files(entries, most)
-
-    def write() -> None:
-        drafts.begin()
-        _replace_weights(folder, drafts, _write_drafts(folder, drafts, source, files, earlier, progress))
-
-    with_cleanup(write, drafts.end)
+    total = sum(entry.size for entry in entries.values())
+    shards = [_as_shard(source, file, progress, total) for file in _in_files(entries, most)]
+    publication = Publication(folder, shards, earlier)
+    with_cleanup(publication.run, publication.end)
     return Exported(list(entries), [leaf.name for leaf in leaves if not leaf.is_tensor])
 
 
@@ -158,7 +114,8 @@ def export_pretrained(
 
     Local. One tensor is in memory at a time, and names are free of wrappers. Earlier weights in the folder are
     replaced, and other files stay. Add the config and the tokenizer yourself. Tied tensors are written under each of
-    their names, except an `lm_head` that a config in the folder ties already.
+    their names, except an `lm_head` that a config in the folder ties already. After a failure or a kill, the folder
+    loads as the old weights or the new.
 
     It refuses, before it changes anything, a tree that is more than one model, names such as PEFT's that a loader
     would not find, and a folder with other weights that a loader would read instead.
