@@ -103,7 +103,7 @@ class _Watch:
         """Is called now and then during the round's wait."""
         self._round.check()
         if time.monotonic() >= self._next_look and self._round.suspects_a_death():
-            watches = self._connections.run(self._look, time.monotonic() + _SHORT_WAIT)
+            watches = self._connections.run(self._look, time.monotonic() + liveness.SILENCE)
             self._next_look = time.monotonic() + liveness.SILENCE if watches else math.inf
 
     def _look(self, client: Client) -> bool:
