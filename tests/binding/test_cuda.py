@@ -16,6 +16,7 @@ import fmesh
 from fmesh import Backend, BindError, GroupOptions, bind, make_mesh
 from fmesh._binding.plan import GroupKey, Recipe, default_backend, partition_of, plan_calls
 from fmesh._job import device, launch
+from fmesh._tensors.fingerprints import row_sums
 from fmesh._torch import groups
 
 from harness import alone, free_port, grid, message_of, put, run, start_fake
@@ -295,3 +296,11 @@ def test_reshard_and_clipping_on_three_nccl_ranks():
             assert [each.item() for each in norms] == pytest.approx([27, math.sqrt(105), 6])
 
     run(3, job, limit=150)
+
+
+def test_a_tensors_row_sums_are_the_same_on_the_gpu():
+    def job():
+        tensors = [torch.randn(3000, 2001).T, torch.randn(7).bfloat16(), torch.tensor(True)]
+        return [row_sums(t.cuda(), torch.device("cuda", 0)).cpu().equal(row_sums(t, t.device)) for t in tensors]
+
+    assert all(alone(job))

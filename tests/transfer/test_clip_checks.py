@@ -196,6 +196,16 @@ def test_a_last_call_that_was_refused_fails_the_process(is_sound):
     assert process.exitcode == (0 if is_sound else 1)
 
 
+def test_closing_the_backend_raises_the_error_of_the_last_call():
+    def job():
+        with Backend("cpu") as backend:
+            clip_last(backend, is_sound=True)
+        clip_last(backend := Backend("cpu"), is_sound=False)
+        return message_of(ValueError, backend.close)
+
+    assert "anew" in alone(job)
+
+
 def test_a_fake_job_is_not_refused():
     def job():
         start_fake(4, rank=1)

@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from fmesh._binding import claims
 from fmesh._binding.adopted import AdoptedMesh, groups_by_axis
 from fmesh._binding.bridges import Bridges
+from fmesh._binding.late_checks import LateChecks
 from fmesh._binding.live import Live
 from fmesh._binding.options import GroupOptions, UnusedOptions, check_timeout
 from fmesh._binding.pool import GroupPool, check_backend
@@ -174,13 +175,16 @@ class Backend(Live, metaclass=Public):
 
         Raises:
             CheckpointError: once all is closed, if a `save_async` has failed and nobody has seen that.
+            BindError: likewise, if the last `clip_grad_norm_` on a GPU was refused.
         """
+        late: LateChecks = self._kept.get(LateChecks, LateChecks())
         if self._retire():
             self._destroy_groups()
             self._unused_options.warn_at_close()
-            if unseen := [failure for _, queue in self._teams.values() for failure in queue.take_unseen()]:
+            failed_saves = [failure for _, queue in self._teams.values() for failure in queue.take_unseen()]
+            if unseen := [*failed_saves, *late.take_errors()]:
                 for later in unseen[1:]:
-                    unseen[0].add_note(f"A later save_async failed too: {later}")
+                    unseen[0].add_note(f"Another call failed too: {later}")
                 raise unseen[0]
 
     def _retire(self) -> bool:

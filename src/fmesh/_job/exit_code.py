@@ -1,4 +1,4 @@
-"""Makes the process exit with code 1 if a background save has failed and the program never heard of it."""
+"""Makes the process exit with code 1 if a call has failed after it returned, and the program never heard of it."""
 
 import ctypes
 import functools
@@ -28,7 +28,7 @@ def _check(find: FindUnseen) -> None:
     if not (failures := find()):
         return
     for failure in failures:
-        print(f"fmesh: exiting with code 1, since a save_async failed and nobody looked: {failure}", file=sys.stderr)
+        print(f"fmesh: exiting with code 1, since a call failed and nobody looked: {failure}", file=sys.stderr)
     # Python offers an exit hook no way to change the code, so the C library's own exit has to do it.
     libc = ctypes.CDLL(None)
     if multiprocessing.parent_process() is None:
