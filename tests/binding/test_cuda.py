@@ -298,6 +298,7 @@ def test_reshard_and_clipping_on_three_nccl_ranks():
     run(3, job, limit=150)
 
 
+@pytest.mark.cuda
 def test_a_tensors_row_sums_are_the_same_on_the_gpu():
     def job():
         tensors = [torch.randn(3000, 2001).T, torch.randn(7).bfloat16(), torch.tensor(True)]
