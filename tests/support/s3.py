@@ -5,7 +5,6 @@ The server is moto, or SeaweedFS if WEED names its program. obstore must never r
 
 import contextlib
 import http.client
-import http.server
 import json
 import multiprocessing
 import os
@@ -21,24 +20,14 @@ from botocore.auth import SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
+import clouds
+import faults
+from clouds import KEY, SECRET
 from harness import free_port
-
-KEY, SECRET = "MADEUPKEYID", "made-up-secret"
 
 
 def environment(port):
-    """All that a client needs, so that it looks for nothing else."""
-    return {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_ACCESS_KEY_ID": KEY,
-        "AWS_SECRET_ACCESS_KEY": SECRET,
-        "AWS_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        "NO_PROXY": "127.0.0.1",
-        "no_proxy": "127.0.0.1",
-    }
+    return clouds.environment("s3", port)
 
 
 def outside_client(port):
@@ -84,84 +73,51 @@ def server(bucket):
                 process.kill()
 
 
-class _Forwarding(http.server.BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def log_message(self, *args):
-        """The proxy keeps its own."""
-
-    def forward(self):
-        proxy = self.server.proxy
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        with proxy.count.get_lock():
-            number, proxy.count.value = proxy.count.value, proxy.count.value + 1
-        fault = proxy.choose(number, self)
-        self.close_connection = fault in ("drop", "lose", "cut")
-        if fault == "drop":
-            return
-        if isinstance(fault, tuple):
-            self.answer(fault[0], [], fault[1].encode())
-            return
-        headers = self.without_conditions() if fault == "unconditional" else dict(self.headers)
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", proxy.behind, timeout=60)) as connection:
-            connection.request(self.command, self.path, body, headers)
-            reply = connection.getresponse()
-            data = reply.read()
-        with proxy.log_file.open("a") as log:
-            log.write(json.dumps([self.command, self.path, len(body), len(data)]) + "\n")
-        if callable(fault):
-            fault()
-        if fault != "lose":
-            self.answer(reply.status, reply.getheaders(), data, is_cut=fault == "cut")
-
-    def without_conditions(self):
-        """The headers, signed anew, since the signature covers the conditions."""
-        dropped = ("if-", "authorization", "x-amz-date")
-        headers = {name: value for name, value in self.headers.items() if not name.lower().startswith(dropped)}
-        request = AWSRequest(self.command, f"http://{self.headers['Host']}{self.path}", headers)
-        SigV4Auth(Credentials(KEY, SECRET), "s3", "us-east-1").add_auth(request)
-        return dict(request.headers)
-
-    def answer(self, status, headers, data, is_cut=False):
-        self.send_response_only(status)
-        for name, value in headers:
-            if name.lower() not in ("connection", "transfer-encoding", "content-length"):
-                self.send_header(name, value)
-        given = next((value for name, value in headers if name.lower() == "content-length"), 0)
-        self.send_header("Content-Length", str(given if self.command == "HEAD" else len(data)))
-        self.end_headers()
-        with contextlib.suppress(OSError):
-            self.wfile.write(b"" if self.command == "HEAD" else data[: len(data) // 2] if is_cut else data)
-
-    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
+def _without_conditions(request):
+    """The headers, signed anew if they are for S3, since its signature covers the conditions."""
+    dropped = ("if-", "x-goog-if-", "authorization", "x-amz-date")
+    headers = {name: value for name, value in request.headers.items() if not name.lower().startswith(dropped)}
+    signed = AWSRequest(request.command, f"http://{request.headers['Host']}{request.path}", headers)
+    SigV4Auth(Credentials(KEY, SECRET), "s3", "us-east-1").add_auth(signed)
+    return dict(signed.headers)
 
 
 class Proxy:
-    """`choose(number, request)` gives each request's fault, or None.
-
-    "drop" ends the connection at once, "lose" once the server has acted, and "cut" halfway through the reply. A status
-    and a text are the answer. "unconditional" takes the conditions off. A function is called before the reply.
-    """
+    """Stands before the server on the port `behind`, and the environment leads to it. faults.py describes `choose`."""
 
     def __init__(self, behind, log_file, choose=lambda number, request: None):
         self.behind, self.log_file, self.choose = behind, Path(log_file), choose
         self.count = multiprocessing.get_context("fork").Value("l")
 
     def __enter__(self):
-        with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Forwarding) as listener:
-            listener.proxy, listener.handle_error, self.port = self, lambda *args: None, listener.server_port
-            listener.socket.listen(128)
+        with faults.listen(self) as listener:
+            self.port = listener.server_port
             self._process = multiprocessing.get_context("fork").Process(target=listener.serve_forever)
             self._process.start()
-        self._before = os.environ["AWS_ENDPOINT_URL"]
-        os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{self.port}"
+        old, new = (f"127.0.0.1:{port}" for port in (self.behind, self.port))
+        self._before = {name: value for name, value in os.environ.items() if old in value}
+        os.environ.update({name: value.replace(old, new) for name, value in self._before.items()})
         return self
 
     def __exit__(self, *error):
-        os.environ["AWS_ENDPOINT_URL"] = self._before
+        os.environ.update(self._before)
         self._process.kill()
         self._process.join()
+
+    def next_number(self):
+        with self.count.get_lock():
+            self.count.value += 1
+            return self.count.value - 1
+
+    def answer(self, request, is_unconditional):
+        headers = _without_conditions(request) if is_unconditional else dict(request.headers)
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.behind, timeout=60)) as connection:
+            connection.request(request.command, request.path, request.body, headers)
+            reply = connection.getresponse()
+            data = reply.read()
+        with self.log_file.open("a") as log:
+            log.write(json.dumps([request.command, request.path, len(request.body), len(data)]) + "\n")
+        return reply.status, dict(reply.getheaders()), data
 
     def take_log(self):
         """The method, the path, and the bytes each way, of what has reached the server since the last call."""
