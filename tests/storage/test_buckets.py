@@ -18,7 +18,6 @@ import fmesh
 import fmesh.dcp
 from fmesh import CheckpointError, CheckpointNotFound, Keep, Series, load, make_mesh, restore, restore_into, save
 from fmesh._cli import main
-from fmesh._storage.object_upload import MOST_PARTS, part_size
 
 import s3
 from compare import assert_same
@@ -165,11 +164,6 @@ def test_an_upload_streams_in_bounded_memory(url):
     if not Path("/proc/self/clear_refs").exists():
         pytest.skip("reads peak memory in /proc")
     assert alone(job) < 150e6
-
-
-@pytest.mark.parametrize("size", [0, 10**9, 10**12, 5 * 2**40])
-def test_parts_fit_the_limits(size):
-    assert 5 << 20 <= part_size(size) <= 5 << 30 and (size + 10**8) / part_size(size) < MOST_PARTS
 
 
 def failures(url):

@@ -6,6 +6,7 @@ without the right to list, GCS's generations and its one write a second to a nam
 
 import contextlib
 import email.utils
+import functools
 import hashlib
 import html
 import http
@@ -16,10 +17,14 @@ import re
 import threading
 import time
 import urllib.parse
+from datetime import timedelta
 from typing import NamedTuple
+
+from fmesh._storage import object_client
 
 import clouds
 import faults
+from harness import alone
 
 BUCKET = "checkpoints"
 _OWN = {"s3": "x-amz-", "gs": "x-goog-", "az": "x-ms-"}
@@ -275,3 +280,28 @@ class MockStore:
         }
         details = _element("Properties", *itertools.starmap(_text, properties.items()))
         return _element("Blob", _text("Name", key.rstrip("/")), details)
+
+
+def in_a_process(test):
+    """Runs a test in a fork, where it may start a MockStore and use obstore."""
+
+    @functools.wraps(test)
+    def forked(*args, **options):
+        alone(lambda: test(*args, **options))
+
+    return forked
+
+
+def give_up_after(seconds):
+    """Makes this process's calls as impatient as those of a Backend with that timeout."""
+    object_client._WITHOUT_BACKEND = timedelta(seconds=seconds)
+
+
+def is_listing(request):
+    return "list-type=" in request.path or "comp=list" in request.path
+
+
+def first(is_chosen, fault, times=1):
+    """A `choose` that spoils only the first such requests."""
+    chosen = itertools.count()
+    return lambda number, request: fault if is_chosen(request) and next(chosen) < times else None

@@ -140,6 +140,11 @@ class Copies:
         self._arrays = [each for each in self._arrays if id(each[2]) not in hashes]
         return {key: started.update for key, started in hashes.items()}
 
+    def restart_feeders(self) -> None:
+        """For a caller that begins its reading again."""
+        for _, _, fed in self._fed:
+            fed.reset()
+
     def digests(self, device: torch.device) -> Digests:
         for group, path, fed in self._fed:
             self.add_value(group, path, fed.intdigest())

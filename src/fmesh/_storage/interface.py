@@ -1,14 +1,17 @@
 """What fmesh needs of a place that holds files. A directory can give it, and so can a prefix in an object store."""
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import attrs
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
+
+T = TypeVar("T")
 
 STEP_FOLDER = re.compile(r"step-([0-9]+)")
 
@@ -31,6 +34,18 @@ class ReadLimits:
 
 class CannotPublish(CheckpointError):
     """The storage has no way to make a file appear all at once."""
+
+
+class Denied(CheckpointError):
+    """The credentials of an object store lack a right. Without the right to list, a missing file is denied too."""
+
+
+class CannotDelete(Denied):
+    """They lack the right to delete. The storage has warned of that, so whoever only tidies up need say no more."""
+
+
+class Interrupted(CheckpointError):
+    """A file's upload broke off, and can be begun again. The storage raises this only a few times for one file."""
 
 
 class MaybeStale(CheckpointError):
@@ -147,7 +162,17 @@ class Storage(Protocol):
     def delete_all(self, names: Sequence[str]) -> None:
         """Files, in few requests."""
 
+    def delete_folder(self, folder: str) -> None:
+        """Removes it if it is empty. It never removes a file, and a folder that stays is no error."""
+
     def hold(self) -> Hold: ...
+
+
+def until_written(write: Callable[[], T]) -> T:
+    """For a function that makes one large file, through `create` or `publish`. Only its writer still has the bytes."""
+    while True:
+        with contextlib.suppress(Interrupted):
+            return write()
 
 
 def cache_patience(timeout: timedelta) -> float:

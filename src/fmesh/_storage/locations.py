@@ -22,6 +22,7 @@ _FILE_URL = re.compile(r"file:(?://localhost|//)?(/(?!/).*)", re.DOTALL | re.IGN
 _MANGLED_URL = re.compile(r"(?:^|[/'\":])(s3a?|gs|gcs|az|abfss?):/|^(s3a?|gs)(?::|//)", re.IGNORECASE)
 _SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az", "abfs": "abfs", "abfss": "abfss"}
 _SIGNED = re.compile(r"[?&](x-amz-|x-goog-|sig=|awsaccesskeyid=)", re.IGNORECASE)
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _BUCKET, _AZURE_CONTAINER = re.compile(r"[\w.-]+"), re.compile(r"[\w.-]+(@[\w.-]+)?")
 
 
@@ -81,6 +82,6 @@ def _in_bucket(scheme: str, rest: str, timeout: timedelta | None) -> Storage:
         raise CheckpointError(
             f"a path in the bucket {bucket!r} cannot be a presigned URL. Leave out all from the '?' on."
         )
-    if ".." in folders or not all(map(str.isprintable, folders)):
+    if ".." in folders or _CONTROL.search(rest):
         raise CheckpointError(f"a path in the bucket {bucket!r} may have no '..' and no control characters.")
     return ObjectStore(Client(_SCHEMES[scheme], bucket, timeout), folders)

@@ -1,29 +1,31 @@
-"""Requests to one bucket through obstore: how long they are retried, and what their failures mean.
-
-No text of obstore's gets out. It is long, and a server may repeat the access key in it.
-"""
+"""Requests to one bucket through obstore, and for how long they are repeated."""
 
 import importlib
 import os
 import random
-import re
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import attrs
 
 from fmesh._core.errors import CheckpointError
+from fmesh._storage.interface import Denied
 from fmesh._storage.object_credentials import s3_settings
+from fmesh._storage.object_failures import Cause, Failed, failure_of
+from fmesh._storage.object_options import client_variables, server_ports, users_options
+from fmesh._storage.object_silence import LEAST_WATCHED, Silence
+from fmesh._storage.object_upload import in_a_thread, wait_for
 
 T = TypeVar("T")
 
 _WITHOUT_BACKEND = timedelta(seconds=90)
 _MOST_PATIENCE, _LONGEST_PAUSE, _LONGEST_SILENCE = 240.0, 2.0, 30.0
-_FAILING_FAST = 1.0
-_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
-_STATUS, _CODE = re.compile(r"status code: ([0-9]{3})"), re.compile(r"<Code>([A-Za-z0-9.]{1,60})</Code>")
+_GARBLED_PATIENCE = 3.0
+"""A page with status 200 is mostly a wrong endpoint or a proxy's sign-in, and neither passes."""
+_FIRST_PAUSE, _FAILING_FAST = 0.05, 1.0
+_MOST_RESTARTS = 5
 
 _jitter = random.Random()  # The global one is the program's state.
 _connections: dict[tuple[Any, ...], "Connection"] = {}
@@ -31,60 +33,19 @@ _users: list[int] = []
 """The process that has used obstore, if one has."""
 
 
-class Failed(NamedTuple):
-    """What went wrong with one attempt."""
-
-    status: int | None
-    """HTTP's, or None if no whole answer came."""
-    code: str = ""
-
-    @property
-    def may_pass(self) -> bool:
-        is_busy = self.status in (None, 408, 429) or self.code in ("RequestTimeout", "ConditionalRequestConflict")
-        return is_busy or (self.status is not None and self.status >= 500 and self.status != 501)
-
-    def __str__(self) -> str:
-        answer = f"{self.status} {self.code}".strip()
-        if self.status is None:
-            return "the server cannot be reached, or does not answer"
-        if self.code == "InvalidPathError":
-            return "it holds a key with an empty part, as in 'a//b', which the client cannot list. Remove that key"
-        if self.code == "PanicException":
-            return "the client cannot make a request from the endpoint and the keys in the environment. Check them"
-        if self.status == 404 and self.code in ("", "NoSuchBucket"):
-            return "the bucket does not exist, or the endpoint is wrong"
-        if self.status in (401, 403):
-            return f"access is denied ({answer}). Check the credentials, and their rights to the bucket"
-        if self.status < 400 or self.code == "AuthorizationHeaderMalformed":
-            return "the bucket is in another region. Set AWS_REGION to its own"
-        return f"the server answers {answer}"
-
-
-class Contended(Exception):
-    """A conditional write that is worth repeating."""
-
-
-def failure_of(error: BaseException) -> Failed:
-    text, kind = str(error), type(error).__name__
-    known = {"FileNotFoundError": 404, "PermissionDeniedError": 403, "UnauthenticatedError": 401}
-    known |= {"PreconditionError": 412, "AlreadyExistsError": 412, "NotSupportedError": 501, "NotImplementedError": 501}
-    status, code = _STATUS.search(text), _CODE.search(text)
-    if isinstance(error, Contended):
-        return Failed(409, "ConditionalRequestConflict")
-    if kind not in known and not status and (kind != "GenericError" or "redirect" in text.lower()):
-        return Failed(301) if kind == "GenericError" else Failed(400, kind)
-    return Failed(known.get(kind) or (int(status[1]) if status else None), code[1] if code else "")
-
-
 @attrs.define
 class Connection:
-    """What the calls of one process share."""
+    """What the calls of one process share. Each of its three stores of obstore's has other timeouts and retries."""
 
     store: Any
     """It makes one attempt, so that the retries are ours and Ctrl-C ends them."""
+    sender: Any
+    """The same without a timeout for silence, for a long put."""
     uploader: Any
-    """It retries by itself, since only it still has the parts."""
+    """For a put in parts. It retries by itself, since only it still has the parts."""
+    ports: frozenset[int]
     honours_conditions: bool | None = None
+    has_warned_of_deletes: bool = False
 
 
 def _connect(scheme: str, bucket: str, patience: float, silence: float) -> Connection:
@@ -95,25 +56,41 @@ def _connect(scheme: str, bucket: str, patience: float, silence: float) -> Conne
             f"{scheme}:// needs obstore. Install fmesh with the extra `cloud`: fmesh[cloud]."
         ) from None
     settings = s3_settings() if scheme == "s3" else {}
-    backoff = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=_LONGEST_PAUSE)}
-    options: dict[str, Any] = {"timeout": timedelta(hours=1), "connect_timeout": timedelta(seconds=silence)}
-    options |= {"allow_http": True} if settings.get("endpoint", "").startswith("http://") else {}
+    endpoint, users = settings.get("endpoint", ""), users_options(scheme, settings.pop("ca_bundle", None))
+    ours: dict[str, Any] = {"timeout": timedelta(hours=1), "connect_timeout": timedelta(seconds=silence)}
+    ours["allow_http"] = scheme == "gs" or endpoint.startswith("http://")  # For GCS that is obstore's own default.
+    pauses = {"init_backoff": min(0.1, patience / 16), "max_backoff": min(_LONGEST_PAUSE, patience / 8)}
+    retrying: dict[str, Any] = {"backoff": {name: timedelta(seconds=seconds) for name, seconds in pauses.items()}}
+    # After obstore has given up on a part, it may take as long again over cancelling the upload.
+    retrying["retry_timeout"] = timedelta(seconds=0.75 * patience)
 
-    def store(retries: int, seconds: float) -> Any:
+    def store(retries: int, **options: timedelta) -> Any:
         return stores.from_url(
             f"{scheme}://{bucket}",
-            client_options=options | {"read_timeout": timedelta(seconds=seconds)},
-            retry_config={"max_retries": retries, "backoff": backoff, "retry_timeout": timedelta(seconds=patience)},
+            client_options=ours | options | users,
+            retry_config=retrying | {"max_retries": retries},
             **settings,
         )
 
+    ports = server_ports([endpoint, *(value for _, value in client_variables())])
     try:
-        return Connection(store(0, silence), store(10_000, patience / 2))  # A large part takes long to send.
+        return Connection(store(0, read_timeout=timedelta(seconds=silence)), store(0), store(10_000), ports)
     except Exception as error:
         kind = type(error).__name__
     raise CheckpointError(
         f"cannot make a client for {scheme}://{bucket} from the settings in the environment ({kind})."
     )
+
+
+def _try(action: Callable[[Any], T], store: Any) -> T | Failed:
+    try:
+        return action(store)
+    except CheckpointError:
+        raise
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # Rust's.
+            raise
+        return failure_of(error)
 
 
 class Client:
@@ -126,6 +103,13 @@ class Client:
         self._patience, self._silence = min(_MOST_PATIENCE, 0.6 * seconds), min(_LONGEST_SILENCE, 0.2 * seconds)
         self._connection: Connection | None = None
         self._gave_up: tuple[float, Failed] | None = None
+        self._interruptions: dict[str, list[Cause]] = {}
+        self.stray_probes: set[str] = set()
+        """The keys of probes that a listing has shown, which a killed or failed call may have left."""
+
+    @property
+    def is_azure(self) -> bool:
+        return self.scheme not in ("s3", "gs")
 
     @property
     def connection(self) -> Connection:
@@ -135,38 +119,64 @@ class Client:
                 "child with multiprocessing's 'spawn' or 'forkserver'."
             )
         if self._connection is None:
-            variables = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
-            key = self.scheme, self.bucket, self._patience, *variables
+            key = self.scheme, self.bucket, self._patience, *client_variables()
             if key not in _connections:
                 _connections[key] = _connect(self.scheme, self.bucket, self._patience, self._silence)
                 _users[:] = [os.getpid()]
             self._connection = _connections[key]
         return self._connection
 
-    def attempt(self, action: Callable[[Any], T]) -> T | Failed:
+    def attempt(self, action: Callable[[Any], T], *, repeats: bool = True) -> T | Failed:
         """Retries while the trouble may pass. After giving up it fails at once for a moment, to clean up quickly."""
-        store, start, pause = self.connection.store, time.monotonic(), 0.05
+        store, start, pause = self.connection.store, time.monotonic(), _FIRST_PAUSE
         if self._gave_up is not None and start < self._gave_up[0] + _FAILING_FAST:
             return self._gave_up[1]
-        while True:
-            try:
-                return action(store)
-            except CheckpointError:
-                raise
-            except BaseException as error:
-                if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # Rust's.
-                    raise
-                failed = failure_of(error)
-            if not failed.may_pass or time.monotonic() + pause > start + self._patience:
-                return self.ended_in(failed)
+        found = _try(action, store)
+        # A long transfer that broke at its end has used up no patience, except for the silence that may have ended it.
+        start = max(start, time.monotonic() - self._patience / 2)
+        while repeats and isinstance(found, Failed) and found.may_pass:
+            if time.monotonic() + pause > start + self._patience_for(found):
+                return self.ended_in(found)
             time.sleep(pause * _jitter.uniform(0.5, 1))
             pause = min(2 * pause, _LONGEST_PAUSE, self._patience / 8)
+            found = _try(action, store)
+        return found
+
+    def _patience_for(self, failed: Failed) -> float:
+        return min(self._patience, _GARBLED_PATIENCE) if failed.cause is Cause.GARBLED else self._patience
 
     def ended_in(self, failed: Failed) -> Failed:
         if failed.may_pass:
             self._gave_up = time.monotonic(), failed
         return failed
 
+    def put(self, key: str, data: bytes, mode: object = "overwrite") -> dict[str, Any]:
+        """One try at one request, as part of an action."""
+        connection = self.connection
+
+        def send(store: Any) -> dict[str, Any]:
+            return dict(store.put(key, data, mode=mode, use_multipart=False))
+
+        if len(data) < LEAST_WATCHED:
+            return send(connection.store)
+        try:
+            sent = in_a_thread(lambda: send(connection.sender))
+        except RuntimeError:  # The process may have no more threads, or is exiting.
+            return send(connection.store)
+        return wait_for(sent, self.watch(len(data)))
+
+    def watch(self, under_way: int) -> Silence:
+        """Two such silences use up the patience."""
+        return Silence(0.5 * self._patience, self.connection.ports, under_way)
+
+    def may_start_again(self, key: str, failed: Failed) -> bool:
+        """Whether to send a file anew after its upload in parts has failed. obstore cannot take one up again."""
+        earlier = self._interruptions.setdefault(key, [])
+        is_exhausted = failed.was_repeated and failed.cause not in (Cause.STALLED, Cause.GARBLED)
+        is_silent_again = failed.cause is Cause.SILENT and Cause.SILENT in earlier
+        earlier.append(failed.cause)
+        return failed.may_pass and not (is_exhausted or is_silent_again or len(earlier) > _MOST_RESTARTS)
+
     def error(self, verb: str, place: str, failed: Failed) -> CheckpointError:
-        tried = f", after trying for up to {self._patience:.3g} s" if failed.may_pass else ""
-        return CheckpointError(f"cannot {verb} {place}: {failed}{tried}.")
+        tried = f" It was tried for up to {self._patience_for(failed):.3g} s." if failed.may_pass else ""
+        return (Denied if failed.cause is Cause.DENIED else CheckpointError)(f"cannot {verb} {place}: {failed}.{tried}")

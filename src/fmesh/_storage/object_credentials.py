@@ -1,15 +1,20 @@
 """Where an S3 client gets its keys, its region and its endpoint: the usual variables, and then AWS's own files."""
 
+import configparser
+import contextlib
 import datetime
 import functools
 import importlib
 import importlib.util
 import os
+import re
 from typing import Any
 
 from fmesh._core.errors import CheckpointError
 
 _KEYS = ("access_key_id", "secret_access_key", "session_token")
+_PUBLIC_ENDPOINT = re.compile(r"https://s3(\.[a-z]+(-[a-z]+)+-[0-9]+)?\.amazonaws\.com")
+"""obstore makes this one by itself, from the region."""
 _LIFE = datetime.timedelta(minutes=8)
 """botocore renews a token at least ten minutes before it expires, so one that it hands out lasts this long."""
 
@@ -24,30 +29,55 @@ def _is_public() -> bool:
 
 
 def s3_settings() -> dict[str, Any]:
-    """Arguments for obstore's S3Store, which reads the rest of the variables itself."""
+    """Arguments for obstore's S3Store, which reads the rest of the variables itself, and perhaps a `ca_bundle`."""
     settings: dict[str, Any] = {
         "region": _variable("AWS_REGION", "AWS_DEFAULT_REGION"),
         "endpoint": _variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+        "ca_bundle": _variable("AWS_CA_BUNDLE"),
     }
     if not (settings["endpoint"] or "https://").startswith(("http://", "https://")):
         raise CheckpointError("the endpoint, as in AWS_ENDPOINT_URL, must start with https:// or http://.")
     has_keys, profile = _variable("AWS_ACCESS_KEY_ID"), _variable("AWS_PROFILE", "AWS_DEFAULT_PROFILE")
     is_complete = (has_keys or _is_public()) and settings["region"] and not profile
-    if not is_complete and importlib.util.find_spec("botocore") is not None:
+    unmet = [name for name in _in_profile(profile) if not settings[name]]
+    if (unmet or not is_complete) and importlib.util.find_spec("botocore") is not None:
         settings = _from_botocore() | {name: value for name, value in settings.items() if value}
     elif profile and not has_keys:
         raise CheckpointError(f"AWS_PROFILE is {profile!r}, and profiles need boto3. Run `pip install boto3`.")
+    elif unmet:
+        raise CheckpointError(
+            f"the AWS profile {profile or 'default'!r} sets the {unmet[0]}, and profiles need boto3. Run `pip install "
+            "boto3`, or give that setting as AWS_ENDPOINT_URL or AWS_CA_BUNDLE."
+        )
     else:
         settings |= {name: _variable(f"AWS_{name.upper()}") for name in _KEYS}
     return {name: value for name, value in settings.items() if value}
 
 
+def _in_profile(profile: str | None) -> list[str]:
+    """The settings that AWS's config file has for the connection. They hold even where the keys are variables."""
+    config = configparser.RawConfigParser(strict=False)
+    with contextlib.suppress(configparser.Error, UnicodeError):
+        config.read(os.path.expanduser(_variable("AWS_CONFIG_FILE") or "~/.aws/config"))
+    sections = [f"profile {profile or 'default'}", profile or "default"]
+
+    def given(name: str) -> str:
+        return next(filter(None, [config.get(section, name, fallback="") for section in sections]), "")
+
+    has_endpoint = given("endpoint_url") or config.has_option(f"services {given('services')}", "s3")
+    return [name for name, is_set in (("endpoint", has_endpoint), ("ca_bundle", given("ca_bundle"))) if is_set]
+
+
 def _from_botocore() -> dict[str, Any]:
     session = importlib.import_module("botocore.session").get_session()
+    # A client that signs would look for keys, also for a public bucket, and end at the cloud's metadata address.
+    unsigned = importlib.import_module("botocore.config").Config(
+        signature_version=importlib.import_module("botocore").UNSIGNED
+    )
     try:
-        settings = {"region": session.get_config_variable("region")}
+        settings = {name: session.get_config_variable(name) for name in ("region", "ca_bundle")}
         credentials = None if _is_public() else session.get_credentials()
-        endpoint = session.create_client("s3").meta.endpoint_url
+        endpoint = session.create_client("s3", config=unsigned).meta.endpoint_url
         if credentials is not None:
             credentials.get_frozen_credentials()  # An SSO session that has ended fails here.
     except Exception as error:
@@ -60,7 +90,7 @@ def _from_botocore() -> dict[str, Any]:
                 "there are no AWS credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or for "
                 "a public bucket AWS_SKIP_SIGNATURE=true."
             )
-        settings["endpoint"] = None if endpoint.endswith(".amazonaws.com") else endpoint
+        settings["endpoint"] = None if _PUBLIC_ENDPOINT.fullmatch(endpoint) else endpoint
         return settings | {"credential_provider": credentials and functools.partial(_current, credentials)}
     raise CheckpointError(f"cannot get AWS credentials: {cause}.")
 

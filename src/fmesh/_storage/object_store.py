@@ -10,30 +10,47 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from fmesh._core.errors import CheckpointError
-from fmesh._storage.interface import Hold, Output, ReadLimits, Storage, check_inside, where
-from fmesh._storage.object_client import Client, Contended, Failed, failure_of
-from fmesh._storage.object_upload import PARTS_AT_ONCE, Upload, UploadFailed, part_size
+from fmesh._storage import object_listing
+from fmesh._storage.interface import (
+    CannotDelete,
+    Denied,
+    Hold,
+    Interrupted,
+    Output,
+    ReadLimits,
+    Storage,
+    check_inside,
+    where,
+)
+from fmesh._storage.object_client import Client
+from fmesh._storage.object_failures import Cause, Failed, Failure, failure_of
+from fmesh._storage.object_reading import fetch, head, holds, stamp_of
+from fmesh._storage.object_upload import PARTS_AT_ONCE, Upload, part_size
 
 T = TypeVar("T")
 
 _PROBE = ".fmesh-probe"
 _TOKEN = "fmeshupload"
 """The attribute by which a writer knows its own upload."""
-_STREAMED = 256 << 10
+_ABORT_SECONDS = 2.0
+_OUTAGES = (Cause.SILENT, Cause.UNREACHABLE, Cause.THROTTLED, Cause.SERVER_ERROR)
+_RIGHTS_TO_DELETE = {"s3": "s3:DeleteObject", "gs": "storage.objects.delete"}
+_AZURES_RIGHT_TO_DELETE = "blobs/delete"
+_DELETED_AT_ONCE = 10
+"""On GCS and Azure. obstore makes no more requests at once to GCS."""
 
 
 class _NoHold:
     """There are no locks. The condition on the commit takes their place."""
 
+    def __init__(self, release: Callable[[], None]) -> None:
+        self._release = release
+
     def take(self) -> None:
         """There is no folder to make either."""
 
     def release(self) -> None:
-        """Nothing was taken."""
-
-
-def _stamp_of(meta: dict[str, Any]) -> str:
-    return json.dumps({name: meta[name] for name in ("e_tag", "version") if meta[name] is not None})
+        self._release()
 
 
 class ObjectStore:
@@ -54,7 +71,9 @@ class ObjectStore:
         found = self._client.attempt(lambda store: action(store, key))
         if not isinstance(found, Failed):
             return found
-        if found.status == 404 and verb not in ("list", "write") and found.code != "NoSuchBucket":
+        if found.cause is Cause.MISSING and verb in ("list", "write"):
+            found = Failed(Cause.NO_BUCKET)
+        if found.cause is Cause.MISSING:
             raise FileNotFoundError(name)
         raise self._client.error(verb, where(self, name).rstrip("/"), found)
 
@@ -65,19 +84,46 @@ class ObjectStore:
         return ObjectStore(self._client, (*self._folders, folder))
 
     def list(self, folder: str = "") -> Sequence[str]:
-        found, own = self._request("list", folder, lambda store, key: store.list_with_delimiter(key)), self._key(folder)
-        keys = [*found["common_prefixes"], *(meta["path"] for meta in found["objects"])]
-        # Some tools leave an empty object that stands for the folder.
-        names = sorted({key.rpartition("/")[2] for key in keys if key != own})
+        def look(store: Any, key: str) -> Sequence[str]:
+            if self._client.is_azure:  # There obstore itself refuses what is no listing.
+                return object_listing.keys_in(store, key)
+            return object_listing.proved_keys_in(store, key, lambda: self._prove_listings(store))
+
+        keys, own = self._request("list", folder, look), self._key(folder)
+        self._client.stray_probes.update(key for key in keys if key.rpartition("/")[2] == _PROBE)
         if keys or not own:
-            return names
+            # Some tools leave an empty object that stands for the folder.
+            return sorted({key.rpartition("/")[2] for key in keys if key != own})
         raise (NotADirectoryError if self.exists(folder) else FileNotFoundError)(folder)
+
+    def _prove_listings(self, store: Any) -> None:
+        """In a bucket that seems empty, the only listing that can prove itself is that of a file put there for it."""
+        try:
+            self._client.put(self._key(_PROBE), b"probe")
+        except Exception as error:
+            if failure_of(error).cause is not Cause.DENIED:
+                raise
+        else:
+            try:
+                if object_listing.keys_in(store, self._key("")):
+                    return
+                raise Failure(Failed(Cause.GARBLED))
+            finally:
+                self._delete_probe()
+        raise CheckpointError(
+            f"cannot tell whether {self.location} is empty. The whole bucket seems to be, which a gateway's page would "
+            "look like too, and these credentials may not write a file to find out. Put any file into the bucket."
+        )
+
+    def _delete_probe(self) -> None:
+        self._client.stray_probes.discard(self._key(_PROBE))
+        with contextlib.suppress(CheckpointError):
+            self.delete(_PROBE)
 
     def _head(self, name: str) -> dict[str, Any]:
         if not self._key(name):
             raise FileNotFoundError(name)
-        meta: dict[str, Any] = self._request("look for", name, lambda store, key: store.head(key))
-        return meta
+        return self._request("look for", name, head)
 
     def exists(self, name: str) -> bool:
         return self._stamp_or_none(name) is not None
@@ -98,20 +144,13 @@ class ObjectStore:
         return float(self._head(name)["last_modified"].timestamp())
 
     def stamp(self, name: str) -> str:
-        return _stamp_of(self._head(name))
+        return stamp_of(self._head(name))
 
     def read(self, name: str, offset: int, buffers: Sequence[memoryview]) -> int:
         if not any(buffers):
             return self.size(name)
-
-        def fetch(store: Any, key: str) -> int:
-            answer = store.get(key, options={"range": (offset, offset + sum(map(len, buffers)))})
-            size = int(answer.meta["size"])
-            _scatter(answer.stream(_STREAMED), buffers)
-            return size
-
         try:
-            return self._request("read", name, fetch)
+            return self._request("read", name, lambda store, key: fetch(store, key, offset, buffers))
         except CheckpointError:
             if (size := self.size(name)) <= offset:  # A range that starts past the end is an error of its own.
                 return size
@@ -133,7 +172,7 @@ class ObjectStore:
         replacing: Sequence[str] = (),
     ) -> contextlib.AbstractContextManager[Output]:
         if replace and over is None:
-            return self.create(name, size)
+            return self._writing(name, size, part_size(size), functools.partial(self._replace, name))
         # Not every service takes a condition on an upload in parts.
         return self._writing(name, size, math.inf, functools.partial(self._put_if, name, over))
 
@@ -141,27 +180,53 @@ class ObjectStore:
     def _writing(self, name: str, size: int, most_collected: float, put: Callable[[bytes], None]) -> Iterator[Output]:
         uploader, key, token = self._client.connection.uploader, self._key(name), secrets.token_hex(8)
         options = {"chunk_size": part_size(size), "max_concurrency": PARTS_AT_ONCE, "attributes": {_TOKEN: token}}
-        upload = Upload(most_collected, functools.partial(uploader.put, key, **options))
+        watch = functools.partial(self._client.watch, (PARTS_AT_ONCE + 1) * part_size(size))
+        upload = Upload(most_collected, functools.partial(uploader.put, key, **options), watch)
         try:
             yield upload
             unsent = upload.finish()
-        except UploadFailed as error:
-            self._client.ended_in(error.failed)
-            # If the reply to its last request was lost, the repeat fails although the file is there.
-            if not self._has_token(name, token):
-                raise self._client.error("write", where(self, name), error.failed) from None
-            unsent = None
-        finally:
-            upload.abort()
+        except Failure as failure:
+            upload.abort(0)
+            self._check_arrived(name, token, failure.failed)
+            return
+        except BaseException:
+            upload.abort(_ABORT_SECONDS)
+            raise
         if unsent is not None:
             put(unsent)
+        elif self._client.is_azure:  # Its last answer has no body, so a gateway's page can pass for it.
+            self._check_arrived(name, token, Failed(Cause.GARBLED))
 
-    def _has_token(self, name: str, token: str) -> bool:
-        found = self._client.attempt(lambda store: store.get(self._key(name), options={"head": True}).attributes)
-        return not isinstance(found, Failed) and found.get(_TOKEN) == token
+    def _check_arrived(self, name: str, token: str, failed: Failed) -> None:
+        """If the reply to an upload's last request was lost, the repeat fails although the file is there."""
+        client, key = self._client, self._key(name)
+        found = client.attempt(lambda store: head(store, key), repeats=failed.cause not in _OUTAGES)
+        if not isinstance(found, Failed) and found["attributes"].get(_TOKEN) == token:
+            return
+        if client.may_start_again(key, failed):
+            raise Interrupted(str(client.error("write", where(self, name), failed))) from None
+        if failed.cause is Cause.SILENT and isinstance(found, Failed) and found.may_pass:
+            failed = found  # It tells an outage from a silence.
+        raise client.error("write", where(self, name), client.ended_in(failed)) from None
 
     def _put(self, name: str, data: bytes) -> None:
-        self._request("write", name, lambda store, key: store.put(key, data, use_multipart=False))
+        try:
+            self._request("write", name, lambda _, key: self._client.put(key, data))
+        except Denied:
+            # GCS denies any put over a file to credentials that may not delete, even the repeat of a put.
+            if self._client.scheme != "gs" or not self._holds(name, data):
+                raise
+
+    def _holds(self, name: str, data: bytes) -> bool:
+        return self._request("read", name, lambda store, key: holds(store, key, data))
+
+    def _replace(self, name: str, data: bytes) -> None:
+        self._request("write", name, lambda store, key: self._put_and_check(store, key, data, "overwrite"))
+
+    def _put_and_check(self, store: Any, key: str, data: bytes, mode: object) -> None:
+        """Earlier files are deleted on the word of this put, and a gateway's page with an ETag passes for success."""
+        if not holds(store, key, data, self._client.put(key, data, mode)["e_tag"]):
+            raise Failure(Failed(Cause.GARBLED))
 
     def _put_if(self, name: str, over: str | None, data: bytes) -> None:
         """Only if the file still has the stamp `over`, or for None is not there."""
@@ -170,13 +235,13 @@ class ObjectStore:
 
         def put(store: Any) -> Failed | None:
             if not has_conditions and self._stamp_or_none(name) != over:  # A look before each try is the best there is.
-                return Failed(412)
+                return Failed(Cause.CONDITION)
             try:
-                store.put(key, data, mode=mode if has_conditions else "overwrite", use_multipart=False)
+                self._put_and_check(store, key, data, mode if has_conditions else "overwrite")
             except Exception as error:
                 # Servers also refuse a put while another is under way, which may yet fail.
-                if failure_of(error).status in (409, 412) and self._stamp_or_none(name) == over:
-                    raise Contended from None
+                if failure_of(error).cause is Cause.CONDITION and self._stamp_or_none(name) == over:
+                    return Failed(Cause.CONTENDED)
                 raise
             return None
 
@@ -186,12 +251,12 @@ class ObjectStore:
         if failed.may_pass:
             raise CheckpointError(f"{error} It may have arrived all the same.")
         if self._stamp_or_none(name) == over:
+            if failed.cause is Cause.DENIED and over is not None and self._client.scheme == "gs":
+                raise CheckpointError(f"{error} On GCS, replacing a file needs the right {_RIGHTS_TO_DELETE['gs']}.")
             raise error
         # After a lost reply, the repeat fails on this writer's own file.
-        with contextlib.suppress(FileNotFoundError):
-            if self.read(name, 0, [memoryview(found := bytearray(len(data)))]) == len(data) and found == data:
-                return
-        raise FileExistsError(name)
+        if not self._holds(name, data):
+            raise FileExistsError(name)
 
     def excludes_writers(self) -> bool:
         connection = self._client.connection
@@ -211,39 +276,60 @@ class ObjectStore:
         key = self._key(_PROBE)
 
         def is_refused(mode: object) -> bool:
-            found = self._client.attempt(lambda store: store.put(key, b"probe", mode=mode, use_multipart=False))
-            if isinstance(found, Failed) and found.status not in (400, 404, 409, 412, 501):
+            found = self._client.attempt(lambda _: self._client.put(key, b"probe", mode))
+            if not isinstance(found, Failed):
+                return False
+            if found.cause not in (Cause.CONDITION, Cause.MISSING, Cause.DENIED, Cause.REFUSED):
                 raise self._client.error("write", where(self, _PROBE), found)
-            return isinstance(found, Failed) and found.status not in (400, 501)
+            return found.cause is not Cause.REFUSED
 
         self._put(_PROBE, b"probe")
         modes = ["create", {"e_tag": f'"{"0" * 32}"', "version": "1"}]
         honours = all(any(is_refused(mode) for _ in range(3)) for mode in modes)
-        with contextlib.suppress(CheckpointError):  # The credentials may lack the right to delete.
-            self.delete(_PROBE)
+        self._delete_probe()
         return honours
 
     def delete(self, name: str, *, durably: bool = False) -> None:
         self.delete_all([name])
+        # GCS's answer to a delete has no body, so a gateway's page passes for it.
+        if durably and self._client.scheme == "gs" and self.exists(name):
+            raise CheckpointError(f"{where(self, name)} was deleted, but is still there, or there again. Try again.")
 
     def delete_all(self, names: Sequence[str]) -> None:
-        keys = [self._key(name) for name in names]
-        with contextlib.suppress(FileNotFoundError):
-            if keys:
-                self._request("delete", names[0], lambda store, _: store.delete(keys if keys[1:] else keys[0]))
+        """obstore stops at the first key that fails, and on GCS and Azure a key that is missing is one."""
+        if self._client.scheme == "s3" and names and self._delete(names):
+            return
+        for start in range(0, len(names), _DELETED_AT_ONCE):
+            some = names[start : start + _DELETED_AT_ONCE]
+            if len(some) == 1 or not self._delete(some, repeats=False):
+                for name in some:
+                    self._delete([name])
+
+    def _delete(self, names: Sequence[str], *, repeats: bool = True) -> bool:
+        """False if it stopped at a key that is missing, or that may be deleted at another try."""
+        client, keys = self._client, [self._key(name) for name in names]
+        failed = client.attempt(lambda store: store.delete(keys), repeats=repeats)
+        if not isinstance(failed, Failed):
+            return True
+        if failed.cause is Cause.MISSING or (failed.may_pass and not repeats):
+            return False
+        if failed.cause is not Cause.DENIED:
+            raise client.error("delete", where(self, names[0]), failed)
+        lack = f"the credentials lack the right {_RIGHTS_TO_DELETE.get(client.scheme, _AZURES_RIGHT_TO_DELETE)}"
+        if not client.connection.has_warned_of_deletes:
+            client.connection.has_warned_of_deletes = True
+            warnings.warn(
+                f"nothing can be deleted in {self.location}, since {lack}, or its files are locked. Saves work, but "
+                "replaced data and pruned steps stay, and take up space.",
+                stacklevel=1,
+            )
+        raise CannotDelete(f"cannot delete {where(self, names[0])}: access is denied. It is locked, or {lack}.")
+
+    def delete_folder(self, folder: str) -> None:
+        """Only Azure has folders, in accounts with a hierarchical namespace. In others a file may have that name."""
+        with contextlib.suppress(CheckpointError):
+            if self._client.is_azure and (key := self._key(folder)) and not self.exists(folder):
+                self._client.attempt(lambda store: store.delete(key))
 
     def hold(self) -> Hold:
-        return _NoHold()
-
-
-def _scatter(pieces: Iterator[bytes], buffers: Sequence[memoryview]) -> None:
-    places = iter(buffers)
-    place = memoryview(b"")
-    for data in pieces:
-        piece = memoryview(data)
-        while piece:
-            while not place:
-                place = next(places)
-            count = min(len(piece), len(place))
-            place[:count] = piece[:count]
-            piece, place = piece[count:], place[count:]
+        return _NoHold(lambda: self._delete_probe() if self._key(_PROBE) in self._client.stray_probes else None)

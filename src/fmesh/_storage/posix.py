@@ -228,5 +228,10 @@ class Directory:
         for name in names:
             self.delete(name)
 
+    def delete_folder(self, folder: str) -> None:
+        with contextlib.suppress(CheckpointError, FileNotFoundError, NotADirectoryError):
+            if not self.list(folder):
+                self.delete(folder)
+
     def hold(self) -> Hold:
         return DirectoryHold(self._path)

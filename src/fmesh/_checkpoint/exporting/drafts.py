@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 from fmesh._checkpoint.formats.native.generations import names_in
 from fmesh._core.errors import CheckpointError
 from fmesh._storage import writers
-from fmesh._storage.interface import Storage, where
+from fmesh._storage.interface import CannotDelete, Storage, where
 
 _HIDDEN = re.compile(r"\.fmesh-export-(?P<export>[0-9a-f]+)-.+")
 _MARK, _TURN = "writer", "turn"
@@ -63,7 +63,8 @@ class Drafts:
         return listed
 
     def end_turn(self) -> None:
-        self._folder.delete(self._prefix + _TURN)
+        with contextlib.suppress(CannotDelete):  # The turn then lasts until this export is known to have ended.
+            self._folder.delete(self._prefix + _TURN)
 
     def end(self) -> None:
         while self._made:

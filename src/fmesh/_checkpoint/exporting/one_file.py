@@ -12,7 +12,7 @@ from fmesh._checkpoint.formats.source import Progress
 from fmesh._core.cleanup import with_cleanup
 from fmesh._core.errors import CheckpointError
 from fmesh._storage import locations
-from fmesh._storage.interface import Storage, where
+from fmesh._storage.interface import Storage, until_written, where
 from fmesh._storage.locations import PathLike
 
 _PAGE = 4096
@@ -53,7 +53,7 @@ def write_export(path: SourceLike, out: PathLike, key: Key, progress: Progress) 
         with folder.publish(name, draft=draft, replace=True, size=size) as output, unless_replaced(source):
             write_file(output, source, entries, progress, size, _PAGE)
 
-    with_cleanup(write, drafts.end)
+    with_cleanup(lambda: until_written(write), drafts.end)
     return Exported(list(entries), [leaf.name for leaf in leaves if not leaf.is_tensor])
 
 

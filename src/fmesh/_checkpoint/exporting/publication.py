@@ -6,6 +6,7 @@ the folder holds two sets of weights, an index names one of them.
 """
 
 import contextlib
+import functools
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from fmesh._checkpoint.exporting import destination
 from fmesh._checkpoint.exporting.drafts import Drafts
 from fmesh._checkpoint.formats.safetensors.folder import INDEX, MODEL
 from fmesh._core.errors import CheckpointError
-from fmesh._storage.interface import Output, Storage, where
+from fmesh._storage.interface import Output, Storage, until_written, where
 from fmesh._storage.posix import Directory
 
 
@@ -42,7 +43,7 @@ class Publication:
         self._hold.take()
         self._drafts.begin()
         if len(self._shards) == 1:
-            self._publish_one_file()
+            until_written(self._publish_one_file)
         else:
             self._publish_shards()
         if self._folder.exists(destination.REPLACED):
@@ -95,13 +96,16 @@ class Publication:
         self._drafts.end_turn()
         for name, shard in zip(names, self._shards, strict=True):
             self._unused.append(name)
-            with self._folder.create(name, shard.size) as output:
-                shard.write(output)
-                if not self._drafts.is_marked():
-                    raise self._overtaken("this export's mark")
+            until_written(functools.partial(self._upload, name, shard))
         old = self._take_turn()
         self._check_there([name for name in names if name not in old])
         return names, [name for name in old if name not in names]
+
+    def _upload(self, name: str, shard: Shard) -> None:
+        with self._folder.create(name, shard.size) as output:
+            shard.write(output)
+            if not self._drafts.is_marked():
+                raise self._overtaken("this export's mark")
 
     def _take_turn(self) -> Sequence[str]:
         """Gives the files of weights in the folder."""

@@ -9,12 +9,19 @@ from typing import Any, TypeAlias
 import attrs
 import torch
 
-from fmesh._checkpoint.formats.file_names import GENERATION, MANIFEST, TORCH_METADATA, generation_of, torch_metadata_in
+from fmesh._checkpoint.formats.file_names import (
+    GENERATION,
+    MANIFEST,
+    TORCH_MARKERS,
+    TORCH_METADATA,
+    generation_of,
+    torch_metadata_in,
+)
 from fmesh._checkpoint.formats.lazy.source import LazySource
 from fmesh._checkpoint.formats.native import completeness, familiar, generations, manifest
 from fmesh._checkpoint.formats.native.source import NativeSource
 from fmesh._checkpoint.formats.safetensors.file import looks_like_one
-from fmesh._checkpoint.formats.safetensors.folder import SUFFIX, Weights, find_weights
+from fmesh._checkpoint.formats.safetensors.folder import SUFFIX, USUAL_NAMES, Weights, find_weights
 from fmesh._checkpoint.formats.safetensors.source import SafetensorsSource
 from fmesh._checkpoint.formats.source import Source
 from fmesh._checkpoint.formats.torch_dcp.source import MAX_METADATA, TorchSource
@@ -25,7 +32,7 @@ from fmesh._job import background
 from fmesh._job.messages import message
 from fmesh._storage import locations
 from fmesh._storage.batch import find_file, read_range, read_whole
-from fmesh._storage.interface import Incomplete, Storage, incomplete, is_step, where
+from fmesh._storage.interface import Denied, Incomplete, Storage, incomplete, is_step, where
 from fmesh._storage.locations import PathLike
 from fmesh._tree.containers import saved_kind_of
 
@@ -51,8 +58,25 @@ class Fetched:
     packed: str = ""
 
 
+def _present(storage: Storage, names: Sequence[str]) -> list[str]:
+    """Those of the files that are there. To credentials that may not list, a missing one is denied."""
+    found, denial = [], None
+    for name in names:
+        try:
+            found += [name] if storage.exists(name) else []
+        except Denied as error:
+            denial = denial or error
+    if denial is not None:
+        try:
+            generations.names_in(storage)
+        except Denied:
+            return found
+        raise denial
+    return found
+
+
 def fetch(storage: Storage) -> Fetched:
-    found = [name for name in (MANIFEST, TORCH_METADATA) if storage.exists(name)]
+    found = _present(storage, [MANIFEST, TORCH_METADATA])
     if len(found) != 1:
         return Fetched(storage.location)
     raw = read_whole(storage, found[0], manifest.MAX_BYTES if found == [MANIFEST] else MAX_METADATA)
@@ -93,7 +117,7 @@ def unless_replaced(source: Source) -> Iterator[None]:
 
 
 def _check_still_there(source: NativeSource | TorchSource, damage: CheckpointError) -> None:
-    if not (source.storage.exists(MANIFEST) or torch_metadata_in(source.storage)):
+    if not _present(source.storage, [MANIFEST, *TORCH_MARKERS]):
         raise CheckpointNotFound(
             f"the checkpoint at {source.location} was deleted while it was being read."
         ) from damage
@@ -118,7 +142,8 @@ def _open_native(storage: Storage, raw: bytes | None = None) -> NativeSource:
 
 
 def _open(storage: Storage) -> Source:
-    ours, torchs = storage.exists(MANIFEST), torch_metadata_in(storage)
+    present = _present(storage, [MANIFEST, *TORCH_MARKERS])
+    ours, torchs = MANIFEST in present, next((name for name in present if name != MANIFEST), None)
     if ours and torchs:
         raise CheckpointError(
             f"{storage.location} holds both an fmesh checkpoint and torch's, and either may be the newer. "
@@ -142,16 +167,27 @@ def _open_safetensors(storage: Storage) -> Source | None:
     except FileNotFoundError:
         return None
     except NotADirectoryError:
-        if not parent.exists(name):
-            return None
-        file = find_file(parent, name)
-        is_one = name.endswith(SUFFIX) or looks_like_one(read_range(file, 0, min(file.size, 64)))
-        return SafetensorsSource(parent, Weights([name]), storage.location) if is_one else None
+        return _open_file(storage) if parent.exists(name) else None
+    except Denied as denial:
+        with contextlib.suppress(Denied):
+            if parent.exists(name):
+                return _open_file(storage)
+        if not (names := _present(storage, USUAL_NAMES)):
+            raise Denied(
+                f"{denial} Nor is there a checkpoint, or weights of a usual name, that they may get without a listing."
+            ) from None
     # Beside an unfinished checkpoint, weights would pass for that checkpoint.
     if GENERATION.fullmatch(name) or any(generation_of(each) or each.endswith(".distcp") for each in names):
         return None
     weights = find_weights(storage, names)
     return None if weights is None else SafetensorsSource(storage, weights, storage.location)
+
+
+def _open_file(storage: Storage) -> Source | None:
+    parent, name = storage.split()
+    file = find_file(parent, name)
+    is_one = name.endswith(SUFFIX) or looks_like_one(read_range(file, 0, min(file.size, 64)))
+    return SafetensorsSource(parent, Weights([name]), storage.location) if is_one else None
 
 
 def not_found(storage: Storage) -> CheckpointNotFound:

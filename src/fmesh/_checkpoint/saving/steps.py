@@ -31,7 +31,7 @@ from fmesh._state.copies import DRIFT, Difference, Finding, Fingerprint, find_di
 from fmesh._state.mismatch import MismatchPolicy
 from fmesh._state.outline import ArrayNode
 from fmesh._state.scan import Scan
-from fmesh._storage.interface import Storage, cache_patience
+from fmesh._storage.interface import Storage, cache_patience, until_written
 
 
 class Housekeeper(Protocol):
@@ -150,8 +150,13 @@ class _Member:
         items = duties.items
         if feeders := duties.copies.feeders((item.data for item in items), order.device):
             items = [writer.Item(name, element, data, feeders.pop(id(data), None)) for name, element, data, _ in items]
+
+        def write() -> FileRecord:
+            duties.copies.restart_feeders()
+            return writer.write(storage, generation, self._rank, items, duties.per_rank, order.is_snapshot)
+
         try:
-            file = writer.write(storage, generation, self._rank, items, duties.per_rank, order.is_snapshot)
+            file = until_written(write)
         except CheckpointError as error:
             raise CheckpointError(f"{error} Nothing was replaced.") from error
         if self._rank != self._leader and not generations.is_marked(storage, generation):

@@ -22,12 +22,14 @@ from fmesh._core.inputs import as_int
 from fmesh._core.text import brief
 from fmesh._job.verdicts import Vote
 from fmesh._state.copies import Digests, Group, find_difference
-from fmesh._storage.interface import Storage, where
+from fmesh._storage.interface import CannotDelete, Storage, where
 
 T = TypeVar("T")
 KeepRule: TypeAlias = Callable[[tuple[Saved, ...]], Iterable[SupportsIndex | Saved]]
 
 _log = logging.getLogger("fmesh")
+_MOST_DENIALS = 3
+"""A single step may be locked. After so many it is the right that is missing, and each try would cost requests."""
 
 
 def _as_text(value: float) -> str:
@@ -42,6 +44,7 @@ class StepKeeper:
     _keep: KeepRule | None
     _rewind: bool
     _later: list[tuple[int, str]] = attrs.Factory(list)
+    _denials: int = 0
 
     def check(self, head: Head) -> bool:
         root, may_replace = self._root, self._rewind
@@ -154,6 +157,8 @@ class StepKeeper:
                 ) from error
         for find in (self._unkept, self._unfinished):
             for action in self._logging(functools.partial(find, deadline)) or ():
+                if self._denials >= _MOST_DENIALS:
+                    return
                 if time.monotonic() > deadline:
                     _log.warning("pruning %s is slow, so the rest is left to the next save.", self._root.location)
                     return
@@ -162,9 +167,11 @@ class StepKeeper:
     def _logging(self, action: Callable[[], T]) -> T | None:
         try:
             return action()
+        except CannotDelete:
+            self._denials += 1
         except Exception as error:
             _log.warning("could not prune %s: %s: %s", self._root.location, type(error).__name__, error)
-            return None
+        return None
 
     def _unkept(self, deadline: float) -> list[Callable[[], None]]:
         if self._keep is None:

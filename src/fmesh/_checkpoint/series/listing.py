@@ -93,8 +93,9 @@ def step_folders(root: Storage) -> list[tuple[int, str]]:
 
 
 def format_in(storage: Storage) -> Literal["fmesh", "torch"] | None:
-    """That of the checkpoint in a step's folder. A bucket answers in one request; a disk's listing may be stale."""
-    is_there = set(names_in(storage)).__contains__ if storage.is_object_store else storage.exists
+    """That of the checkpoint in a step's folder. A listing spares a bucket requests, but proves no absence."""
+    listed = set(names_in(storage)) if storage.is_object_store else set()
+    is_there = storage.exists if listed.isdisjoint([MANIFEST, *TORCH_MARKERS]) else listed.__contains__
     return "torch" if any(map(is_there, TORCH_MARKERS)) else "fmesh" if is_there(MANIFEST) else None
 
 

@@ -13,7 +13,7 @@ from fmesh._checkpoint.series import listing
 from fmesh._checkpoint.series.listing import Step
 from fmesh._core.errors import CheckpointError
 from fmesh._storage import locations
-from fmesh._storage.interface import Storage, incomplete, where
+from fmesh._storage.interface import Denied, Storage, incomplete, where
 
 _MOST_LOOKS = 100
 _SEARCH_DEPTH = 3
@@ -102,5 +102,6 @@ def _stray_checkpoints(storage: Storage, prefix: str, depth: int) -> Iterator[st
         if name in (MANIFEST, *TORCH_MARKERS) or _WEIGHTS.fullmatch(name) or _PICKLED.fullmatch(prefix + name):
             yield prefix + name
     for name in itertools.filterfalse(_NO_FOLDER.fullmatch, names) if depth else ():
-        with contextlib.suppress(CheckpointError):  # A folder that this user may not read, as lost+found, is no run's.
+        # A folder that this user may not read, as lost+found, is no run's. A bucket's outage proves nothing.
+        with contextlib.suppress(Denied if storage.is_object_store else CheckpointError):
             yield from _stray_checkpoints(storage.below(name), f"{prefix}{name}/", depth - 1)

@@ -20,10 +20,12 @@ def _holding(storage: Storage, action: Callable[[], None]) -> None:
         action()
 
     with_cleanup(run, hold.release)
+    _delete_if_empty(storage)
+
+
+def _delete_if_empty(storage: Storage) -> None:
     parent, name = storage.split()
-    if not storage.is_object_store:  # There, a file may have the folder's name.
-        with contextlib.suppress(CheckpointError):
-            parent.delete(name)
+    parent.delete_folder(name)
 
 
 def delete_checkpoint(storage: Storage) -> None:
@@ -59,10 +61,13 @@ def sweep(storage: Storage) -> None:
         dead = [g for g in found if generations.is_marked(storage, g) and generations.is_given_up(storage, g)]
         for generation in () if storage.exists(MANIFEST) else dead:
             generations.remove(storage, generation)
+        for generation in found.difference(dead) if storage.is_object_store else ():
+            storage.delete_folder(generation)
 
     try:
         names = storage.list()
     except (FileNotFoundError, NotADirectoryError):
+        _delete_if_empty(storage)  # Azure lists an empty folder of its own as one that is not there.
         return
     if any(map(generation_of, names)) or all(name.startswith(".fmesh-") for name in names):
         _holding(storage, remove)

@@ -82,6 +82,5 @@ def remove(storage: Storage, generation: str) -> None:
     """Only the files that fmesh writes, and their folder if it is then empty."""
     names = [name for name in names_in(storage, generation) if name == MANIFEST or DATA_FILE.fullmatch(name)]
     storage.delete_all([f"{generation}/{name}" for name in names])
-    if not (storage.is_object_store or names_in(storage, generation)):
-        storage.delete(generation)
+    storage.delete_folder(generation)
     storage.delete(mark_file(generation))

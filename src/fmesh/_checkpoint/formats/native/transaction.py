@@ -17,7 +17,7 @@ from fmesh._checkpoint.formats.native.manifest import Head
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_ranks
 from fmesh._storage import writers
-from fmesh._storage.interface import CannotPublish, Storage, where
+from fmesh._storage.interface import CannotDelete, CannotPublish, Storage, where
 
 _log = logging.getLogger("fmesh")
 
@@ -160,6 +160,8 @@ class Transaction:
         for generation in obsolete:
             try:
                 generations.remove(self._storage, generation)
+            except CannotDelete:
+                continue
             except CheckpointError as error:
                 _log.warning(
                     "could not remove %s, which is no longer needed: %s", where(self._storage, generation), error

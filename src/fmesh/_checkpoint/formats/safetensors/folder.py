@@ -18,6 +18,9 @@ SUFFIX = ".safetensors"
 MODEL, INDEX = "model.safetensors", "model.safetensors.index.json"
 NUMBERED = re.compile(r"(.+)-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")
 _ADAPTER = "adapter_model.safetensors"
+_DIFFUSERS = "diffusion_pytorch_model.safetensors"
+USUAL_NAMES = (MODEL, INDEX, _ADAPTER, _DIFFUSERS, f"{_DIFFUSERS}.index.json")
+"""What to ask for in a folder that cannot be listed."""
 _USUAL = re.compile(
     r"(?P<stem>model|diffusion_pytorch_model)(?:-[0-9]+-of-[0-9]+)?(?P<variant>\.[\w-]+)?\.safetensors(?:\.index\.json)?"
 )

@@ -1,0 +1,79 @@
+"""Tells a slow upload from a dead one.
+
+obstore reports no progress, and its timeout for silence runs through the whole of an upload. So uploads have no such
+timeout. They run in a thread, while the caller asks the kernel whether bytes are still moving.
+"""
+
+import contextlib
+import ctypes
+import os
+import socket
+import struct
+import sys
+import time
+from collections.abc import Iterator
+
+import attrs
+
+from fmesh._storage.object_failures import Cause, Failed, Failure
+
+LEAST_WATCHED = 32 << 10
+"""In bytes. A smaller upload is as brief as any request, and a connection that has sent less carries no upload."""
+_TCP_INFO = 11
+_BYTE_COUNTS = struct.Struct("120xQQ")
+"""`tcpi_bytes_acked` and `tcpi_bytes_received` in Linux's `struct tcp_info`."""
+_SLOWEST_LINK = 100e3
+"""The bytes a second that are assumed where the kernel does not count them."""
+_LOOKS = 8
+
+
+def _byte_counts(ports: frozenset[int]) -> Iterator[tuple[int, int, int]]:
+    """Each of this process's connections to these ports, with the bytes that it has delivered and received.
+
+    It calls libc, since a Python socket would take the descriptor for its own, and might close it.
+    """
+    libc = ctypes.CDLL(None)
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        peer, info = ctypes.create_string_buffer(128), ctypes.create_string_buffer(_BYTE_COUNTS.size)
+        peer_size, info_size = ctypes.c_uint(len(peer)), ctypes.c_uint(len(info))
+        if libc.getpeername(descriptor, peer, ctypes.byref(peer_size)) or int.from_bytes(peer.raw[2:4]) not in ports:
+            continue
+        if not libc.getsockopt(descriptor, socket.IPPROTO_TCP, _TCP_INFO, info, ctypes.byref(info_size)):
+            delivered, received = _BYTE_COUNTS.unpack(info.raw)
+            yield descriptor, delivered, received
+
+
+@attrs.define
+class Silence:
+    """Watches one wait for an upload. It looks at nothing until the wait has grown long."""
+
+    _limit: float
+    """In seconds."""
+    _ports: frozenset[int]
+    _under_way: int
+    """The most bytes that the wait can be for."""
+    _moved: float = attrs.Factory(time.monotonic)
+    _looked: float = attrs.Factory(time.monotonic)
+    _seen: set[tuple[int, int, int]] = attrs.Factory(set)
+
+    def check(self) -> None:
+        """Raises a Failure once nothing has moved for the limit."""
+        if (now := time.monotonic()) < self._looked + self._limit / _LOOKS:
+            return
+        self._looked, limit = now, self._limit
+        counts = self._counts()
+        if counts is None:
+            limit += self._under_way / _SLOWEST_LINK
+        elif not counts <= self._seen:
+            self._moved, self._seen = now, counts
+        if now > self._moved + limit:
+            raise Failure(Failed(Cause.SILENT))
+
+    def _counts(self) -> set[tuple[int, int, int]] | None:
+        """None where they cannot be had, as on macOS, or in a sandbox whose kernel leaves them at zero."""
+        with contextlib.suppress(OSError):
+            if sys.platform == "linux":
+                found = list(_byte_counts(self._ports))
+                if not found or any(sent for _, sent, _ in found):
+                    return {each for each in found if each[1] >= LEAST_WATCHED}
+        return None
