@@ -95,6 +95,8 @@ def test_a_full_disk_on_one_rank_raises_on_all_and_keeps_the_old_checkpoint(tmp_
 @pytest.mark.parametrize(("overwrite", "call"), [(True, "replace"), (False, "link")])
 def test_data_is_synced_before_the_manifest_is_put_in_place(overwrite, call, tmp_path):
     events, fsync, put_in_place = [], os.fsync, getattr(os, call)
+    if overwrite:
+        save(tmp_path / "c", 0)
     with (
         mock.patch.object(os, "fsync", lambda fd: events.append(os.fstat(fd).st_ino) or fsync(fd)),
         mock.patch.object(os, call, lambda *args: put_in_place(*args) or events.append("commit")),
@@ -102,7 +104,8 @@ def test_data_is_synced_before_the_manifest_is_put_in_place(overwrite, call, tmp
     ):
         save(tmp_path / "c", whole(1), overwrite=overwrite)
     (file,), (mark,), commit = data_files(tmp_path / "c"), (tmp_path / "c").glob("*.writer"), events.index("commit")
-    before = [mark, file, file.parent, tmp_path / "c" / "fmesh-manifest.json", tmp_path / "c", tmp_path]
+    before = [mark, file, file.parent, tmp_path / "c" / "fmesh-manifest.json", tmp_path / "c"]
+    before += [] if overwrite else [tmp_path]
     assert set(events[:commit]) == {each.stat().st_ino for each in before}
     assert events[commit + 1 :] == [(tmp_path / "c").stat().st_ino]
 
@@ -142,7 +145,11 @@ def test_two_jobs_that_save_to_one_path_do_not_mix(locks, tmp_path, monkeypatch)
     monkeypatch.setattr(writer, "write", interrupted)
     if not locks:
         monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOSYS, "no locks here")))
-    save(tmp_path, whole(1), overwrite=True)
-    assert "another job is saving" in outcomes[0] if locks else outcomes == [None]
-    assert_same(load(tmp_path), whole(1))
+    if locks:
+        save(tmp_path, whole(1), overwrite=True)
+        assert "another job is saving" in outcomes[0]
+    else:
+        assert "another job saved" in message_of(CheckpointError, save, tmp_path, whole(1), overwrite=True)
+        assert outcomes == [None]
+    assert_same(load(tmp_path), whole(1) if locks else {"other": torch.ones(3)})
     assert_tidy(tmp_path)

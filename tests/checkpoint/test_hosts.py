@@ -27,6 +27,8 @@ from fmesh._storage.posix import Directory
 from compare import assert_same, data_files
 from harness import DIED, alone, bound_run, grid, message_of, put, run, same_on_all
 
+LINK = os.link
+
 
 def remember_failed_lookups(root, seconds, mkdir_asks_the_server):
     """Makes this process believe for so many seconds that a name is missing, once it has found it so."""
@@ -139,20 +141,27 @@ class Turns:
 
 
 def race(seed, path, turns):
-    """Three writers without a common lock, of which some die. Returns those that were told that they had saved."""
+    """Three writers without a common lock, of which some die. Returns those that were told that they had saved.
+
+    All three have begun before any goes on, so at most one may succeed. Every other race has no hard links.
+    """
     rng, saved, overwrite = random.Random(seed), [], seed % 3 > 0
+    os.link = mock.Mock(side_effect=PermissionError) if seed % 2 else LINK
 
     def write(version):
         try:
             save(path, [version, grid(9) + version], overwrite=overwrite)
             saved.append(version)
         except CheckpointError as error:
-            assert not overwrite or "is not there for rank 0" in str(error), error
+            assert "another job" in str(error), error
 
     if overwrite:
-        write(0)
+        save(path, [0, grid(9)])
     living = [turns.start(lambda version=version: write(version)) for version in (1, 2, 3)]
-    has_checkpoint = overwrite
+    for thread in living:
+        while not hasattr(thread, "generation"):
+            turns.advance(thread)
+    has_checkpoint, has_died = overwrite, False
     while living := [thread for thread in living if thread in turns.gates]:
         thread = rng.choice(living)
         for _ in range(rng.choice([1, 1, 3, 8])):
@@ -163,8 +172,10 @@ def race(seed, path, turns):
                 assert tensor.equal(grid(9) + version)
         if rng.random() < 0.03:
             living.remove(thread)
-            writers.end(getattr(thread, "generation", ""))
-    assert overwrite or len(saved) <= 1
+            writers.end(thread.generation)
+            has_died = True
+    assert len(saved) == 1 or (has_died and not saved)
+    assert not saved or load(path)[0] == saved[0]
     return saved
 
 
@@ -177,9 +188,10 @@ def test_whatever_the_lock_does_and_whenever_a_writer_dies_the_path_holds_one_wh
         for name in ("list", "exists", "read", "modified", "create", "delete"):
             setattr(Directory, name, turns.gated(getattr(Directory, name)))
         posix._put_in_place, os.fsync = turns.gated(posix._put_in_place), turns.gated(lambda descriptor: None)
-        return [len(race(seed, tmp_path / str(seed), turns)) for seed in range(45)]
+        time.sleep = lambda seconds: None
+        return [winner for seed in range(90) for winner in race(seed, tmp_path / str(seed), turns)]
 
-    assert set(alone(job)) >= {1, 2, 3, 4}
+    assert set(alone(job)) == {1, 2, 3}
 
 
 def killed_while_writing(path, before=lambda: None):

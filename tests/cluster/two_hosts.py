@@ -110,6 +110,7 @@ def test_a_job_on_each_host_overwrites_one_path(first_dies, cluster):
         record = write(*args)
         turns[1].set()
         assert turns[0].wait(60) and load(cluster.server / "c").equal(grid(3) + 2)
+        time.sleep(3)  # Nothing gets past rclone's cache until it expires.
         return os._exit(0) if first_dies else record
 
     def job(host):
@@ -117,13 +118,16 @@ def test_a_job_on_each_host_overwrites_one_path(first_dies, cluster):
         if host == 0:
             writer.write = write_then_let_the_other_run
         assert host == 0 or turns[1].wait(60)
-        save(path, grid(3) + 1 + host, overwrite=True)
+        if host == 0:
+            assert "another job saved" in message_of(CheckpointError, save, path, grid(3) + 1, overwrite=True)
+        else:
+            save(path, grid(3) + 2, overwrite=True)
         turns[0].set()
 
     write, turns = writer.write, [multiprocessing.Event() for _ in range(2)]
     save(cluster.server / "c", grid(3))
     run(2, job, backend=None, may_die=[0] * first_dies)
-    assert load(cluster.server / "c").equal(grid(3) + 1 + first_dies) and len(data_files(cluster.server / "c")) <= 2
+    assert load(cluster.server / "c").equal(grid(3) + 2) and len(data_files(cluster.server / "c")) <= 2
 
 
 def test_hosts_that_share_no_file_system_are_told_so_within_ten_seconds(cluster, tmp_path):

@@ -133,13 +133,6 @@ def test_of_two_writers_one_wins_and_the_other_gets_an_error(is_new, url, port, 
     assert alone(lambda: load(url)).equal(grid(3) + winner) and len(names_in(port, url)) == 2
 
 
-def test_a_server_that_ignores_conditions_is_detected_and_loses_nothing(url, port, tmp_path):
-    alone(lambda: save(url, grid(1)))
-    for error, (warning,) in race(url, port, tmp_path, "unconditional"):
-        assert error is None and "ignores the conditions" in warning
-    assert alone(lambda: load(url))[0] in (0, 1) and len(names_in(port, url)) == 3
-
-
 def test_a_commit_that_may_yet_land_keeps_its_files(url, port, tmp_path):
     is_down = []
 
@@ -203,7 +196,7 @@ def while_held(port, tmp_path, is_held, fault, first, second, others=None):
 
 
 def is_commit(request):
-    return request.command == "PUT" and "manifest" in request.path
+    return request.command == "PUT" and "manifest" in request.path and "fmesh-data" not in request.path
 
 
 def test_without_conditions_a_repeated_commit_does_not_undo_a_later_one(url, port, tmp_path):

@@ -48,6 +48,10 @@ class Interrupted(CheckpointError):
     """A file's upload broke off, and can be begun again. The storage raises this only a few times for one file."""
 
 
+class DraftRemoved(CheckpointError):
+    """Another writer deleted the draft of a `publish`, so that it could not be put in place."""
+
+
 class MaybeStale(CheckpointError):
     """A failure that a host gets, among other causes, while it remembers a file that another has replaced."""
 

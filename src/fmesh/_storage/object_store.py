@@ -262,13 +262,6 @@ class ObjectStore:
         connection = self._client.connection
         if connection.honours_conditions is None:
             connection.honours_conditions = self._probe()
-            if not connection.honours_conditions:
-                warnings.warn(
-                    f"the server of {self.location} ignores the conditions on a write. Each checkpoint there stays "
-                    "whole, but two jobs whose commits to one path overlap may both succeed, and the last "
-                    "one wins.",
-                    stacklevel=1,
-                )
         return connection.honours_conditions
 
     def _probe(self) -> bool:

@@ -12,7 +12,7 @@ import attrs
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._storage import posix_caches
-from fmesh._storage.interface import CannotPublish, Hold, Output, ReadLimits, Storage, check_inside
+from fmesh._storage.interface import CannotPublish, DraftRemoved, Hold, Output, ReadLimits, Storage, check_inside
 from fmesh._storage.posix_access import open_new
 from fmesh._storage.posix_calls import failing_to, make_folder, sync_directory
 from fmesh._storage.posix_hold import DirectoryHold
@@ -65,10 +65,11 @@ def _put_in_place(draft: Path, file: Path, *, replace: bool) -> None:
             # Unlike a look and then a rename, this is one step on the server, so of two writers only one wins.
             os.link(draft, file)
             return
-        except OSError:
-            if posix_caches.exists_now(file):
-                if os.path.samestat(os.stat(draft), os.lstat(file)):  # NFS may repeat a request that has succeeded.
-                    return
+        except OSError as error:
+            if posix_caches.exists_now(file) or error.errno == errno.EEXIST:
+                with contextlib.suppress(FileNotFoundError):
+                    if os.path.samestat(os.stat(draft), os.lstat(file)):  # NFS may repeat a request that has succeeded.
+                        return
                 raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(file)) from None
     try:
         os.replace(draft, file)
@@ -175,6 +176,10 @@ class Directory:
         except (FileNotFoundError, NotADirectoryError):
             if not posix_caches.exists_now(self._path / name):
                 raise FileNotFoundError(name) from None
+        except BlockingIOError:
+            # The holder of a lease, such as Samba, has been asked to give it up, and the kernel limits the wait.
+            if os.path.isfile(path):
+                flags &= ~os.O_NONBLOCK
         return os.open(path, flags)
 
     @contextlib.contextmanager
@@ -202,10 +207,13 @@ class Directory:
             with failing_to("write", file), _new_file(unfinished, old) as output:
                 yield output
             with failing_to("write", file, FileExistsError):
-                # The files beside the draft, and their folder, must be on disk before anything refers to them.
-                for folder in {unfinished.parent, file.parent}:
-                    sync_directory(folder)
-                _put_in_place(unfinished, file, replace=replace)
+                try:
+                    # The files beside the draft, and their folder, must be on disk before anything refers to them.
+                    for folder in {unfinished.parent, file.parent}:
+                        sync_directory(folder)
+                    _put_in_place(unfinished, file, replace=replace)
+                except FileNotFoundError:
+                    raise DraftRemoved(f"cannot write {file}: something removed its draft, {unfinished}.") from None
                 sync_directory(file.parent)
         finally:
             with contextlib.suppress(OSError):

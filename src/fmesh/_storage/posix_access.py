@@ -13,17 +13,20 @@ _NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 def open_new(file: Path, replacing: Iterable[Path]) -> int:
-    """A descriptor for writing a new file, which has the access of the most private of those that it will replace."""
+    """A descriptor for writing a new file, which has the access of the most private of those that it will replace.
+
+    A folder among them counts too, since it may be all that kept its files private.
+    """
     old: dict[Path, os.stat_result] = {}
     for each in replacing:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             old[each] = os.stat(each)
     if not old:
         return os.open(file, _NEW, 0o666)
     # It starts private, because whoever opens it now could go on reading after a change of mode.
     descriptor = os.open(file, _NEW, 0o600)
     model = min(old, key=lambda each: (old[each].st_mode & stat.S_IRWXO, old[each].st_mode & stat.S_IRWXG))
-    mode = old[model].st_mode & 0o777
+    mode = old[model].st_mode & (0o666 if stat.S_ISDIR(old[model].st_mode) else 0o777)
     try:
         _copy_owners(descriptor, old[model])
         _copy_acl(descriptor, model)

@@ -22,7 +22,12 @@ def failing_to(verb: str, file: Path, *passes: type[OSError]) -> Iterator[None]:
 
 
 def sync_directory(directory: Path) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        descriptor = os.open(directory, os.O_RDONLY)
+    except PermissionError:
+        # One may write to a folder of mode 1733, but not open it. A journalling file system puts the new entry on disk
+        # with the next file that is synced.
+        return
     try:
         os.fsync(descriptor)
     except OSError as error:

@@ -138,6 +138,8 @@ class Go:
     location: str
     generation: str
     instructions: Instructions
+    replacing: Sequence[str]
+    """Files of the checkpoint that is overwritten. The new data files are no more open than these."""
 
 
 @message

@@ -97,7 +97,8 @@ class _Leader:
         keeper = request.housekeeper
         self.transaction.begin(overwrite=request.options.overwrite if keeper is None else keeper.check(self._head))
         self._stopwatch.lap("agree")
-        return Go(request.storage.location, self._head.generation, self._plan.instructions())
+        replacing = self.transaction.replaced_files()
+        return Go(request.storage.location, self._head.generation, self._plan.instructions(), replacing)
 
     def commit(self, reports: Sequence[Vote[Report]]) -> Difference | None:
         self._stopwatch.lap("write")
@@ -141,11 +142,11 @@ class _Member:
         duties = self.duties = without_collector(
             Duties, self.proposer.parts, go.instructions, self._rank, request.policy, order.fingerprints
         )
-        file = self._write_file(go.generation) if duties.items or duties.per_rank else None
+        file = self._write_file(go.generation, go.replacing) if duties.items or duties.per_rank else None
         report = duties.report(file, duties.copies.digests(order.device))
         return attrs.evolve(report, metrics=request.metrics, milliseconds=milliseconds_since(start) if file else 0)
 
-    def _write_file(self, generation: str) -> FileRecord:
+    def _write_file(self, generation: str, replacing: Sequence[str]) -> FileRecord:
         order, storage, duties = self._order, self._order.request.storage, self.duties
         items = duties.items
         if feeders := duties.copies.feeders((item.data for item in items), order.device):
@@ -153,7 +154,7 @@ class _Member:
 
         def write() -> FileRecord:
             duties.copies.restart_feeders()
-            return writer.write(storage, generation, self._rank, items, duties.per_rank, order.is_snapshot)
+            return writer.write(storage, generation, self._rank, items, duties.per_rank, order.is_snapshot, replacing)
 
         try:
             file = until_written(write)

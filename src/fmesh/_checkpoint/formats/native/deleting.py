@@ -57,11 +57,10 @@ def sweep(storage: Storage) -> None:
     """
 
     def remove() -> None:
-        found = generations.found_in(storage)
-        dead = [g for g in found if generations.is_marked(storage, g) and generations.is_given_up(storage, g)]
-        for generation in () if storage.exists(MANIFEST) else dead:
+        dead = generations.left_by_dead_writers(storage)
+        for generation in dead if dead and generations.lacks_manifest(storage) else ():
             generations.remove(storage, generation)
-        for generation in found.difference(dead) if storage.is_object_store else ():
+        for generation in generations.found_in(storage) if storage.is_object_store else ():
             storage.delete_folder(generation)
 
     try:

@@ -37,7 +37,23 @@ def mark(storage: Storage, generation: str) -> None:
 
 
 def is_marked(storage: Storage, generation: str) -> bool:
-    return storage.exists(mark_file(generation))
+    """Files are deleted where this is false, so one look is not enough."""
+    return storage.exists(mark_file(generation)) or mark_file(generation) in names_in(storage)
+
+
+def lacks_manifest(storage: Storage) -> bool:
+    """Whether a look and a listing agree on that. A listing that shows no generation either proves nothing."""
+    names = list(names_in(storage))
+    return any(map(generation_of, names)) and MANIFEST not in names and not storage.exists(MANIFEST)
+
+
+def left_by_dead_writers(storage: Storage) -> set[str]:
+    """One of these may be the manifest's, if its writer died right after the commit."""
+    return {each for each in marked_among(names_in(storage)) if is_given_up(storage, each)}
+
+
+def marked_among(names: Iterable[str]) -> set[str]:
+    return {found for name in names if (found := generation_of(name)) and name == mark_file(found)}
 
 
 def without_manifest(storage: Storage) -> str | None:
@@ -80,7 +96,9 @@ def _is_abandoned(storage: Storage, generation: str) -> bool:
 
 def remove(storage: Storage, generation: str) -> None:
     """Only the files that fmesh writes, and their folder if it is then empty."""
-    names = [name for name in names_in(storage, generation) if name == MANIFEST or DATA_FILE.fullmatch(name)]
+    # Data that outlived its mark would pass for a checkpoint whose manifest is lost, so an empty listing is repeated.
+    listed = names_in(storage, generation) or names_in(storage, generation)
+    names = [name for name in listed if name == MANIFEST or DATA_FILE.fullmatch(name)]
     storage.delete_all([f"{generation}/{name}" for name in names])
     storage.delete_folder(generation)
     storage.delete(mark_file(generation))

@@ -1,25 +1,32 @@
 """The leader's hold on a location during a save: a fresh generation, the commit, and the removal of what it replaces.
 
-Nothing here rests on a lock, since locks may be local to a host. Publishing the manifest is the commit. A generation
-is deleted only when it can never again be the manifest's: its writer could no longer commit, and a manifest has been
-published since. Where a publish can be made conditional on the manifest that the writer first saw, a commit ends the
-chances of all other writers for as long as it is not deleted.
+Nothing here rests on a lock, since locks may be local to a host. Publishing the manifest is the commit, and a save may
+replace only the manifest that it first saw. A bucket's conditional put ensures that, or else `rivals` does.
+
+A generation is deleted only when it can never again be the manifest's: its writer could no longer commit, and a
+manifest has been published since. A conditional put ends the chances of all other writers for as long as the manifest
+is not deleted. Elsewhere a cache may hide a rival, so the files of one that may be alive are left to it.
 """
 
 import contextlib
 import logging
+import random
+import time
 from collections.abc import Iterable, Sequence
 
 from fmesh._checkpoint.formats import file_names
-from fmesh._checkpoint.formats.file_names import MANIFEST, mark_file, torch_metadata_in
-from fmesh._checkpoint.formats.native import generations, manifest
+from fmesh._checkpoint.formats.file_names import DATA_FILE, MANIFEST, mark_file, torch_metadata_in
+from fmesh._checkpoint.formats.native import generations, manifest, rivals
 from fmesh._checkpoint.formats.native.manifest import Head
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_ranks
 from fmesh._storage import writers
-from fmesh._storage.interface import CannotDelete, CannotPublish, Storage, where
+from fmesh._storage.interface import CannotDelete, CannotPublish, DraftRemoved, MaybeStale, Storage, where
 
 _log = logging.getLogger("fmesh")
+_TRIES = 7
+_UNREADABLE = "unreadable"
+"""Stands for the generation of a manifest that is there, but does not open."""
 
 
 def check_same_part(earlier: Head, now: Head, location: str) -> None:
@@ -35,15 +42,17 @@ class Transaction:
 
     def __init__(self, storage: Storage, head: Head, patience: float) -> None:
         """`patience` is how many seconds a cache may hide another host's file."""
-        self._storage, self._patience, self._overwrite = storage, patience, False
+        self._storage, self._patience = storage, patience
         self._head, self.generation = head, head.generation
         self._hold = storage.hold()
         self._first_seen: str | None = None
         """On an object store, the stamp of the manifest that this save may replace."""
+        self._earlier: str | None = None
+        """That manifest's generation."""
         self._is_marked = self._may_be_committed = False
 
     def begin(self, *, overwrite: bool) -> None:
-        storage, self._overwrite = self._storage, overwrite
+        storage = self._storage
         self._hold.take()
         if torch_metadata_in(storage):
             raise CheckpointError(
@@ -53,74 +62,124 @@ class Transaction:
         if storage.is_object_store:
             with contextlib.suppress(FileNotFoundError):
                 self._first_seen = storage.stamp(MANIFEST)
-        if not self._overwrite and (self._first_seen or storage.exists(MANIFEST)):
+        if not overwrite and (self._first_seen or storage.exists(MANIFEST)):
             raise CheckpointError(f"{storage.location} already holds a checkpoint. To replace it, pass overwrite=True.")
-        if not self._overwrite and (orphan := generations.without_manifest(storage)) is not None:
+        if not overwrite and (orphan := generations.without_manifest(storage)) is not None:
             raise CheckpointError(
                 f"{where(storage, orphan)} holds the data of a checkpoint whose {MANIFEST} is not there, perhaps "
                 "because it is still being copied. To replace it, pass overwrite=True."
             )
-        if self._is_by_a_part:
-            self._replaced_generation()
+        self._earlier = self._current_generation() if overwrite else None
         self._free_space()
         self._is_marked = True
         generations.mark(storage, self.generation)
 
-    @property
-    def _is_by_a_part(self) -> bool:
-        return len(self._head.savers) < self._head.world_size
+    def replaced_files(self) -> Sequence[str]:
+        """Those whose permissions the new data must not exceed. One data file stands for all."""
+        if self._earlier is None or self._storage.is_object_store:
+            return ()
+        if self._earlier == _UNREADABLE:
+            return [MANIFEST]
+        files: Iterable[str] = ()
+        with contextlib.suppress(CheckpointError):
+            files = filter(DATA_FILE.fullmatch, generations.names_in(self._storage, self._earlier))
+        return [MANIFEST, self._earlier, *[f"{self._earlier}/{name}" for name in files][:1]]
 
-    def _replaced_generation(self) -> str | None:
-        """That of the checkpoint which is there now, if it can be told. It refuses another part's."""
-        try:
-            earlier = manifest.read_head(self._storage)[0] if self._storage.exists(MANIFEST) else None
-        except CheckpointError:
-            return None
-        if earlier is None:
-            return None
-        check_same_part(earlier, self._head, self._storage.location)
-        return earlier.generation
+    def _current_generation(self) -> str | None:
+        """That of the checkpoint which is there now. It refuses another part's."""
+        for _ in range(2):
+            try:
+                if not self._storage.exists(MANIFEST):
+                    return None
+                head = manifest.read_head(self._storage)[0]
+            except MaybeStale:
+                continue
+            except CheckpointError:
+                break
+            check_same_part(head, self._head, self._storage.location)
+            return head.generation
+        return _UNREADABLE
 
     def _free_space(self) -> None:
         """Removes what writers left that died on this host, or long ago. Then no cache can hide a commit of theirs."""
-        dead = [each for each in self._other_generations() if generations.is_given_up(self._storage, each)]
-        if dead:
-            with contextlib.suppress(CheckpointError):  # Beside a damaged manifest they may be all that remains.
-                current = manifest.read_head(self._storage)[0].generation if self._storage.exists(MANIFEST) else None
-                self._remove(generation for generation in dead if generation != current)
+        # The commit needs a listing too, so a storage that gives none fails here, before anything is written.
+        dead = generations.left_by_dead_writers(self._storage)
+        if not dead or self._storage.is_object_store:  # A bucket has room, and a dead writer's put may be on its way.
+            return
+        # The manifest is read only now, since one of them may have committed just before it died.
+        if (current := self._current_generation()) == _UNREADABLE:
+            return
+        if current is not None or generations.lacks_manifest(self._storage):
+            self._remove(dead - {current})
 
     def commit(self, text: bytes, ranks_with_files: Sequence[int]) -> None:
         storage = self._storage
         # Judged before the commit: afterwards, a writer that has finished may have finished later than this one.
-        obsolete = self._other_generations()
+        obsolete = generations.found_in(storage) - {self.generation}
         if not storage.excludes_writers():
             obsolete = {each for each in obsolete if generations.cannot_commit(storage, each)}
-        if storage.is_object_store:
-            replace = self._first_seen is not None
-        else:  # Two parts of a job may come to a new path at once. Then only the first wins.
-            replace = self._overwrite and (not self._is_by_a_part or storage.exists(MANIFEST))
-        if (replaced := self._replaced_generation()) is not None:
-            obsolete.add(replaced)
+        if self._earlier is not None and self._earlier != _UNREADABLE:
+            obsolete.add(self._earlier)
         self._check_files(ranks_with_files)
-        try:
-            draft = f"{self.generation}/{MANIFEST}"
-            with storage.publish(MANIFEST, draft=draft, replace=replace, over=self._first_seen) as output:
-                output.write(text)
-                self._may_be_committed = True
-        except FileExistsError:
-            self._may_be_committed = False
-            raise CheckpointError(
-                f"another job{', or part of this one,' if self._is_by_a_part else ''} saved a checkpoint to "
-                f"{storage.location} meanwhile. Choose another path."
-            ) from None
-        except CannotPublish:
-            self._may_be_committed = False
-            raise
+        self._publish_in_turn(text)
         if storage.is_object_store:
             self._check_still_there(ranks_with_files)
+        if not storage.excludes_writers():
+            rivals.withdraw(storage, self.generation)
         with contextlib.suppress(CheckpointError):
             storage.delete(mark_file(self.generation))
         self._remove(obsolete)
+
+    def _publish_in_turn(self, text: bytes) -> None:
+        """Two savers may each stop the other. After pauses of random lengths, one of them gets through."""
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                return self._publish(text)
+            except rivals.Contended as error:
+                rivals.withdraw(self._storage, self.generation)
+                self._check_unchanged()
+                if not tries_left:
+                    raise CheckpointError(str(error)) from error.__cause__
+            # The module's own generator is the training run's, whose draws must not change.
+            time.sleep(random.SystemRandom().random() * self._patience / 2**tries_left)
+
+    def _publish(self, text: bytes) -> None:
+        storage, draft = self._storage, rivals.claim_of(self.generation)
+        replace = (self._first_seen if storage.is_object_store else self._earlier) is not None
+        try:
+            with storage.publish(MANIFEST, draft=draft, replace=replace, over=self._first_seen) as output:
+                output.write(text)
+                if not storage.excludes_writers():
+                    is_listed = MANIFEST in rivals.shut_out(storage, self.generation, self._earlier)
+                    if self._check_unchanged() is None and is_listed:
+                        raise rivals.Contended(f"{where(storage, MANIFEST)} is listed, but is not there. Try again.")
+                self._may_be_committed = True
+        except FileExistsError:
+            self._may_be_committed = False
+            raise self._overtaken() from None
+        except CannotPublish:
+            self._may_be_committed = False
+            raise
+        except DraftRemoved:
+            # NFS may repeat a rename that has succeeded, which then finds no draft either.
+            if (current := self._current_generation()) == self.generation:
+                return
+            self._may_be_committed = current == _UNREADABLE and current != self._earlier
+            raise rivals.Contended(f"another job is saving to {storage.location} now. Choose another path.") from None
+
+    def _check_unchanged(self) -> str | None:
+        """Gives the current generation. A checkpoint that was deleted meanwhile is no obstacle: nothing is lost."""
+        if (current := self._current_generation()) not in (self._earlier, None):
+            self._may_be_committed |= current == self.generation
+            raise self._overtaken()
+        return current
+
+    def _overtaken(self) -> CheckpointError:
+        is_by_a_part = len(self._head.savers) < self._head.world_size
+        return CheckpointError(
+            f"another job{', or part of this one,' if is_by_a_part else ''} saved a checkpoint to "
+            f"{self._storage.location} meanwhile. Choose another path."
+        )
 
     def end(self) -> None:
         """Undoes a save that was not committed, and lets go of the location. It may be called repeatedly."""
@@ -143,17 +202,24 @@ class Transaction:
 
     def _check_still_there(self, ranks: Sequence[int]) -> None:
         """While a put is being repeated, another job can save, which removes these files, and then delete its own."""
-        storage = self._storage
-        names = set(generations.names_in(storage, self.generation))
-        has_files = all(file_names.data_file(self.generation, rank).partition("/")[2] in names for rank in ranks)
-        if not has_files and self._replaced_generation() == self.generation:
+        storage, names = self._storage, [file_names.data_file(self.generation, rank) for rank in ranks]
+        if not storage.excludes_writers():
+            names.append(rivals.claim_of(self.generation))
+        listed = {f"{self.generation}/{name}" for name in generations.names_in(storage, self.generation)}
+        lost = next((name for name in names if name not in listed and not storage.exists(name)), None)
+        if lost is None or (current := self._current_generation()) not in (self.generation, _UNREADABLE):
+            return
+        # The files' removal is proved only by a listing that shows the manifest, but no longer the mark.
+        around = list(generations.names_in(storage))
+        if current == self.generation and MANIFEST in around and mark_file(self.generation) not in around:
             storage.delete(MANIFEST)
             raise CheckpointError(
                 f"another job saved to {storage.location} during this commit, and removed its files. Save elsewhere."
             )
-
-    def _other_generations(self) -> set[str]:
-        return generations.found_in(self._storage) - {self.generation}
+        raise CheckpointError(
+            f"the manifest was put in {storage.location}, but {where(storage, lost)} is not there now. Another job may "
+            "have saved there during this commit. Nothing was deleted. Save elsewhere."
+        )
 
     def _remove(self, obsolete: Iterable[str]) -> None:
         """Failures are left to a later save."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fmesh._checkpoint.formats import json_text
-from fmesh._checkpoint.formats.file_names import MANIFEST, data_file
+from fmesh._checkpoint.formats.file_names import data_file
 from fmesh._checkpoint.formats.native import checksums, document
 from fmesh._checkpoint.formats.native.manifest import FileRecord
 from fmesh._checkpoint.formats.raw_arrays import BLOCK
@@ -81,7 +81,13 @@ class _Blocks:
 
 
 def write(
-    storage: Storage, generation: str, rank: int, items: Sequence[Item], per_rank: dict[str, Node], is_snapshot: bool
+    storage: Storage,
+    generation: str,
+    rank: int,
+    items: Sequence[Item],
+    per_rank: dict[str, Node],
+    is_snapshot: bool,
+    replacing: Sequence[str],
 ) -> FileRecord:
     """`per_rank` has this rank's value of each PerRank. Arrays that are not dense in host memory are copied in turn."""
     shaped = [(item, shape) for item in items if 0 not in (shape := item.shape)]
@@ -100,7 +106,7 @@ def write(
     header = encode_header(metadata, entries)
     file_size = len(header) + sum(sizes) + table_length
     # If an earlier checkpoint in this place was kept private, so is the new data.
-    with storage.create(data_file(generation, rank), file_size, replacing=[MANIFEST]) as output:
+    with storage.create(data_file(generation, rank), file_size, replacing) as output:
         output.write(header)
         blocks = _Blocks(output, header)
         for (item, _), size in zip(shaped, sizes, strict=True):
