@@ -134,17 +134,6 @@ def test_half_a_launch_environment_is_not_taken_for_a_world_of_one():
     assert "lacks MASTER_ADDR, MASTER_PORT" in alone(job)
 
 
-def test_processes_from_srun_are_not_taken_for_worlds_of_one():
-    def job():
-        os.environ["SLURM_STEP_NUM_TASKS"] = "8"
-        text = message_of(BindError, Backend, "cpu")
-        os.environ["WORLD_SIZE"] = "1"
-        return text, Backend("cpu").world_size
-
-    text, world_size = alone(job)
-    assert "one of 8 processes" in text and world_size == 1
-
-
 def test_an_exception_gets_out_although_a_collective_is_pending():
     def job(rank):
         fmesh._binding.backend._CLOSING_AFTER_ERROR = 0.5

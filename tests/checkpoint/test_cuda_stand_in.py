@@ -1,5 +1,9 @@
 """The CUDA paths on stand-in tensors, which crash if the host touches them. Groups are gloo's."""
 
+import ctypes
+import os
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -103,3 +107,22 @@ def test_two_ranks_that_chose_one_gpu_are_named_if_nccl_would_join_them(library)
 
     text = same_on_all(run(4, job))
     assert "ranks 1, 3, which are together along (dp=2 of dp=2, tp=2), chose GPU b of" in text
+
+
+def resident_bytes():
+    return int(Path("/proc/self/smaps_rollup").read_text().split("Anonymous:")[1].split()[0]) << 10
+
+
+def test_a_forked_worker_gets_no_copy_of_the_pinned_buffers(library, tmp_path):
+    def job(backend, device):
+        state = state_on(backend, "x")
+        save_async(tmp_path / "a", state, backend).result()
+        ((address, size),), before = device.pinned.items(), resident_bytes()
+        if (worker := os.fork()) == 0:
+            is_spared = resident_bytes() < before - 0.9 * size and not any(ctypes.string_at(address, 4096))
+            os._exit(0 if is_spared else 1)
+        assert os.waitpid(worker, 0)[1] == 0 and any(ctypes.string_at(address, 4096))
+        save_async(tmp_path / "b", state, backend).result()
+
+    on_stand_ins(library, job)
+    assert load(tmp_path / "b")["large"].equal(WHOLE["large"])

@@ -8,6 +8,7 @@ import os
 import random
 import signal
 import sys
+import tempfile
 import threading
 import time
 from datetime import timedelta
@@ -348,3 +349,56 @@ def test_a_stale_file_handle_is_tried_again(tmp_path):
         return restore(tmp_path, backend), errors
 
     assert bound_run(2, job) == [(7, [])] * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="leases are Linux's")
+def test_a_file_under_a_lease_is_read_once_its_holder_lets_go(tmp_path):
+    save(tmp_path, grid(3))
+
+    def job(rank):
+        if rank == 0:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGIO])
+            signal.signal(signal.SIGIO, lambda *args: None)
+            descriptor = os.open(data_files(tmp_path)[0], os.O_RDWR)
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+            os.write(announce, b"!")
+            is_asked = signal.sigtimedwait([signal.SIGIO], 30) is not None
+            os.close(descriptor)
+            return is_asked
+        os.read(leased, 1)
+        return load(tmp_path).equal(grid(3))
+
+    leased, announce = os.pipe()
+    try:
+        assert run(2, job, backend=None) == [True, True]
+    finally:
+        os.close(leased)
+        os.close(announce)
+
+
+def test_a_folder_that_may_be_written_to_but_not_listed_takes_checkpoints_and_exports():
+    def use(folder):
+        save(folder / "c", {"w": grid(2)})
+        save(folder / "c", {"w": grid(3)}, overwrite=True)
+        fmesh.export(folder / "c", folder / "w.safetensors")
+        fmesh.export_pretrained(folder / "c", folder / "model")
+        (series := fmesh.Series(folder / "deep" / "run")).save(1, {"w": grid(3)})
+        for path in (folder / "c", folder / "w.safetensors", folder / "model", series.latest().path):
+            assert load(path)["w"].equal(grid(3))
+        fmesh.delete(folder / "c")
+        assert not (folder / "c").exists()
+
+    def job():
+        if os.geteuid() == 0:
+            use(Path(root, "first"))  # The other user may be unable to read the modules that this imports.
+            os.setuid(65534)
+        message_of(PermissionError, os.listdir, root)
+        use(Path(root))
+
+    # pytest's own folders are closed to other users.
+    with tempfile.TemporaryDirectory() as root:
+        os.chmod(root, 0o1733 if os.geteuid() == 0 else 0o1333)
+        try:
+            alone(job)
+        finally:
+            os.chmod(root, 0o700)

@@ -99,6 +99,7 @@ def test_calls_of_the_file_system_are_recognised():
 def test_only_the_storage_package_calls_the_file_system(file):
     # The command sends its own output to the null device once a pipe has closed.
     if module_of(file) != "_cli.__init__" and file.parent.name != "_storage":
-        # Paths are also values that can be saved.
+        # Paths are also values that can be saved, and staging maps memory that no file backs.
         calls = file_system_calls(file)
-        assert not [name for name in calls if module_of(file) != "_state.values" or not name.startswith("pathlib")]
+        allowed = {"_state.values": ("pathlib",), "_tensors.staging": ("mmap",)}.get(module_of(file), ())
+        assert not [name for name in calls if not name.startswith(allowed)]

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, ProcessGroup, Store
 
 from fmesh._core.errors import BindError
+from fmesh._job import loopback
 from fmesh._job.attempt import namespace
 from fmesh._job.connections import SLACK, Connections
 from fmesh._job.exchange import StorePeers
@@ -26,7 +27,17 @@ from fmesh._torch import groups
 T = TypeVar("T")
 
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_OTHER_LAUNCHERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+_OTHER_SIZES = (
+    "SLURM_STEP_NUM_TASKS",  # srun. SLURM_NTASKS is also set for a batch script, which is one process.
+    "OMPI_COMM_WORLD_SIZE",  # Open MPI
+    "PMI_SIZE",  # MPICH and Intel MPI
+    "MV2_COMM_WORLD_SIZE",  # MVAPICH
+    "PALS_LOCAL_SIZE",  # Cray's PALS
+    "JSM_NAMESPACE_SIZE",  # LSF's jsrun
+    "FLUX_JOB_SIZE",
+)
+_OTHER_RANKS = ("PMI_RANK", "PMIX_RANK", "PALS_RANKID")
+"""Some launchers give no size. Then the error of the other processes ends the job."""
 
 _lock = threading.RLock()
 _fake_serials = itertools.count(1)
@@ -46,6 +57,17 @@ def _unlock_in_child() -> None:
 os.register_at_fork(after_in_child=_unlock_in_child)
 
 
+def _other_launcher() -> str | None:
+    """What shows that a launcher which does not set torch's variables has started several processes."""
+    for name in (*_OTHER_SIZES, *_OTHER_RANKS):
+        if (value := os.environ.get(name, "")).isdecimal():
+            if name in _OTHER_SIZES and int(value) > 1:
+                return f"{name} says that this is one of {value} processes"
+            if name in _OTHER_RANKS and int(value) > 0:
+                return f"{name} says that this is process {value} of several"
+    return None
+
+
 def _connect(timeout: timedelta) -> tuple[Store, int, int]:
     values = tuple(os.environ.get(name) or None for name in _LAUNCH_VARIABLES)
     if values in _stores:
@@ -53,13 +75,15 @@ def _connect(timeout: timedelta) -> tuple[Store, int, int]:
     missing = [name for name, value in zip(_LAUNCH_VARIABLES, values, strict=True) if value is None]
     if not missing:
         try:
+            server = loopback.host_store(timeout)
             _stores[values] = next(dist.rendezvous("env://", timeout=timeout))
+            del server  # The job's store now keeps it running.
         except (RuntimeError, ValueError) as error:
             found = ", ".join(f"{name}={value}" for name, value in zip(_LAUNCH_VARIABLES, values, strict=True))
             raise BindError(f"could not join the job that the environment describes ({found}): {error}") from error
-    elif values[1] is None and (peers := [name for name in _OTHER_LAUNCHERS if os.environ.get(name, "1") != "1"]):
+    elif values[1] is None and (sign := _other_launcher()) is not None:
         raise BindError(
-            f"{peers[0]} says that this is one of {os.environ[peers[0]]} processes, but torch's variables are not set. "
+            f"{sign}, but torch's variables are not set. "
             f"Set {', '.join(_LAUNCH_VARIABLES)}, or WORLD_SIZE=1 if each process is a job of its own."
         )
     elif values[0] in (None, "0") and values[1] in (None, "1"):

@@ -1,6 +1,9 @@
 """Host memory that a snapshot is copied into. It is reused, since fresh pages cost several times the copy."""
 
+import contextlib
+import mmap
 import os
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -10,10 +13,24 @@ from fmesh._torch import cuda
 
 KEPT_SETS = 2
 _PAGE, _ALIGNMENT = 4096, 64
+_MADV_WIPEONFORK = 18  # Python has no name for it.
 
 
 def _round_up(count: int, unit: int) -> int:
     return count + -count % unit
+
+
+def _own_pages(size: int) -> torch.Tensor:
+    """Memory of which a forked child, such as a data loader's worker, gets no copy.
+
+    Linux copies pinned pages at the fork, and others once they are reused. The child sees zeros instead. MADV_DONTFORK
+    would leave it a hole, which it might fill with other memory, and then unmap along with this tensor.
+    """
+    pages = mmap.mmap(-1, max(size, _PAGE), flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # It came with Linux 4.14.
+            pages.madvise(_MADV_WIPEONFORK)
+    return torch.frombuffer(pages, dtype=torch.uint8)[:size]
 
 
 def _unpin(unpin: Callable[[], None], memory: torch.Tensor, pid: int) -> None:
@@ -28,8 +45,7 @@ class BufferSet:
     def __init__(self, size: int, *, pinned: bool) -> None:
         self.size, self.is_pinned = _round_up(size, _PAGE), pinned
         with torch.inference_mode(False):  # Or it could be reused only in that mode.
-            spare = torch.empty(self.size + _PAGE, dtype=torch.uint8, device="cpu")
-            self._memory = spare[-spare.data_ptr() % _PAGE :][: self.size]
+            self._memory = _own_pages(self.size)
         if pinned and size:
             weakref.finalize(self, _unpin, cuda.pin(self._memory), self._memory, os.getpid()).atexit = False
 
