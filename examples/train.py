@@ -74,6 +74,7 @@ def main(device_type: str, root: str, steps: int, save_every: int) -> None:
             stop = on_any_rank(told_to_stop.is_set(), backend.device)
             if stop or run["step"] % save_every == 0 or run["step"] == steps:
                 series.save_async(run["step"], run, backend, metrics={"loss": loss}, rewind=fell_back)
+                fell_back = False
     # Closing the Backend has waited for the last save, and would have raised its failure.
     logging.info("%s at step %d.", "Stopped" if stop else "Finished", run["step"])
 

@@ -178,3 +178,23 @@ def test_a_save_whose_ranks_all_live_finishes_while_an_exception_unwinds(why_slo
 
     run(2, job)
     assert load(tmp_path / "step-1")[1].equal(grid(2) + 1)
+
+
+@pytest.mark.slow
+def test_a_spawned_rank_exits_with_an_error_after_its_own_files(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import multiprocessing, sys
+
+def rank():
+    global unflushed
+    import fmesh
+    (unflushed := open("log", "w")).write("kept")
+    fmesh.save_async("run", object())
+
+if __name__ == "__main__":
+    (process := multiprocessing.get_context("spawn").Process(target=rank)).start()
+    process.join()
+    print(process.exitcode)
+""")
+    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert done.stdout == "1\n" and (tmp_path / "log").read_text() == "kept"

@@ -369,3 +369,30 @@ def test_an_enum_in_a_tuple_key_is_its_value_without_like(tmp_path):
     assert list(load(tmp_path)) == [(1, 2)]
     for key in ((1, 2), (1, Phase.HOT)):
         assert_same(load(tmp_path, like={key: torch.empty(2)}), {key: grid(2)})
+
+
+class Wrapping:
+    def __init__(self, value, loading):
+        self.model, self.loading, self.kept = torch.nn.Linear(2, 2, bias=False), loading, None
+        torch.nn.init.constant_(self.model.weight, value)
+
+    def state_dict(self):
+        return self.model.state_dict()
+
+    def load_state_dict(self, state):
+        if self.loading == "clears":
+            self.model.weight.detach().numpy()[:] = 0
+        if self.loading != "stores":
+            self.model.load_state_dict(state)
+        self.kept = state
+
+
+def test_what_a_wrapper_keeps_of_its_state_does_not_follow_training(tmp_path):
+    fmesh.save(tmp_path, {"wrapper": (saved := Wrapping(7, "loads")), "model": saved.model})
+    for loading in ("loads", "stores"):
+        fmesh.restore_into(tmp_path, {"wrapper": (found := Wrapping(1, loading)), "model": found.model})
+        found.model.weight.data += 1
+        assert found.kept["weight"].eq(7).all() and found.model.weight.eq(8).all()
+    for loading, text in [("stores", "only stored them"), ("clears", "outside torch")]:
+        with pytest.raises(fmesh.CheckpointError, match=text):
+            fmesh.restore_into(tmp_path, {"wrapper": Wrapping(1, loading)}, partial=True)

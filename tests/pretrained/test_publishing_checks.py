@@ -272,3 +272,28 @@ def test_an_access_control_list_is_kept(out):
         pytest.skip("needs a file system with access control lists")
     fmesh.export(WEIGHTS, file)
     assert os.getxattr(file, "system.posix_acl_access") == acl
+
+
+def test_a_part_a_wrapper_or_an_optimizer_does_not_replace_a_models_weights(tmp_path):
+    model = torch.nn.ModuleDict({"model": torch.nn.Linear(2, 2), "lm_head": torch.nn.Linear(2, 2, bias=False)})
+    fmesh.export_pretrained(model.state_dict(), folder := tmp_path / "hub")
+    (folder / "config.json").write_text("{}")
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+    fmesh.save(tmp_path / "bare", model)
+    fmesh.save(tmp_path / "wrapped", torch.nn.ModuleDict({"net": model}))
+    refused = [("bare", "model", "leaves out 'lm_head.weight'"), ("wrapped", None, "prefix 'net.'")]
+    for make in (torch.optim.RMSprop, torch.optim.Adagrad, torch.optim.Adafactor):
+        optimizer = make(model.parameters())
+        model["lm_head"](model["model"](torch.ones(2))).sum().backward()
+        optimizer.step()
+        fmesh.save(tmp_path / make.__name__, {"model": model, "optimizer": optimizer})
+        refused.append((make.__name__, "optimizer", "an optimizer"))
+    for name, key, text in refused:
+        for export, out in [(fmesh.export_pretrained, folder), (fmesh.export, folder / "model.safetensors")]:
+            with pytest.raises(fmesh.CheckpointError, match=text):
+                export(tmp_path / name, out, key=key)
+    with pytest.raises(fmesh.CheckpointError, match="no safetensors file"):
+        fmesh.export(tmp_path / "bare", folder / "config.json")
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before
+    fmesh.export_pretrained(tmp_path / "wrapped", folder, key="net")
+    assert fmesh.load(folder).keys() == model.state_dict().keys()

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import Replicate
 
 import fmesh
 from fmesh import CheckpointDamaged, CheckpointError, CheckpointNotFound, Keep, Series, load
@@ -21,7 +22,7 @@ from fmesh._checkpoint.series import listing
 from fmesh._cli import main
 
 from compare import damage_last_array, data_files
-from harness import alone, bound_run, grid, message_of, run, same_on_all
+from harness import alone, bound_run, grid, message_of, put, run, same_on_all
 
 MANIFEST = "fmesh-manifest.json"
 
@@ -75,7 +76,9 @@ STRAYS = {
     "iter_0000100": lambda path: dcp.save({"w": grid(2)}, checkpoint_id=path, no_dist=True),
     "step-4/__0_0.distcp": write,
     "lightning_logs/version_0/checkpoints/last.ckpt": write,
-    "ckpt.pt": write,
+    "latest.pt": write,
+    "checkpoint.pth.tar": write,
+    "checkpoint.bin": write,
     "step-6": lambda path: path.symlink_to(path.parent / "not mounted"),
 }
 
@@ -90,6 +93,7 @@ def test_a_root_with_any_checkpoint_is_no_fresh_start(name, tmp_path, capsys):
 def test_a_first_run_starts_where_there_are_only_logs_and_a_config(tmp_path):
     for name in ("config.yaml", "train.log", "tb/events.out.tfevents.1", "args.pt", "training_args.bin", "step-1/log"):
         write(tmp_path / "logs" / name)
+    write(tmp_path / "logs" / "vocab_32k.pt"), write(tmp_path / "logs" / "data" / "train_0.pt")
     (tmp_path / "empty").mkdir()
     for name in ("logs", "empty", "missing/too"):
         series = Series(tmp_path / name, keep=Keep(last=1))
@@ -134,10 +138,11 @@ def test_nothing_falls_back_from_a_half_copied_step_or_saves_over_it(lack, tmp_p
     assert load(series.latest()) == "asked for" and os.listdir(tmp_path) == ["step-1"]
 
 
-def test_a_step_that_lacks_files_is_not_kept_in_the_place_of_a_whole_one(tmp_path):
+@pytest.mark.parametrize("spoil", [os.unlink, lambda file: os.truncate(file, 10)], ids=["missing", "short"])
+def test_a_step_that_lacks_files_is_not_kept_in_the_place_of_a_whole_one(spoil, tmp_path):
     fill(tmp_path, 1, 2, 3)
-    data_files(tmp_path / "step-3")[0].unlink()
-    Series(tmp_path, keep=Keep(last=2)).save(4, 4)
+    spoil(data_files(tmp_path / "step-3")[0])
+    Series(tmp_path, keep=Keep(last=2, every=3)).save(4, 4)
     assert steps(tmp_path) == [2, 3, 4]
 
 
@@ -161,11 +166,11 @@ def test_only_a_job_that_knows_a_step_may_save_it_again(tmp_path):
     def job(backend):
         series = {name: Series(tmp_path / name) for name in os.listdir(tmp_path)}
         stranger = series["stranger"].latest(backend)
-        fmesh.metadata(stranger), fmesh.verify(stranger)
+        fmesh.metadata(stranger), fmesh.verify(stranger), load(stranger, lazy=True)
         plain_error(fmesh.restore_into, stranger, {"w": grid(3)}, backend)
         texts = [plain_error(series[name].save, 5, "new", backend) for name in ("stranger", "damaged")]
         fmesh.restore_into(series["resumes"].latest(backend), {"w": grid(2)}, backend)
-        load(series["loads"].latest(backend))
+        load(load(series["loads"].latest(backend), lazy=True))
         with pytest.raises(CheckpointDamaged):  # Only rank 1 reads the damage.
             fmesh.restore_into(series["damaged"].latest(backend), {"w": grid(2)} if backend.rank else {}, backend)
         for name in ("resumes", "loads", "damaged", "asks"):
@@ -294,3 +299,38 @@ def test_a_file_url_names_its_path(tmp_path, monkeypatch):
         Series(spelling).save(step, torch.tensor(step))
     assert os.listdir(tmp_path) == ["my run"] and steps(root) == [0, 1, 2]
     assert "file://" in plain_error(fmesh.save, "file://another-host/x", 1)
+
+
+def test_a_newer_folder_with_another_checkpoint_stops_a_resume_but_no_save(tmp_path):
+    series = fill(tmp_path, 1)
+    fmesh.save(tmp_path / "step-500" / "model", 1)
+    assert "step-500/model" in plain_error(series.latest)
+    series.save(2, 2)
+    assert load(tmp_path / "step-500" / "model") == 1
+
+
+def test_a_look_at_a_plain_value_is_no_restore(tmp_path):
+    alone(lambda: Series(tmp_path).save(1, {"w": grid(2), "step": 1}))
+    assert load(tmp_path / "step-1", like={"step": 0})["step"] == 1
+    assert "neither written nor restored" in plain_error(Series(tmp_path).save, 1, 0)
+
+
+def test_a_step_that_is_saved_again_keeps_its_metrics(tmp_path):
+    series = Series(tmp_path, keep=Keep(lowest={"loss": 1}))
+    series.save(2, 0, metrics={"loss": 0.1, "rate": 1}), series.save(2, 0, metrics={"rate": 2})
+    series.save(3, 0, metrics={"loss": 0.5})
+    assert [each.metrics for each in series.list()] == [{"loss": 0.1, "rate": 2}, {"loss": 0.5}]
+    series.save(3, 0, rewind=True)
+    assert series.latest().metrics == {}
+
+
+def test_a_metric_starts_no_collective(tmp_path):
+    def job(backend):
+        loss = put(grid(4), fmesh.make_mesh((2,), ("x",)), backend, "x").mean()
+        error = Series(tmp_path).save_async(1, 0, backend, metrics=None if backend.rank else {"loss": loss}).exception()
+        loss = loss.redistribute(placements=[Replicate()])
+        Series(tmp_path).save(1, 0, backend, metrics=None if backend.rank else {"loss": loss})
+        return str(error)
+
+    assert all("full_tensor()" in text for text in bound_run(2, job))
+    assert Series(tmp_path).latest().metrics == {"loss": 1.5}

@@ -223,3 +223,14 @@ def test_the_weights_cancel_and_do_not_dilute_two_large_stages():
     weights = torch.stack([sets[rank].weigh_floats(torch.ones(WIDTH)) for rank in sorted(ranks)])
     assert weights.sum(0).norm() < 1e-9
     assert weights[:128].sum(0).norm() > 0.3 * weights.norm()
+
+
+def test_gradients_of_one_norm_that_differ_in_a_single_row_are_refused():
+    def job(backend):
+        bound, weight = bind(make_mesh((2,), ("pp",)), backend), torch.nn.Parameter(torch.ones(500, 64))
+        for row in range(0, 480, 24):
+            weight.grad = torch.zeros(500, 64)
+            weight.grad[row + 7 * backend.rank] = 1
+            assert "differ" in message_of(BindError, clip_grad_norm_, [weight], 1.0, bound)
+
+    bound_run(2, job)

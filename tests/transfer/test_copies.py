@@ -277,3 +277,22 @@ def test_on_a_gpu_a_replica_is_compared_without_coming_to_the_host(tmp_path):
     for sizes in zip(*run(2, job), strict=True):
         assert whole.nbytes <= sum(sizes) < 1.01 * whole.nbytes
     assert sorted(os.listdir(tmp_path)) == ["later", "now"] and load(tmp_path / "later")["replica"].equal(whole)
+
+
+def test_replicas_within_different_values_of_a_per_rank_may_differ(tmp_path):
+    def job(backend):
+        fmesh.bind(MESH, backend)
+        replica, whole = MESH.coordinate(backend.rank)["replicate"], grid(4, 2)
+        tree = {
+            "each": PerRank(held(whole + backend.rank, backend)),
+            "rows": PerRank(held(whole + replica, backend, "shard"), over=MESH["replicate"]),
+        }
+        for name, way in ways(tmp_path, backend).items():
+            for key, found in way(tree).items():
+                assert fmesh.unbind(found.value).sharding == tree[key].value.sharding, (name, key)
+                assert found.value.to_local().equal(tree[key].value.data), (name, key)
+        like = {"rows": PerRank(torch.empty(4, 2), over=MESH["shard"])}
+        found = reshard(tree, backend, like=like, partial=True)["rows"].value
+        assert found.equal(whole + MESH.coordinate(backend.rank)["shard"])
+
+    bound_run(4, job)

@@ -35,7 +35,7 @@ def _record(root: Storage, step: Step) -> dict[str, Any]:
         },
         "format": "torch" if step.is_torchs else "fmesh",
         "damaged": saved.damaged,
-        "incomplete": listing.lack_in(root, step, with_sizes=True) is not None,
+        "incomplete": listing.lack_in(root, step) is not None,
     }
 
 

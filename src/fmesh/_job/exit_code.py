@@ -7,6 +7,7 @@ import multiprocessing.util
 import os
 import sys
 from collections.abc import Callable, Sequence
+from multiprocessing.context import SpawnProcess
 from typing import TypeAlias
 
 FindUnseen: TypeAlias = Callable[[], Sequence[BaseException]]
@@ -31,11 +32,18 @@ def _check(find: FindUnseen) -> None:
         print(f"fmesh: exiting with code 1, since a call failed and nobody looked: {failure}", file=sys.stderr)
     # Python offers an exit hook no way to change the code, so the C library's own exit has to do it.
     libc = ctypes.CDLL(None)
-    if multiprocessing.parent_process() is None:
+    if not _is_forked_child():
         # This runs once Python has shut down in full, so the program's other hooks and its open files lose nothing.
         libc["__cxa_atexit"](libc["_Exit"], ctypes.c_void_p(1), None)
     else:
-        # A child of `multiprocessing` has done its work, and a forked one would end without the C library's hooks.
+        # A forked child ends next in any case, without Python's shutdown or the C library's hooks.
         sys.stdout.flush()
         sys.stderr.flush()
         libc["_Exit"](1)
+
+
+def _is_forked_child() -> bool:
+    process = multiprocessing.current_process()
+    if type(process) is multiprocessing.Process:  # It was started in the default way.
+        return multiprocessing.get_start_method() != "spawn"
+    return multiprocessing.parent_process() is not None and not isinstance(process, SpawnProcess)

@@ -33,7 +33,7 @@ D = TypeVar("D")
 
 DRIFT = (
     "Replicas of a weight differ if the ranks drew them without one seed, as by torch.manual_seed(0), or if their "
-    "gradients are not reduced over all of them."
+    "gradients are not reduced over all of them. BatchNorm's statistics always do."
 )
 
 

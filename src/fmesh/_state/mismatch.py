@@ -17,7 +17,8 @@ RULE = "ranks that save one path must save the same thing"
 CURES = (
     "If it is meant to differ, wrap it in fmesh.PerRank(value, over=...) or give each its own key; "
     "to keep the lowest rank's, pass on_mismatch={'the.whole.path': 'first'}, the same with re.compile('a part'), or "
-    "on_mismatch='first' for all. Pipeline stages must not: keep the names that their layers have in the whole model."
+    "on_mismatch='first' for all. Pipeline stages should instead keep the names that their layers have in the whole "
+    "model."
 )
 
 

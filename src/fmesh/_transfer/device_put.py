@@ -59,6 +59,8 @@ def _dtype_of(leaf: object) -> torch.dtype | None:
         hint = " Pass its value." if isinstance(leaf, PerRank) else " Pass its state_dict()."
     elif isinstance(leaf, Mapping):
         hint = " Pass it as a dict."
+    elif isinstance(leaf, torch.Tensor) and (leaf.layout is not torch.strided or leaf.is_nested):
+        raise TypeError("device_put takes dense tensors, but got a sparse or a nested one. Pass its to_dense().")
     elif isinstance(leaf, np.ma.MaskedArray):
         hint = " Pass its filled()."
     elif isinstance(leaf, np.ndarray):

@@ -66,7 +66,11 @@ def index_of_present(folder: Storage, present: Sequence[str]) -> Mapping[str, ob
 
 def check_no_other_weights(folder: Storage, staying: Sequence[str], names: Collection[str]) -> None:
     """vLLM reads every safetensors file of a folder, so one under any name is in the way if it has these tensors."""
-    if found := [file for file in staying if _LOADED_BY_NAME.fullmatch(file) or _has_any(folder, file, names)]:
+    if found := [
+        file
+        for file in staying
+        if _LOADED_BY_NAME.fullmatch(file) or any(name in names for name in _names_in_file(folder, file))
+    ]:
         raise CheckpointError(
             f"{folder.location} holds other weights, which loaders such as PEFT, diffusers and vLLM would go on "
             f"reading: {some(found)}. Move them away, or export to another folder. To replace one such file, use "
@@ -74,11 +78,29 @@ def check_no_other_weights(folder: Storage, staying: Sequence[str], names: Colle
         )
 
 
-def _has_any(folder: Storage, file: str, names: Collection[str]) -> bool:
+def check_same_model(folder: Storage, earlier: Sequence[str], names: Collection[str]) -> None:
+    """Names that differ by a prefix from those which a config was saved with are a wrapper's, or a child's."""
+    old = {name for file in (earlier if folder.exists(CONFIG) else ()) for name in _names_in_file(folder, file)}
+    if old and old.isdisjoint(names) and (prefix := _prefix(old, names) or _prefix(names, old)):
+        raise CheckpointError(
+            f"{folder.location} holds a config with weights such as {min(old)!r}, and the new names differ from those "
+            f"by the prefix {prefix!r}, so a loader would keep random weights. Pass the key of the model itself. To "
+            "put another model there, remove the old weights first."
+        )
+
+
+def _prefix(short: Collection[str], long: Collection[str]) -> str | None:
+    """One under which `long` has all the names of `short`."""
+    first = min(short)
+    found = [name.removesuffix(first) for name in long if name.endswith(f".{first}")]
+    return next((prefix for prefix in found if all(prefix + name in long for name in short)), None)
+
+
+def _names_in_file(folder: Storage, file: str) -> Collection[str]:
     if file.endswith(SUFFIX) and not file.startswith("."):
         with contextlib.suppress(CheckpointError):  # No loader can take weights from a file that does not open.
-            return any(name in names for name in read_contents(find_file(folder, file)).entries)
-    return False
+            return read_contents(find_file(folder, file)).entries.keys()
+    return ()
 
 
 def config_ties_head(folder: Storage) -> bool:

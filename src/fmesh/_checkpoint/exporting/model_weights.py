@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from fmesh._checkpoint.exporting.tensors import Leaf
+from fmesh._checkpoint.exporting.tensors import Leaf, node_at
 from fmesh._checkpoint.formats.source import Source
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import dotted, some
@@ -17,10 +17,11 @@ _MERGE = (
 _FOREIGN_NAMES = [
     (r"(^|\.)(base_layer|modules_to_save|lora_A|lora_B)\.", "PEFT", _MERGE),
     (r"^prompt_encoder\.\w+\.embedding\.weight$", "PEFT", _MERGE),
-    (r"\.(exp_avg|exp_avg_sq|momentum_buffer)$", "an optimizer", "Pass the model's key"),
+    (r"\.(exp_avg|exp_avg_sq|momentum_buffer)$|(^|\.)state\.(\d+\.)?step$", "an optimizer", "Pass the model's key"),
     (r"(^|\.)n_averaged$", "an AveragedModel", "Pass the key of its child `module`"),
 ]
 """A pattern for names that are not a model's own, where they come from, and the way out."""
+HEAD = "lm_head.weight"
 _PEFT_PREFIX = "base_model.model."
 
 
@@ -36,6 +37,13 @@ def check_one_model(source: Source, leaves: Sequence[Leaf], *, has_key: bool) ->
             f"key={keys[0]!r}. If those keys are part of its names, pass fmesh.tree.to_flat of the lazy tree.",
             path=nested[0].path,
         )
+    if tensors and _head_left_behind(source, tensors[0]):
+        raise CheckpointError(
+            f"the key picks a child of the model and leaves out {HEAD!r}, which a loader would keep random. Pass the "
+            "key of the whole model, or none if it is the whole tree. To publish the child alone, pick its names from "
+            "a lazy tree.",
+            path=tensors[0].path,
+        )
     if lost := [leaf for leaf in leaves if not leaf.is_tensor and _holds_arrays(source, leaf)]:
         raise CheckpointError(
             f"an export has only tensors that are the same on all ranks, so a loader would lack "
@@ -44,6 +52,12 @@ def check_one_model(source: Source, leaves: Sequence[Leaf], *, has_key: bool) ->
             path=lost[0].path,
         )
     _check_names(tensors)
+
+
+def _head_left_behind(source: Source, leaf: Leaf) -> bool:
+    """Whether a key that ends within a module's names, as "model" does in a Llama's, leaves its head out."""
+    beside = node_at(source.root, (*leaf.path[:-1], HEAD)) if leaf.path and not leaf.keys else None
+    return beside is not None and leaf.path[-1] != HEAD
 
 
 def _lies_in_state_dict(leaf: Leaf) -> bool:

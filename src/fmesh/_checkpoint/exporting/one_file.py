@@ -1,17 +1,19 @@
 """`export`."""
 
-from fmesh._checkpoint.exporting.destination import CONFIG, check_no_other_weights
+from fmesh._checkpoint.exporting.destination import CONFIG, check_no_other_weights, check_same_model
 from fmesh._checkpoint.exporting.drafts import Drafts
 from fmesh._checkpoint.exporting.model_weights import check_one_model
 from fmesh._checkpoint.exporting.tensors import Exported, Key, as_entries, leaves_under, write_file
 from fmesh._checkpoint.formats.file_names import GENERATION, MANIFEST, TORCH_METADATA
 from fmesh._checkpoint.formats.native.generations import names_in
 from fmesh._checkpoint.formats.opening import SourceLike, open_source, unless_replaced
-from fmesh._checkpoint.formats.safetensors.folder import MODEL
+from fmesh._checkpoint.formats.safetensors.file import looks_like_one
+from fmesh._checkpoint.formats.safetensors.folder import MODEL, SUFFIX
 from fmesh._checkpoint.formats.source import Progress
 from fmesh._core.cleanup import with_cleanup
 from fmesh._core.errors import CheckpointError
 from fmesh._storage import locations
+from fmesh._storage.batch import find_file, read_range
 from fmesh._storage.interface import Storage, until_written, where
 from fmesh._storage.locations import PathLike
 
@@ -28,7 +30,18 @@ def _output_place(out: PathLike) -> tuple[Storage, str]:
         raise CheckpointError(
             f"{out} is a link into the Hugging Face cache, which this would spoil. Choose another path."
         )
+    if not name.endswith(SUFFIX) and folder.exists(name) and _is_another_kind(folder, name):
+        raise CheckpointError(f"{where(folder, name)} is no safetensors file, so an export does not replace it.")
     return folder, name
+
+
+def _is_another_kind(folder: Storage, name: str) -> bool:
+    """An empty file, as `mktemp` makes, is of no kind. What cannot be read is refused later, by its own cause."""
+    try:
+        file = find_file(folder, name)
+        return file.size > 0 and not looks_like_one(read_range(file, 0, min(file.size, 64)))
+    except CheckpointError:
+        return False
 
 
 def write_export(path: SourceLike, out: PathLike, key: Key, progress: Progress) -> Exported:
@@ -44,6 +57,7 @@ def write_export(path: SourceLike, out: PathLike, key: Key, progress: Progress) 
     entries = as_entries(leaves)
     if is_in_model_folder:
         check_no_other_weights(folder, [each for each in folder.list() if each != name], entries)
+        check_same_model(folder, [name], entries)
     drafts, size = Drafts(folder), sum(entry.size for entry in entries.values())
 
     def write() -> None:

@@ -5,8 +5,13 @@ from collections.abc import Mapping
 
 import torch
 
-from fmesh._checkpoint.exporting.destination import check_no_other_weights, config_ties_head, earlier_weights
-from fmesh._checkpoint.exporting.model_weights import check_no_scaled_codes, check_one_model
+from fmesh._checkpoint.exporting.destination import (
+    check_no_other_weights,
+    check_same_model,
+    config_ties_head,
+    earlier_weights,
+)
+from fmesh._checkpoint.exporting.model_weights import HEAD, check_no_scaled_codes, check_one_model
 from fmesh._checkpoint.exporting.publication import Publication, Shard
 from fmesh._checkpoint.exporting.tensors import Entry, Exported, Key, as_entries, leaves_under, write_file
 from fmesh._checkpoint.formats.file_names import GENERATION
@@ -22,7 +27,6 @@ from fmesh._storage.interface import Output
 from fmesh._storage.locations import PathLike
 from fmesh._tensors.dtypes import CASTABLE, DTYPE_NAMES
 
-_HEAD = "lm_head.weight"
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) *(?:([KMGT])(I?))?B?")
 _DTYPES = {DTYPE_NAMES[dtype]: dtype for dtype in CASTABLE}
 _DTYPES |= {"bf16": torch.bfloat16, "fp16": torch.float16, "half": torch.float16, "fp32": torch.float32}
@@ -50,7 +54,7 @@ def as_dtype(given: object) -> torch.dtype | None:
 
 def _is_head_tied(entries: Mapping[str, Entry]) -> bool:
     """Whether the head is the embedding. That has the head's shape, so all such tensors must be tied to the head."""
-    if (head := entries.get(_HEAD)) is None:
+    if (head := entries.get(HEAD)) is None:
         return False
     alike = [entry.wanted.array for entry in entries.values() if entry.shape == head.shape]
     return len(alike) > 1 and len({(array.name, array.writer) for array in alike}) == 1
@@ -93,8 +97,9 @@ def write_pretrained(
     entries, listed = as_entries(leaves, cast_to), list(names_in(folder))
     earlier = earlier_weights(folder, listed)
     check_no_other_weights(folder, [name for name in listed if name not in earlier], entries)
+    check_same_model(folder, earlier, entries)
     if _is_head_tied(entries) and config_ties_head(folder):
-        del entries[_HEAD]
+        del entries[HEAD]
     total = sum(entry.size for entry in entries.values())
     shards = [_as_shard(source, file, progress, total) for file in _in_files(entries, most)]
     publication = Publication(folder, shards, earlier)

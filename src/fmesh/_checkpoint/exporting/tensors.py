@@ -70,7 +70,7 @@ def _no_such_key(root: Node, key: str) -> CheckpointError:
     )
 
 
-def _node_at(node: Node | None, path: Path) -> Node | None:
+def node_at(node: Node | None, path: Path) -> Node | None:
     for key in path:
         node = node.children.get(key) if isinstance(node, ContainerNode) else None
     return node
@@ -86,7 +86,7 @@ def _name_below(key: str, path: Path) -> str:
 def _without_ddp(leaves: list[Leaf]) -> list[Leaf]:
     """A `module.` before every name is taken for DDP's, unless the module itself was saved and marked it as its own."""
     tensors = [leaf for leaf in leaves if leaf.is_tensor]
-    if all(leaf.name.startswith("module.") and _node_at(leaf.versions, ("", OWN_MODULE)) is None for leaf in tensors):
+    if all(leaf.name.startswith("module.") and node_at(leaf.versions, ("", OWN_MODULE)) is None for leaf in tensors):
         return [attrs.evolve(leaf, name=leaf.name.removeprefix("module.")) for leaf in leaves]
     return leaves
 
@@ -105,7 +105,7 @@ def leaves_under(source: Source, key: Key) -> list[Leaf]:
         for path, node in opened_ends(source, root, prefix):
             if isinstance(node, CheckpointError):
                 raise node
-            versions = _node_at(source.root, (*path[:-1], ATTRIBUTES, "_metadata"))
+            versions = node_at(source.root, (*path[:-1], ATTRIBUTES, "_metadata"))
             leaves.append(Leaf(_name_below(text, path), path, path[len(prefix) :], node, versions))
     if not any(leaf.is_tensor for leaf in leaves):
         raise CheckpointError(f"there are no tensors to export in {source.location}{f' under {key!r}' if key else ''}.")

@@ -111,9 +111,16 @@ def unless_replaced(source: Source) -> Iterator[None]:
         if isinstance(source, NativeSource | TorchSource):
             _check_still_there(source, damage)
         if isinstance(damage, CheckpointDamaged):
-            familiar.note(source.identity)
+            note_familiar(source)
         raise
     source.check_unchanged()
+
+
+def note_familiar(source: Source) -> None:
+    """For a source that this process has restored, or found damaged."""
+    for each in source.origins if isinstance(source, LazySource) else [source]:
+        if isinstance(each, NativeSource):
+            familiar.note(each.identity)
 
 
 def _check_still_there(source: NativeSource | TorchSource, damage: CheckpointError) -> None:

@@ -5,15 +5,14 @@ from collections import OrderedDict
 from typing import Any, SupportsIndex, overload
 
 from fmesh._checkpoint.formats.lazy.source import deferred_for
-from fmesh._checkpoint.formats.native import familiar
-from fmesh._checkpoint.formats.opening import SourceLike, open_source, unless_replaced
+from fmesh._checkpoint.formats.opening import SourceLike, note_familiar, open_source, unless_replaced
 from fmesh._checkpoint.formats.source import Source, savers_text
 from fmesh._checkpoint.loading.running import LocatedPlan, warn_of_dropped
 from fmesh._core.collector import without_collector
 from fmesh._core.errors import CheckpointError
 from fmesh._core.inputs import as_flag, as_int
 from fmesh._state.build import Unbound
-from fmesh._state.like import read_like
+from fmesh._state.like import LikeTensor, likes_in, read_like
 from fmesh._state.match import plan_as_saved, plan_like, plan_with
 from fmesh._state.placement import Options
 from fmesh._state.plan import NoRank, OneRank, Plan, Reader
@@ -54,7 +53,6 @@ def load(
     source = open_source(path)
     if lazy:
         source.watch()
-        familiar.note(source.identity)  # It is the first half of a restore.
         with unless_replaced(source):
             plan = without_collector(plan_with, source, functools.partial(deferred_for, source))
             return without_collector(LocatedPlan(source, plan).run, Unbound(0)).tree
@@ -64,16 +62,20 @@ def load(
         saved_by = f", saved by {savers_text(source.savers)}" if source.keeps.ranks else ""
         raise CheckpointError(f"there is no rank {reader.rank} in {source.location}{saved_by}.")
     with unless_replaced(source):
-        plan, result = without_collector(_load, source, like, reader, options)
-    familiar.note(source.identity)
+        plan, result, is_a_look = without_collector(_load, source, like, reader, options)
+    if not is_a_look:
+        note_familiar(source)
     warn_of_dropped(plan)
     return result
 
 
-def _load(source: Source, like: object, reader: Reader, options: Options) -> tuple[Plan, Any]:
+def _load(source: Source, like: object, reader: Reader, options: Options) -> tuple[Plan, Any, bool]:
+    """Also says whether `like` names no tensor, so that the call is only a look at the checkpoint and no restore."""
     if like is None:
-        plan = plan_as_saved(source, reader, source.root)
+        plan, is_a_look = plan_as_saved(source, reader, source.root), False
     else:
         template = read_like(like, reader)
         plan, reader = plan_like(source, template, options=options), template.reader
-    return plan, LocatedPlan(source, plan).run(Unbound(0 if isinstance(reader, NoRank) else reader.rank)).tree
+        is_a_look = not any(isinstance(each, LikeTensor) for _, each in likes_in(template.root))
+    built = LocatedPlan(source, plan).run(Unbound(0 if isinstance(reader, NoRank) else reader.rank))
+    return plan, built.tree, is_a_look

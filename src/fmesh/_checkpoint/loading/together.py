@@ -10,8 +10,15 @@ import attrs
 from fmesh._binding.calls import Team, bind_meshes
 from fmesh._binding.claims import Binds, check_within
 from fmesh._checkpoint.formats.lazy.source import LazySource
-from fmesh._checkpoint.formats.native import familiar
-from fmesh._checkpoint.formats.opening import Fetched, fetch, is_tree, open_source, open_storage, unless_replaced
+from fmesh._checkpoint.formats.opening import (
+    Fetched,
+    fetch,
+    is_tree,
+    note_familiar,
+    open_source,
+    open_storage,
+    unless_replaced,
+)
 from fmesh._checkpoint.formats.source import Source
 from fmesh._checkpoint.loading import agreement
 from fmesh._checkpoint.loading.agreement import (
@@ -78,8 +85,7 @@ class Reading:
         self._patience_ends: float | None = None
         self._storage: Storage | None = None
         self._fetched: Fetched | None = None
-        self._opened: Sequence[str] = ()
-        """The source's identity, once it is open."""
+        self._source: Source | None = None
         self._reports: Sequence[Vote[Sequence[int]]] = ()
 
     def run(self) -> None:
@@ -87,10 +93,11 @@ class Reading:
         try:
             self.has_read = self._session.carry_out(self._steps)
         except CheckpointDamaged:
-            familiar.note(*self._opened)  # Another rank may have found the damage.
+            if self._source is not None:  # Another rank may have found the damage.
+                note_familiar(self._source)
             raise
         if self.has_read:
-            familiar.note(*self._opened)
+            note_familiar(self.located.source)
 
     def log(self) -> None:
         """Only the leader has the ranks' reports."""
@@ -125,7 +132,7 @@ class Reading:
             return AwaitsManifest()
         try:
             source = open_source(self._path) if storage is None else open_storage(storage, self._fetched)
-            self._opened = [source.identity]
+            self._source = source
             with unless_replaced(source):
                 return without_collector(self._plan, source)
         except CheckpointNotFound as error:

@@ -44,6 +44,8 @@ class StepKeeper:
     _keep: KeepRule | None
     _rewind: bool
     _later: list[tuple[int, str]] = attrs.Factory(list)
+    _earlier_metrics: Metrics = ()
+    """Those of the step that this save replaces."""
     _denials: int = 0
 
     def check(self, head: Head) -> bool:
@@ -57,6 +59,7 @@ class StepKeeper:
             if step.number == self._number:
                 self._check_may_replace(step)
                 may_replace = True
+                self._earlier_metrics = () if self._rewind or step.head is None else step.head.metrics
             if step.number <= self._number:
                 break
             self._add_later(step.number, step.folder, "in the format of torch" if step.is_torchs else None)
@@ -90,8 +93,6 @@ class StepKeeper:
                 raise CheckpointError(trouble)
             if number > self._number:
                 self._add_later(number, folder, None)
-        elif number > self._number and (trouble := resuming.foreign_weights(self._root, folder)) is not None:
-            raise CheckpointError(trouble)
 
     def _add_later(self, number: int, folder: str, why_kept: str | None) -> None:
         root = self._root
@@ -119,7 +120,7 @@ class StepKeeper:
                 )
 
     def agreed_metrics(self, votes: Sequence[Vote[Metrics]]) -> Metrics:
-        """Each as its lowest rank passed it."""
+        """Each as its lowest rank passed it. A last save before pre-emption must not cost a step its good loss."""
         passed = [Vote(ranks, dict(metrics)) for ranks, metrics in votes]
         compared: list[Vote[Digests]] = [
             Vote(ranks, [(Group(name), _as_text(value)) for name, value in metrics.items() if self._may_rank_by(name)])
@@ -137,7 +138,7 @@ class StepKeeper:
         agreed: dict[str, float] = {}
         for _, metrics in passed:
             agreed |= {name: value for name, value in metrics.items() if name not in agreed}
-        return list(agreed.items())
+        return list((dict(self._earlier_metrics) | agreed).items())
 
     def _may_rank_by(self, metric: str) -> bool:
         """A function of the user's may look at any."""
@@ -181,9 +182,9 @@ class StepKeeper:
         doomed = self._doomed(self._keep, steps)
         # A step that lacks files must not be kept in the place of one that is whole.
         looked_at = {self._number}
-        while doomed and (new := [s for s in steps if s.number not in doomed and s.number not in looked_at]):
+        while doomed and (new := [s for s in self._in_limited_places(steps, doomed) if s.number not in looked_at]):
             looked_at.update(step.number for step in new)
-            lacks = listing.side_by_side(root, lambda step: listing.lack_in(root, step, with_sizes=False), new)
+            lacks = listing.side_by_side(root, functools.partial(listing.lack_in, root), new)
             if lacking := {step.number for step, lack in zip(new, lacks, strict=True) if lack}:
                 steps = [step for step in steps if step.number not in lacking]
                 doomed = self._doomed(self._keep, steps)
@@ -196,6 +197,12 @@ class StepKeeper:
         chosen = keep(tuple(step.as_saved(self._root) for step in steps))
         kept = {each.step if isinstance(each, Saved) else as_int(each, "each step that stays") for each in chosen}
         return {step.number for step in steps if step.number < self._number} - kept
+
+    def _in_limited_places(self, steps: Sequence[Step], doomed: set[int]) -> list[Step]:
+        """The steps that stay, but for those that only `every` keeps, which can be many and displace none."""
+        if isinstance(keep := self._keep, Keep):
+            doomed = self._doomed(Keep(last=keep.last or 1, lowest=keep.lowest, highest=keep.highest), steps)
+        return [step for step in steps if step.number not in doomed]
 
     def _link_targets(self, staying: Sequence[Step]) -> set[str]:
         """The folders that a link in the root leads into, such as `best`, or a link within a step that stays."""

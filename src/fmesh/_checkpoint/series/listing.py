@@ -124,10 +124,10 @@ def newest_first(root: Storage, folders: Sequence[tuple[int, str]]) -> Iterator[
         yield from _only_one(root, [read_step(root, *pair) for pair in same])
 
 
-def lack_in(root: Storage, step: Step, *, with_sizes: bool) -> str | None:
+def lack_in(root: Storage, step: Step) -> str | None:
     """Why a step is not all there, if it is not. Its manifest may have gone since it was read."""
     try:
-        return None if step.head is None else completeness.lack_in(root.below(step.folder), with_sizes=with_sizes)
+        return None if step.head is None else completeness.lack_in(root.below(step.folder))
     except (CheckpointDamaged, Incomplete):
         return f"{where(root, step.folder)} has lost its manifest."
 

@@ -17,9 +17,10 @@ from fmesh._storage.interface import Denied, Storage, incomplete, where
 
 _MOST_LOOKS = 100
 _SEARCH_DEPTH = 3
-_WEIGHTS = re.compile(r".*\.(safetensors|distcp)")
-_PICKLED = re.compile(r".*\.ckpt|.*(model|optimizer)[^/]*\.bin|.*(\d|ckpt|check|model|state|weights|last|best).*\.pth?")
-"""For a path below the root. A config or a tokenizer may be a pickle too, so the suffix alone is not enough."""
+_WEIGHTS = re.compile(r".*\.(safetensors|distcp|ckpt)|.*(model|optim|weights|checkpoint|ckpt).*\.bin")
+_PICKLE = re.compile(r".*\.pth?(\.tar)?")
+_NO_STATE = re.compile(r"(^|/)(data(sets?)?/|[^/]*(args|config|hparams|vocab|token)[^/]*$)")
+"""For the path of a pickle below the root. Any other pickle counts as a checkpoint."""
 _NO_FOLDER = re.compile(r"\..*|.*\.(log|out|err|txt|md|csv|jsonl?|ya?ml|toml|py|png)")
 
 
@@ -55,7 +56,7 @@ def _troubles(
     for number, folder in reversed(folders):
         if newest is not None and number <= newest.number:
             break
-        if (found := unfinished_copy(root, folder) or foreign_weights(root, folder)) is not None:
+        if (found := unfinished_copy(root, folder) or _foreign_weights(root, folder)) is not None:
             yield found
     if newest is None:
         for path in _stray_checkpoints(root, "", _SEARCH_DEPTH):
@@ -64,7 +65,7 @@ def _troubles(
                 "a checkpoint of fmesh's or torch's, move it to a folder `step-<n>` there. Otherwise restore it by its "
                 "path, and give the series a root of its own."
             )
-    elif only_latest and (lack := listing.lack_in(root, newest, with_sizes=True)) is not None:
+    elif only_latest and (lack := listing.lack_in(root, newest)) is not None:
         yield str(incomplete(f"step {newest.number} is the latest, but {lack}"))
 
 
@@ -80,15 +81,14 @@ def unfinished_copy(root: Storage, folder: str) -> str | None:
     return str(incomplete(f"{where(root, folder)} has committed data, but no {MANIFEST}."))
 
 
-def foreign_weights(root: Storage, folder: str) -> str | None:
-    """The same for files that fmesh did not write. Beside an unfinished save of ours they are only extras."""
-    names = list(generations.names_in(root.below(folder)))
-    if any(map(generation_of, names)) or not (weights := list(filter(_WEIGHTS.fullmatch, names))):
+def _foreign_weights(root: Storage, folder: str) -> str | None:
+    """The same for files that are not the series' own. Beside an unfinished save of ours they are only extras."""
+    if (found := next(_stray_checkpoints(root.below(folder), f"{folder}/", _SEARCH_DEPTH - 1), None)) is None:
         return None
     return (
-        f"{where(root, folder)} is newer than every step, and holds {weights[0]!r}, but neither {MANIFEST} nor torch's "
-        f"hidden {TORCH_MARKERS[0]}. If it is being written or copied, try again. Otherwise move it out of the series; "
-        "safetensors can be restored by their path."
+        f"{where(root, folder)} is newer than every step, and has neither {MANIFEST} nor torch's hidden "
+        f"{TORCH_MARKERS[0]}, but it holds {found}. If it is being written or copied, try again. Otherwise move it out "
+        "of the series, and restore it by its path if you want it."
     )
 
 
@@ -99,7 +99,11 @@ def _stray_checkpoints(storage: Storage, prefix: str, depth: int) -> Iterator[st
         yield from [prefix + found] if (found := generations.without_manifest(storage)) else []
         return
     for name in names:
-        if name in (MANIFEST, *TORCH_MARKERS) or _WEIGHTS.fullmatch(name) or _PICKLED.fullmatch(prefix + name):
+        if (
+            name in (MANIFEST, *TORCH_MARKERS)
+            or _WEIGHTS.fullmatch(name)
+            or (_PICKLE.fullmatch(name) and not _NO_STATE.search(prefix + name))
+        ):
             yield prefix + name
     for name in itertools.filterfalse(_NO_FOLDER.fullmatch, names) if depth else ():
         # A folder that this user may not read, as lost+found, is no run's. A bucket's outage proves nothing.

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, SupportsFloat, SupportsIndex, final
 
 import attrs
+from torch.distributed.tensor import DTensor
 
 from fmesh._binding.backend import IN_CALLBACK
 from fmesh._binding.calls import Callers, Team, team_of
@@ -37,9 +38,14 @@ def _as_metrics(given: object) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for name, value in (given or {}).items():
         number = value
+        if isinstance(value, DTensor) and not all(each.is_replicate() for each in value.placements):
+            raise TypeError(
+                f"a metric is read on each rank alone, but {brief(name)} is a DTensor placed as {value.placements}, "
+                "whose value takes a collective. Call its full_tensor() on every rank, and pass that."
+            )
         if hasattr(value, "item"):
             with contextlib.suppress(RuntimeError, ValueError):
-                number = (value.full_tensor() if hasattr(value, "full_tensor") else value).item()
+                number = value.item()
         if not isinstance(name, str) or not isinstance(number, numbers.Real):
             raise TypeError(f"metrics map names to single numbers, but got {brief(name)}: {brief(value)}.")
         metrics[plain_str(name)] = int(number) if isinstance(number, numbers.Integral) else float(number)
@@ -131,7 +137,8 @@ class Series(metaclass=Public):
     ) -> None:
         """`fmesh.save` for one step, and then pruning, whose failures are only logged.
 
-        Saving the latest step again replaces it, if this job wrote it, restored it, or found it damaged. The call
+        Saving the latest step again replaces it, if this job wrote it, restored it, or found it damaged. Without
+        `rewind`, it keeps the metrics that are not passed anew. The call
         first waits for a `save_async` of this series. If that has failed unseen, this step is saved, and then the
         failure is raised.
 

@@ -2,30 +2,54 @@
 
 Weights are read in place, so that they never exist twice, and a skipped tensor is handed back as it is. But
 `load_state_dict` may clear its tensors before it copies the state into them. So it gets other tensor objects over that
-memory, and these move to a copy of their own just before anything writes there.
+memory, and these move to a copy of their own just before anything writes there, or afterwards if the object
+has kept them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from fmesh._state.objects.members import Member, tensors_in
+from fmesh._state.objects.wrapped import loose_tensors
+from fmesh._tensors.memory import bytes_of
 from fmesh._tensors.subclasses import memory_key, plain_in, storages_in, storages_of, with_plain
 from fmesh._tensors.views import laid_over
 from fmesh._torch.watching import Operation, Watch, tensors_among
 from fmesh._tree.traversal import map_leaves
 
+_SAMPLES = 8
 
-def load_as_copy(member: Member, state: object) -> None:
+
+def load_as_copy(member: Member, state: object, others: Iterable[Member]) -> None:
+    """`others` are the rest of the objects that the call restores."""
     shared = storages_of(tensors_in(state)) & storages_of(tensors_in(member.state)) if member.has_own_loading else None
     if not shared:
         member.load(state)
         return
     loan = _Loan(shared.__contains__)
     lent = map_leaves(loan.lend, state)
+    samples = [(plain, _sample(plain)) for plain in loan.tensors() if plain.is_cpu]
     with Watch(loan.run):
         member.load(lent)
+    if any(_sample(plain) != before for plain, before in samples):
+        raise ValueError(
+            "it has changed its weights outside torch, as through numpy(), and the saved values lay in that very "
+            "memory. Use torch's own operations in load_state_dict"
+        )
+    kept = loan.move_out(loose_tensors(member.given))
+    unloaded = (kept - loan.written) & storages_of(member.weights)
+    if unloaded and unloaded - storages_of(each for other in others for each in other.weights):
+        raise ValueError(
+            "its state_dict shows a model's weights, which were therefore read in place, but it has only stored them. "
+            "The model now has the saved values too. Have its state_dict give tensors of its own"
+        )
+
+
+def _sample(plain: torch.Tensor) -> bytes:
+    """A few elements of the first row, by which a write that torch did not see shows."""
+    return bytes(bytes_of(plain[(0,) * (plain.ndim - 1)][:_SAMPLES] if plain.ndim and plain.numel() else plain))
 
 
 class _Loan:
@@ -34,6 +58,7 @@ class _Loan:
         self._stand_ins: dict[int, torch.Tensor] = {}
         self._lent: dict[torch.UntypedStorage, dict[int, torch.Tensor]] = {}
         """The plain tensors that must keep their values, with the views that were made of them, by storage and id."""
+        self.written: set[torch.UntypedStorage] = set()
 
     def lend(self, leaf: object) -> object:
         if not (isinstance(leaf, torch.Tensor) and any(map(self._is_shared, storages_in(leaf)))):
@@ -46,14 +71,26 @@ class _Loan:
         return self._stand_ins[id(leaf)]
 
     def run(self, operation: Operation) -> Any:
+        self.written |= (written := storages_of(operation.written()))
         if not _copies_onto_itself(operation):
-            for storage in storages_of(operation.written()):
+            for storage in written:
                 self._move_from(storage)
         result = operation.run()
         if operation.op.is_view and self._is_lent(operation.args[0]):
             for view in tensors_among(result):
                 self._note(view)
         return result
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [plain for lent in self._lent.values() for plain in lent.values()]
+
+    def move_out(self, tensors: Iterable[torch.Tensor]) -> set[torch.UntypedStorage]:
+        """Gives those of these tensors that were lent memory of their own, and returns the storages that they left."""
+        kept = [plain for tensor in tensors if self._is_lent(tensor) for plain in plain_in(tensor)]
+        left = storages_of(kept)
+        for plain in kept:
+            plain.data = plain.detach().clone()
+        return left
 
     def _note(self, tensor: torch.Tensor) -> None:
         for plain in plain_in(tensor):

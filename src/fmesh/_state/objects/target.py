@@ -14,6 +14,7 @@ from fmesh._state.objects import meta
 from fmesh._state.objects.capture import about_object, find_objects
 from fmesh._state.objects.lending import load_as_copy
 from fmesh._state.objects.matching import TargetMatcher
+from fmesh._state.objects.members import Member
 from fmesh._state.objects.optimizers import OptimizerMember
 from fmesh._state.objects.put_back import check_has_places, put_back
 from fmesh._state.outline import Outline
@@ -70,9 +71,8 @@ class Target:
         # In one order on all ranks, and to the end, so that the objects' collectives pair whatever happens.
         for member, state, path in sorted(loads, key=lambda each: (each[0].order, -len(each[2]), dotted(each[2]))):
             try:
-                about_object(
-                    path, member.given, "cannot load the state of", functools.partial(load_as_copy, member, state)
-                )
+                load = functools.partial(load_as_copy, member, state, _all_but(member, loads))
+                about_object(path, member.given, "cannot load the state of", load)
             except CheckpointError as error:
                 failures.append(error)
         if failures:
@@ -82,6 +82,10 @@ class Target:
             if isinstance(member.given, LRScheduler) and id(member.given.optimizer) in restored:
                 about_object(path, member.given, "cannot resume", functools.partial(_check_rates, member.given))
         put_back(self._tree, built.tree)
+
+
+def _all_but(member: Member, loads: Iterable[tuple[Member, object, Path]]) -> Iterable[Member]:
+    return (other for other, _, _ in loads if other is not member)
 
 
 def _check_rates(scheduler: LRScheduler) -> None:

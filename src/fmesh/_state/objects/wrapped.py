@@ -21,7 +21,8 @@ _CLOSED = (torch.Tensor, torch.nn.Module, type, types.ModuleType, types.Function
 def _near(given: Any) -> Iterator[Any]:
     """What an object or its `state_dict` refers to, nearest first. Modules and optimizer states stay closed."""
     level, seen = [given], set[int]()
-    with contextlib.suppress(TypeError, ValueError):  # The method may be a builtin, or name a variable that is unset.
+    # A Generator has no such method. Another object's may be a builtin, or name a variable that is unset.
+    with contextlib.suppress(AttributeError, TypeError, ValueError):
         variables = inspect.getclosurevars(given.state_dict)
         level += [*variables.nonlocals.values(), *variables.globals.values()]
     for _ in range(_DEPTH):
@@ -34,6 +35,11 @@ def _near(given: Any) -> Iterator[Any]:
         # Unlike `vars`, this runs none of the objects' code, and it sees into containers and slots alike.
         referred = gc.get_referents(*[each for each in level if not issubclass(type(each), _CLOSED)])
         level = list(itertools.islice(filter(gc.is_tracked, referred), _BREADTH))
+
+
+def loose_tensors(given: object) -> list[torch.Tensor]:
+    """The tensors that an object holds outside any module and any optimizer's state."""
+    return [each for each in _near(given) if issubclass(type(each), torch.Tensor)]
 
 
 def wrapped_tensors(given: object, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

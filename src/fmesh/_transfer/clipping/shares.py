@@ -12,9 +12,8 @@ from fmesh._torch import foreach
 from fmesh._transfer.clipping.gradients import Gradient, noted_in
 from fmesh._transfer.clipping.replicas import MODULUS, WIDTH, Replicas, code_of, to_device
 
-_SAMPLES = WIDTH // 2
-_SAMPLE_STEP = 2_654_435_761
-"""A prime, so that the samples lie all over a large tensor and leave out no element of a small one."""
+_SUMS = WIDTH // 2
+_PRIME = 2**31 - 1
 
 
 class Share(NamedTuple):
@@ -38,29 +37,38 @@ def shapes_code(gradients: Sequence[Gradient]) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _positions(numel: int, device: torch.device) -> torch.Tensor:
-    return torch.arange(_SAMPLES, device=device) * _SAMPLE_STEP % numel
+def _row_weights(rows: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Numbers that look random, with a mean square of about 1. They are the same on every rank."""
+    scrambled = (torch.arange(rows, device=device) + 1_234_567_891) * 950_706_376 % _PRIME
+    return ((scrambled * scrambled % _PRIME / _PRIME - 0.5) * math.sqrt(12)).to(dtype)
 
 
-def _samples(tensors: Sequence[torch.Tensor], order: float) -> torch.Tensor:
-    """Some elements of each tensor, scaled to be about as long as its norm, and added up, so that no order counts."""
-    device, sizes = tensors[0].device, [tensor.numel() for tensor in tensors]
-    taken = torch.stack([tensor.take(_positions(size, device)) for tensor, size in zip(tensors, sizes, strict=True)])
-    taken = taken.real + taken.imag if taken.is_complex() else taken
-    return (to_device(sizes, device).pow(1 / order)[:, None] * taken).sum(0)
+def _column_sums(tensor: torch.Tensor) -> torch.Tensor:
+    """Of its elements, laid out in rows of _SUMS with a weight for each row. They are about as long as its 2-norm."""
+    flat = (tensor.real + tensor.imag if tensor.is_complex() else tensor).reshape(-1)
+    if len(flat) % _SUMS:
+        flat = torch.nn.functional.pad(flat, (0, -len(flat) % _SUMS))
+    return _row_weights(len(flat) // _SUMS, flat.dtype, flat.device) @ flat.view(-1, _SUMS)
+
+
+def _summary(tensors: Sequence[torch.Tensor], order: float) -> torch.Tensor:
+    """Every element counts in it. Each tensor's sums are scaled to about its norm, and added, so no order counts."""
+    scales = to_device([math.sqrt(_SUMS) * each.numel() ** (1 / order - 0.5) for each in tensors], tensors[0].device)
+    with torch.autocast(tensors[0].device.type, enabled=False):
+        return (scales[:, None] * torch.stack(list(map(_column_sums, tensors)))).sum(0)
 
 
 def own_share(gradients: Sequence[Gradient], order: float, device: torch.device, errors: list[Exception]) -> Share:
     zero, is_max = torch.zeros((), dtype=torch.float64, device=device), order == math.inf
     amounts: dict[Replicas, torch.Tensor] = {}
-    samples: dict[Replicas, torch.Tensor] = {}
+    summaries: dict[Replicas, torch.Tensor] = {}
 
     def add(tensors: Sequence[torch.Tensor], replicas: Replicas) -> None:
         with noted_in(errors):
             norms, earlier = foreach.norms(tensors, order).double().to(device), amounts.get(replicas, zero)
             amounts[replicas] = earlier.maximum(norms.max()) if is_max else earlier + norms.pow(order).sum()
             if replicas.count > 1 and not is_max:  # The largest element is right, whoever holds what.
-                samples[replicas] = samples.get(replicas, zero) + _samples(tensors, order).to(device)
+                summaries[replicas] = summaries.get(replicas, zero) + _summary(tensors, order).to(device)
 
     groups: dict[tuple[Replicas, torch.device, torch.dtype], list[torch.Tensor]] = {}
     for gradient in gradients:
@@ -76,9 +84,9 @@ def own_share(gradients: Sequence[Gradient], order: float, device: torch.device,
     amount, sketch, energy = zero, zero.expand(WIDTH), zero
     for replicas, each in amounts.items():
         amount = amount.maximum(each) if is_max else amount + each / replicas.count
-        if replicas in samples:
-            # The norm sees what the samples miss, and the samples tell apart gradients of like norms.
-            norm = each.pow(1 / order).expand(WIDTH - _SAMPLES)
-            weighted = replicas.weigh_floats(torch.cat([samples[replicas], norm]))
+        if replicas in summaries:
+            # The sums tell apart gradients of like norms.
+            norm = each.pow(1 / order).expand(WIDTH - _SUMS)
+            weighted = replicas.weigh_floats(torch.cat([summaries[replicas], norm]))
             sketch, energy = sketch + weighted, energy + weighted.square().sum()
     return Share(amount, sketch, energy)

@@ -15,9 +15,10 @@ import torch
 
 from fmesh._job.messages import digest
 from fmesh._job.session import Session
-from fmesh._mesh.mesh import Mesh
+from fmesh._mesh.mesh import Mesh, make_mesh
 from fmesh._mesh.queries import flat_index, holds
 from fmesh._sharding.holders import shard_index
+from fmesh._sharding.spec import NamedSharding
 from fmesh._state import values
 from fmesh._state.copies import Copies, Group
 from fmesh._state.forms import DICT, ArrayForm
@@ -49,6 +50,7 @@ _ELSEWHERE = "the tensor at"
 """Tags the value that stands for a leaf of a PerRank which is offered apart from it.
 
 That is a DTensor, whose shards may lie within several of the values, or a leaf that alone may differ between copies.
+After the tag come its key and, if only one replica of it is offered there, its whole sharding.
 """
 _MAY_DIFFER = "the first copy of "
 """Starts the key of an inner tree whose copies are not compared."""
@@ -68,6 +70,13 @@ def _parts_key(path: Path, node: ArrayNode, rank: int, policy: MismatchPolicy) -
     return _key(
         f"the parts of shard {0 if sharding is None else shard_index(sharding, rank)} at {path!a}", path, policy
     )
+
+
+def _own_replica(sharding: NamedSharding) -> NamedSharding | None:
+    """The sharding without the axes that replicate, or None if no other is left."""
+    splitting = {axis for axes in sharding.spec.partitions for axis in axes}
+    kept = tuple([axis for axis in sharding.mesh.axis_names if axis in splitting])
+    return NamedSharding(sharding.mesh[kept], sharding.spec) if kept else None
 
 
 def _as_tensor(data: Data) -> torch.Tensor:
@@ -113,17 +122,24 @@ class _InnerTrees:
         node = attrs.evolve(leaf.node, name=key + leaf.node.name)
         self._data[node], self.users_paths[node] = leaf.data, leaf.path
         if (sharding := node.form.sharding) is not None:
-            return self._apart(node, leaf.path, f"the values {spans(sharding.mesh)}")
+            replica = _own_replica(sharding)
+            span = spans(replica.mesh) if replica else spans(make_mesh((1,), ("own",), ranks=[self._rank]))
+            if span == spans(sharding.mesh):
+                return self._apart(node, leaf.path, f"the values {span}")
+            # Its replicas lie within different values, so each is an array of its own.
+            own = attrs.evolve(node, form=attrs.evolve(node.form, sharding=replica))
+            self._data[own], self.users_paths[own] = leaf.data, leaf.path
+            return self._apart(own, leaf.path, f"a replica in the values {span}", values.encode(sharding))
         return self._apart(node, leaf.path, key) if self._is_exception(leaf.path, key) else node
 
     def _is_exception(self, path: Path, key: str) -> bool:
         """Whether a leaf may differ between copies, though the rest of its PerRank may not."""
         return not (key.startswith(_MAY_DIFFER) or self._policy.must_agree(path))
 
-    def _apart(self, node: Node, path: Path, owner: str) -> Node:
+    def _apart(self, node: Node, path: Path, owner: str, *sharding: object) -> Node:
         place = _key(f"{path!a} of {owner}", path, self._policy)
         self._children[place] = node
-        return ValueNode([_ELSEWHERE, place])
+        return ValueNode([_ELSEWHERE, place, *sharding])
 
     def scan(self) -> Scan | None:
         root, leaves = ContainerNode(DICT, self._children), list[Leaf]()
@@ -150,6 +166,7 @@ class LiveOutline:
         self._unions: list[Union] = []
         self._policies: dict[Union, MismatchPolicy] = {}
         self._inner: dict[str, Node] = {}
+        self._stands_for: dict[ArrayNode, ArrayNode] = {}
         union, self.root = unite(session, scan, recent, policy)
         inner = self._take(union, scan, session.rank, policy, {})
         while union.has_inner_trees:
@@ -192,7 +209,7 @@ class LiveOutline:
     def number_of(self, node: ArrayNode) -> int:
         first = 0
         for union in self._unions:
-            if (number := union.number_of.get(node)) is not None:
+            if (number := union.number_of.get(self._stands_for.get(node, node))) is not None:
                 return first + number
             first += len(union.supplies)
         raise LookupError(node.name)
@@ -206,13 +223,21 @@ class LiveOutline:
         for index in indices:
             root = self._inner[_value_key(place, index, policy)]
             marks = [each for each in leaf_nodes(root) if isinstance(each, ValueNode) and type(each.encoded) is list]
-            arrays = {mark: self._inner[mark.encoded[1]] for mark in marks if mark.encoded[0] == _ELSEWHERE}
+            arrays = {mark: self._offered_apart(*mark.encoded[1:]) for mark in marks if mark.encoded[0] == _ELSEWHERE}
             found.append(map_leaf_nodes(root, arrays))
         return found
 
+    def _offered_apart(self, key: str, sharding: object = None) -> Node:
+        node = self._inner[key]
+        if sharding is None or not isinstance(node, ArrayNode):
+            return node
+        whole = attrs.evolve(node, form=attrs.evolve(node.form, sharding=values.decode(sharding)))
+        self._stands_for[whole], self._places[whole] = node, self._places[node]
+        return whole
+
     def saved_parts(self, node: ArrayNode, rank: int, path: Path) -> SavedParts | None:
         place, policy = self._places[node]
-        parts = self._inner.get(_parts_key(place, node, rank, policy))
+        parts = self._inner.get(_parts_key(place, self._stands_for.get(node, node), rank, policy))
         return None if parts is None else SavedParts.of_node(parts)
 
     def unpickled(self, node: PickleNode) -> Node:

@@ -111,12 +111,12 @@ class LazySource(PlainOutline):
                     raise _refusal(leaf.path, "it is sharded, or a subclass")
                 self._arrays[leaf.node.name] = expressions.get(id(leaf.data), leaf.data)
         self._expressions = all_within(stand_ins)
-        self._origins = list({id(e.source): e.source for e in self._expressions if isinstance(e, Stored)}.values())
+        self.origins = list({id(e.source): e.source for e in self._expressions if isinstance(e, Stored)}.values())
         self.check_unchanged()
 
     @property
     def limits(self) -> ReadLimits:
-        return self._origins[0].limits if self._origins else _WITHOUT_FILES
+        return self.origins[0].limits if self.origins else _WITHOUT_FILES
 
     @functools.cached_property
     def identity(self) -> str:
@@ -140,7 +140,7 @@ class LazySource(PlainOutline):
         """Its origins have been watched since they were opened."""
 
     def check_unchanged(self) -> None:
-        for origin in self._origins:
+        for origin in self.origins:
             origin.check_unchanged()
 
     def locate(self, wanted: Sequence[Wanted]) -> list[Sequence[Part]]:
@@ -154,7 +154,7 @@ class LazySource(PlainOutline):
         return [LoadedPart(array, box, place) for box, place in boxes_in(wanted.region)]
 
     def check_data(self, progress: Progress) -> Iterator[CheckpointError]:
-        for origin in self._origins:
+        for origin in self.origins:
             yield from origin.check_data(progress)
 
 

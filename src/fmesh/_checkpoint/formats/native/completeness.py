@@ -16,13 +16,13 @@ def is_cut_short(storage: Storage) -> bool:
     return raw[:1] in (b"", b"{") and not _MANIFESTS_END.search(raw[-256:])
 
 
-def lack_in(storage: Storage, *, with_sizes: bool) -> str | None:
+def lack_in(storage: Storage) -> str | None:
     """A sentence on the first data file that is missing or short. In a bucket a file appears whole or not at all."""
     generation, sizes = manifest.read_sizes(storage)
     listed = {f"{generation}/{name}" for name in generations.names_in(storage, generation)}
     for rank, size in sizes.items():
         name = data_file(generation, rank)
-        if name in listed and (storage.is_object_store or not with_sizes):
+        if name in listed and storage.is_object_store:
             continue
         try:
             if (found := storage.size(name)) < size:

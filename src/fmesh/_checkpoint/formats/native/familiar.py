@@ -6,8 +6,8 @@ _generations: set[str] = set()
 os.register_at_fork(after_in_child=_generations.clear)  # A child may be the start of another job.
 
 
-def note(*generations: str) -> None:
-    _generations.update(generations)
+def note(generation: str) -> None:
+    _generations.add(generation)
 
 
 def knows(generation: str) -> bool:
