@@ -17,10 +17,17 @@ import fmesh
 from fmesh import CheckpointError, load, make_mesh, restore, save
 
 import s3
+from faults import BUSY
 from harness import DIED, alone, bound_run, grid, message_of, put, run
+from other_tools import keys_under
 
 FORK = multiprocessing.get_context("fork")
-BUSY = 503, "<Error><Code>SlowDown</Code></Error>"
+CAN_DROP_CONDITIONS = pytest.mark.store("s3", "gs")
+"""The proxy cannot sign a changed request for Azure."""
+
+
+def is_part(path):
+    return "partNumber=" in path or "blockid=" in path
 
 
 def round_trips(url, sizes):
@@ -45,7 +52,7 @@ def test_every_request_fails_once(fault, url, port, tmp_path):
 
     with s3.Proxy(port, tmp_path / "log", choose) as proxy:
         round_trips(url, [9_000_000, 10])
-    assert any("partNumber" in path for _, path, _, _ in proxy.take_log())
+    assert any(is_part(path) for _, path, _, _ in proxy.take_log())
 
 
 @pytest.mark.slow
@@ -53,7 +60,7 @@ def test_an_outage_of_twenty_seconds_in_mid_upload(url, port, tmp_path):
     began = []
 
     def choose(number, request):
-        if "partNumber" in request.path and not began:
+        if is_part(request.path) and not began:
             began.append(time.monotonic())
         return "drop" if began and time.monotonic() < began[0] + 20 else None
 
@@ -62,7 +69,7 @@ def test_an_outage_of_twenty_seconds_in_mid_upload(url, port, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("conditions", [None, "unconditional"])
+@pytest.mark.parametrize("conditions", [None, pytest.param("unconditional", marks=CAN_DROP_CONDITIONS)])
 def test_a_kill_at_any_request_leaves_the_old_checkpoint_or_the_new(conditions, url, port, tmp_path):
     victim, countdown = FORK.Value("l"), FORK.Value("l", -1)
 
@@ -90,12 +97,7 @@ def test_a_kill_at_any_request_leaves_the_old_checkpoint_or_the_new(conditions, 
             if outcome != DIED:
                 break
     assert versions == sorted(versions) and versions.count(1) >= 2 and versions.count(2) >= 3
-    assert len(names_in(port, url)) == 2
-
-
-def names_in(port, url):
-    bucket, prefix = url.removeprefix("s3://").split("/", 1)
-    return [each["Key"] for each in s3.outside_client(port).list_objects_v2(Bucket=bucket, Prefix=prefix)["Contents"]]
+    assert len(keys_under(port, url)) == 2
 
 
 def race(url, port, tmp_path, fault):
@@ -130,7 +132,7 @@ def test_of_two_writers_one_wins_and_the_other_gets_an_error(is_new, url, port, 
     outcomes = race(url, port, tmp_path, None)
     winner = outcomes.index((None, []))
     assert "another job saved" in outcomes[1 - winner][0]
-    assert alone(lambda: load(url)).equal(grid(3) + winner) and len(names_in(port, url)) == 2
+    assert alone(lambda: load(url)).equal(grid(3) + winner) and len(keys_under(port, url)) == 2
 
 
 def test_a_commit_that_may_yet_land_keeps_its_files(url, port, tmp_path):
@@ -154,7 +156,8 @@ def test_a_commit_that_may_yet_land_keeps_its_files(url, port, tmp_path):
 
 def test_an_upload_that_fails_at_its_end_is_not_taken_for_the_file_that_was_there(url, port, tmp_path):
     def choose(number, request):
-        return (403, "") if request.command == "POST" and "uploadId" in request.path else None
+        is_end = (request.command == "POST" and "uploadId" in request.path) or "comp=blocklist" in request.path
+        return (403, "") if is_end else None
 
     def export(value):
         fmesh.export({"w": torch.full((2048, 2048), value)}, f"{url}/w.safetensors")
@@ -199,6 +202,7 @@ def is_commit(request):
     return request.command == "PUT" and "manifest" in request.path and "fmesh-data" not in request.path
 
 
+@CAN_DROP_CONDITIONS
 def test_without_conditions_a_repeated_commit_does_not_undo_a_later_one(url, port, tmp_path):
     saves = [lambda size=size: save(url, grid(size), overwrite=True) for size in (1, 2)]
     errors = while_held(port, tmp_path, is_commit, "lose", *saves, others="unconditional")

@@ -1,5 +1,6 @@
 """Other people's weights in a bucket."""
 
+import pytest
 import torch
 
 import fmesh
@@ -8,6 +9,7 @@ from fmesh import CheckpointError
 from harness import alone, bound_run, grid, message_of
 
 
+@pytest.mark.store("s3")  # Elsewhere each copy has a tag of its own, so ranks must read the same one.
 def test_ranks_notice_any_difference_between_two_copies(url):
     changed = grid(4096)
     changed[1000] = -1

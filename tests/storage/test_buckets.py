@@ -22,33 +22,10 @@ from fmesh._cli import main
 import s3
 from compare import assert_same
 from harness import alone, bound_run, free_port, grid, message_of, put, run, same_on_all
+from other_tools import download, keys_under, upload
 from pretrained import write_folder
 from runs import make_run
 from stored import FIXTURES, plain
-
-
-def keys_under(port, url):
-    bucket, prefix = url.removeprefix("s3://").split("/", 1)
-    found = s3.outside_client(port).list_objects_v2(Bucket=bucket, Prefix=f"{prefix}/").get("Contents", [])
-    return [each["Key"].removeprefix(f"{prefix}/") for each in found]
-
-
-def upload(port, folder, url):
-    bucket, prefix = url.removeprefix("s3://").split("/", 1)
-    for file in [each for each in folder.rglob("*") if each.is_file()]:
-        s3.outside_client(port).put_object(
-            Bucket=bucket, Key=f"{prefix}/{file.relative_to(folder)}", Body=file.read_bytes()
-        )
-
-
-def download(port, url, folder):
-    bucket, prefix = url.removeprefix("s3://").split("/", 1)
-    for key in keys_under(port, url):
-        (folder / key).parent.mkdir(parents=True, exist_ok=True)
-        (folder / key).write_bytes(
-            s3.outside_client(port).get_object(Bucket=bucket, Key=f"{prefix}/{key}")["Body"].read()
-        )
-    return folder
 
 
 def test_a_run_lives_in_a_bucket(url, port):
@@ -78,7 +55,7 @@ def test_a_run_lives_in_a_bucket(url, port):
 def test_every_local_call_and_command_takes_a_url(url, port, tmp_path, capfd):
     def job():
         save(Path(url) / "step-1", {"model": {"w": grid(3, 2)}, "values": plain()["values"]})
-        path = f"{url.replace('s3', 's3a')}//step-1/"
+        path = f"{url.replace('s3:', 's3a:').replace('gs:', 'gcs:')}//step-1/"
         assert_same(load(path)["values"], plain()["values"])
         assert fmesh.metadata(path)["model"]["w"].shape == (3, 2) and fmesh.verify(path) is None
         assert "already holds" in message_of(CheckpointError, save, path, 1)
@@ -190,6 +167,7 @@ def failures(url):
 
 
 @pytest.mark.slow
+@pytest.mark.store("s3")
 def test_a_missing_bucket_a_wrong_key_and_a_dead_server_are_short_errors_on_every_rank(
     url, port, tmp_path, monkeypatch
 ):
@@ -209,6 +187,7 @@ def test_a_missing_bucket_a_wrong_key_and_a_dead_server_are_short_errors_on_ever
     assert all("cannot be reached" in each for each in failures(url))
 
 
+@pytest.mark.store("s3")
 def test_a_profile_gives_the_keys_the_region_and_the_endpoint(url, port, tmp_path, monkeypatch):
     def job():
         save(url, grid(2))
@@ -277,6 +256,7 @@ def test_a_mangled_url_is_refused_and_not_repeated(path, url, tmp_path, monkeypa
     assert "URL" in text and "abc" not in text and not os.listdir(tmp_path)
 
 
+@pytest.mark.store("s3")
 def test_white_space_around_a_url_or_a_variable_is_dropped(url, monkeypatch):
     for name in ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.setenv(name, os.environ[name] + "\n")

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from fmesh._core.errors import CheckpointError
-from fmesh._storage import object_listing
 from fmesh._storage.interface import (
     CannotDelete,
     Denied,
@@ -24,6 +23,7 @@ from fmesh._storage.interface import (
 )
 from fmesh._storage.object_client import Client
 from fmesh._storage.object_failures import Cause, Failed, Failure, failure_of
+from fmesh._storage.object_listing import Lister
 from fmesh._storage.object_reading import fetch, head, holds, stamp_of
 from fmesh._storage.object_upload import PARTS_AT_ONCE, Upload, part_size
 
@@ -84,36 +84,37 @@ class ObjectStore:
         return ObjectStore(self._client, (*self._folders, folder))
 
     def list(self, folder: str = "") -> Sequence[str]:
-        def look(store: Any, key: str) -> Sequence[str]:
-            if self._client.is_azure:  # There obstore itself refuses what is no listing.
-                return object_listing.keys_in(store, key)
-            return object_listing.proved_keys_in(store, key, lambda: self._prove_listings(store))
+        def ask(action: Callable[[Any], T]) -> T:
+            if not isinstance(found := self._client.attempt(action), Failed):
+                return found
+            raise (
+                self._client.error("list", where(self, folder).rstrip("/"), found) if found.may_pass else Failure(found)
+            )
 
-        keys, own = self._request("list", folder, look), self._key(folder)
+        lister = Lister(ask, self._probed)
+        # On Azure, obstore itself refuses what is no listing.
+        look = lister.keys_in if self._client.is_azure else lister.proved_keys_in
+        keys, own = self._request("list", folder, lambda _, key: look(key)), self._key(folder)
         self._client.stray_probes.update(key for key in keys if key.rpartition("/")[2] == _PROBE)
         if keys or not own:
             # Some tools leave an empty object that stands for the folder.
             return sorted({key.rpartition("/")[2] for key in keys if key != own})
         raise (NotADirectoryError if self.exists(folder) else FileNotFoundError)(folder)
 
-    def _prove_listings(self, store: Any) -> None:
+    @contextlib.contextmanager
+    def _probed(self) -> Iterator[str]:
         """In a bucket that seems empty, the only listing that can prove itself is that of a file put there for it."""
         try:
-            self._client.put(self._key(_PROBE), b"probe")
-        except Exception as error:
-            if failure_of(error).cause is not Cause.DENIED:
-                raise
-        else:
-            try:
-                if object_listing.keys_in(store, self._key("")):
-                    return
-                raise Failure(Failed(Cause.GARBLED))
-            finally:
-                self._delete_probe()
-        raise CheckpointError(
-            f"cannot tell whether {self.location} is empty. The whole bucket seems to be, which a gateway's page would "
-            "look like too, and these credentials may not write a file to find out. Put any file into the bucket."
-        )
+            self._put(_PROBE, b"probe")
+        except Denied:
+            raise CheckpointError(
+                f"cannot tell whether {self.location} is empty. The whole bucket seems to be, but so would a gateway's "
+                "page, and these credentials may not write a file to find out. Put any file into the bucket."
+            ) from None
+        try:
+            yield self._key("")
+        finally:
+            self._delete_probe()
 
     def _delete_probe(self) -> None:
         self._client.stray_probes.discard(self._key(_PROBE))
@@ -217,27 +218,27 @@ class ObjectStore:
             if self._client.scheme != "gs" or not self._holds(name, data):
                 raise
 
-    def _holds(self, name: str, data: bytes) -> bool:
-        return self._request("read", name, lambda store, key: holds(store, key, data))
+    def _holds(self, name: str, data: bytes, tag: str | None = None) -> bool:
+        return self._request("read", name, lambda store, key: holds(store, key, data, tag))
 
     def _replace(self, name: str, data: bytes) -> None:
-        self._request("write", name, lambda store, key: self._put_and_check(store, key, data, "overwrite"))
+        self._request("write", name, lambda *_: self._put_and_check(name, data, "overwrite"))
 
-    def _put_and_check(self, store: Any, key: str, data: bytes, mode: object) -> None:
+    def _put_and_check(self, name: str, data: bytes, mode: object) -> None:
         """Earlier files are deleted on the word of this put, and a gateway's page with an ETag passes for success."""
-        if not holds(store, key, data, self._client.put(key, data, mode)["e_tag"]):
+        if not self._holds(name, data, self._client.put(self._key(name), data, mode)["e_tag"]):
             raise Failure(Failed(Cause.GARBLED))
 
     def _put_if(self, name: str, over: str | None, data: bytes) -> None:
         """Only if the file still has the stamp `over`, or for None is not there."""
-        key, mode = self._key(name), "create" if over is None else json.loads(over)
+        mode = "create" if over is None else json.loads(over)
         has_conditions = self.excludes_writers()
 
         def put(store: Any) -> Failed | None:
             if not has_conditions and self._stamp_or_none(name) != over:  # A look before each try is the best there is.
                 return Failed(Cause.CONDITION)
             try:
-                self._put_and_check(store, key, data, mode if has_conditions else "overwrite")
+                self._put_and_check(name, data, mode if has_conditions else "overwrite")
             except Exception as error:
                 # Servers also refuse a put while another is under way, which may yet fail.
                 if failure_of(error).cause is Cause.CONDITION and self._stamp_or_none(name) == over:
