@@ -65,6 +65,10 @@ if __name__ == "__main__":
                 row(f"{title}: {verb}", duration(ours), *cells)
         with s3.Proxy(port, Path(folder) / "log") as proxy:
             bound_run(4, lambda backend: bool(fmesh.restore(url, backend, like=state(backend, LARGE), donate=True)))
-        log = proxy.take_log()
+            log = proxy.take_log()
+            bound_run(4, lambda backend: fmesh.save(f"{url}-counted", state(backend, LARGE), backend))
+        saving = proxy.take_log()
         fetched = sum(each[3] for each in log) / 4e8
         print(f"\nThat restore makes {len(log)} requests, and fetches {fetched:.4f}x its bytes.")
+        parts, sent = sum("partNumber" in each[1] for each in saving), sum(each[2] for each in saving) / 4e8
+        print(f"Its save makes {len(saving)} requests, of which {parts} are parts, and sends {sent:.4f}x its bytes.")

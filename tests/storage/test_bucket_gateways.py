@@ -26,7 +26,7 @@ def test_a_page_is_no_empty_listing(scheme, page):
     series = Series(f"{store.url}/runs/a")
     series.save(1, grid(2))
     before = dict(store.blobs)
-    give_up_after(0.5)
+    give_up_after(0.06)
     store.choose = lambda number, request: PAGES[page] if is_listing(request) else None
     assert is_refused(series.latest) and is_refused(series.save, 0, grid(3))
     assert is_refused(save, f"{series.root}/step-1", grid(3), overwrite=True)
@@ -42,7 +42,7 @@ def test_a_page_for_one_folder_alone_is_contradicted_by_its_parent(others):
         save(f"{store.url}/{number}", 1)
     series = Series(f"{store.url}/run")
     series.save(1, 1)
-    give_up_after(0.5)
+    give_up_after(0.06)
     store.choose = lambda number, request: HTML if "prefix=run" in request.path else None
     assert is_refused(series.latest)
 
@@ -64,7 +64,7 @@ def test_a_page_does_not_end_a_long_listing():
 def test_a_page_is_no_file_and_no_proof_of_a_put(page):
     store = MockStore().start()
     save(store.url, grid(2))
-    give_up_after(0.5)
+    give_up_after(0.06)
     for method in ("HEAD", "GET"):
         store.choose = lambda number, request, method=method: PAGES[page] if request.command == method else None
         assert is_refused(load, store.url)
@@ -115,7 +115,7 @@ def test_keys_that_may_not_write_cannot_prove_a_whole_bucket_empty():
 def test_a_folder_that_cannot_be_searched_is_no_fresh_start():
     store = MockStore().start()
     save(f"{store.url}/run/old/last", 1)
-    give_up_after(0.3)
+    give_up_after(0.06)
     store.choose = lambda number, request: "drop" if "old" in request.path else None
     assert "cannot be reached" in message_of(CheckpointError, Series(f"{store.url}/run").latest)
 

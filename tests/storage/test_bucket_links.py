@@ -17,7 +17,7 @@ import clouds
 import s3
 from faults import BUSY, HTML, Slow, error
 from harness import bound_run, grid, message_of, put
-from mock_store import MockStore, first, give_up_after, in_a_process
+from mock_store import MockStore, first, give_up_after, in_a_process, set_timeout
 
 TIMED_OUT = error(400, "RequestTimeout")
 ONE_PUT, IN_PARTS = 250_000, 1_500_000
@@ -38,7 +38,7 @@ def is_upload(request):
 def test_a_steady_link_may_take_longer_than_the_whole_timeout(size):
     store, uploads = MockStore().start(), []
     small_parts()
-    give_up_after(1.5)
+    set_timeout(1.5)
     store.choose = lambda number, request: uploads.append(number) or Slow(size * 2) if is_upload(request) else None
     save(store.url, grid(size))
     assert len(uploads) == (1 if size == ONE_PUT else 2) and load(store.url).equal(grid(size))
@@ -49,7 +49,7 @@ def test_a_steady_link_may_take_longer_than_the_whole_timeout(size):
 def test_so_may_a_download():
     store = MockStore().start()
     save(store.url, grid(ONE_PUT))
-    give_up_after(2)
+    set_timeout(2)
     store.choose = lambda number, request: Slow(ONE_PUT * 1.6)
     assert load(store.url).equal(grid(ONE_PUT))
 
@@ -59,7 +59,7 @@ def test_so_may_a_download():
 def test_a_silent_upload_is_repeated_and_then_given_up(size):
     store = MockStore().start()
     small_parts()
-    give_up_after(1)
+    give_up_after(0.6)
     store.choose = first(is_upload, "silent")
     save(store.url, grid(size))
     store.choose = first(is_upload, "silent", times=99)
@@ -133,7 +133,6 @@ def test_each_failure_is_named_and_only_what_can_pass_is_repeated(caplog):
             (error(403, "AuthenticationFailed", clouds.AZURE_KEY), "does not accept"),
         ],
     }
-    give_up_after(20)
     for scheme, cases in lasting.items():
         store = MockStore(scheme).start()
         for answer, text in cases:
@@ -142,12 +141,16 @@ def test_each_failure_is_named_and_only_what_can_pass_is_repeated(caplog):
             for call in (lambda url: save(url, 1), load, lambda url: Series(url).latest()):
                 assert text in (found := failure(call, f"{store.url}/run")) and "tried" not in found
             assert len(asked) < 30
-    give_up_after(0.5)
+    give_up_after(0.06)
     store = MockStore().start()
     passing = [(BUSY, "throttles"), ((429, ""), "throttles"), ((500, ""), "fails (500)"), (HTML, "gateway")]
-    for answer, text in [*passing, ("drop", "cannot be reached"), ("silent", "does not answer")]:
+    for answer, text in [*passing, ("drop", "cannot be reached")]:
         store.choose = lambda number, request, answer=answer: answer
-        assert text in (found := failure(Series(store.url).latest)) and "tried for up to 0.3 s" in found
+        assert text in (found := failure(Series(store.url).latest)) and "tried for up to 0.06 s" in found
+    set_timeout(0.2)
+    store = MockStore().start()
+    store.choose = lambda number, request: "silent"
+    assert "does not answer" in failure(Series(store.url).latest)
     assert clouds.KEY not in caplog.text and clouds.SECRET not in caplog.text
 
 

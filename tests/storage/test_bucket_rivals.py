@@ -23,6 +23,8 @@ FORK = multiprocessing.get_context("fork")
 
 @pytest.fixture
 def without_conditions(url, port, tmp_path):
+    if url.startswith("az:"):
+        pytest.skip("the proxy cannot sign a changed request for Azure")
     with s3.Proxy(port, tmp_path / "log", lambda number, request: "unconditional"):
         yield
 

@@ -67,7 +67,6 @@ def test_requests_go_through_the_users_proxy(scheme, monkeypatch):
     store, endpoint = MockStore(scheme).start(), free_port()
     os.environ.update(clouds.environment(scheme, endpoint))
     del os.environ["NO_PROXY"], os.environ["no_proxy"]
-    give_up_after(5)
     for name in (f"{PREFIXES[scheme]}_PROXY_URL", "HTTP_PROXY"):
         with monkeypatch.context() as patch:
             patch.setenv(name, f"http://user:hunter2@127.0.0.1:{store.port}")

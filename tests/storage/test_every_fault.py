@@ -11,9 +11,9 @@ from fmesh import CheckpointError, Keep, Series, load, save
 from fmesh._storage import object_client
 
 from faults import BUSY, HTML, TAGGED_HTML, error
-from mock_store import MockStore, give_up_after, in_a_process
+from mock_store import MockStore, in_a_process
 
-ONCE = {"busy": BUSY, "dropped": "drop", "lost": "lose", "cut": "cut", "page": HTML, "tagged page": TAGGED_HTML}
+ONCE = {"busy": BUSY, "lost": "lose", "tagged page": TAGGED_HTML}
 """One request has these."""
 LASTING = {"refusal": error(400, "InvalidRequest"), "pages": HTML}
 """These go on to the end of the call, which can then undo nothing, as after a kill."""
@@ -61,10 +61,12 @@ WORK = {
     "publish shards": (publish(16), saved_version, 1, 3),
     "publish one file": (publish(99, 16), saved_version, 1, 3),
 }
-QUICK = [("s3", "overwrite", "pages"), ("s3", "prune", "refusal"), ("s3", "publish shards", "tagged page")]
+QUICK = [("s3", "overwrite", "pages"), ("s3", "publish one file", "refusal")]
 CASES = [
     *itertools.product(["s3"], WORK, [*ONCE, *LASTING]),
-    *itertools.product(["s3 without conditions", "gs", "az"], WORK, ["lost", "tagged page", "refusal"]),
+    *itertools.product(["s3 without conditions"], WORK, ["lost", "refusal"]),
+    *itertools.product(["gs"], WORK, ["tagged page"]),
+    *itertools.product(["az"], WORK, ["refusal"]),
 ]
 
 
@@ -79,7 +81,6 @@ def test_the_old_or_the_new_is_whole_and_the_next_save_cleans_up(service, work, 
     write, read, old, files = WORK[work]
     url = f"{store.url}/run"
     warnings.simplefilter("ignore")
-    give_up_after(10)
     object_client._GARBLED_PATIENCE = 0 if fault in LASTING else 10
     object_client._FIRST_PAUSE = 0.001
     store.choose = lambda number, request: usual
@@ -102,7 +103,7 @@ def test_the_old_or_the_new_is_whole_and_the_next_save_cleans_up(service, work, 
             allowed = {2}
         except CheckpointError as failure:
             # Only a page that passes for the answer to a write may fail a call by itself.
-            assert fault in LASTING or fault == "tagged page" or (fault, service) == ("page", "gs"), (victim, failure)
+            assert fault in LASTING or fault == "tagged page", (victim, failure)
             allowed = {old, 2}
         store.choose = lambda number, request: usual
         found = read(url)

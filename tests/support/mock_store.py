@@ -293,6 +293,11 @@ def in_a_process(test):
 
 
 def give_up_after(seconds):
+    """Shortens this process's retries. A busy machine still has its time for each small request."""
+    object_client._MOST_PATIENCE = seconds
+
+
+def set_timeout(seconds):
     """Makes this process's calls as impatient as those of a Backend with that timeout."""
     object_client._WITHOUT_BACKEND = timedelta(seconds=seconds)
 

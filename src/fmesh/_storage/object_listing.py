@@ -6,7 +6,6 @@ that does not contradict it.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,7 +27,7 @@ class Lister:
 
     def keys_in(self, folder: str) -> list[str]:
         """The files and folders directly in a folder, on the word of one listing."""
-        return self._ask(functools.partial(_delimited, folder))
+        return self._ask(lambda store: delimited_keys(store, folder))
 
     def proved_keys_in(self, folder: str) -> list[str]:
         if keys := self.keys_in(folder):
@@ -78,7 +77,7 @@ class Lister:
         return self._ask(lambda store: next(_pages(store, folder, after), []))
 
 
-def _delimited(folder: str, store: Any) -> list[str]:
+def delimited_keys(store: Any, folder: str) -> list[str]:
     found = store.list_with_delimiter(folder)
     return [*found["common_prefixes"], *(meta["path"] for meta in found["objects"])]
 

@@ -23,7 +23,7 @@ from fmesh._storage.interface import (
 )
 from fmesh._storage.object_client import Client
 from fmesh._storage.object_failures import Cause, Failed, Failure, failure_of
-from fmesh._storage.object_listing import Lister
+from fmesh._storage.object_listing import Lister, delimited_keys
 from fmesh._storage.object_reading import fetch, head, holds, stamp_of
 from fmesh._storage.object_upload import PARTS_AT_ONCE, Upload, part_size
 
@@ -284,10 +284,9 @@ class ObjectStore:
         return honours
 
     def delete(self, name: str, *, durably: bool = False) -> None:
-        self.delete_all([name])
-        # GCS's answer to a delete has no body, so a gateway's page passes for it.
-        if durably and self._client.scheme == "gs" and self.exists(name):
-            raise CheckpointError(f"{where(self, name)} was deleted, but is still there, or there again. Try again.")
+        self._delete([name])
+        if durably:
+            self._check_gone([name])
 
     def delete_all(self, names: Sequence[str]) -> None:
         """obstore stops at the first key that fails, and on GCS and Azure a key that is missing is one."""
@@ -298,6 +297,15 @@ class ObjectStore:
             if len(some) == 1 or not self._delete(some, repeats=False):
                 for name in some:
                     self._delete([name])
+        self._check_gone(names)
+
+    def _check_gone(self, names: Sequence[str]) -> None:
+        """GCS's answer to a delete has no body, so a gateway's page passes for it."""
+        keys = {self._key(name): name for name in names}
+        for folder in {name.rpartition("/")[0] for name in names} if self._client.scheme == "gs" else ():
+            listed = self._request("list", folder, delimited_keys)
+            if left := [keys[key] for key in listed if key in keys]:
+                raise CheckpointError(f"{where(self, left[0])} was deleted, but is still there. Try again.")
 
     def _delete(self, names: Sequence[str], *, repeats: bool = True) -> bool:
         """False if it stopped at a key that is missing, or that may be deleted at another try."""
