@@ -177,6 +177,9 @@ class Client:
         earlier.append(failed.cause)
         return failed.may_pass and not (is_exhausted or is_silent_again or len(earlier) > _MOST_RESTARTS)
 
+    def url_of(self, key: str) -> str:
+        return f"{self.scheme}://{self.bucket}/{key}"
+
     def error(self, verb: str, place: str, failed: Failed) -> CheckpointError:
         tried = f" It was tried for up to {self._patience_for(failed):.3g} s." if failed.may_pass else ""
         return (Denied if failed.cause is Cause.DENIED else CheckpointError)(f"cannot {verb} {place}: {failed}.{tried}")

@@ -5,13 +5,11 @@ import functools
 import json
 import math
 import secrets
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from fmesh._core.errors import CheckpointError
 from fmesh._storage.interface import (
-    CannotDelete,
     Denied,
     Hold,
     Interrupted,
@@ -22,8 +20,9 @@ from fmesh._storage.interface import (
     where,
 )
 from fmesh._storage.object_client import Client
+from fmesh._storage.object_deleting import check_gone, delete_keys, right_to_delete
 from fmesh._storage.object_failures import Cause, Failed, Failure, failure_of
-from fmesh._storage.object_listing import Lister, delimited_keys
+from fmesh._storage.object_listing import Lister
 from fmesh._storage.object_reading import fetch, head, holds, stamp_of
 from fmesh._storage.object_upload import PARTS_AT_ONCE, Upload, part_size
 
@@ -34,23 +33,20 @@ _TOKEN = "fmeshupload"
 """The attribute by which a writer knows its own upload."""
 _ABORT_SECONDS = 2.0
 _OUTAGES = (Cause.SILENT, Cause.UNREACHABLE, Cause.THROTTLED, Cause.SERVER_ERROR)
-_RIGHTS_TO_DELETE = {"s3": "s3:DeleteObject", "gs": "storage.objects.delete"}
-_AZURES_RIGHT_TO_DELETE = "blobs/delete"
-_DELETED_AT_ONCE = 10
-"""On GCS and Azure. obstore makes no more requests at once to GCS."""
 
 
 class _NoHold:
     """There are no locks. The condition on the commit takes their place."""
 
-    def __init__(self, release: Callable[[], None]) -> None:
-        self._release = release
+    def __init__(self, tidy: Callable[[], None]) -> None:
+        self._tidy = tidy
 
     def take(self) -> None:
         """There is no folder to make either."""
 
     def release(self) -> None:
-        self._release()
+        """Only tidies up, since nothing was taken."""
+        self._tidy()
 
 
 class ObjectStore:
@@ -87,9 +83,9 @@ class ObjectStore:
         def ask(action: Callable[[Any], T]) -> T:
             if not isinstance(found := self._client.attempt(action), Failed):
                 return found
-            raise (
-                self._client.error("list", where(self, folder).rstrip("/"), found) if found.may_pass else Failure(found)
-            )
+            if found.may_pass:  # It has had its retries, so the look as a whole gets no more.
+                raise self._client.error("list", where(self, folder).rstrip("/"), found)
+            raise Failure(found)
 
         lister = Lister(ask, self._probed)
         # On Azure, obstore itself refuses what is no listing.
@@ -253,7 +249,7 @@ class ObjectStore:
             raise CheckpointError(f"{error} It may have arrived all the same.")
         if self._stamp_or_none(name) == over:
             if failed.cause is Cause.DENIED and over is not None and self._client.scheme == "gs":
-                raise CheckpointError(f"{error} On GCS, replacing a file needs the right {_RIGHTS_TO_DELETE['gs']}.")
+                raise Denied(f"{error} On GCS, replacing a file needs the right {right_to_delete(self._client)}.")
             raise error
         # After a lost reply, the repeat fails on this writer's own file.
         if not self._holds(name, data):
@@ -284,48 +280,13 @@ class ObjectStore:
         return honours
 
     def delete(self, name: str, *, durably: bool = False) -> None:
-        self._delete([name])
+        delete_keys(self._client, [self._key(name)])
         if durably:
-            self._check_gone([name])
+            check_gone(self._client, [self._key(name)])
 
     def delete_all(self, names: Sequence[str]) -> None:
-        """obstore stops at the first key that fails, and on GCS and Azure a key that is missing is one."""
-        if self._client.scheme == "s3" and names and self._delete(names):
-            return
-        for start in range(0, len(names), _DELETED_AT_ONCE):
-            some = names[start : start + _DELETED_AT_ONCE]
-            if len(some) == 1 or not self._delete(some, repeats=False):
-                for name in some:
-                    self._delete([name])
-        self._check_gone(names)
-
-    def _check_gone(self, names: Sequence[str]) -> None:
-        """GCS's answer to a delete has no body, so a gateway's page passes for it."""
-        keys = {self._key(name): name for name in names}
-        for folder in {name.rpartition("/")[0] for name in names} if self._client.scheme == "gs" else ():
-            listed = self._request("list", folder, delimited_keys)
-            if left := [keys[key] for key in listed if key in keys]:
-                raise CheckpointError(f"{where(self, left[0])} was deleted, but is still there. Try again.")
-
-    def _delete(self, names: Sequence[str], *, repeats: bool = True) -> bool:
-        """False if it stopped at a key that is missing, or that may be deleted at another try."""
-        client, keys = self._client, [self._key(name) for name in names]
-        failed = client.attempt(lambda store: store.delete(keys), repeats=repeats)
-        if not isinstance(failed, Failed):
-            return True
-        if failed.cause is Cause.MISSING or (failed.may_pass and not repeats):
-            return False
-        if failed.cause is not Cause.DENIED:
-            raise client.error("delete", where(self, names[0]), failed)
-        lack = f"the credentials lack the right {_RIGHTS_TO_DELETE.get(client.scheme, _AZURES_RIGHT_TO_DELETE)}"
-        if not client.connection.has_warned_of_deletes:
-            client.connection.has_warned_of_deletes = True
-            warnings.warn(
-                f"nothing can be deleted in {self.location}, since {lack}, or its files are locked. Saves work, but "
-                "replaced data and pruned steps stay, and take up space.",
-                stacklevel=1,
-            )
-        raise CannotDelete(f"cannot delete {where(self, names[0])}: access is denied. It is locked, or {lack}.")
+        delete_keys(self._client, keys := list(map(self._key, names)))
+        check_gone(self._client, keys)
 
     def delete_folder(self, folder: str) -> None:
         """Only Azure has folders, in accounts with a hierarchical namespace. In others a file may have that name."""
