@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 import time
+import urllib.parse
 import warnings
 from datetime import timedelta
 
@@ -199,7 +200,8 @@ def while_held(port, tmp_path, is_held, fault, first, second, others=None):
 
 
 def is_commit(request):
-    return request.command == "PUT" and "manifest" in request.path and "fmesh-data" not in request.path
+    path = urllib.parse.unquote(request.path)
+    return request.command == "PUT" and "manifest" in path and "fmesh-data" not in path
 
 
 @CAN_DROP_CONDITIONS

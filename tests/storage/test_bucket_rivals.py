@@ -12,11 +12,12 @@ import pytest
 
 from fmesh import CheckpointError, load, save
 from fmesh._checkpoint.formats.native import rivals
-from fmesh._storage import locations, writers
+from fmesh._storage import writers
 from fmesh._storage.object_store import ObjectStore
 
 import s3
 from harness import DIED, alone, grid, message_of, run
+from other_tools import keys_under
 
 FORK = multiprocessing.get_context("fork")
 
@@ -36,7 +37,7 @@ def at_the_put(action):
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
-def test_of_two_savers_whose_commits_overlap_one_succeeds(overwrite, url, without_conditions):
+def test_of_two_savers_whose_commits_overlap_one_succeeds(overwrite, url, port, without_conditions):
     claimed, shut_out = FORK.Barrier(2), rivals.shut_out
 
     def job(rank):
@@ -54,8 +55,7 @@ def test_of_two_savers_whose_commits_overlap_one_succeeds(overwrite, url, withou
     errors = run(2, job, backend=None)
     winner = errors.index(None)
     assert "another job saved" in errors[1 - winner]
-    found, names = alone(lambda: (load(url), locations.storage_at(url).list()))
-    assert found.equal(grid(3) + winner) and len(names) == 2
+    assert alone(lambda: load(url)).equal(grid(3) + winner) and len(keys_under(port, url)) == 2
 
 
 @pytest.mark.parametrize("host", ["here", "elsewhere"])
