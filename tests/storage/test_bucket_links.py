@@ -4,19 +4,20 @@ import itertools
 import logging
 import sys
 import traceback
+from datetime import timedelta
 
 import pytest
 import torch
 
 import fmesh
 from fmesh import CheckpointError, Series, load, make_mesh, save
-from fmesh._storage import object_upload
+from fmesh._storage import object_silence, object_upload
 from fmesh._storage.object_upload import MOST_PARTS, part_size
 
 import clouds
 import s3
 from faults import BUSY, HTML, Slow, error
-from harness import bound_run, grid, message_of, put
+from harness import bound_run, grid, message_of, put, run
 from mock_store import MockStore, first, give_up_after, in_a_process, set_timeout
 
 TIMED_OUT = error(400, "RequestTimeout")
@@ -65,6 +66,36 @@ def test_a_silent_upload_is_repeated_and_then_given_up(size):
     store.choose = first(is_upload, "silent", times=99)
     assert "does not answer" in message_of(CheckpointError, save, store.url, grid(size) + 1, overwrite=True)
     assert load(store.url).equal(grid(size))
+
+
+@pytest.mark.slow
+@in_a_process
+def test_where_the_kernel_counts_no_bytes_a_slow_link_gets_time_by_its_size():
+    store = MockStore().start()
+    object_silence.Silence._counts = lambda self: None
+    give_up_after(0.4)
+    store.choose = lambda number, request: Slow(ONE_PUT * 4) if is_upload(request) else None
+    save(store.url, grid(ONE_PUT))
+    assert load(store.url).equal(grid(ONE_PUT))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "text"), [("silent", "does not answer"), (BUSY, "throttles")], ids=["silent", "busy"]
+)
+def test_every_rank_hears_why_an_upload_failed_before_the_timeout(fault, text, url, port, tmp_path):
+    """The fault also meets the request that cancels the upload. A rank that was late would be named instead."""
+
+    def job(rank):
+        small_parts()
+        with fmesh.Backend("cpu", timeout=timedelta(seconds=8)) as backend:
+            return message_of(CheckpointError, save, url, fmesh.PerRank(grid(1 + rank * 5 * IN_PARTS)), backend)
+
+    def choose(number, request):
+        return fault if is_upload(request) or "uploadId" in request.path else None
+
+    with s3.Proxy(port, tmp_path / "log", choose):
+        assert all(text in each for each in run(2, job))
 
 
 @pytest.mark.parametrize("scheme", ["s3", "gs", "az"])

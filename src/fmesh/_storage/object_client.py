@@ -59,7 +59,7 @@ def _connect(scheme: str, bucket: str, patience: float, silence: float) -> Conne
     endpoint, users = settings.get("endpoint", ""), users_options(scheme, settings.pop("ca_bundle", None))
     ours: dict[str, Any] = {"timeout": timedelta(hours=1), "connect_timeout": timedelta(seconds=silence)}
     ours["allow_http"] = scheme == "gs" or endpoint.startswith("http://")  # For GCS that is obstore's own default.
-    pauses = {"init_backoff": min(0.1, patience / 16), "max_backoff": min(_LONGEST_PAUSE, patience / 8)}
+    pauses = {"init_backoff": min(0.1, patience / 64), "max_backoff": min(_LONGEST_PAUSE, patience / 32)}
     retrying: dict[str, Any] = {"backoff": {name: timedelta(seconds=seconds) for name, seconds in pauses.items()}}
     # After obstore has given up on a part, it may take as long again over cancelling the upload.
     retrying["retry_timeout"] = timedelta(seconds=0.75 * patience)
