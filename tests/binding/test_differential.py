@@ -198,6 +198,7 @@ def compare(theirs, found):
             torch.testing.assert_close(found[0][name][0], expected, rtol=0, atol=0, msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flatten", [False, True])
 def test_on_real_ranks(flatten):
     scenarios = REAL + [fsdp_over_named_dims] * (flatten and hasattr(fsdp, "DataParallelMeshDims"))

@@ -21,6 +21,7 @@ def doubled(tensor):
     return (tensor * 2).full_tensor()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self").exists(), reason="counts threads and descriptors in /proc")
 def test_fifty_cycles_leak_no_threads_or_descriptors():
     def job(rank):

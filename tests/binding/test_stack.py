@@ -125,6 +125,7 @@ def test_torchs_distributed_checkpoint(tmp_path):
     bound_run(4, job)
 
 
+@pytest.mark.slow
 def test_compile_with_fullgraph():
     def job(backend):
         bound = bind(SQUARE, backend)

@@ -96,6 +96,7 @@ def test_a_forked_process_exits_with_an_error_unless_it_has_looked(tmp_path):
     assert exit_code_of(lambda: save_async(tmp_path, 1)) == 0
 
 
+@pytest.mark.slow
 def test_a_script_exits_with_an_error_after_its_own_hooks_and_files(tmp_path):
     script = """
 import atexit, sys

@@ -71,6 +71,7 @@ def forge_file(path, body, rank, header, data, original):
     forge(path, body | {"files": [record if each[0] == rank else each for each in body["files"]]})
 
 
+@pytest.mark.slow
 def test_every_flipped_bit_is_found(path):
     rng, expected = random.Random(0), load(path)
     for file in [path / MANIFEST, *data_files(path)]:

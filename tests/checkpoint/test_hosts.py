@@ -89,6 +89,7 @@ def test_a_cache_that_only_expires_is_waited_for(tmp_path):
     assert bound_run(2, job) == [7, 7]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder_is_there", [False, True])
 def test_hosts_that_share_nothing_are_told_within_half_the_timeout(folder_is_there, tmp_path):
     def job(rank):

@@ -28,6 +28,7 @@ def extra_mib(call):
     return read("VmHWM") - before
 
 
+@pytest.mark.slow
 def test_beyond_its_result_a_call_needs_at_most_one_shard(tmp_path):
     def job(backend):
         mesh = make_mesh((2,), ("x",))

@@ -5,6 +5,7 @@ from unittest import mock
 
 import attrs
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -45,6 +46,7 @@ def on(setup, job):
     return alone(lambda: job(None)) if setup is None else bound_run(torch.Size(setup[0]).numel(), job)[0]
 
 
+@pytest.mark.slow
 def test_training_resumes_on_another_mesh(tmp_path):
     """Every setup resumes what 3 x 2 saved, and 3 x 2 resumes what every other saved."""
 

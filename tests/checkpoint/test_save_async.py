@@ -92,6 +92,7 @@ def test_one_process_needs_no_backend(tmp_path):
     assert alone(job) == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_script_that_ends_at_once_still_saves(tmp_path):
     run_python("-c", f"import fmesh, torch; fmesh.save_async({str(tmp_path)!r}, torch.ones(1 << 22))")
     assert load(tmp_path).sum() == 1 << 22

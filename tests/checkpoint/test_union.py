@@ -75,6 +75,7 @@ def test_random_trees_load_as_their_plain_merge(on_mismatch, tmp_path):
     assert any(torch.is_tensor(leaf) for seed in range(CASES) for leaf in random_trees(seed)[0].values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_mismatch", ["error", "first"])
 def test_random_trees_come_back_when_ranks_offer_their_own_keys_apart(on_mismatch, tmp_path, monkeypatch):
     """As in a job with more distinct trees than rank 0 reads whole."""

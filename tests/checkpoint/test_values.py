@@ -101,6 +101,7 @@ def test_an_enum_goes_by_name_when_its_members_are_renumbered(tmp_path):
     assert "Mode.B was saved" in message_of(CheckpointError, load, tmp_path, like=[shorter.A])
 
 
+@pytest.mark.slow
 def test_loading_imports_nothing(tmp_path):
     save(tmp_path, [*VALUES, http.HTTPStatus.OK, pstats.SortKey.TIME])
     script = "import sys, fmesh; before = set(sys.modules); fmesh.load(sys.argv[1]); print(set(sys.modules) - before)"

@@ -170,6 +170,7 @@ def test_control_characters_never_reach_the_terminal(command, tmp_path):
         assert text and text.replace("\n", "").isprintable()
 
 
+@pytest.mark.slow
 def test_a_progress_bar_shows_on_a_terminal_and_not_in_a_pipe(path, capfd):
     arguments, options = [sys.executable, "-m", "fmesh", "verify", path], {"stdout": subprocess.PIPE, "timeout": 120}
     assert main(["verify", str(path)]) == 0 and capfd.readouterr().err == ""

@@ -26,6 +26,7 @@ VALUES = eval(SOURCE)
 CLASSES = [name for name in fmesh.__all__ if isinstance(getattr(fmesh, name), type)]
 
 
+@pytest.mark.slow
 def test_values_round_trip_through_a_process_with_another_hash_seed():
     script = (
         f"import fmesh, pickle, sys; mine = {SOURCE}; given = pickle.load(sys.stdin.buffer)\n"

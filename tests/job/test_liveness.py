@@ -41,6 +41,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_frozen_store_host_gives_an_error_in_about_the_timeout(tmp_path):
     """Each of the other ranks tries another call. Some have a connection already, and some have yet to make one."""
@@ -71,6 +72,7 @@ def test_a_frozen_store_host_gives_an_error_in_about_the_timeout(tmp_path):
         assert seconds < 7 and closing < 4 and "frozen" in text, results
 
 
+@pytest.mark.slow
 def test_a_peer_that_freezes_while_groups_are_made():
     def job(rank):
         backend = Backend("cpu", timeout=timedelta(seconds=1))

@@ -87,6 +87,7 @@ def llama(tmp_path_factory):
     return as_in_the_cache(folder, folder / "cache")
 
 
+@pytest.mark.slow
 def test_a_folder_from_the_cache_fills_a_meta_model_under_fsdp2_and_tp(llama):
     def job(backend):
         for dtype, tolerance in ((torch.float32, 1e-6), (torch.bfloat16, 1e-2)):

@@ -21,8 +21,8 @@ EXAMPLES = ROOT / "examples"
 @pytest.mark.parametrize(
     ("name", "last_words"),
     [
-        ("resume", "The losses are bit-equal."),
-        ("reshard", "The losses agree."),
+        pytest.param("resume", "The losses are bit-equal.", marks=pytest.mark.slow),
+        pytest.param("reshard", "The losses agree.", marks=pytest.mark.slow),
         ("moe_views", "Three views took 2 new groups on each rank."),
     ],
 )
@@ -70,6 +70,7 @@ def train(ranks, root, signals=None):
     return {int(step): float(loss) for step, loss in re.findall(r"step (\d+): loss (\S+)", log.read_text())}
 
 
+@pytest.mark.slow
 def test_train_goes_on_after_a_kill_a_sigterm_and_damage_as_if_it_had_not_stopped(tmp_path):
     expected, root = train(4, tmp_path / "unbroken"), tmp_path / "broken"
     series = fmesh.Series(root)
@@ -98,5 +99,6 @@ def test_train_stops_at_a_step_whose_file_is_out_of_reach(tmp_path, monkeypatch)
     assert fmesh.load(fmesh.Series(tmp_path).latest())["step"] == 2
 
 
+@pytest.mark.slow
 def test_train_runs_with_plain_python(tmp_path):
     assert "Finished at step 3." in run_python(EXAMPLES / "train.py", tmp_path, "--steps=3", "--ranks=2")

@@ -136,6 +136,7 @@ def test_of_two_writers_one_wins_and_the_other_gets_an_error(is_new, url, port, 
     assert alone(lambda: load(url)).equal(grid(3) + winner) and len(keys_under(port, url)) == 2
 
 
+@pytest.mark.slow
 def test_a_commit_that_may_yet_land_keeps_its_files(url, port, tmp_path):
     is_down = []
 

@@ -28,6 +28,7 @@ from runs import make_run
 from stored import FIXTURES, plain
 
 
+@pytest.mark.slow
 def test_a_run_lives_in_a_bucket(url, port):
     series = Series(url, keep=Keep(last=2))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import itertools
 import logging
 import multiprocessing
@@ -32,6 +33,7 @@ FILE_CALLS = ("mkdir", "write", "fsync", "link", "replace", "unlink", "rmdir")
 
 def _serve(rank, world_size, job, pipe, listener, backend, timeout, limit):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    gc.freeze()  # A collection would touch, and so copy, the pages of all that the parent has made.
     faulthandler.dump_traceback_later(limit - 1, file=sys.__stderr__)
     try:
         if backend:

@@ -352,6 +352,7 @@ def test_it_has_a_group_of_its_own_and_logs_one_line(caplog):
     assert line.startswith("resharded: 64 B in") and not other
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["dies", "raises"])
 def test_a_rank_that_fails_in_mid_transfer_is_an_error_and_no_hang(fault):
     def job(rank):
