@@ -1,3 +1,5 @@
+import pytest
+
 from simulation import simulate
 
 

@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 
 import attrs
 
+from fmesh._core.cleanup import with_cleanup
 from fmesh._core.errors import CheckpointError
 from fmesh._storage.interface import Denied
 from fmesh._storage.object_credentials import s3_settings
 from fmesh._storage.object_failures import Cause, Failed, failure_of
 from fmesh._storage.object_options import client_variables, server_ports, users_options
 from fmesh._storage.object_silence import LEAST_WATCHED, Silence
-from fmesh._storage.object_upload import in_a_thread, wait_for
+from fmesh._storage.object_upload import Sending
 
 T = TypeVar("T")
 
@@ -78,7 +79,9 @@ def _connect(scheme: str, bucket: str, patience: float, silence: float) -> Conne
     except Exception as error:
         kind = type(error).__name__
     raise CheckpointError(
-        f"cannot make a client for {scheme}://{bucket} from the settings in the environment ({kind})."
+        f"cannot make a client for {scheme}://{bucket} from the settings in the environment ({kind}). Check "
+        f"{', '.join(sorted(users)) or 'the keys and the endpoint'}. A duration needs its unit, as in 10s, and "
+        "AWS_CA_BUNDLE or REQUESTS_CA_BUNDLE must name a file of PEM certificates."
     )
 
 
@@ -127,10 +130,12 @@ class Client:
         return self._connection
 
     def attempt(self, action: Callable[[Any], T], *, repeats: bool = True) -> T | Failed:
-        """Retries while the trouble may pass. After giving up it fails at once for a moment, to clean up quickly."""
+        """Retries while the trouble may pass. After giving up it waits for nothing for a moment, to clean up fast."""
         store, start, pause = self.connection.store, time.monotonic(), _FIRST_PAUSE
         if self._gave_up is not None and start < self._gave_up[0] + _FAILING_FAST:
-            return self._gave_up[1]
+            if self._gave_up[1].cause in (Cause.SILENT, Cause.UNREACHABLE):
+                return self._gave_up[1]
+            repeats = False  # The server answers, and may well take another request.
         found = _try(action, store)
         # A long transfer that broke at its end has used up no patience, except for the silence that may have ended it.
         start = max(start, time.monotonic() - self._patience / 2)
@@ -153,17 +158,14 @@ class Client:
     def put(self, key: str, data: bytes, mode: object = "overwrite") -> dict[str, Any]:
         """One try at one request, as part of an action."""
         connection = self.connection
-
-        def send(store: Any) -> dict[str, Any]:
-            return dict(store.put(key, data, mode=mode, use_multipart=False))
-
+        options = {"mode": mode, "use_multipart": False}
         if len(data) < LEAST_WATCHED:
-            return send(connection.store)
+            return dict(connection.store.put(key, data, **options))
         try:
-            sent = in_a_thread(lambda: send(connection.sender))
+            sending = Sending(lambda: connection.sender.put_async(key, data, **options))
         except RuntimeError:  # The process may have no more threads, or is exiting.
-            return send(connection.store)
-        return wait_for(sent, self.watch(len(data)))
+            return dict(connection.store.put(key, data, **options))
+        return dict(with_cleanup(lambda: sending.wait(self.watch(len(data))), sending.cancel))
 
     def watch(self, under_way: int) -> Silence:
         """Two such silences use up the patience."""

@@ -31,7 +31,11 @@ def check_gone(client: Client, keys: Sequence[str]) -> None:
     """GCS's answer to a delete has no body, so a gateway's page passes for it."""
     for folder in {key.rpartition("/")[0] for key in keys} if client.scheme == "gs" else ():
         if left := _listed(client, folder).intersection(keys):
-            raise CheckpointError(f"{client.url_of(min(left))} was deleted, but is still there. Try again.")
+            raise still_there(client, min(left))
+
+
+def still_there(client: Client, key: str) -> CheckpointError:
+    return CheckpointError(f"{client.url_of(key)} was deleted, but is still there. Try again.")
 
 
 def _listed(client: Client, folder: str) -> set[str]:

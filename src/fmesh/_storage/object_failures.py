@@ -39,9 +39,12 @@ class Cause(enum.Enum):
     REGION = "the bucket is in another region. Set AWS_REGION to its own"
     UNTRUSTED = "the server's certificate is not trusted. Name its authority's file in AWS_CA_BUNDLE or SSL_CERT_FILE"
     NO_TLS = "the server does not speak TLS. Check whether the endpoint should start with http://"
-    PLAIN_HTTP = "the endpoint starts with http://, which needs leave, as from AZURE_ALLOW_HTTP=true"
+    PLAIN_HTTP = (
+        "the endpoint starts with http://, which is not allowed. Set AWS_ALLOW_HTTP or AZURE_ALLOW_HTTP to true"
+    )
     BAD_SETTINGS = "the client cannot make a request from the endpoint and the keys in the environment. Check them"
     BAD_KEY = "it holds a key with an empty part, as in 'a//b', which the client cannot list. Remove that key"
+    PROXY = "the proxy wants credentials. Put them in its URL"
     REFUSED = "the server refuses the request"
 
 
@@ -76,6 +79,7 @@ _BY_STATUS = {
     401: Cause.WRONG_KEYS,
     403: Cause.DENIED,
     404: Cause.MISSING,
+    407: Cause.PROXY,
     408: Cause.STALLED,
     409: Cause.CONDITION,
     412: Cause.CONDITION,

@@ -36,7 +36,7 @@ class Lister:
             return keys
         witnesses = self._witnesses(folder)
         keys = self.keys_in(folder)
-        if not keys and any(key.startswith(f"{folder}/") for key in witnesses):
+        if not keys and any(key.startswith(folder and f"{folder}/") for key in witnesses):
             raise Failure(Failed(Cause.GARBLED))
         return keys
 

@@ -43,6 +43,11 @@ def _byte_counts(ports: frozenset[int]) -> Iterator[tuple[int, int, int]]:
             yield descriptor, delivered, received
 
 
+def _is_one_way(before: tuple[int, int], now: tuple[int, int]) -> bool:
+    """A slow request or answer moves bytes one way. Whole exchanges between two looks are others', as a logger's."""
+    return (before[0] != now[0]) != (before[1] != now[1])
+
+
 @attrs.define
 class Silence:
     """Watches one wait for an upload. It looks at nothing until the wait has grown long."""
@@ -54,7 +59,7 @@ class Silence:
     """The most bytes that the wait can be for."""
     _moved: float = attrs.Factory(time.monotonic)
     _looked: float = attrs.Factory(time.monotonic)
-    _seen: set[tuple[int, int, int]] = attrs.Factory(set)
+    _seen: dict[int, tuple[int, int]] = attrs.Factory(dict)
 
     def check(self) -> None:
         """Raises a Failure once nothing has moved for the limit."""
@@ -64,16 +69,18 @@ class Silence:
         counts = self._counts()
         if counts is None:
             limit += self._under_way / _SLOWEST_LINK
-        elif not counts <= self._seen:
-            self._moved, self._seen = now, counts
+        else:
+            if any(_is_one_way(self._seen.get(descriptor, each), each) for descriptor, each in counts.items()):
+                self._moved = now
+            self._seen = counts
         if now > self._moved + limit:
             raise Failure(Failed(Cause.SILENT))
 
-    def _counts(self) -> set[tuple[int, int, int]] | None:
+    def _counts(self) -> dict[int, tuple[int, int]] | None:
         """None where they cannot be had, as on macOS, or in a sandbox whose kernel leaves them at zero."""
         with contextlib.suppress(OSError):
             if sys.platform == "linux":
                 found = list(_byte_counts(self._ports))
                 if not found or any(sent for _, sent, _ in found):
-                    return {each for each in found if each[1] >= LEAST_WATCHED}
+                    return {each: (sent, received) for each, sent, received in found if sent >= LEAST_WATCHED}
         return None

@@ -20,7 +20,7 @@ from fmesh._storage.interface import (
     where,
 )
 from fmesh._storage.object_client import Client
-from fmesh._storage.object_deleting import check_gone, delete_keys, right_to_delete
+from fmesh._storage.object_deleting import check_gone, delete_keys, right_to_delete, still_there
 from fmesh._storage.object_failures import Cause, Failed, Failure, failure_of
 from fmesh._storage.object_listing import Lister
 from fmesh._storage.object_reading import fetch, head, holds, stamp_of
@@ -178,7 +178,7 @@ class ObjectStore:
         uploader, key, token = self._client.connection.uploader, self._key(name), secrets.token_hex(8)
         options = {"chunk_size": part_size(size), "max_concurrency": PARTS_AT_ONCE, "attributes": {_TOKEN: token}}
         watch = functools.partial(self._client.watch, (PARTS_AT_ONCE + 1) * part_size(size))
-        upload = Upload(most_collected, functools.partial(uploader.put, key, **options), watch)
+        upload = Upload(most_collected, functools.partial(uploader.put_async, key, **options), watch)
         try:
             yield upload
             unsent = upload.finish()
@@ -281,8 +281,15 @@ class ObjectStore:
 
     def delete(self, name: str, *, durably: bool = False) -> None:
         delete_keys(self._client, [self._key(name)])
-        if durably:
-            check_gone(self._client, [self._key(name)])
+        if durably and self._is_listed(name):  # A gateway's page can pass for the answer to a delete.
+            raise still_there(self._client, self._key(name))
+
+    def _is_listed(self, name: str) -> bool:
+        folder, _, own = name.rpartition("/")
+        try:
+            return own in self.list(folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
     def delete_all(self, names: Sequence[str]) -> None:
         delete_keys(self._client, keys := list(map(self._key, names)))

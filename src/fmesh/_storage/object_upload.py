@@ -1,12 +1,13 @@
 """Sends a file to a bucket, with bounded memory and no temporary file, for as long as its bytes keep moving."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from fmesh._storage.object_failures import Failure, failure_of
 from fmesh._storage.object_silence import Silence
@@ -17,7 +18,7 @@ SMALLEST_PART, LARGEST_PART, MOST_PARTS = 16 << 20, 4000 << 20, 10_000
 """The largest is Azure's. S3 and GCS take 5 GiB."""
 PARTS_AT_ONCE = 4
 _PIECE, _PIECES_WAITING = 2 << 20, 4
-_LOOK_UP = 0.05
+_LOOK_UP, _CANCELLING = 0.05, 2.0
 
 
 def part_size(size: int) -> int:
@@ -26,24 +27,36 @@ def part_size(size: int) -> int:
     return min(LARGEST_PART, max(SMALLEST_PART, least + -least % (1 << 20)))
 
 
-def in_a_thread(send: Callable[[], T]) -> Future[T]:
-    """obstore cannot cancel a call, so a silent one is left behind, and must not keep the process alive."""
-    done: Future[T] = Future()
+class Sending(Generic[T]):
+    """One call of obstore's, in a thread. It is an asynchronous call, since only those can be cancelled."""
 
-    def run() -> None:
+    def __init__(self, start: Callable[[], Awaitable[T]]) -> None:
+        self.outcome: Future[T] = Future()
+        self._is_cancelled = False
+        threading.Thread(target=self._run, args=(start,), name="fmesh-upload", daemon=True).start()
+
+    def _run(self, start: Callable[[], Awaitable[T]]) -> None:
         try:
-            done.set_result(send())
+            self.outcome.set_result(asyncio.run(self._unless_cancelled(start)))
         except BaseException as error:  # A panic in Rust is no Exception.
-            done.set_exception(Failure(failure_of(error)))
+            self.outcome.set_exception(Failure(failure_of(error)))
 
-    threading.Thread(target=run, name="fmesh-upload", daemon=True).start()
-    return done
+    async def _unless_cancelled(self, start: Callable[[], Awaitable[T]]) -> T:
+        call = asyncio.ensure_future(start())
+        while not (await asyncio.wait([call], timeout=_LOOK_UP))[0]:
+            if self._is_cancelled:
+                call.cancel()
+        return call.result()
 
+    def cancel(self) -> None:
+        """A call that was only left behind could finish much later, over what has been written there since."""
+        self._is_cancelled = True
+        concurrent.futures.wait([self.outcome], _CANCELLING)
 
-def wait_for(sent: Future[T], silence: Silence) -> T:
-    while not concurrent.futures.wait([sent], _LOOK_UP).done:
-        silence.check()
-    return sent.result()
+    def wait(self, silence: Silence) -> T:
+        while not concurrent.futures.wait([self.outcome], _LOOK_UP).done:
+            silence.check()
+        return self.outcome.result()
 
 
 class _Aborted(Exception):
@@ -57,12 +70,15 @@ class Upload:
     """
 
     def __init__(
-        self, most_collected: float, send: Callable[[Iterator[bytes]], object], watch: Callable[[], Silence]
+        self,
+        most_collected: float,
+        send: Callable[[AsyncIterator[bytes]], Awaitable[object]],
+        watch: Callable[[], Silence],
     ) -> None:
         self._most_collected, self._send, self._watch = most_collected, send, watch
         self._collected: list[bytes] = []
         self._waiting: queue.Queue[bytes] = queue.Queue(_PIECES_WAITING)
-        self._sent: Future[object] | None = None
+        self._sent: Sending[object] | None = None
         self._is_aborted = False
         self.size = 0
 
@@ -76,33 +92,35 @@ class Upload:
                 continue
             self._collected.append(piece)
             if self.size > self._most_collected:
-                self._sent = in_a_thread(lambda: self._send(self._pieces()))
+                self._sent = Sending(lambda: self._send(self._pieces()))
 
     def finish(self) -> bytes | None:
         """The whole file if it is still to be sent. Otherwise it waits for the upload."""
         if self._sent is None:
             return b"".join(self._collected)
         self._hand_over(b"", self._sent)
-        wait_for(self._sent, self._watch())
+        self._sent.wait(self._watch())
         return None
 
     def abort(self, seconds: float) -> None:
         """It waits so long for the server to be told, which then frees the parts."""
-        if self._sent is not None and not self._sent.done():
+        if self._sent is not None and not self._sent.outcome.done():
             self._is_aborted = True
             with contextlib.suppress(queue.Full):
                 self._waiting.put_nowait(b"")
-            concurrent.futures.wait([self._sent], seconds)
+            concurrent.futures.wait([self._sent.outcome], seconds)
+            self._sent.cancel()
 
-    def _hand_over(self, piece: bytes, sent: Future[object]) -> None:
+    def _hand_over(self, piece: bytes, sent: Sending[object]) -> None:
         silence = self._watch()
-        while not sent.done():
+        while not sent.outcome.done():
             with contextlib.suppress(queue.Full):
                 return self._waiting.put(piece, timeout=_LOOK_UP)
             silence.check()
-        sent.result()
+        sent.outcome.result()
 
-    def _pieces(self) -> Iterator[bytes]:
+    async def _pieces(self) -> AsyncIterator[bytes]:
+        """It may block, since its event loop serves this upload alone."""
         while self._collected:
             yield self._collected.pop(0)
         while (piece := self._waiting.get()) and not self._is_aborted:

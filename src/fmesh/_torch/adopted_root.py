@@ -71,6 +71,16 @@ def _list_ranks(ranks: torch.Tensor) -> list[int]:
     return ranks.tolist()
 
 
+def _all_device_meshes() -> list[Any]:
+    """Every instance refers to its class. The collector shows none that `gc.freeze` has put aside, as trainers do."""
+    was_frozen = gc.get_freeze_count() > 0
+    gc.unfreeze()
+    found = gc.get_referrers(DeviceMesh)
+    if was_frozen:
+        gc.freeze()
+    return found
+
+
 def protect(root: Any) -> None:
     """For a root and every mesh under it, also those that torch derives later."""
     if isinstance(root._flatten_mapping, _FlattenedMeshes):
@@ -79,7 +89,7 @@ def protect(root: Any) -> None:
     if root.get_coordinate() is None:
         return
     # DTensor's caches return the first equal mesh, so no slice may be left out, and torch keeps no list of them.
-    for each in gc.get_objects():
+    for each in _all_device_meshes():
         if type(each) is DeviceMesh and getattr(each, "_rank_map", None) is root._rank_map:
             _plan_packed_tensors(each)
     _override(root._rank_map, "tolist", _list_ranks, root._rank_map.detach())

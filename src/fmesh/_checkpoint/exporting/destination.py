@@ -37,11 +37,13 @@ def earlier_weights(folder: Storage, listed: Sequence[str]) -> list[str]:
     """The files that an export replaces, with those that a killed export left."""
     named: set[str] = set()
     if INDEX in listed:
-        with contextlib.suppress(CheckpointError):
+        with contextlib.suppress(CheckpointDamaged):
             named.update(read_index(folder, INDEX).files)
     if REPLACED in listed:
-        with contextlib.suppress(*json_text.DAMAGE):
-            named.update(json_text.loads(read_whole(folder, REPLACED, MAX_HEADER)))
+        with contextlib.suppress(CheckpointDamaged):
+            text = read_whole(folder, REPLACED, MAX_HEADER)
+            with contextlib.suppress(*json_text.DAMAGE):
+                named.update(json_text.loads(text))
     return [name for name in listed if is_known_by_name(name) or (name in named and name.endswith(SUFFIX))]
 
 
@@ -98,7 +100,8 @@ def _prefix(short: Collection[str], long: Collection[str]) -> str | None:
 
 def _names_in_file(folder: Storage, file: str) -> Collection[str]:
     if file.endswith(SUFFIX) and not file.startswith("."):
-        with contextlib.suppress(CheckpointError):  # No loader can take weights from a file that does not open.
+        # No loader can take weights from a file that does not open. In a bucket, another failure may pass.
+        with contextlib.suppress(CheckpointDamaged if folder.is_object_store else CheckpointError):
             return read_contents(find_file(folder, file)).entries.keys()
     return ()
 
