@@ -167,9 +167,9 @@ class Client:
             return dict(connection.store.put(key, data, **options))
         return dict(with_cleanup(lambda: sending.wait(self.watch(len(data))), sending.cancel))
 
-    def watch(self, under_way: int) -> Silence:
-        """Two such silences use up the patience."""
-        return Silence(0.5 * self._patience, self.connection.ports, under_way)
+    def watch(self, under_way: int, *, in_parts: bool = False) -> Silence:
+        """Two such silences use up the patience. obstore repeats a part, and then the request that cancels them all."""
+        return Silence(0.5 * self._patience, self.connection.ports, under_way, 1.6 * self._patience if in_parts else 0)
 
     def may_start_again(self, key: str, failed: Failed) -> bool:
         """Whether to send a file anew after its upload in parts has failed. obstore cannot take one up again."""

@@ -44,7 +44,7 @@ def _byte_counts(ports: frozenset[int]) -> Iterator[tuple[int, int, int]]:
 
 
 def _is_one_way(before: tuple[int, int], now: tuple[int, int]) -> bool:
-    """A slow request or answer moves bytes one way. Whole exchanges between two looks are others', as a logger's."""
+    """A slow request or answer moves bytes one way. Whole exchanges between two looks are retries, or a logger's."""
     return (before[0] != now[0]) != (before[1] != now[1])
 
 
@@ -57,7 +57,10 @@ class Silence:
     _ports: frozenset[int]
     _under_way: int
     """The most bytes that the wait can be for."""
+    _repeating: float
+    """For how many seconds obstore may repeat failed requests. After that, quick exchanges are other connections'."""
     _moved: float = attrs.Factory(time.monotonic)
+    _exchanged: float = 0.0
     _looked: float = attrs.Factory(time.monotonic)
     _seen: dict[int, tuple[int, int]] = attrs.Factory(dict)
 
@@ -72,8 +75,11 @@ class Silence:
         else:
             if any(_is_one_way(self._seen.get(descriptor, each), each) for descriptor, each in counts.items()):
                 self._moved = now
+            elif not counts.items() <= self._seen.items():
+                self._exchanged = now
             self._seen = counts
-        if now > self._moved + limit:
+        is_repeating = now < min(self._exchanged + limit, self._moved + self._repeating)
+        if now > self._moved + limit and not is_repeating:
             raise Failure(Failed(Cause.SILENT))
 
     def _counts(self) -> dict[int, tuple[int, int]] | None:

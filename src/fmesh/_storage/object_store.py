@@ -177,7 +177,7 @@ class ObjectStore:
     def _writing(self, name: str, size: int, most_collected: float, put: Callable[[bytes], None]) -> Iterator[Output]:
         uploader, key, token = self._client.connection.uploader, self._key(name), secrets.token_hex(8)
         options = {"chunk_size": part_size(size), "max_concurrency": PARTS_AT_ONCE, "attributes": {_TOKEN: token}}
-        watch = functools.partial(self._client.watch, (PARTS_AT_ONCE + 1) * part_size(size))
+        watch = functools.partial(self._client.watch, (PARTS_AT_ONCE + 1) * part_size(size), in_parts=True)
         upload = Upload(most_collected, functools.partial(uploader.put_async, key, **options), watch)
         try:
             yield upload
