@@ -68,7 +68,7 @@ def test_private_names_of_torch_occur_in_one_package(file):
 
 def members_defined(files):
     nodes = [node for file in files for node in nodes_of(file)]
-    found = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    found = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
     found |= {node.target.id for node in nodes if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)}
     return found | {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
 

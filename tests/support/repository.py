@@ -51,7 +51,7 @@ def own_names():
     found = {"_fields", "_metadata", "_getframe"}
     for file in FILES:
         for node in nodes_of(file):
-            if isinstance(node, ast.FunctionDef):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
                 found.add(node.name)
             elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
                 found.add(node.target.id)
