@@ -15,12 +15,10 @@ from fmesh._binding.unbind import unbind
 from fmesh._checkpoint.delete import delete
 from fmesh._checkpoint.exporting.one_file import export
 from fmesh._checkpoint.exporting.pretrained import export_pretrained
-from fmesh._checkpoint.loading.load import load
-from fmesh._checkpoint.loading.metadata import metadata
-from fmesh._checkpoint.loading.restore import restore
-from fmesh._checkpoint.loading.restore_into import restore_into
 from fmesh._checkpoint.optimizer import load_optimizer_state, optimizer_state
-from fmesh._checkpoint.saving.save import save, save_async
+from fmesh._checkpoint.restore import load, metadata, restore
+from fmesh._checkpoint.restore_into import restore_into
+from fmesh._checkpoint.save import save, save_async
 from fmesh._checkpoint.series.keep import Keep
 from fmesh._checkpoint.series.listing import Saved
 from fmesh._checkpoint.series.series import Series
@@ -40,16 +38,16 @@ from fmesh._display.visualize import Picture, visualize
 from fmesh._mesh.layout import Layout
 from fmesh._mesh.mesh import Mesh, concatenate, make_mesh
 from fmesh._mesh.universe import Universe
+from fmesh._objects.capture import merged
+from fmesh._ops.clip import clip_grad_norm_
+from fmesh._ops.device_put import device_put
 from fmesh._sharding.spec import NamedSharding, P
-from fmesh._state.objects.merged import merged
 from fmesh._tensors.info import TensorInfo
 from fmesh._tensors.per_rank import PerRank
 from fmesh._tensors.shard import LocalShard
 from fmesh._torch import dtensor as _dtensor
 from fmesh._torch import rank_map as _rank_map
-from fmesh._transfer.clip import clip_grad_norm_
-from fmesh._transfer.device_put import device_put
-from fmesh._transfer.resharding.reshard import reshard
+from fmesh._transfer.reshard import reshard
 from fmesh._version import __version__ as __version__
 
 __all__ = [

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 
 import fmesh
-from fmesh._checkpoint.saving import duties
+from fmesh._save import duties
 
 from checkpoints import LARGE, over_ranks, saving
 from measure import best, duration, heading, row

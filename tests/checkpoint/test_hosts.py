@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 import fmesh
 from fmesh import CheckpointError, CheckpointNotFound, load, make_mesh, restore, save
-from fmesh._checkpoint.formats.native import writer
+from fmesh._formats.native import writer
 from fmesh._storage import posix, posix_hold, writers
 from fmesh._storage.posix import Directory
 

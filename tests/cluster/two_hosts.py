@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 import fmesh
 from fmesh import CheckpointError, CheckpointNotFound, PerRank, load, make_mesh, restore, save
-from fmesh._checkpoint.formats.native import writer
+from fmesh._formats.native import writer
 
 from compare import assert_same, data_files
 from harness import grid, message_of, put, run, same_on_all

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import fmesh
 from fmesh import BindError, bind, make_mesh, unbind
-from fmesh._state import forms
+from fmesh._outline import nodes
 
 from compare import assert_same
 from harness import TORCH, bound_run, grid, message_of, run, same_on_all
@@ -235,7 +235,7 @@ def test_the_fixtures_hold_all_that_the_format_specifies():
     found = [*documents(FIXTURES / "version-2"), *documents(FIXTURES / "version-3")]
     rows = [row for document in found for row in document["nodes"]]
     kinds = {form["is"] for document in found for form in document["forms"]}
-    assert kinds == specified("`is`") == {*forms.CONTAINERS, *typing.get_args(forms.ArrayKind), "per_rank", "value"}
+    assert kinds == specified("`is`") == {*nodes.CONTAINERS, *typing.get_args(nodes.ArrayKind), "per_rank", "value"}
     assert {extra for row in rows for extras in row[4:] for extra in extras} == specified("Extra")
     assert {len(order) for row in rows for extras in row[4:] for order in extras.get("orders", [])} == {2, 3}
     assert {"listed", "strided"} <= {tag for each in found for tag in tags_in(list(each.values()))}

@@ -10,7 +10,7 @@ import dateutil.tz
 import pytest
 
 from fmesh import CheckpointDamaged, CheckpointError, PerRank, Series, load, save, save_async
-from fmesh._checkpoint.formats.native import manifest
+from fmesh._formats.native import manifest
 
 from harness import bound_run, message_of
 

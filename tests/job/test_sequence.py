@@ -8,9 +8,9 @@ import pytest
 import torch.distributed as dist
 
 from fmesh import Backend, BindError, CheckpointError, FmeshError, bind, load, make_mesh, save, save_async
-from fmesh._checkpoint.saving import running as saving
 from fmesh._job import connections
 from fmesh._job.background import BackgroundQueue
+from fmesh._save import background as saving
 
 from harness import bound_run, grid, message_of, put, run, same_on_all
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import fmesh
-from fmesh._checkpoint.loading import together
+from fmesh._restore import old_together as together
 
 from compare import damage_last_array, data_files
 from harness import run, run_python, run_script

@@ -14,20 +14,16 @@ LAYERS = [
     "_tensors",
     "_job",
     "_binding",
-    "_state",
-    "_state.objects",
-    "_checkpoint.formats",
-    "_checkpoint.formats.native",
-    "_checkpoint.formats.torch_dcp",
-    "_checkpoint.formats.safetensors",
-    "_checkpoint.formats.lazy",
-    "_checkpoint.formats.opening",
-    "_checkpoint.saving",
-    "_checkpoint.loading",
-    "_checkpoint.series",
-    "_checkpoint.exporting",
-    "_checkpoint",
+    "_outline",
+    "_union",
+    "_ops",
+    "_objects",
+    "_plan",
+    "_restore",
     "_transfer",
+    "_formats",
+    "_save",
+    "_checkpoint",
     "_display",
     "_cli",
     "dcp",
@@ -101,5 +97,5 @@ def test_only_the_storage_package_calls_the_file_system(file):
     if module_of(file) != "_cli.__init__" and file.parent.name != "_storage":
         # Paths are also values that can be saved, and staging maps memory that no file backs.
         calls = file_system_calls(file)
-        allowed = {"_state.values": ("pathlib",), "_tensors.staging": ("mmap",)}.get(module_of(file), ())
+        allowed = {"_outline.values": ("pathlib",), "_tensors.staging": ("mmap",)}.get(module_of(file), ())
         assert not [name for name in calls if not name.startswith(allowed)]

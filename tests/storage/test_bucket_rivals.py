@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from fmesh import CheckpointError, load, save
-from fmesh._checkpoint.formats.native import rivals
+from fmesh._formats.native import rivals
 from fmesh._storage import writers
 from fmesh._storage.object_store import ObjectStore
 

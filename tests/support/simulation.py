@@ -10,24 +10,20 @@ import attrs
 import torch
 
 import fmesh
-from fmesh._checkpoint.formats import json_text
-from fmesh._checkpoint.formats.native import document
-from fmesh._checkpoint.formats.native.manifest import FileRecord, Head
-from fmesh._checkpoint.saving.assigning import SavePlan
-from fmesh._checkpoint.saving.collecting import OutlineInbox
-from fmesh._checkpoint.saving.duties import Duties
-from fmesh._checkpoint.saving.messages import SaveOptions
-from fmesh._checkpoint.saving.proposing import Proposer
 from fmesh._core.collector import without_collector
+from fmesh._formats.native.manifest import FileRecord, Head
 from fmesh._job import messages
 from fmesh._job.verdicts import Vote
 from fmesh._mesh.rank_order import first_ranks
+from fmesh._outline import document
+from fmesh._outline.scan import scan_tree
+from fmesh._save.duties import Duties, SaveOptions, SavePlan
 from fmesh._sharding.boxes import boxes_in
 from fmesh._sharding.holders import region_of
 from fmesh._sharding.pieces import pieces_of
-from fmesh._state.copies import find_difference
-from fmesh._state.mismatch import MismatchPolicy
-from fmesh._state.scan import scan_tree
+from fmesh._storage import json_text
+from fmesh._union.copies import MismatchPolicy, find_difference
+from fmesh._union.exchange import OutlineInbox, Proposer
 
 STAGES, TP, ROWS = 4, 8, 8192
 

@@ -27,8 +27,8 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import fmesh
-from fmesh._checkpoint.saving import collecting
 from fmesh._core.value import PICKLE_VERSION
+from fmesh._union import exchange
 
 from harness import TORCH, bound_run, grid, put, run
 from models import MLP, adamw, parallel, train
@@ -163,7 +163,7 @@ def write_version_2(backend):
     folder = FIXTURES / "version-2"
     fmesh.save(folder / "checkpoint", {"plain": plain(), "sharded": sharded(backend)}, backend)
     fmesh.save(folder / "optimizer", fmesh.optimizer_state(*stepped()), backend)
-    with mock.patch.object(collecting, "FEW_OUTLINES", 0):  # As in a large job, ranks offer their own keys apart.
+    with mock.patch.object(exchange, "FEW_OUTLINES", 0):  # As in a large job, ranks offer their own keys apart.
         fmesh.save(folder / "uneven", uneven(backend) | {"shared": [grid(n) for n in range(40)]}, backend)
     fmesh.save(folder / "newer", newer_values() | newer_tensors(backend), backend)
     fmesh.save(folder / "classes", of_classes(), backend)

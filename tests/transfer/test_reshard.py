@@ -19,8 +19,8 @@ from torch.distributed.tensor import DTensor
 import fmesh
 from fmesh import CheckpointError, LocalShard, NamedSharding, P, PerRank, TensorInfo, bind, make_mesh, reshard
 from fmesh._tensors.dtypes import TORCH_DTYPES
-from fmesh._transfer.resharding import steps
-from fmesh._transfer.resharding.schedule import Limits
+from fmesh._transfer import supplier
+from fmesh._transfer.schedule import Limits
 
 from compare import assert_same
 from harness import alone, bound_run, grid, message_of, put, run, same_on_all
@@ -114,7 +114,7 @@ def random_case(rng, backend):
 @pytest.mark.parametrize("limits", [Limits(), Limits(round=256, alone=48)], ids=["usual", "in parts"])
 def test_it_gives_what_a_save_and_a_restore_give_and_only_what_is_lacking_travels(limits, cases, tmp_path):
     def job(backend):
-        steps.LIMITS = limits
+        supplier.LIMITS = limits
         for seed in (limits.round % 1000 + case for case in cases):
             tree, like, lacking = random_case(random.Random(seed), backend)
             fmesh.save(tmp_path / str(seed), tree, backend)
@@ -221,7 +221,7 @@ def test_a_repeated_call_reuses_its_plan_and_sees_new_values_and_any_ranks_chang
         def refusal(odd_rank, step=0, **changes):
             return message_of(CheckpointError, call, **({"step": step} | changes if rank == odd_rank else {"step": 0}))
 
-        with mock.patch.object(steps, "schedule_for", wraps=steps.schedule_for) as planner:
+        with mock.patch.object(supplier, "schedule_for", wraps=supplier.schedule_for) as planner:
             for step in range(3):
                 assert_same(call(step), {} if rank < 2 else {"w": grid(4, 4) + step, "step": step})
             assert planner.call_count == 1
@@ -323,7 +323,7 @@ def test_memory_that_is_shared_is_right_or_refused():
 
 def test_extra_memory_is_the_budget_and_no_tensor_is_kept():
     def job(backend):
-        steps.LIMITS = Limits(round=1 << 16, alone=1 << 12)
+        supplier.LIMITS = Limits(round=1 << 16, alone=1 << 12)
         tree = {
             n: put(grid(size, 512), LEARNERS, backend, "dp") for n, size in enumerate([2048, 1, 1, 1, 3] + [16] * 40)
         }
@@ -382,7 +382,7 @@ def test_a_world_of_one_and_many_ranks_with_keys_of_their_own():
         rank, following = backend.rank, (backend.rank + 1) % 4
         tree = {} if rank == 0 else {"common": grid(2), rank: grid(3) + rank}
         like = {"common": torch.empty(2)} | ({following: torch.empty(3)} if following else {})
-        with mock.patch("fmesh._checkpoint.saving.collecting.FEW_OUTLINES", 1):
+        with mock.patch("fmesh._union.exchange.FEW_OUTLINES", 1):
             assert_same(
                 reshard(tree, backend, like=like),
                 {"common": grid(2)} | ({following: grid(3) + following} if following else {}),

@@ -12,9 +12,9 @@ from fmesh import NamedSharding, P, make_mesh
 from fmesh._job import messages
 from fmesh._job.verdicts import Vote
 from fmesh._mesh.rank_order import listed
-from fmesh._transfer.resharding import schedule
-from fmesh._transfer.resharding.schedule import Limits, schedule_for
-from fmesh._transfer.resharding.traffic import Seats, Supply, Wishes, plan_traffic
+from fmesh._transfer import schedule
+from fmesh._transfer.routes import Seats, Supply, Wishes, plan_traffic
+from fmesh._transfer.schedule import Limits, schedule_for
 
 WORLD, SHAPE = 4096, (260, 24)
 LIMITS = Limits(round=4096, alone=256)

@@ -1,1 +1,1 @@
-"""Checkpoints: the formats, then saving and loading, then the tools built on those."""
+"""The public calls that write, read and manage checkpoints."""

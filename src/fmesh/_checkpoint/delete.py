@@ -1,10 +1,10 @@
 """`delete`."""
 
-from fmesh._checkpoint.formats.file_names import MANIFEST, torch_metadata_in
-from fmesh._checkpoint.formats.native import generations
-from fmesh._checkpoint.formats.native.deleting import delete_checkpoint, sweep
-from fmesh._checkpoint.formats.opening import not_found
 from fmesh._core.errors import CheckpointError
+from fmesh._formats.file_names import MANIFEST, torch_metadata_in
+from fmesh._formats.native import generations
+from fmesh._formats.native.deleting import delete_checkpoint, sweep
+from fmesh._formats.opening import not_found
 from fmesh._job import background
 from fmesh._storage import locations
 from fmesh._storage.locations import PathLike

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import brief, some
-from fmesh._state.objects.optimizers import OTHER, as_entries, load_entries
+from fmesh._objects.optimizers import OTHER, as_entries, load_entries
 from fmesh._tensors.shard import LocalShard
 
 

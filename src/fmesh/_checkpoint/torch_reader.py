@@ -10,21 +10,19 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
-from fmesh._checkpoint.formats.file_names import MANIFEST
-from fmesh._checkpoint.formats.filling import fill
-from fmesh._checkpoint.formats.native import familiar
-from fmesh._checkpoint.formats.native.source import NativeSource
-from fmesh._checkpoint.formats.opening import open_source, unless_replaced
-from fmesh._checkpoint.formats.torch_dcp.source import TorchSource
-from fmesh._checkpoint.loading.running import LocatedPlan
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import dotted
+from fmesh._formats.dcp.source import TorchSource
+from fmesh._formats.file_names import MANIFEST
+from fmesh._formats.filling import fill
+from fmesh._formats.native import familiar
+from fmesh._formats.native.source import NativeSource
+from fmesh._formats.opening import open_source, unless_replaced
+from fmesh._outline.nodes import LIST, ArrayNode, ContainerNode, Node, PerRankNode
+from fmesh._plan.match import plan_as_saved
+from fmesh._plan.plan import NoRank, Unbound, Wanted
+from fmesh._restore.old_running import LocatedPlan
 from fmesh._sharding.boxes import as_region
-from fmesh._state.build import Unbound
-from fmesh._state.forms import LIST
-from fmesh._state.match import plan_as_saved
-from fmesh._state.outline import ArrayNode, ContainerNode, Node, PerRankNode
-from fmesh._state.plan import NoRank, Wanted
 from fmesh._storage import locations
 from fmesh._storage.locations import PathLike
 from fmesh._tensors.dtypes import TORCH_DTYPES

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from fmesh._checkpoint.formats.filling import whole_array
-from fmesh._checkpoint.formats.opening import SourceLike, open_source, unless_replaced
-from fmesh._checkpoint.formats.source import Progress, Source
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.text import counted
+from fmesh._formats.filling import whole_array
+from fmesh._formats.opening import SourceLike, open_source, unless_replaced
+from fmesh._formats.source import Progress, Source
+from fmesh._outline.nodes import ArrayNode, Node, PerRankNode, PickleNode, walk
+from fmesh._plan.placement import saved_shards
+from fmesh._plan.plan import CPU, Wanted
 from fmesh._sharding.boxes import region_shape
-from fmesh._state.outline import ArrayNode, Node, PerRankNode, PickleNode, walk
-from fmesh._state.parts import saved_shards
-from fmesh._state.plan import CPU, Wanted
 from fmesh._storage.interface import Incomplete
 from fmesh._tree.traversal import Path
 

@@ -9,10 +9,10 @@ import tqdm
 from fmesh._checkpoint.exporting.one_file import write_export
 from fmesh._checkpoint.exporting.pretrained import write_pretrained
 from fmesh._checkpoint.exporting.tensors import Exported
-from fmesh._checkpoint.formats.opening import open_source
-from fmesh._checkpoint.formats.source import Progress
 from fmesh._checkpoint.verify import find_damage
 from fmesh._core.text import counted, printable, some
+from fmesh._formats.opening import open_source
+from fmesh._formats.source import Progress
 
 
 @contextlib.contextmanager

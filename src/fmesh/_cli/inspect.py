@@ -3,16 +3,16 @@
 import json
 from typing import Any
 
-from fmesh._checkpoint.formats.opening import open_source
-from fmesh._checkpoint.formats.source import opened_ends, savers_text
 from fmesh._core.text import brief, byte_size, counted, dotted, printable
 from fmesh._display import table
 from fmesh._display.describe import sharding_text
+from fmesh._formats.opening import open_source
+from fmesh._formats.source import opened_ends, savers_text
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import mesh_text
+from fmesh._outline import values
+from fmesh._outline.nodes import ArrayNode, ContainerNode, PerRankNode, ValueNode
 from fmesh._sharding.spec import written
-from fmesh._state import values
-from fmesh._state.outline import ArrayNode, ContainerNode, PerRankNode, ValueNode
 from fmesh._tree.traversal import Path
 
 Record = dict[str, Any]

@@ -4,12 +4,12 @@ import json
 import math
 from typing import Any
 
-from fmesh._checkpoint.formats.native.generations import names_in
 from fmesh._checkpoint.series import listing, resuming
 from fmesh._checkpoint.series.listing import Step
 from fmesh._core.errors import CheckpointNotFound
 from fmesh._core.text import byte_size, counted, printable
 from fmesh._display import table
+from fmesh._formats.native.generations import names_in
 from fmesh._storage import locations
 from fmesh._storage.interface import Storage
 

@@ -51,3 +51,7 @@ class CheckpointDamaged(CheckpointError):
 
     In a series' step, a missing or short file is a plain CheckpointError, since it may only be out of reach.
     """
+
+
+class MissingZone(CheckpointError):
+    """A saved time zone that this host does not know. That is no damage to the checkpoint."""

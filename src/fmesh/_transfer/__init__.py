@@ -1,1 +1,1 @@
-"""Putting tensors on meshes."""
+"""Other ranks as a Supplier, and the public calls `reshard` and `reshard_into`."""

@@ -4,12 +4,12 @@ import contextlib
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from fmesh._checkpoint.formats import json_text
-from fmesh._checkpoint.formats.safetensors.file import read_contents
-from fmesh._checkpoint.formats.safetensors.folder import INDEX, MODEL, SUFFIX, find_weights, read_index
-from fmesh._checkpoint.formats.safetensors_header import MAX_HEADER
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.text import some
+from fmesh._formats.safetensors.file import read_contents
+from fmesh._formats.safetensors.folder import INDEX, MODEL, SUFFIX, find_weights, read_index
+from fmesh._formats.safetensors_header import MAX_HEADER
+from fmesh._storage import json_text
 from fmesh._storage.batch import find_file, read_whole
 from fmesh._storage.interface import Storage
 

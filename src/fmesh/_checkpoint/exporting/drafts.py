@@ -12,8 +12,8 @@ import re
 import time
 from collections.abc import Iterable, Sequence
 
-from fmesh._checkpoint.formats.native.generations import names_in
 from fmesh._core.errors import CheckpointError
+from fmesh._formats.native.generations import names_in
 from fmesh._storage import writers
 from fmesh._storage.interface import CannotDelete, Storage, where
 

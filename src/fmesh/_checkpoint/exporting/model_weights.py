@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 
 from fmesh._checkpoint.exporting.tensors import Leaf, node_at
-from fmesh._checkpoint.formats.source import Source
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import dotted, some
-from fmesh._state.outline import ArrayNode, PerRankNode, leaf_nodes
-from fmesh._state.scales import needs_its_scale, saved_scales
+from fmesh._formats.source import Source
+from fmesh._outline.nodes import ArrayNode, PerRankNode, leaf_nodes
+from fmesh._plan.scales import needs_its_scale, saved_scales
 from fmesh._torch.modules import is_extra_state
 
 _MERGE = (

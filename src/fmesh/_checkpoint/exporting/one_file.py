@@ -4,14 +4,14 @@ from fmesh._checkpoint.exporting.destination import CONFIG, check_no_other_weigh
 from fmesh._checkpoint.exporting.drafts import Drafts
 from fmesh._checkpoint.exporting.model_weights import check_one_model
 from fmesh._checkpoint.exporting.tensors import Exported, Key, as_entries, leaves_under, write_file
-from fmesh._checkpoint.formats.file_names import GENERATION, MANIFEST, TORCH_METADATA
-from fmesh._checkpoint.formats.native.generations import names_in
-from fmesh._checkpoint.formats.opening import SourceLike, open_source, unless_replaced
-from fmesh._checkpoint.formats.safetensors.file import looks_like_one
-from fmesh._checkpoint.formats.safetensors.folder import MODEL, SUFFIX
-from fmesh._checkpoint.formats.source import Progress
 from fmesh._core.cleanup import with_cleanup
 from fmesh._core.errors import CheckpointError
+from fmesh._formats.file_names import GENERATION, MANIFEST, TORCH_METADATA
+from fmesh._formats.native.generations import names_in
+from fmesh._formats.opening import SourceLike, open_source, unless_replaced
+from fmesh._formats.safetensors.file import looks_like_one
+from fmesh._formats.safetensors.folder import MODEL, SUFFIX
+from fmesh._formats.source import Progress
 from fmesh._storage import locations
 from fmesh._storage.batch import find_file, read_range
 from fmesh._storage.interface import Storage, until_written, where

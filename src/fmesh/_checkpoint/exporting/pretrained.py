@@ -14,14 +14,14 @@ from fmesh._checkpoint.exporting.destination import (
 from fmesh._checkpoint.exporting.model_weights import HEAD, check_no_scaled_codes, check_one_model
 from fmesh._checkpoint.exporting.publication import Publication, Shard
 from fmesh._checkpoint.exporting.tensors import Entry, Exported, Key, as_entries, leaves_under, write_file
-from fmesh._checkpoint.formats.file_names import GENERATION
-from fmesh._checkpoint.formats.native.generations import names_in
-from fmesh._checkpoint.formats.opening import SourceLike, open_source, unless_replaced
-from fmesh._checkpoint.formats.source import Progress, Source
 from fmesh._core.cleanup import with_cleanup
 from fmesh._core.errors import CheckpointError
 from fmesh._core.inputs import as_int
 from fmesh._core.text import brief
+from fmesh._formats.file_names import GENERATION
+from fmesh._formats.native.generations import names_in
+from fmesh._formats.opening import SourceLike, open_source, unless_replaced
+from fmesh._formats.source import Progress, Source
 from fmesh._storage import locations
 from fmesh._storage.interface import Output
 from fmesh._storage.locations import PathLike

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from fmesh._checkpoint.exporting import destination
 from fmesh._checkpoint.exporting.drafts import Drafts
-from fmesh._checkpoint.formats.safetensors.folder import INDEX, MODEL
 from fmesh._core.errors import CheckpointError
+from fmesh._formats.safetensors.folder import INDEX, MODEL
 from fmesh._storage.interface import Output, Storage, until_written, where
 from fmesh._storage.posix import Directory
 

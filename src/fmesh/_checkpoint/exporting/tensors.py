@@ -7,16 +7,15 @@ from typing import Any, NamedTuple, TypeAlias
 import attrs
 import torch
 
-from fmesh._checkpoint.formats.filling import fill, whole_array
-from fmesh._checkpoint.formats.safetensors_header import encode_header
-from fmesh._checkpoint.formats.source import Progress, Source, opened_ends
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import brief, did_you_mean, dotted, some
+from fmesh._formats.filling import fill, whole_array
+from fmesh._formats.safetensors_header import encode_header
+from fmesh._formats.source import Progress, Source, opened_ends
+from fmesh._objects.members import OWN_MODULE, without_wrappers
+from fmesh._outline.nodes import ATTRIBUTES, ArrayNode, ContainerNode, Node, ends
+from fmesh._plan.plan import Wanted, allocate
 from fmesh._sharding.boxes import Shape
-from fmesh._state.build import allocate
-from fmesh._state.objects.names import OWN_MODULE, without_wrappers
-from fmesh._state.outline import ATTRIBUTES, ArrayNode, ContainerNode, Node, ends
-from fmesh._state.plan import Wanted
 from fmesh._storage.interface import Output
 from fmesh._tensors.dtypes import CASTABLE, DTYPE_NAMES, FILE_CODES, Element
 from fmesh._tensors.memory import memory_of

@@ -9,20 +9,20 @@ from typing import SupportsIndex, TypeAlias, TypeVar
 
 import attrs
 
-from fmesh._checkpoint.formats.native import completeness, familiar
-from fmesh._checkpoint.formats.native.deleting import delete_checkpoint, sweep
-from fmesh._checkpoint.formats.native.manifest import Head
-from fmesh._checkpoint.formats.native.transaction import check_same_part
-from fmesh._checkpoint.saving.messages import Metrics
 from fmesh._checkpoint.series import listing, resuming
 from fmesh._checkpoint.series.keep import Keep
 from fmesh._checkpoint.series.listing import Saved, Step
 from fmesh._core.errors import CheckpointError
 from fmesh._core.inputs import as_int
 from fmesh._core.text import brief
+from fmesh._formats.native import completeness, familiar
+from fmesh._formats.native.deleting import delete_checkpoint, sweep
+from fmesh._formats.native.manifest import Head
+from fmesh._formats.native.transaction import check_same_part
 from fmesh._job.verdicts import Vote
-from fmesh._state.copies import Digests, Group, find_difference
+from fmesh._save.duties import Metrics
 from fmesh._storage.interface import CannotDelete, Storage, where
+from fmesh._union.copies import Digests, Group, find_difference
 
 T = TypeVar("T")
 KeepRule: TypeAlias = Callable[[tuple[Saved, ...]], Iterable[SupportsIndex | Saved]]

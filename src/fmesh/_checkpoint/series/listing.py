@@ -10,12 +10,12 @@ from typing import Literal, TypeVar, final
 
 import attrs
 
-from fmesh._checkpoint.formats.file_names import MANIFEST, TORCH_MARKERS, TORCH_METADATA
-from fmesh._checkpoint.formats.native import completeness, manifest
-from fmesh._checkpoint.formats.native.generations import names_in
-from fmesh._checkpoint.formats.native.manifest import Head
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.public import Public
+from fmesh._formats.file_names import MANIFEST, TORCH_MARKERS, TORCH_METADATA
+from fmesh._formats.native import completeness, manifest
+from fmesh._formats.native.generations import names_in
+from fmesh._formats.native.manifest import Head
 from fmesh._job.messages import message
 from fmesh._storage.interface import STEP_FOLDER, Incomplete, Storage, where
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from fmesh._checkpoint.formats.file_names import MANIFEST, TORCH_MARKERS, generation_of
-from fmesh._checkpoint.formats.native import generations
 from fmesh._checkpoint.series import listing
 from fmesh._checkpoint.series.listing import Step
 from fmesh._core.errors import CheckpointError
+from fmesh._formats.file_names import MANIFEST, TORCH_MARKERS, generation_of
+from fmesh._formats.native import generations
 from fmesh._storage import locations
 from fmesh._storage.interface import Denied, Storage, incomplete, where
 

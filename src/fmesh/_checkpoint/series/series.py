@@ -11,9 +11,6 @@ from torch.distributed.tensor import DTensor
 
 from fmesh._binding.backend import IN_CALLBACK
 from fmesh._binding.calls import Callers, Team, team_of
-from fmesh._checkpoint.saving.messages import SaveOptions
-from fmesh._checkpoint.saving.running import save_later, save_now
-from fmesh._checkpoint.saving.steps import Request
 from fmesh._checkpoint.series import listing, resuming
 from fmesh._checkpoint.series.housekeeping import KeepRule, StepKeeper
 from fmesh._checkpoint.series.listing import Saved, Step
@@ -24,10 +21,13 @@ from fmesh._core.text import brief, name_ranks
 from fmesh._job import background
 from fmesh._job.messages import digest
 from fmesh._job.verdicts import Vote
-from fmesh._state.mismatch import OnMismatch, as_policy
+from fmesh._save.background import save_later, save_now
+from fmesh._save.driver import Request
+from fmesh._save.duties import SaveOptions
 from fmesh._storage import locations
 from fmesh._storage.interface import Storage
 from fmesh._storage.locations import PathLike
+from fmesh._union.copies import OnMismatch, as_policy
 
 _MAX_STEP = 1 << 63
 

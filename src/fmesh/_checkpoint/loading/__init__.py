@@ -1,1 +1,0 @@
-"""A load: plan, locate, read, build. `restore` adds agreement between the ranks."""

@@ -1,0 +1,155 @@
+"""A tree of deferred tensors, plain tensors and values as a Source."""
+
+import collections
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+from xxhash import xxh3_64
+
+from fmesh._core.errors import CheckpointError
+from fmesh._core.text import name_path
+from fmesh._formats.lazy.deferred import Deferred
+from fmesh._formats.lazy.evaluation import LastComputed, LazyPart
+from fmesh._formats.lazy.expressions import Call, Expression, Given, Stored, all_within, map_arguments, promoted_dtype
+from fmesh._formats.source import Format, LoadedPart, Part, PlainOutline, Progress, Source
+from fmesh._mesh.rank_order import first_ranks
+from fmesh._outline.nodes import ArrayNode, ContainerNode, Keeps, ValueNode, walk
+from fmesh._outline.scan import ArrayLeaf, PerRankLeaf, scan_tree
+from fmesh._plan.plan import Wanted
+from fmesh._sharding.boxes import boxes_in
+from fmesh._storage.interface import ReadLimits
+from fmesh._tensors.memory import Data, bytes_of
+from fmesh._tensors.subclasses import Parts
+from fmesh._tree.containers import entries, saved_kind_of
+from fmesh._tree.traversal import MAX_DEPTH, Path
+
+_WITHOUT_FILES = ReadLimits(gap=0, request=1 << 20, parallel=1, buffer=1 << 20, budget=1 << 20)
+
+
+def _deferred_in(tree: object) -> Iterator[Deferred]:
+    """Looks into each container once, and leaves a cycle or too great a depth for the scan to report."""
+    seen: dict[int, object] = {}
+    level = [tree]
+    for _ in range(MAX_DEPTH + 1):
+        below: list[object] = []
+        for node in level:
+            if isinstance(node, Deferred):
+                yield node
+            elif id(node) not in seen and (kind := saved_kind_of(node)) is not None:
+                seen[id(node)] = node
+                below += entries(node, kind)[1]
+        level = below
+
+
+def _digest(*facts: object) -> str:
+    return xxh3_64(ascii(facts).encode()).hexdigest()
+
+
+def _digests_of(expressions: Sequence[Expression]) -> dict[Expression, str]:
+    """Each is equal for expressions that were made alike. They come after their inputs."""
+    digests: dict[Expression, str] = {}
+
+    def described(value: object) -> object:
+        return ("expression", digests[value]) if isinstance(value, Expression) else value
+
+    for each in expressions:
+        origin: object
+        if isinstance(each, Call):
+            args, kwargs = map_arguments(described, each.args, each.kwargs)
+            origin = str(each.op), args, sorted(kwargs.items()), each.output, promoted_dtype(each)
+        elif isinstance(each, Given):
+            origin = xxh3_64(bytes_of(each.tensor)).hexdigest()
+        else:
+            origin = each.source.identity, each.array.name, each.array.writer
+        digests[each] = _digest(origin, each.meta.dtype, each.meta.shape)
+    return digests
+
+
+def _refusal(path: Path, cause: object) -> CheckpointError:
+    return CheckpointError(
+        f"a tree that is a source holds deferred tensors, whole plain ones and values, but {name_path(path)} is none "
+        f"of those: {str(cause).rstrip('.')}.",
+        path=path,
+    )
+
+
+class LazySource(PlainOutline):
+    # Its origins may have lost these, so matching makes the same allowances.
+    keeps = Keeps(ranks=False, key_types=False, empty_containers=False, ties=False)
+    format = Format("lazy", "a lazy tree")
+    location = "a lazy tree"
+    savers = first_ranks(1)
+
+    def __init__(self, tree: object) -> None:
+        """The scan sees an empty stand-in for each deferred tensor. One that occurs twice is a tie."""
+        stand_ins: dict[Expression, torch.Tensor] = {}
+        by_id = {}
+        for tensor in _deferred_in(tree):
+            if tensor.expression not in stand_ins:
+                stand_ins[tensor.expression] = torch.empty((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+            by_id[id(tensor)] = stand_ins[tensor.expression]
+        try:
+            scan = scan_tree(tree, rank=0, world_size=1, states=by_id)
+        except CheckpointError as error:
+            raise _refusal(error.path or (), error.__cause__ or error) from None
+        self.root, expressions = scan.root, {id(stand_in): each for each, stand_in in stand_ins.items()}
+        self._arrays: dict[str, Expression | Data] = {}
+        for leaf in scan.leaves:
+            if isinstance(leaf, PerRankLeaf):
+                raise _refusal(leaf.path, "it is a PerRank")
+            if isinstance(leaf, ArrayLeaf):
+                if isinstance(leaf.data, Parts) or leaf.node.form.sharding is not None:
+                    raise _refusal(leaf.path, "it is sharded, or a subclass")
+                self._arrays[leaf.node.name] = expressions.get(id(leaf.data), leaf.data)
+        self._expressions = all_within(stand_ins)
+        self.origins = list({id(e.source): e.source for e in self._expressions if isinstance(e, Stored)}.values())
+        self.check_unchanged()
+
+    @property
+    def limits(self) -> ReadLimits:
+        return self.origins[0].limits if self.origins else _WITHOUT_FILES
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Equal for trees that were made alike from the same files and the same values, in any order of keys."""
+        made = _digests_of(self._expressions)
+        facts, tied_paths = [], collections.defaultdict(list)
+        for path, node in walk(self.root):
+            if isinstance(node, ArrayNode):
+                tied_paths[node.name].append(ascii(path))
+                facts.append(_digest(path, node.form.is_tensor, node.form.dtype, node.form.shape))
+            elif isinstance(node, ValueNode):
+                facts.append(_digest(path, node.encoded))
+            elif isinstance(node, ContainerNode):
+                facts.append(_digest(path, node.form.is_mapping))
+        for name, array in self._arrays.items():
+            contents = made[array] if isinstance(array, Expression) else xxh3_64(bytes_of(array)).hexdigest()
+            facts.append(_digest(sorted(tied_paths[name]), contents))
+        return _digest(sorted(facts))
+
+    def watch(self) -> None:
+        """Its origins have been watched since they were opened."""
+
+    def check_unchanged(self) -> None:
+        for origin in self.origins:
+            origin.check_unchanged()
+
+    def locate(self, wanted: Sequence[Wanted]) -> list[Sequence[Part]]:
+        last: LastComputed = {}
+        return [[] if 0 in each.shape else self._parts(each, last) for each in wanted]
+
+    def _parts(self, wanted: Wanted, last: LastComputed) -> Sequence[Part]:
+        array = self._arrays[wanted.array.name]
+        if isinstance(array, Expression):
+            return [LazyPart(array, wanted.region, wanted.path, last)]
+        return [LoadedPart(array, box, place) for box, place in boxes_in(wanted.region)]
+
+    def check_data(self, progress: Progress) -> Iterator[CheckpointError]:
+        for origin in self.origins:
+            yield from origin.check_data(progress)
+
+
+def deferred_for(source: Source, array: ArrayNode, path: Path) -> Deferred:
+    meta = torch.empty(array.form.shape, dtype=array.form.read_as, device="meta")
+    return Deferred.of(Stored(meta, source, array, path))

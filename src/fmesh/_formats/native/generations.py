@@ -1,0 +1,104 @@
+"""The generations at a location: which can still be committed, and how one is removed.
+
+While a writer can still commit, its *mark* lies beside its generation.
+"""
+
+import contextlib
+import time
+from collections.abc import Iterable
+
+from fmesh._core.errors import CheckpointError
+from fmesh._formats.file_names import DATA_FILE, MANIFEST, generation_of, mark_file
+from fmesh._storage import writers
+from fmesh._storage.batch import read_whole
+from fmesh._storage.interface import Storage
+
+_ABANDONED_AFTER = 24 * 60 * 60
+"""In seconds. A writer on another host cannot be asked whether it lives."""
+_MAX_MARK = 4096
+
+
+def names_in(storage: Storage, folder: str = "") -> Iterable[str]:
+    try:
+        return storage.list(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return ()
+
+
+def found_in(storage: Storage) -> set[str]:
+    return {found for name in names_in(storage) if (found := generation_of(name))}
+
+
+def mark(storage: Storage, generation: str) -> None:
+    """Says that this process is at work on it, until `writers.end`."""
+    text = writers.begin(generation)
+    with storage.create(mark_file(generation)) as output:
+        output.write(text)
+
+
+def is_marked(storage: Storage, generation: str) -> bool:
+    """Files are deleted where this is false, so one look is not enough."""
+    return storage.exists(mark_file(generation)) or mark_file(generation) in names_in(storage)
+
+
+def lacks_manifest(storage: Storage) -> bool:
+    """Whether a look and a listing agree on that. A listing that shows no generation either proves nothing."""
+    names = list(names_in(storage))
+    return any(map(generation_of, names)) and MANIFEST not in names and not storage.exists(MANIFEST)
+
+
+def left_by_dead_writers(storage: Storage) -> set[str]:
+    """One of these may be the manifest's, if its writer died right after the commit."""
+    return {each for each in marked_among(names_in(storage)) if is_given_up(storage, each)}
+
+
+def marked_among(names: Iterable[str]) -> set[str]:
+    return {found for name in names if (found := generation_of(name)) and name == mark_file(found)}
+
+
+def without_manifest(storage: Storage) -> str | None:
+    """In a location that has no manifest, a generation that was committed: it has data files, and no mark.
+
+    A save marks its generation before it writes, and a deletion before it removes the manifest.
+    """
+    for generation in sorted(found_in(storage)):
+        if not is_marked(storage, generation) and any(map(DATA_FILE.fullmatch, names_in(storage, generation))):
+            return None if storage.exists(MANIFEST) else generation  # It may have been committed just now.
+    return None
+
+
+def is_given_up(storage: Storage, generation: str) -> bool:
+    """Whether its writer died on this host, or long ago."""
+    return _writer_has_died(storage, generation) or _is_abandoned(storage, generation)
+
+
+def cannot_commit(storage: Storage, generation: str) -> bool:
+    return not is_marked(storage, generation) or is_given_up(storage, generation)
+
+
+def _writer_has_died(storage: Storage, generation: str) -> bool:
+    try:
+        text = read_whole(storage, mark_file(generation), _MAX_MARK)
+        # A mark is written before its generation is made, so an empty one beside nothing guards no data.
+        return writers.has_ended(text, generation) if text else not names_in(storage, generation)
+    except CheckpointError:
+        return False
+
+
+def _is_abandoned(storage: Storage, generation: str) -> bool:
+    """Whether it has lain untouched for a day. Its folder changes when it is committed."""
+    times = []
+    for name in (mark_file(generation), generation):
+        with contextlib.suppress(FileNotFoundError):
+            times.append(storage.modified(name))
+    return bool(times) and time.time() - max(times) > _ABANDONED_AFTER
+
+
+def remove(storage: Storage, generation: str) -> None:
+    """Only the files that fmesh writes, and their folder if it is then empty."""
+    # Data that outlived its mark would pass for a checkpoint whose manifest is lost, so an empty listing is repeated.
+    listed = names_in(storage, generation) or names_in(storage, generation)
+    names = [name for name in listed if name == MANIFEST or DATA_FILE.fullmatch(name)]
+    storage.delete_all([f"{generation}/{name}" for name in names])
+    storage.delete_folder(generation)
+    storage.delete(mark_file(generation))

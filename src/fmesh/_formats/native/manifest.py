@@ -1,0 +1,192 @@
+"""The manifest file: the outline, the list of data files, and a checksum over both."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+
+from fmesh._core.errors import CheckpointError
+from fmesh._core.inputs import MAX_WORLD_SIZE
+from fmesh._formats.file_names import GENERATION, MANIFEST
+from fmesh._formats.native.checksums import TABLE_ITEM
+from fmesh._formats.safetensors_header import LENGTH, MAX_HEADER
+from fmesh._job.messages import message
+from fmesh._mesh import rank_order
+from fmesh._mesh.rank_order import RankOrder
+from fmesh._outline import document, values
+from fmesh._outline.nodes import Node
+from fmesh._storage import json_text
+from fmesh._storage.batch import read_whole
+from fmesh._storage.interface import Storage, where
+from fmesh._storage.json_text import require
+
+FORMAT = "fmesh-checkpoint"
+VERSION = 3
+"""The newest that can be read."""
+MAX_BYTES = 256 << 20
+_TIMES = range(-62_135_596_800_000_000, 253_402_300_800_000_000)
+"""The microseconds since 1970 that a datetime can hold: those of the years 1 to 9999."""
+_USUAL_TIMES = range(1 << 53)
+"""Readers of version 2 take any other time for damage."""
+
+
+@message
+@attrs.frozen
+class FileRecord:
+    size: int
+    header_checksum: str
+    header_length: int
+    """With the 8 bytes that give its length."""
+    table_length: int
+    """Of the block checksums at the file's end."""
+    version: int = document.USUAL_VERSION
+    """The format version that the file's PerRank values need. The manifest stores only the highest."""
+
+
+@attrs.frozen
+class FileRecordV1:
+    size: int
+    header_checksum: str
+
+
+AnyFileRecord: TypeAlias = FileRecord | FileRecordV1
+
+
+def _as_pairs(metrics: Mapping[str, float] | Iterable[tuple[str, float]]) -> Sequence[tuple[str, float]]:
+    return list(dict(metrics).items())
+
+
+@message
+@attrs.frozen
+class Head:
+    """Who saved a checkpoint, and when."""
+
+    generation: str
+    world_size: int
+    savers: RankOrder
+    job: str | None = None
+    """A random name of the job, which tells its parts from those of another."""
+    time: int | None = None
+    """Of the commit, in microseconds since 1970."""
+    metrics: Sequence[tuple[str, float]] = attrs.field(default=(), converter=_as_pairs)
+    """Names and numbers. They are no dict, because a message takes one with the key "$" for a tagged value."""
+
+    def is_of_another_part(self, job: str | None, savers: RankOrder, world_size: int) -> bool:
+        """Whether these ranks are a part of the job that saved it, but not the part that did."""
+        return job is not None and job == self.job and savers != self.savers and len(savers) < world_size
+
+
+@attrs.frozen
+class Manifest:
+    version: int
+    head: Head
+    files: Mapping[int, AnyFileRecord]
+    root: Node
+
+
+def checksum(body: dict[str, Any]) -> str:
+    """Over the contents and not the bytes, so that indentation and line ends may change."""
+    return hashlib.sha256(json_text.dumps(body, sort_keys=True).encode()).hexdigest()
+
+
+def encode(head: Head, files: Mapping[int, FileRecord], root: Node) -> bytes:
+    tree = document.encode(root)
+    versions = [document.version_needed(tree), *(file.version for file in files.values())]
+    body = {
+        "format": FORMAT,
+        "version": max(versions) if head.time is None or head.time in _USUAL_TIMES else 3,
+        "generation": head.generation,
+        "world_size": head.world_size,
+        "savers": head.savers.state(),
+        "job": head.job,
+        "time": head.time,
+        "metrics": {name: values.encode(value) for name, value in head.metrics},
+        "files": [
+            [rank, file.size, file.header_checksum, file.header_length, file.table_length]
+            for rank, file in sorted(files.items())
+        ],
+        "tree": tree,
+    }
+    text = json_text.dumps(body | {"checksum": checksum(body)}).encode() + b"\n"
+    if len(text) > MAX_BYTES:
+        raise CheckpointError(
+            f"a manifest may have {MAX_BYTES:,} bytes, but this tree needs {len(text):,}. "
+            "Store long lists and texts as tensors, numpy arrays or bytes."
+        )
+    return text
+
+
+def _read_body(storage: Storage, fetched: bytes | None = None) -> dict[str, Any]:
+    """The manifest's JSON, of a known version and matching its checksum."""
+    file, raw = where(storage, MANIFEST), fetched or read_whole(storage, MANIFEST, MAX_BYTES)
+    with json_text.reading(file):
+        body: dict[str, Any] = json_text.loads(raw)
+        require(type(body) is dict and body.get("format") == FORMAT, "it is not an fmesh manifest")
+        version = body["version"]
+        require(type(version) is int and version >= 1, f"{version!r} is not a format version")
+    if version > VERSION:
+        raise CheckpointError(
+            f"{file} has format version {version}, and this fmesh reads up to version {VERSION}. "
+            "To open it, upgrade fmesh."
+        )
+    with json_text.reading(file):
+        require(body.pop("checksum") == checksum(body), "its contents do not match its checksum")
+        require(GENERATION.fullmatch(body["generation"]), "it names a bad data directory")
+    return body
+
+
+def _head(body: dict[str, Any]) -> Head:
+    """Version 1 has only the generation and the world size."""
+    world_size, job, time = body["world_size"], body.get("job"), body.get("time")
+    require(type(world_size) is int and 0 < world_size <= MAX_WORLD_SIZE, "its world size is out of range")
+    savers = rank_order.from_state(body["savers"]) if "savers" in body else rank_order.first_ranks(world_size)
+    require(savers.highest < world_size, "a rank that saved it lies outside the world")
+    require(job is None or type(job) is str, "its job's name is not a string")
+    require(time is None or (type(time) is int and time in _TIMES), "its time is out of range")
+    metrics = {name: values.decode(value) for name, value in body.get("metrics", {}).items()}
+    require(all(type(value) in (int, float) for value in metrics.values()), "a metric is not a number")
+    return Head(
+        generation=body["generation"], world_size=world_size, savers=savers, job=job, time=time, metrics=metrics
+    )
+
+
+def _files(body: dict[str, Any]) -> dict[int, AnyFileRecord]:
+    files = {}
+    for rank, *fields in body["files"]:
+        require(type(rank) is int and 0 <= rank < body["world_size"], "it lists a file of a rank outside the world")
+        files[rank] = _file_record(body["version"], fields)
+    return files
+
+
+def read_head(storage: Storage) -> tuple[Head, int]:
+    """Also gives the size of the data files. It spares decoding the tree."""
+    body = _read_body(storage)
+    with json_text.reading(where(storage, MANIFEST)):
+        return _head(body), sum(record.size for record in _files(body).values())
+
+
+def read_sizes(storage: Storage) -> tuple[str, dict[int, int]]:
+    """The generation, and the size of each rank's data file."""
+    body = _read_body(storage)
+    with json_text.reading(where(storage, MANIFEST)):
+        return body["generation"], {rank: record.size for rank, record in _files(body).items()}
+
+
+def _file_record(version: int, fields: list[Any]) -> AnyFileRecord:
+    record = FileRecordV1(*fields) if version == 1 else FileRecord(*fields)
+    require(type(record.size) is int and LENGTH.size <= record.size < 1 << 62, "it lists a file with a bad size")
+    if isinstance(record, FileRecord):
+        header, table = record.header_length, record.table_length
+        require(type(header) is int and LENGTH.size < header <= LENGTH.size + MAX_HEADER, "it lists a bad header")
+        require(type(table) is int and 0 <= table <= MAX_BYTES and not table % TABLE_ITEM, "it lists bad checksums")
+        require(header + table <= record.size, "it lists a file that is smaller than its parts")
+    return record
+
+
+def read(storage: Storage, fetched: bytes | None = None) -> Manifest:
+    """`fetched` is its text, if another rank has read that."""
+    body = _read_body(storage, fetched)
+    with json_text.reading(where(storage, MANIFEST)):
+        head = _head(body)
+        return Manifest(body["version"], head, _files(body), document.decode(body["tree"], head.world_size))

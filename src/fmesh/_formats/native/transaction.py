@@ -1,0 +1,234 @@
+"""The leader's hold on a location during a save: a fresh generation, the commit, and the removal of what it replaces.
+
+Nothing here rests on a lock, since locks may be local to a host. Publishing the manifest is the commit, and a save may
+replace only the manifest that it first saw. A bucket's conditional put ensures that, or else `rivals` does.
+
+A generation is deleted only when it can never again be the manifest's: its writer could no longer commit, and a
+manifest has been published since. A conditional put ends the chances of all other writers for as long as the manifest
+is not deleted. Elsewhere a cache may hide a rival, so the files of one that may be alive are left to it.
+"""
+
+import contextlib
+import logging
+import random
+import time
+from collections.abc import Iterable, Sequence
+
+from fmesh._core.errors import CheckpointError
+from fmesh._core.text import name_ranks
+from fmesh._formats import file_names
+from fmesh._formats.file_names import DATA_FILE, MANIFEST, mark_file, torch_metadata_in
+from fmesh._formats.native import generations, manifest, rivals
+from fmesh._formats.native.manifest import Head
+from fmesh._storage import writers
+from fmesh._storage.interface import CannotDelete, CannotPublish, DraftRemoved, MaybeStale, Storage, where
+
+_log = logging.getLogger("fmesh")
+_TRIES = 7
+_UNREADABLE = "unreadable"
+"""Stands for the generation of a manifest that is there, but does not open."""
+
+
+def check_same_part(earlier: Head, now: Head, location: str) -> None:
+    if earlier.is_of_another_part(now.job, now.savers, now.world_size):
+        raise CheckpointError(
+            f"one part of a job may not replace what another saved, but {name_ranks(earlier.savers.expand())} saved "
+            f"{location}, and this call is by {name_ranks(now.savers.expand())}. Give each part a path of its own."
+        )
+
+
+class Transaction:
+    """`begin`, then `commit` once the data files are durable, and always `end`."""
+
+    def __init__(self, storage: Storage, head: Head, patience: float) -> None:
+        """`patience` is how many seconds a cache may hide another host's file."""
+        self._storage, self._patience = storage, patience
+        self._head, self.generation = head, head.generation
+        self._hold = storage.hold()
+        self._first_seen: str | None = None
+        """On an object store, the stamp of the manifest that this save may replace."""
+        self._earlier: str | None = None
+        """That manifest's generation."""
+        self._is_marked = self._may_be_committed = False
+
+    def begin(self, *, overwrite: bool) -> None:
+        storage = self._storage
+        self._hold.take()
+        if torch_metadata_in(storage):
+            raise CheckpointError(
+                f"{storage.location} holds torch's distributed checkpoint, which fmesh never deletes and torch would "
+                "go on reading. Choose another path, or remove it first."
+            )
+        if storage.is_object_store:
+            with contextlib.suppress(FileNotFoundError):
+                self._first_seen = storage.stamp(MANIFEST)
+        if not overwrite and (self._first_seen or storage.exists(MANIFEST)):
+            raise CheckpointError(f"{storage.location} already holds a checkpoint. To replace it, pass overwrite=True.")
+        if not overwrite and (orphan := generations.without_manifest(storage)) is not None:
+            raise CheckpointError(
+                f"{where(storage, orphan)} holds the data of a checkpoint whose {MANIFEST} is not there, perhaps "
+                "because it is still being copied. To replace it, pass overwrite=True."
+            )
+        self._earlier = self._current_generation() if overwrite else None
+        self._free_space()
+        self._is_marked = True
+        generations.mark(storage, self.generation)
+
+    def replaced_files(self) -> Sequence[str]:
+        """Those whose permissions the new data must not exceed. One data file stands for all."""
+        if self._earlier is None or self._storage.is_object_store:
+            return ()
+        if self._earlier == _UNREADABLE:
+            return [MANIFEST]
+        files: Iterable[str] = ()
+        with contextlib.suppress(CheckpointError):
+            files = filter(DATA_FILE.fullmatch, generations.names_in(self._storage, self._earlier))
+        return [MANIFEST, self._earlier, *[f"{self._earlier}/{name}" for name in files][:1]]
+
+    def _current_generation(self) -> str | None:
+        """That of the checkpoint which is there now. It refuses another part's."""
+        for _ in range(2):
+            try:
+                if not self._storage.exists(MANIFEST):
+                    return None
+                head = manifest.read_head(self._storage)[0]
+            except MaybeStale:
+                continue
+            except CheckpointError:
+                break
+            check_same_part(head, self._head, self._storage.location)
+            return head.generation
+        return _UNREADABLE
+
+    def _free_space(self) -> None:
+        """Removes what writers left that died on this host, or long ago. Then no cache can hide a commit of theirs."""
+        # The commit needs a listing too, so a storage that gives none fails here, before anything is written.
+        dead = generations.left_by_dead_writers(self._storage)
+        if not dead or self._storage.is_object_store:  # A bucket has room, and a dead writer's put may be on its way.
+            return
+        # The manifest is read only now, since one of them may have committed just before it died.
+        if (current := self._current_generation()) == _UNREADABLE:
+            return
+        if current is not None or generations.lacks_manifest(self._storage):
+            self._remove(dead - {current})
+
+    def commit(self, text: bytes, ranks_with_files: Sequence[int]) -> None:
+        storage = self._storage
+        # Judged before the commit: afterwards, a writer that has finished may have finished later than this one.
+        obsolete = generations.found_in(storage) - {self.generation}
+        if not storage.excludes_writers():
+            obsolete = {each for each in obsolete if generations.cannot_commit(storage, each)}
+        if self._earlier is not None and self._earlier != _UNREADABLE:
+            obsolete.add(self._earlier)
+        self._check_files(ranks_with_files)
+        self._publish_in_turn(text)
+        if storage.is_object_store:
+            self._check_still_there(ranks_with_files)
+        if not storage.excludes_writers():
+            rivals.withdraw(storage, self.generation)
+        with contextlib.suppress(CheckpointError):
+            storage.delete(mark_file(self.generation))
+        self._remove(obsolete)
+
+    def _publish_in_turn(self, text: bytes) -> None:
+        """Two savers may each stop the other. After pauses of random lengths, one of them gets through."""
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                return self._publish(text)
+            except rivals.Contended as error:
+                rivals.withdraw(self._storage, self.generation)
+                self._check_unchanged()
+                if not tries_left:
+                    raise CheckpointError(str(error)) from error.__cause__
+            # The module's own generator is the training run's, whose draws must not change.
+            time.sleep(random.SystemRandom().random() * self._patience / 2**tries_left)
+
+    def _publish(self, text: bytes) -> None:
+        storage, draft = self._storage, rivals.claim_of(self.generation)
+        replace = (self._first_seen if storage.is_object_store else self._earlier) is not None
+        try:
+            with storage.publish(MANIFEST, draft=draft, replace=replace, over=self._first_seen) as output:
+                output.write(text)
+                if not storage.excludes_writers():
+                    is_listed = MANIFEST in rivals.shut_out(storage, self.generation, self._earlier)
+                    if self._check_unchanged() is None and is_listed:
+                        raise rivals.Contended(f"{where(storage, MANIFEST)} is listed, but is not there. Try again.")
+                self._may_be_committed = True
+        except FileExistsError:
+            self._may_be_committed = False
+            raise self._overtaken() from None
+        except CannotPublish:
+            self._may_be_committed = False
+            raise
+        except DraftRemoved:
+            # NFS may repeat a rename that has succeeded, which then finds no draft either.
+            if (current := self._current_generation()) == self.generation:
+                return
+            self._may_be_committed = current == _UNREADABLE and current != self._earlier
+            raise rivals.Contended(f"another job is saving to {storage.location} now. Choose another path.") from None
+
+    def _check_unchanged(self) -> str | None:
+        """Gives the current generation. A checkpoint that was deleted meanwhile is no obstacle: nothing is lost."""
+        if (current := self._current_generation()) not in (self._earlier, None):
+            self._may_be_committed |= current == self.generation
+            raise self._overtaken()
+        return current
+
+    def _overtaken(self) -> CheckpointError:
+        is_by_a_part = len(self._head.savers) < self._head.world_size
+        return CheckpointError(
+            f"another job{', or part of this one,' if is_by_a_part else ''} saved a checkpoint to "
+            f"{self._storage.location} meanwhile. Choose another path."
+        )
+
+    def end(self) -> None:
+        """Undoes a save that was not committed, and lets go of the location. It may be called repeatedly."""
+        if self._is_marked and not self._may_be_committed:
+            self._remove([self.generation])
+        self._is_marked = False
+        writers.end(self.generation)
+        self._hold.release()
+
+    def _check_files(self, ranks: Iterable[int]) -> None:
+        storage, names = self._storage, [file_names.data_file(self.generation, rank) for rank in ranks]
+        listed = {f"{self.generation}/{name}" for name in generations.names_in(storage, self.generation)}
+        for name in (mark_file(self.generation), *names):
+            if name not in listed and not storage.appears(name, self._patience):
+                raise CheckpointError(
+                    f"{where(storage, name)} was written, but is not there for rank {self._head.savers[0]}. Something "
+                    "has removed it, such as another job that saved there first, or the ranks share no file system. "
+                    "Nothing was replaced."
+                )
+
+    def _check_still_there(self, ranks: Sequence[int]) -> None:
+        """While a put is being repeated, another job can save, which removes these files, and then delete its own."""
+        storage, names = self._storage, [file_names.data_file(self.generation, rank) for rank in ranks]
+        if not storage.excludes_writers():
+            names.append(rivals.claim_of(self.generation))
+        listed = {f"{self.generation}/{name}" for name in generations.names_in(storage, self.generation)}
+        lost = next((name for name in names if name not in listed and not storage.exists(name)), None)
+        if lost is None or (current := self._current_generation()) not in (self.generation, _UNREADABLE):
+            return
+        # The files' removal is proved only by a listing that shows the manifest, but no longer the mark.
+        around = list(generations.names_in(storage))
+        if current == self.generation and MANIFEST in around and mark_file(self.generation) not in around:
+            storage.delete(MANIFEST)
+            raise CheckpointError(
+                f"another job saved to {storage.location} during this commit, and removed its files. Save elsewhere."
+            )
+        raise CheckpointError(
+            f"the manifest was put in {storage.location}, but {where(storage, lost)} is not there now. Another job may "
+            "have saved there during this commit. Nothing was deleted. Save elsewhere."
+        )
+
+    def _remove(self, obsolete: Iterable[str]) -> None:
+        """Failures are left to a later save."""
+        for generation in obsolete:
+            try:
+                generations.remove(self._storage, generation)
+            except CannotDelete:
+                continue
+            except CheckpointError as error:
+                _log.warning(
+                    "could not remove %s, which is no longer needed: %s", where(self._storage, generation), error
+                )

@@ -1,0 +1,1 @@
+"""Modules, optimizers and other objects: taking their state, and giving it back."""

@@ -1,0 +1,260 @@
+"""Finds the objects in a tree, and asks each for its state, once."""
+
+import collections
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import torch
+
+from fmesh._core.errors import CheckpointError
+from fmesh._core.text import brief, name_path, some
+from fmesh._objects.members import GeneratorMember, Group, Member, ModuleMember, is_object, tensors_in
+from fmesh._objects.optimizers import OptimizerMember, Scope, is_packed, name_parameters, scope_of
+from fmesh._outline import values
+from fmesh._tensors.memory import bytes_of
+from fmesh._tensors.per_rank import PerRank
+from fmesh._tensors.shard import LocalShard
+from fmesh._tensors.subclasses import contents, local_part, plain_tensors, storages_in, storages_of, tie_key
+from fmesh._torch import modules
+from fmesh._tree.containers import Kind, entries, saved_kind_of
+from fmesh._tree.traversal import MAX_DEPTH, Path, flatten
+
+T = TypeVar("T")
+
+
+class Found(NamedTuple):
+    given: object
+    path: Path
+    members: Sequence[Member]
+    """The object, or those that are merged in it."""
+
+
+def about_object(path: Path, given: object, failing: str, action: Callable[[], T]) -> T:
+    """Runs code of the user's, or checks on it, and says which object it failed for."""
+    try:
+        return action()
+    except Exception as error:
+        cause = str(error) if isinstance(error, ValueError | CheckpointError) else f"{type(error).__name__}: {error}"
+        text = f"{failing} the {type(given).__name__} at {name_path(path)}: {cause.rstrip('.')}."
+        raise CheckpointError(text, path=path) from error
+
+
+def _members(given: Any) -> list[Member]:
+    if isinstance(given, Group):
+        found = [member for each in given.objects for member in _members(each)]
+        if odd := [member.given for member in found if not isinstance(member.state, Mapping)]:
+            raise ValueError(f"only objects whose state is a mapping can be merged, not a {type(odd[0]).__name__}")
+        return found
+    if isinstance(given, torch.Generator):
+        return [GeneratorMember(given, given.get_state())]
+    if isinstance(given, torch.nn.Module):
+        return [ModuleMember(given)]
+    state = given.state_dict()
+    is_optimizer = isinstance(given, torch.optim.Optimizer) and is_packed(given, state)
+    return [OptimizerMember(given, state) if is_optimizer else Member(given, state)]
+
+
+class _Search:
+    def __init__(self) -> None:
+        self.found: dict[int, Found] = {}
+        self.loose: dict[Path, dict[int, list[str]]] = collections.defaultdict(dict)
+        """The parameters that lie in each container of the tree itself."""
+        self.failures: list[CheckpointError] = []
+        self._open: set[int] = set()
+        self._tensors: list[torch.Tensor] = []
+
+    def visit(self, given: Any, path: Path, depth: int) -> None:
+        """Cycles and too great a depth are left to the walk that follows."""
+        if depth > MAX_DEPTH or id(given) in self._open or id(given) in self.found:
+            return
+        if isinstance(given, torch.Tensor):
+            self._tensors.append(given)
+        elif type(given) is LocalShard:
+            self._tensors.append(given.data)
+        elif type(given) is PerRank:
+            self.visit(given.value, path, depth + 1)
+        elif is_object(given):
+            try:
+                members = about_object(path, given, "cannot take the state of", lambda: _members(given))
+            except CheckpointError as error:  # The other ranks may be waiting in a collective of the next object.
+                self.failures.append(error)
+                members = []
+            self.found[id(given)] = Found(given, path, members)
+            for member in members:
+                self.visit(member.state, path, depth + 1)
+        elif (kind := saved_kind_of(given)) is not None:
+            self._open.add(id(given))
+            inner = []
+            for key, child in zip(*entries(given, kind), strict=True):
+                if type(child) in values.SCALARS:
+                    continue
+                if not isinstance(child, torch.Tensor):
+                    inner.append((key, child))
+                    continue
+                self._tensors.append(child)
+                if child.requires_grad:
+                    self.loose[path].setdefault(id(child), []).append(str(key))
+            # Ranks may have their keys in different orders, and the objects' collectives must pair.
+            for key, child in sorted(inner, key=lambda pair: str(pair[0])) if kind is Kind.MAPPING else inner:
+                self.visit(child, path + (key,), depth + 1)
+            self._open.remove(id(given))
+
+    @functools.cached_property
+    def _storages(self) -> set[torch.UntypedStorage]:
+        return storages_of(self._tensors)
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether the tree has the memory of a tensor, as a state dict has that of a parameter."""
+        return self._storages.issuperset(storages_in(tensor))
+
+    def scopes(self) -> list[Scope]:
+        scopes = [Scope(path, names) for path, names in self.loose.items()]
+        for _, path, members in self.found.values():
+            found = [(inner, module) for member in members for inner, module in member.modules.items()]
+            joint = scope_of(path, [module for _, module in found])
+            # The parts of a pipeline have different names. A generator and its discriminator may not.
+            is_clear = len({names[0] for names in joint.names.values()}) == len(joint.names)
+            scopes += [joint] if is_clear else [scope_of(path + inner, [module]) for inner, module in found]
+        return scopes
+
+
+def find_objects(tree: object) -> Mapping[int, Found]:
+    """By the object's id. Optimizers are named last: FSDP2 reshards a module when it is asked for its state."""
+    search, scopes = _Search(), None
+    search.visit(tree, (), 0)
+    if search.failures:
+        raise search.failures[0]
+    for given, path, members in search.found.values():
+        if optimizers := [member for member in members if isinstance(member, OptimizerMember)]:
+            scopes = search.scopes() if scopes is None else scopes
+            name = functools.partial(_name, optimizers, scopes, search.holds)
+            about_object(path, given, "cannot take the state of", name)
+    return search.found
+
+
+def _name(
+    optimizers: Sequence[OptimizerMember], scopes: Sequence[Scope], is_in_tree: Callable[[torch.Tensor], bool]
+) -> None:
+    owners = collections.Counter(key for each in optimizers for key in set(map(id, each.parameters())))
+    names = name_parameters([each.given for each in optimizers], scopes, is_in_tree)
+    if shared := [key for key, count in owners.items() if count > 1]:
+        raise ValueError(f"merged optimizers must not share a parameter, but two have {names[shared[0]].name!r}")
+    for optimizer in optimizers:
+        optimizer.take_names(names)
+
+
+def states_in(tree: object) -> dict[int, object]:
+    """What is saved for each object, by its id."""
+    states: dict[int, object] = {}
+    for key, (given, path, members) in find_objects(tree).items():
+        united = functools.partial(union_of, [member.state for member in members])
+        states[key] = about_object(path, given, "cannot take the state of", united)
+    return states
+
+
+def union_of(states: Sequence[Any], path: Path = ()) -> Any:
+    """Mappings are united key by key. Anything else that several have must be equal."""
+    if len(states) == 1:
+        return states[0]
+    if not all(isinstance(state, dict) for state in states):
+        if not all(is_same(states[0], other) for other in states[1:]):
+            raise ValueError(
+                f"merged objects must agree on what they share, but {name_path(path)} differs. The parts of a "
+                "pipeline must keep the names that their layers have in the whole model, and other objects need "
+                "a key each"
+            )
+        return states[0]
+    by_key: dict[Any, list[Any]] = {}
+    versions: dict[str, Any] = collections.OrderedDict()
+    for state in states:
+        versions |= modules.versions_of(state)
+        for key, value in state.items():
+            by_key.setdefault(key, []).append(value)
+    united: Mapping[Any, Any] = {key: union_of(each, (*path, key)) for key, each in by_key.items()}
+    if versions:
+        modules.set_versions(united := collections.OrderedDict(united), versions)
+    elif states and isinstance(states[0], collections.Counter):
+        united = collections.Counter(united)
+    return united
+
+
+def is_same(first: object, second: object) -> bool:
+    (ours, structure), (theirs, other_structure) = flatten(first), flatten(second)
+    return structure == other_structure and all(map(_is_same_leaf, ours, theirs))
+
+
+def _is_same_leaf(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        ours, theirs = contents(local_part(first)), contents(local_part(second))
+        if tie_key(ours) == tie_key(theirs):
+            return True
+        pairs = zip(plain_tensors(ours), plain_tensors(theirs), strict=False)
+        is_alike = (first.shape, first.dtype) == (second.shape, second.dtype) and not (first.is_meta or second.is_meta)
+        return is_alike and all(bytes_of(a) == bytes_of(b) for a, b in pairs)
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, np.ndarray):
+        return (first.shape, first.dtype, first.tobytes()) == (second.shape, second.dtype, second.tobytes())
+    return first is second or bool(first == second) or (isinstance(first, float) and repr(first) == repr(second))
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+def _share(state: Mapping[Any, Any], own: Mapping[Any, Any], others: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
+    """All but what only the others have."""
+    found = {}
+    for key, value in state.items():
+        theirs = [other[key] for other in others if key in other]
+        if key in own and theirs and all(isinstance(each, Mapping) for each in (value, own[key], *theirs)):
+            found[key] = _share(value, own[key], theirs)
+        elif key in own or not theirs:
+            found[key] = copy.deepcopy(value) if theirs and not tensors_in(value) else value
+    return found
+
+
+class Merged(Group):
+    def state_dict(self) -> Any:
+        return states_in(self)[id(self)]
+
+    def load_state_dict(self, state: Mapping[Any, Any], /) -> None:
+        members = find_objects(self)[id(self)].members
+        states: list[Any] = [member.state for member in members]
+        if missing := [
+            key for m, own in zip(members, states, strict=True) if m.is_closed for key in own if key not in state
+        ]:
+            raise CheckpointError(f"the state lacks {some(list(map(repr, missing)))}.")
+        extra = [key for key in state if not any(key in each for each in states)]
+        if extra and all(member.is_closed for member in members):
+            raise CheckpointError(f"the state has {some(list(map(repr, extra)))}, which none of these objects has.")
+        for member, own in sorted(zip(members, states, strict=True), key=lambda pair: pair[0].order):
+            share = _share(state, own, [each for each in states if each is not own])
+            if member.is_closed:
+                share = collections.OrderedDict({key: share[key] for key in own})
+                modules.set_versions(share, modules.versions_of(state))
+            member.load(share)
+
+    def __repr__(self) -> str:
+        return f"merged({', '.join(type(each).__name__ for each in self.objects)})"
+
+
+def merged(*objects: Stateful | Sequence[Stateful]) -> Stateful:
+    """One object whose state is the union of theirs: the parts of a pipeline, or Muon beside AdamW. Local.
+
+    A checkpoint then does not depend on how they are split. What several have under one name must be equal.
+
+    >>> first, second = torch.nn.ModuleDict({"0": torch.nn.Linear(1, 1)}), torch.nn.ModuleDict({"1": torch.nn.PReLU()})
+    >>> list(fmesh.merged(first, second).state_dict())
+    ['0.weight', '0.bias', '1.weight']
+    """
+    given = [each for item in objects for each in (item if isinstance(item, list | tuple) else [item])]
+    for each in given:
+        if not is_object(each):
+            raise TypeError(f"merged takes objects with state_dict and load_state_dict, but got {brief(each)}.")
+    return Merged(given)

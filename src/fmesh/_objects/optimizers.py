@@ -1,0 +1,242 @@
+"""Names an optimizer's parameters after the modules in the same tree."""
+
+import collections
+import contextlib
+import copy
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from fmesh._core.errors import CheckpointError
+from fmesh._core.text import dotted, some
+from fmesh._objects.members import Member, name_cleaner, tensors_in, without_wrappers
+from fmesh._tensors.subclasses import memory_key
+from fmesh._torch.modules import loads_as_torch_does
+from fmesh._tree.traversal import Path, leaves_with_path, map_leaves
+
+
+class Named(NamedTuple):
+    """What one of an optimizer's parameters is called."""
+
+    parameter: torch.Tensor
+    name: str
+    aliases: Sequence[str] = ()
+    """The other names of a tied one."""
+    path: Path = ()
+    """Where it lies in the tree, if it does."""
+
+
+class Scope(NamedTuple):
+    """A module, the modules of a `merged`, or a container with parameters of its own."""
+
+    path: tuple[Any, ...]
+    names: Mapping[int, Sequence[str]]
+    """By the parameter's id."""
+
+
+def scope_of(path: tuple[Any, ...], modules: Iterable[torch.nn.Module]) -> Scope:
+    names = collections.defaultdict(list)
+    for module in modules:
+        clean = name_cleaner(module)
+        for name, parameter in module.named_parameters(remove_duplicate=False):
+            names[id(parameter)].append(clean(name))
+    return Scope(path, dict(names))
+
+
+def name_parameters(
+    optimizers: Sequence[Any], scopes: Sequence[Scope], is_in_tree: Callable[[torch.Tensor], bool]
+) -> dict[int, Named]:
+    """By id. Those of one scope have the names that they have there. Those of several also say which it is.
+
+    Where a parameter is in several scopes the largest counts, so that the order of the tree does not. One in no scope
+    has the name that its optimizer was given for it, but its values must still lie in the tree.
+    """
+    ranked = sorted(scopes, key=lambda scope: (-len(scope.names), dotted(scope.path)))
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    parameters = {id(each): each for group in groups for each in group["params"]}
+    homes = {key: next((scope for scope in ranked if key in scope.names), None) for key in parameters}
+    paths = list({scope.path for scope in homes.values() if scope is not None})
+    shared = sum(1 for _ in itertools.takewhile(lambda keys: len(set(keys)) == 1, zip(*paths, strict=False)))
+    given = {id(p): name for g in groups for p, name in zip(g["params"], g.get("param_names", ()), strict=False)}
+    found = {}
+    for key, scope in homes.items():
+        if scope is not None:
+            first, *others = (dotted((*scope.path[shared:], name)) for name in scope.names[key])
+            found[key] = Named(parameters[key], first, others, (*scope.path, scope.names[key][0]))
+        elif key in given:
+            found[key] = Named(parameters[key], without_wrappers(given[key]))
+    if foreign := [str(tuple(each.shape)) for key, each in parameters.items() if key not in found]:
+        raise ValueError(
+            "an optimizer's state goes by parameter name, so the modules that have its parameters must be in the same "
+            f"tree, but those of shape {some(foreign)} are in none. Put the model itself there, and make the "
+            "optimizer after sharding it"
+        )
+    if absent := [repr(each.name) for each in found.values() if not each.path and not is_in_tree(each.parameter)]:
+        raise ValueError(
+            f"an optimizer's state does not hold its parameters, so they must be in the same tree, but {some(absent)} "
+            "is not. Put the model there. If the optimizer updates copies of the weights, such as float32 ones, put "
+            "those there too, as in {'copies': dict(named_copies)}"
+        )
+    counts = collections.Counter(each.name for each in found.values())
+    if twice := [repr(name) for name, count in counts.items() if count > 1]:
+        raise ValueError(f"its parameters must have different names, but {some(twice)} would occur twice")
+    return found
+
+
+OTHER = "(other)"
+"""The key of what belongs to no parameter, if there is any."""
+NOT_OPTIONS = ("params", "param_names")
+
+
+def is_packed(optimizer: Any, state: object) -> bool:
+    """Whether a state dict is in torch's layout. Containers of optimizers have their own."""
+    if not isinstance(state, Mapping) or not isinstance(state.get("state"), Mapping):
+        return False
+    groups = state.get("param_groups")
+    if not isinstance(groups, list) or not all(isinstance(group, Mapping) and "params" in group for group in groups):
+        return False
+    return [len(group["params"]) for group in groups] == [len(group["params"]) for group in optimizer.param_groups]
+
+
+def as_entries(optimizer: Any, packed: Mapping[str, Any], names: Sequence[Sequence[str]]) -> dict[str, Any]:
+    """`names` are those of each group's parameters. The tensors are the optimizer's own."""
+    states, entries = dict(packed["state"]), {}
+    for live, group, members in zip(optimizer.param_groups, packed["param_groups"], names, strict=True):
+        options = {key: value for key, value in group.items() if key not in NOT_OPTIONS}
+        for parameter, index, name in zip(live["params"], group["params"], members, strict=True):
+            state = dict(packed["state"].get(index, {}))
+            entries[name] = {"shape": tuple(parameter.shape), "state": state, "options": dict(options)}
+            states.pop(index, None)
+    other = {key: value for key, value in packed.items() if key not in ("state", "param_groups")}
+    if other or states:
+        entries[OTHER] = other | ({"state": states} if states else {})
+    return entries
+
+
+def _as_values(tree: object) -> dict[Path, object]:
+    return {path: leaf.tolist() if hasattr(leaf, "tolist") else leaf for path, leaf in leaves_with_path(tree)}
+
+
+def group_options(entries: Mapping[str, Any], names: Sequence[str]) -> Mapping[str, Any]:
+    known = [name for name in names if entries[name]["options"] is not None]
+    first = entries[known[0]]["options"] if known else {}
+    expected = _as_values(first)
+    for name in known[1:]:
+        if (found := _as_values(entries[name]["options"])) != expected:
+            odd = [key for key in expected | found if expected.get(key) != found.get(key)]
+            ours, theirs = ({dotted(key): each.get(key) for key in odd} for each in (expected, found))
+            raise CheckpointError(
+                f"{known[0]!r} and {name!r} are in one group, but were saved with different options: "
+                f"{ours} and {theirs}. Group the parameters as they were."
+            )
+    options: Mapping[str, Any] = copy.deepcopy(first)
+    return options
+
+
+def load_entries(optimizer: Any, names: Sequence[Sequence[str]], entries: Mapping[str, Any]) -> None:
+    """Calls the optimizer's `load_state_dict`, which takes the tensors themselves and makes no copy."""
+    packed, other = optimizer.state_dict(), dict(entries.get(OTHER, {}))
+    states, parameters = other.pop("state", {}), {}
+    for live, group, members in zip(optimizer.param_groups, packed["param_groups"], names, strict=True):
+        group.update(group_options(entries, members))
+        for parameter, index, name in zip(live["params"], group["params"], members, strict=True):
+            if entries[name]["state"]:
+                states[index], parameters[index] = dict(entries[name]["state"]), (parameter, group)
+    before = [{key: each for key, each in group.items() if torch.is_tensor(each)} for group in optimizer.param_groups]
+    _load_without_casts(optimizer, {**packed, **other, "state": states}, parameters)
+    # A learning rate that is a tensor stays the same tensor, on its device: a captured graph may hold it.
+    used: dict[int, torch.Tensor] = {}
+    for tensors, group in zip(before, optimizer.param_groups, strict=True):
+        for key, tensor in tensors.items():
+            if isinstance(group.get(key), torch.Tensor | float) and getattr(group[key], "shape", ()) == tensor.shape:
+                value = torch.empty_like(tensor.detach()).copy_(group[key])
+                is_free = used.setdefault(id(tensor), value).equal(value)  # Groups may have shared it.
+                group[key] = tensor if is_free else value
+                group[key].detach().copy_(value)
+
+
+def _load_without_casts(optimizer: Any, packed: dict[str, Any], parameters: Mapping[Any, tuple[Any, Any]]) -> None:
+    """torch casts each tensor in the state to its parameter's dtype, and rebuilds strings and containers wrongly.
+
+    It leaves alone what is keyed by anything but an index, so the last hook keys the state by the parameters.
+    """
+    inner, has_run = optimizer, []
+    while isinstance(wrapped := getattr(inner, "optimizer", None), torch.optim.Optimizer):
+        inner = wrapped
+    held = set(map(memory_key, tensors_in(list(inner.state.values()))))
+
+    def placed(index: Any, state: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: _placed(key, value, *parameters[index], held) for key, value in state.items()}
+
+    def by_parameter(_: object, given: dict[str, Any]) -> dict[str, Any]:
+        has_run.append(True)
+        found = {parameters[key][0]: placed(key, state) for key, state in given["state"].items() if key in parameters}
+        return given | {"state": {key: state for key, state in given["state"].items() if key not in parameters} | found}
+
+    register = getattr(inner, "register_load_state_dict_pre_hook", None)
+    with register(by_parameter) if register else contextlib.nullcontext():
+        optimizer.load_state_dict(packed)
+    for index, (parameter, _) in () if has_run else parameters.items():  # It has a `load_state_dict` of its own.
+        loaded = inner.state.get(parameter, {})
+        for key, saved in packed["state"][index].items():
+            if key != "step" and torch.is_tensor(saved) and torch.is_tensor(loaded.get(key)):
+                loaded[key] = loaded[key] if loaded[key].dtype == saved.dtype else saved.to(loaded[key].device)
+
+
+def _placed(key: str, value: Any, parameter: torch.Tensor, group: Mapping[str, Any], held: set[Hashable]) -> Any:
+    """One item of a parameter's state, on the device that torch would choose, unless it is there already."""
+    if not isinstance(value, torch.Tensor):
+        return map_leaves(lambda x: _placed("", x, parameter, group, held) if torch.is_tensor(x) else x, value)
+    if memory_key(value) in held:
+        return value
+    if key == "step":
+        return value.to(parameter.device, torch.float32) if group.get("fused") or group.get("capturable") else value
+    stride = stride_for(parameter)
+    if stride and type(value) is torch.Tensor and value.shape == parameter.shape and value.stride() != stride:
+        return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+    return value if value.device == parameter.device else value.to(parameter.device)
+
+
+def stride_for(parameter: torch.Tensor) -> tuple[int, ...] | None:
+    """Fused optimizers walk a parameter and its state in memory order. None if that is row-major."""
+    if isinstance(parameter, DTensor) or parameter.is_contiguous():
+        return None
+    return torch.empty_like(parameter, device="meta").stride()
+
+
+class OptimizerMember(Member):
+    """Its state is torch's own until `take_names` is called."""
+
+    order = 1
+    is_closed = True
+    named: Sequence[Named] = ()
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [each for group in self.given.param_groups for each in group["params"]]
+
+    def take_names(self, names: Mapping[int, Named]) -> None:
+        packed: Any = self.state
+        self.named = [names[id(each)] for each in self.parameters()]
+        self.groups = [[names[id(each)].name for each in group["params"]] for group in self.given.param_groups]
+        self.state = as_entries(self.given, packed, self.groups)
+
+    @property
+    def modules(self) -> Mapping[Path, torch.nn.Module]:
+        return {}
+
+    def in_place(self) -> list[torch.Tensor]:
+        entries: Any = self.state
+        return tensors_in([entry.get("state") for entry in entries.values()])
+
+    def aliases(self) -> Mapping[str, str]:
+        return {alias: each.name for each in self.named for alias in each.aliases}
+
+    @property
+    def has_own_loading(self) -> bool:
+        return not loads_as_torch_does(self.given)
+
+    def load(self, state: Any) -> None:
+        load_entries(self.given, self.groups, state)

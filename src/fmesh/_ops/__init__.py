@@ -1,0 +1,1 @@
+"""Operations on live tensors that need the other ranks."""

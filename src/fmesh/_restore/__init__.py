@@ -1,0 +1,1 @@
+"""The one driver that fills a tree, from any Supplier."""

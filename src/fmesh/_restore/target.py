@@ -1,0 +1,189 @@
+"""The target of one `restore_into`, with the state that its objects have now."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler
+
+from fmesh._core.errors import CheckpointError
+from fmesh._core.text import dotted, name_path
+from fmesh._objects import meta
+from fmesh._objects.capture import about_object, find_objects, is_same
+from fmesh._objects.lending import load_as_copy
+from fmesh._objects.members import Member
+from fmesh._objects.optimizers import OptimizerMember
+from fmesh._outline.nodes import Outline
+from fmesh._plan.like import Like, LikeContainer, LikeObject, LikePerRank, LikeTensor, Template, likes_in, read_like
+from fmesh._plan.old_matching import TargetMatcher
+from fmesh._plan.placement import tie_of
+from fmesh._plan.plan import Built, JobRank, Plan
+from fmesh._tensors.per_rank import PerRank
+from fmesh._tree.containers import Kind, entries, saved_kind_of, shell_of
+from fmesh._tree.selection import Selection
+from fmesh._tree.traversal import Path
+
+
+class Target:
+    def __init__(self, tree: object) -> None:
+        """Calls each object's `state_dict`."""
+        self._tree, self._objects = tree, find_objects(tree)
+        self.on_meta = meta.find_on_meta(tree, self._objects)
+
+    def plan(
+        self, outline: Outline, reader: JobRank, skips: Selection, *, cast: bool, is_alone: bool
+    ) -> tuple[Template, Plan, Iterable[Path]]:
+        """Also gives the saved paths under the names by which they were matched."""
+        states = {key: [member.state for member in found.members] for key, found in self._objects.items()}
+        template = read_like(self._tree, reader, states)
+        if is_alone and template.shard_meshes:
+            raise CheckpointError("the target has sharded tensors or a PerRank over a mesh, so pass the Backend.")
+        check_has_places(template.root, skips)
+        matcher = TargetMatcher(
+            outline, template, skips, self._objects, self._parameters(reader), cast=cast, is_alone=is_alone
+        )
+        plan = matcher.plan_target()
+        likes = likes_in(template.root) if skips else ()
+        on_meta = [(path, like) for path, like in likes if isinstance(like, LikeTensor) and like.local.is_meta]
+        if stuck := [path for path, like in on_meta if skips.covers(path) and tie_of(like) not in plan.ties]:
+            raise meta.would_stay(stuck, "it is skipped")
+        return template, plan, matcher.renamed_paths()
+
+    def check_none_on_meta(self) -> None:
+        """After `meta.allocate`."""
+        if paths := [each.path for each in self.on_meta]:
+            raise meta.would_stay(paths, "the object's state has only a copy or a view of what is there")
+
+    def _parameters(self, reader: JobRank) -> dict[int, LikeTensor]:
+        members = [member for found in self._objects.values() for member in found.members]
+        named = [each for member in members if isinstance(member, OptimizerMember) for each in member.named]
+        likes = likes_in(read_like([each.parameter for each in named], reader, {}).root)
+        return {id(like.given): like for _, like in likes if isinstance(like, LikeTensor)}
+
+    def load(self, built: Built) -> None:
+        """Gives each object its state, and then puts the plain values in their places."""
+        loads = [
+            (member, state, path)
+            for given, states, path in built.to_load
+            for member, state in zip(self._objects[id(given)].members, states, strict=True)
+        ]
+        failures = []
+        # In one order on all ranks, and to the end, so that the objects' collectives pair whatever happens.
+        for member, state, path in sorted(loads, key=lambda each: (each[0].order, -len(each[2]), dotted(each[2]))):
+            try:
+                load = functools.partial(load_as_copy, member, state, _all_but(member, loads))
+                about_object(path, member.given, "cannot load the state of", load)
+            except CheckpointError as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+        restored = {id(member.given) for member, _, _ in loads}
+        for member, _, path in loads:
+            if isinstance(member.given, LRScheduler) and id(member.given.optimizer) in restored:
+                about_object(path, member.given, "cannot resume", functools.partial(_check_rates, member.given))
+        put_back(self._tree, built.tree)
+
+
+def _all_but(member: Member, loads: Iterable[tuple[Member, object, Path]]) -> Iterable[Member]:
+    return (other for other, _, _ in loads if other is not member)
+
+
+def _check_rates(scheduler: LRScheduler) -> None:
+    """An optimizer's options follow its parameters, but a scheduler has lists with an item for each group."""
+    groups = scheduler.optimizer.param_groups
+    lists = {"initial_lr": getattr(scheduler, "base_lrs", None), "lr": None}
+    with contextlib.suppress(AttributeError):  # Not all have one before their first step.
+        lists["lr"] = scheduler.get_last_lr()
+    for option, listed in lists.items():
+        if listed is None or any(option not in group for group in groups):
+            continue
+        theirs, ours = list(map(float, listed)), [float(group[option]) for group in groups]
+        if len(theirs) != len(ours) or (theirs != ours and sorted(theirs) == sorted(ours)):
+            raise ValueError(
+                f"it has the rates {theirs}, but the optimizer's groups now have {ours}. Give the optimizer the groups "
+                "that it had, in their order"
+            )
+
+
+def _is_mutable(container: Any, kind: Kind) -> bool:
+    """Frozen classes have no common mark, so this assigns one child to its own place and sees whether that works."""
+    if kind is Kind.SEQUENCE or kind is Kind.NAMEDTUPLE:
+        return not isinstance(container, tuple)
+    for key, child in list(zip(*entries(container, kind), strict=True))[:1]:
+        try:
+            _assign(container, kind, key, child)
+        except (AttributeError, TypeError):
+            return False
+    return True
+
+
+def _assign(container: Any, kind: Kind, key: Any, child: object) -> None:
+    if kind is Kind.MAPPING:
+        container[key] = child
+    else:
+        setattr(container, key, child)
+
+
+def _no_place(path: Path) -> CheckpointError:
+    return CheckpointError(
+        f"a restored plain value needs a mutable container to go into, but {name_path(path)} of the target lies in "
+        "none. Put the target in a dict, or get the value from fmesh.restore.",
+        path=path,
+    )
+
+
+def check_has_places(like: Like, skips: Selection, path: Path = ()) -> None:
+    """Looks through the immutable containers at the top of the target."""
+    if path in skips or isinstance(like, LikeObject) or (isinstance(like, LikeTensor) and not like.local.is_meta):
+        return
+    if isinstance(like, LikePerRank):
+        check_has_places(like.inner, skips, path)
+    elif not isinstance(like, LikeContainer):
+        raise _no_place(path)
+    elif not _is_mutable(like.given, like.shell.kind):
+        if not like.children:
+            raise _no_place(path)
+        for key, child in zip(like.shell.keys, like.children, strict=True):
+            check_has_places(child, skips, path + (key,))
+
+
+def put_back(target: object, restored: object) -> None:
+    if _merge(target, restored, set()) is not target:
+        raise _no_place(())
+
+
+def _merge(old: Any, new: Any, changed: set[int]) -> Any:
+    """What is to stand in the place of `old`, which is `old` itself if that could be changed."""
+    if old is new:
+        return old
+    if isinstance(old, PerRank) and isinstance(new, PerRank):
+        value = _merge(old.value, new.value, changed)
+        return old if value is old.value else PerRank(value, new.over)
+    kind = saved_kind_of(old)
+    if kind is None or kind is not saved_kind_of(new):
+        return new
+    if id(old) in changed:  # It occurs twice in the target.
+        return old if is_same(old, new) else new
+    before, (keys, children) = dict(zip(*entries(old, kind), strict=True)), entries(new, kind)
+    pairs = zip(keys, children, strict=True)
+    after = {key: _merge(before[key], child, changed) if key in before else child for key, child in pairs}
+    shell = shell_of(new, kind, keys)
+    if not _is_mutable(old, kind) or (isinstance(old, collections.deque) and old.maxlen != shell.setting):
+        is_kept = after.keys() == before.keys() and all(after[key] is before[key] for key in after)
+        return old if is_kept else shell.fill(list(after.values()))
+    changed.add(id(old))
+    if kind is Kind.SEQUENCE:
+        old.clear()
+        old.extend(after.values())
+        return old
+    is_reordered = kind is Kind.MAPPING and list(after)[: len(before)] != list(before)
+    for key, child in after.items():
+        if is_reordered and key in before:
+            del old[key]
+        if is_reordered or key not in before or child is not before[key]:
+            _assign(old, kind, key, child)
+    if shell.attributes and hasattr(old, "__dict__"):
+        vars(old).update(shell.attributes)
+    return old

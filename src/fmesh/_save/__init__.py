@@ -1,0 +1,1 @@
+"""The driver of a save, and who writes what."""

@@ -1,0 +1,213 @@
+"""The steps of a save: propose, write, commit. The first rank also leads."""
+
+import functools
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import attrs
+import torch
+
+from fmesh._core.cleanup import with_cleanup
+from fmesh._core.collector import without_collector
+from fmesh._core.errors import CheckpointError
+from fmesh._core.text import name_path, some
+from fmesh._formats.file_names import mark_file, new_generation
+from fmesh._formats.native import familiar, generations, writer
+from fmesh._formats.native.manifest import FileRecord, Head
+from fmesh._formats.native.transaction import Transaction
+from fmesh._job.failures import OutOfStep
+from fmesh._job.session import Session
+from fmesh._job.timing import Stopwatch, milliseconds_since
+from fmesh._job.verdicts import NO_WAY_ON, Vote
+from fmesh._outline.nodes import ArrayNode
+from fmesh._outline.scan import Scan
+from fmesh._save.duties import Duties, Go, Metrics, Report, SaveOptions, SavePlan
+from fmesh._storage.interface import Storage, cache_patience, until_written
+from fmesh._union.copies import CURES, DRIFT, RULE, Difference, Finding, Fingerprint, MismatchPolicy, find_difference
+from fmesh._union.exchange import OutlineInbox, Proposal, Proposer, SendOutlines, SplitOff
+
+
+class Housekeeper(Protocol):
+    """What a Series has the leader do around the save of a step."""
+
+    def check(self, head: Head) -> bool:
+        """Before anything is written. Says whether the save may replace what is in the step's folder."""
+
+    def agreed_metrics(self, votes: Sequence[Vote[Metrics]]) -> Metrics:
+        """Those to store, from those that the ranks passed."""
+
+    def tidy(self, seconds: float) -> None:
+        """After the commit. The other ranks wait meanwhile, and would give up after so many seconds."""
+
+
+@attrs.frozen
+class Request:
+    """The arguments of a save, checked."""
+
+    storage: Storage
+    policy: MismatchPolicy
+    options: SaveOptions
+    metrics: Metrics = ()
+    housekeeper: Housekeeper | None = None
+
+
+@attrs.frozen
+class Order:
+    """What a rank was asked to save."""
+
+    request: Request
+    scan: Scan
+    job_id: str | None
+    stopwatch: Stopwatch
+    device: torch.device
+    is_snapshot: bool = False
+    fingerprints: Mapping[ArrayNode, Fingerprint] = attrs.Factory(dict)
+
+
+class _Leader:
+    """What the first rank decides. On the other ranks it stays idle."""
+
+    _plan: SavePlan
+
+    def __init__(self, order: Order, session: Session) -> None:
+        request = self._request = order.request
+        self._stopwatch, self._timeout = order.stopwatch, session.peers.timeout
+        self._inbox = OutlineInbox(session.world_size)
+        self._head = Head(
+            generation=new_generation(),
+            world_size=session.world_size,
+            savers=session.ranks,
+            job=order.job_id,
+        )
+        self.transaction = Transaction(request.storage, self._head, cache_patience(self._timeout))
+
+    def collect(self, proposals: Sequence[Vote[Proposal]]) -> SendOutlines | SplitOff | Go:
+        check_one_kind(proposals)
+        offers, request = self._inbox.take(proposals), self._request
+        if not isinstance(offers, dict):
+            return offers
+        self._plan = SavePlan(offers, self._head.savers, request.policy)
+        keeper = request.housekeeper
+        self.transaction.begin(overwrite=request.options.overwrite if keeper is None else keeper.check(self._head))
+        self._stopwatch.lap("agree")
+        replacing = self.transaction.replaced_files()
+        return Go(request.storage.location, self._head.generation, self._plan.instructions(), replacing)
+
+    def commit(self, reports: Sequence[Vote[Report]]) -> Difference | None:
+        self._stopwatch.lap("write")
+        if (difference := find_difference(Vote(ranks, report.digests) for ranks, report in reports)) is not None:
+            self.transaction.end()
+            return difference
+        keeper, passed = self._request.housekeeper, [Vote(ranks, report.metrics) for ranks, report in reports]
+        metrics = () if keeper is None else keeper.agreed_metrics(passed)
+        head = attrs.evolve(self._head, time=time.time_ns() // 1000, metrics=metrics)
+        text = without_collector(self._plan.manifest, reports, head)
+        self.transaction.commit(text, [ranks[0] for ranks, report in reports if report.file is not None])
+        self.transaction.end()
+        self._stopwatch.lap("commit")
+        if keeper is not None:
+            keeper.tidy(self._timeout.total_seconds())
+            self._stopwatch.lap("prune")
+        size = len(text) + sum(report.file.size for _, report in reports if report.file is not None)
+        times = [(ranks, report.milliseconds) for ranks, report in reports]
+        self._stopwatch.log(f"saved {self._request.storage.location}", size, "writing", times)
+        return None
+
+
+class _Member:
+    """What every rank does."""
+
+    proposer: Proposer
+    duties: Duties
+
+    def __init__(self, order: Order, session: Session) -> None:
+        self._order, self._rank, self._leader = order, session.rank, session.leader
+        self._patience = cache_patience(session.peers.timeout)
+
+    def propose(self) -> Proposal:
+        self.proposer = Proposer(self._order.scan, self._order.request.options, self._rank, self._leader)
+        return self.proposer.first()
+
+    def write(self, go: Go) -> Report:
+        order, request, start = self._order, self._order.request, time.monotonic()
+        _check_shared(request.storage, go, self._leader, self._patience)
+        familiar.note(go.generation)
+        duties = self.duties = without_collector(
+            Duties, self.proposer.parts, go.instructions, self._rank, request.policy, order.fingerprints
+        )
+        file = self._write_file(go.generation, go.replacing) if duties.items or duties.per_rank else None
+        report = duties.report(file, duties.copies.digests(order.device))
+        return attrs.evolve(report, metrics=request.metrics, milliseconds=milliseconds_since(start) if file else 0)
+
+    def _write_file(self, generation: str, replacing: Sequence[str]) -> FileRecord:
+        order, storage, duties = self._order, self._order.request.storage, self.duties
+        items = duties.items
+        if feeders := duties.copies.feeders((item.data for item in items), order.device):
+            items = [writer.Item(name, element, data, feeders.pop(id(data), None)) for name, element, data, _ in items]
+
+        def write() -> FileRecord:
+            duties.copies.restart_feeders()
+            return writer.write(storage, generation, self._rank, items, duties.per_rank, order.is_snapshot, replacing)
+
+        try:
+            file = until_written(write)
+        except CheckpointError as error:
+            raise CheckpointError(f"{error} Nothing was replaced.") from error
+        if self._rank != self._leader and not generations.is_marked(storage, generation):
+            # The leader has tidied up without this file, which would pass for data whose manifest is lost.
+            generations.remove(storage, generation)
+            raise CheckpointError("the save was given up while this rank was writing. Nothing was replaced.")
+        return file
+
+
+def _check_shared(storage: Storage, go: Go, leader: int, patience: float) -> None:
+    """The generation's name is new and random, so seeing its mark proves that this is the leader's location."""
+    location = storage.location
+    if storage.appears(mark_file(go.generation), patience):
+        return
+    if location == go.location and storage.is_object_store:
+        raise CheckpointError(
+            f"what rank {leader} made in {location} is not there for this one. Another job has saved there meanwhile, "
+            "or the ranks use different endpoints."
+        )
+    if location == go.location:
+        raise CheckpointError(
+            f"the ranks share no file system: what rank {leader} made in {location} is not there for this one. "
+            "Save to a directory that every host mounts."
+        )
+    raise OutOfStep(
+        f"the ranks were given different paths: {location} here and {go.location} on rank {leader}. Pass one path on "
+        f"all of them. {NO_WAY_ON}"
+    )
+
+
+def _mismatch(found: Finding) -> CheckpointError:
+    text = f"{RULE}, but {found}. {DRIFT} {CURES}"
+    if found.group.size:
+        text = (
+            "inside a PerRank, all the ranks in a tensor's mesh must save it with the same path, shape and ties, "
+            f"but those with rank {found.ranks[0]} do not for {some(list(map(name_path, found.paths)))}."
+        )
+    return CheckpointError(text, path=found.paths[0], ranks=found.ranks)
+
+
+def run_save(session: Session, order: Order) -> None:
+    member, leader = _Member(order, session), _Leader(order, session)
+
+    def collect(proposals: Sequence[Vote[Proposal]]) -> SendOutlines | SplitOff | Go:
+        return without_collector(leader.collect, proposals)
+
+    def write_and_commit() -> Difference | None:
+        answer = session.step(lambda: without_collector(member.propose), collect)
+        while not isinstance(answer, Go):
+            answer = session.step(functools.partial(member.proposer.answer, answer), collect)
+        return session.step(functools.partial(member.write, answer), leader.commit)
+
+    if (difference := with_cleanup(write_and_commit, leader.transaction.end)) is not None:
+        member.duties.copies.refuse(session, difference, _mismatch)
+
+
+def check_one_kind(votes: Sequence[Vote[Any]]) -> None:
+    if odd := [rank for ranks, sent in votes if type(sent) is not type(votes[0].message) for rank in ranks]:
+        raise CheckpointError("all ranks must make the same call, but some called save and some save_async.", ranks=odd)

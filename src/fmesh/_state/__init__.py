@@ -1,1 +1,0 @@
-"""Live trees to outlines and back. Nothing here touches a file."""

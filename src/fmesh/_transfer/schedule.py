@@ -1,0 +1,167 @@
+"""One rank's part of a Traffic, as a value: what it copies, sends and receives, round by round. Nothing here acts.
+
+All ranks cut the work into the same numbered *rounds*, by a bound on what any rank moves. A message is in the same
+round at both its ends, and the messages of a pair are in the same order there. A rank issues a round as one batch, so
+no cycle of waits can form, which is what NCCL demands.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import attrs
+
+from fmesh._sharding.boxes import Box, box_shape, row_major_range
+from fmesh._tensors.dtypes import TORCH_DTYPES
+from fmesh._transfer.routes import Link, Pairing, Piece, Seating, Traffic
+
+
+@attrs.frozen
+class Limits:
+    round: int = 64 << 20
+    """The bytes that a rank may send in one round, and may receive."""
+    alone: int = 1 << 20
+    """A piece of so many bytes is a message by itself, so it may need no buffer. Smaller ones share a *bucket*."""
+
+
+class Block(NamedTuple):
+    """One box of each of some arrays: of this rank's shard if it is sent, and of its target if it is received."""
+
+    arrays: Sequence[int]
+    slot: int
+    """Which of the receiver's targets for these arrays."""
+    box: Box
+    dtype: str
+    nbytes: int
+
+
+class Message(NamedTuple):
+    peer: int
+    blocks: Sequence[Block]
+    nbytes: int
+
+
+class Copy(NamedTuple):
+    """Within one rank."""
+
+    arrays: Sequence[int]
+    slot: int
+    piece: Piece
+    from_slot: int | None = None
+    """The earlier target that has the elements, or None for the rank's own shard."""
+
+
+class Round(NamedTuple):
+    number: int
+    copies: Sequence[Copy]
+    sends: Sequence[Message]
+    receives: Sequence[Message]
+
+
+@attrs.frozen
+class Schedule:
+    rounds: Sequence[Round]
+    """Those in which this rank has work."""
+    refills: Sequence[Copy]
+    """In order, after the last round."""
+
+
+class _Batch(NamedTuple):
+    """Some arrays of a route, or part number `part` of every piece of one."""
+
+    route: int
+    arrays: Sequence[int]
+    part: int = 0
+    parts: int = 1
+
+
+def schedule_for(traffic: Traffic, rank: int, limits: Limits) -> Schedule:
+    links = _links(traffic)
+    turns = [0] * len(traffic.spreads)
+    rounds = []
+    for number, batches in enumerate(_in_rounds(traffic, links, limits)):
+        copies: list[Copy] = []
+        sent: dict[int, list[Block]] = {}
+        received: dict[int, list[Block]] = {}
+        for batch in batches:
+            holders = traffic.routes[batch.route].holders
+            for link in links[batch.route]:
+                copies += [Copy(batch.arrays, link.demand.slot, each) for each in _part(link.own_pieces(rank), batch)]
+                for peer, pieces in link.sends(rank, turns[holders]):
+                    sent.setdefault(peer, []).extend(
+                        [_block(batch, link, each.source) for each in _part(pieces, batch)]
+                    )
+                for peer, pieces in link.receives(rank, turns[holders]):
+                    blocks = [_block(batch, link, each.target) for each in _part(pieces, batch)]
+                    received.setdefault(peer, []).extend(blocks)
+                turns[holders] += link.turns_taken
+        sends, receives = (list(_messages(blocks, limits)) for blocks in (sent, received))
+        if copies or sends or receives:
+            rounds.append(Round(number, copies, sends, receives))
+    refills = [
+        Copy(route.arrays, link.demand.slot, piece, earlier.slot)
+        for route, found in zip(traffic.routes, links, strict=True)
+        for link in found[1:]
+        for earlier, piece in link.refills(rank)
+    ]
+    return Schedule(rounds, refills)
+
+
+def _links(traffic: Traffic) -> list[list[Link]]:
+    """For each route, one for each demand."""
+    seatings = list(map(Seating, traffic.spreads))
+    pairing = functools.cache(lambda holders, wanters: Pairing(seatings[holders], seatings[wanters]))
+    found: list[list[Link]] = []
+    for route in traffic.routes:
+        found.append([])
+        for demand in route.demands:
+            found[-1].append(Link(route, demand, pairing(route.holders, demand.wanters), found[-1]))
+    return found
+
+
+def _in_rounds(traffic: Traffic, links: Sequence[Sequence[Link]], limits: Limits) -> list[list[_Batch]]:
+    rounds: list[list[_Batch]] = [[]]
+    used = 0
+    for number, (route, found) in enumerate(zip(traffic.routes, links, strict=True)):
+        if not (load := sum(link.load for link in found)):
+            continue
+        parts = -(-load // limits.round)
+        # Each batch has a turn of its own, so small batches let the replicas share the work.
+        count = max(1, min(limits.round // load, limits.alone // max(link.largest_piece for link in found)))
+        for start in range(0, len(route.arrays), count):
+            arrays = route.arrays[start : start + count]
+            size = -(-load * len(arrays) // parts)
+            for part in range(parts):
+                if used + size > limits.round:
+                    rounds.append([])
+                    used = 0
+                rounds[-1].append(_Batch(number, arrays, part, parts))
+                used += size
+    return rounds
+
+
+def _part(pieces: Iterable[Piece], batch: _Batch) -> Iterable[Piece]:
+    if batch.parts == 1:
+        return pieces
+    found: list[Piece] = []
+    for piece in pieces:
+        count = math.prod(box_shape(piece.source))
+        first, last = (count * part // batch.parts for part in (batch.part, batch.part + 1))
+        found += map(Piece, row_major_range(piece.source, first, last), row_major_range(piece.target, first, last))
+    return found
+
+
+def _block(batch: _Batch, link: Link, box: Box) -> Block:
+    nbytes = len(batch.arrays) * math.prod(box_shape(box)) * TORCH_DTYPES[link.dtype].itemsize
+    return Block(batch.arrays, link.demand.slot, box, link.dtype, nbytes)
+
+
+def _messages(by_peer: dict[int, list[Block]], limits: Limits) -> Iterator[Message]:
+    for peer, blocks in by_peer.items():
+        bucket = [block for block in blocks if block.nbytes < limits.alone]
+        if bucket:
+            # With the widest elements first, every block is aligned without padding.
+            bucket.sort(key=lambda block: -TORCH_DTYPES[block.dtype].itemsize)
+            yield Message(peer, bucket, sum([block.nbytes for block in bucket]))
+        yield from [Message(peer, [block], block.nbytes) for block in blocks if block.nbytes >= limits.alone]

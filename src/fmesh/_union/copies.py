@@ -1,0 +1,251 @@
+"""Where ranks that save one path may differ."""
+
+import collections
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
+
+import attrs
+import torch
+from xxhash import xxh3_64
+
+from fmesh._core.errors import CheckpointError, FmeshError
+from fmesh._core.text import brief, name_path, some
+from fmesh._job import messages
+from fmesh._job.failures import path_from_json, path_to_json
+from fmesh._job.messages import digest, message
+from fmesh._job.session import Session
+from fmesh._job.verdicts import Vote
+from fmesh._outline import values
+from fmesh._sharding.holders import cuts
+from fmesh._sharding.spec import NamedSharding
+from fmesh._tensors.fingerprints import fingerprints, start_fingerprint
+from fmesh._tensors.memory import Data
+from fmesh._tensors.subclasses import Parts
+from fmesh._tree.selection import Selection, as_selection
+from fmesh._tree.traversal import Path
+
+OnMismatch: TypeAlias = Literal["error", "first"] | Mapping[Any, str]
+
+RULE = "ranks that save one path must save the same thing"
+CURES = (
+    "If it is meant to differ, wrap it in fmesh.PerRank(value, over=...) or give each its own key; "
+    "to keep the lowest rank's, pass on_mismatch={'the.whole.path': 'first'}, the same with re.compile('a part'), or "
+    "on_mismatch='first' for all. Pipeline stages should instead keep the names that their layers have in the whole "
+    "model."
+)
+
+
+@attrs.frozen
+class MismatchPolicy:
+    is_strict: bool = True
+    exceptions: Selection = attrs.Factory(Selection)
+    """Where a strict policy keeps the lowest rank's."""
+
+    def must_agree(self, path: Path) -> bool:
+        return self.is_strict and not (self.exceptions.entries and self.exceptions.covers(path))
+
+    def __str__(self) -> str:
+        """Equal for equal policies."""
+        if not self.exceptions:
+            return "error" if self.is_strict else "first"
+        texts = [
+            f"re.compile({entry.pattern!r}, {entry.flags})" if isinstance(entry, re.Pattern) else repr(entry)
+            for entry in self.exceptions.entries
+        ]
+        return f"first for {', '.join(sorted(texts))}"
+
+
+def as_policy(on_mismatch: object) -> MismatchPolicy:
+    if isinstance(on_mismatch, Mapping) and all(choice == "first" for choice in on_mismatch.values()):
+        return MismatchPolicy(True, as_selection(on_mismatch, "the keys of on_mismatch are paths"))
+    if on_mismatch not in ("error", "first"):
+        raise CheckpointError(
+            "on_mismatch must be 'error' or 'first', or a mapping from paths or patterns to 'first', "
+            f"but got {brief(on_mismatch)}."
+        )
+    return MismatchPolicy(on_mismatch == "error")
+
+
+M = TypeVar("M")
+D = TypeVar("D")
+
+DRIFT = (
+    "Replicas of a weight differ if the ranks drew them without one seed, as by torch.manual_seed(0), or if their "
+    "gradients are not reduced over all of them. BatchNorm's statistics always do."
+)
+
+
+@message
+@attrs.frozen
+class Group:
+    """Leaves that several ranks hold alike."""
+
+    id: str
+    size: int = 0
+    """If it is not 0, so many ranks must have the group."""
+
+
+Digests: TypeAlias = Sequence[tuple[Group, str]]
+"""What a rank reports: one digest for each of its groups."""
+
+
+@message
+@attrs.frozen
+class Difference:
+    """From the leader: a group is not the same on all its ranks."""
+
+    group: Group
+    witnesses: Sequence[int]
+    """Two ranks whose digests differ, or one that has the group while others lack it."""
+
+
+@message
+@attrs.frozen
+class Testimony:
+    """From a witness, for each leaf of the group, so that the paths can be named."""
+
+    path: Sequence[Any]
+    contents: Any
+
+
+@attrs.frozen
+class Finding:
+    """What a Difference comes down to, for the error's text."""
+
+    group: Group
+    ranks: Sequence[int]
+    paths: Sequence[Path]
+
+    def __str__(self) -> str:
+        verb = "differs" if len(self.paths) == 1 else "differ"
+        return f"{some(list(map(name_path, self.paths)))} {verb} between rank {self.ranks[0]} and rank {self.ranks[-1]}"
+
+
+@attrs.frozen
+class Fingerprint:
+    """Stands for an array's contents."""
+
+    value: Any
+
+
+def has_copies(sharding: NamedSharding | None, holders: int) -> bool:
+    """Whether some element of an array lies on more than one of so many ranks that hold it."""
+    return holders > (1 if sharding is None else math.prod(map(math.prod, cuts(sharding))))
+
+
+def fingerprints_of(arrays: Iterable[Data | Parts], device: torch.device) -> list[Fingerprint]:
+    """`device` is the Backend's. An array that occurs several times, as a tied one does, is read once."""
+    arrays = list(arrays)
+    plain = {id(part): part for each in arrays for part in _parts_of(each)}
+    found = dict(zip(plain, fingerprints(list(plain.values()), device), strict=True))
+    return [
+        Fingerprint([values.encode(each.recipe), *[found[id(part)] for part in _parts_of(each)]])
+        if isinstance(each, Parts)
+        else Fingerprint(found[id(each)])
+        for each in arrays
+    ]
+
+
+def _parts_of(array: Data | Parts) -> Iterable[Data]:
+    return array.tensors.values() if isinstance(array, Parts) else (array,)
+
+
+class Copies:
+    """One rank's groups. Adding touches no data; `digests` does."""
+
+    def __init__(self) -> None:
+        self._arrays: list[tuple[Group, Path, Data | Parts]] = []
+        self._contents: dict[Group, dict[Path, Any]] = {}
+        self._fed: list[tuple[Group, Path, xxh3_64]] = []
+
+    def add_array(self, group: Group, path: Path, data: Data | Parts | Fingerprint) -> None:
+        if isinstance(data, Fingerprint):
+            self.add_value(group, path, data.value)
+        else:
+            self._arrays.append((group, path, data))
+
+    def add_value(self, group: Group, path: Path, value: Any) -> None:
+        self._contents.setdefault(group, {})[path] = value
+
+    def feeders(self, read: Iterable[Data], device: torch.device) -> dict[int, Callable[[memoryview], None]]:
+        """For arrays that the caller reads anyway: by their ids, what it must give their bytes to before `digests`.
+
+        That spares fetching them from memory a second time.
+        """
+        ids = {id(data) for _, _, data in self._arrays}.intersection(map(id, read))
+        hashes = {key: started for key in ids if (started := start_fingerprint(device)) is not None}
+        self._fed += [(group, path, hashes[id(data)]) for group, path, data in self._arrays if id(data) in hashes]
+        self._arrays = [each for each in self._arrays if id(each[2]) not in hashes]
+        return {key: started.update for key, started in hashes.items()}
+
+    def restart_feeders(self) -> None:
+        """For a caller that begins its reading again."""
+        for _, _, fed in self._fed:
+            fed.reset()
+
+    def digests(self, device: torch.device) -> Digests:
+        for group, path, fed in self._fed:
+            self.add_value(group, path, fed.intdigest())
+        arrays, self._arrays = self._arrays, []
+        for (group, path, _), found in zip(arrays, fingerprints_of([each[2] for each in arrays], device), strict=True):
+            self.add_array(group, path, found)
+        return [(group, digest(self._in_order(group))) for group in self._contents]
+
+    def _in_order(self, group: Group) -> list[tuple[str, Any]]:
+        """Ranks may have their keys in different orders."""
+        return sorted([(repr(path), value) for path, value in self._contents[group].items()], key=lambda pair: pair[0])
+
+    def check(
+        self,
+        session: Session,
+        device: torch.device,
+        error: Callable[[Finding], FmeshError],
+        prepare: Callable[[], M],
+        decide: Callable[[Sequence[Vote[M]]], D],
+    ) -> D:
+        """`session.step(prepare, decide)`, which also compares all that has been added once `prepare` returns."""
+
+        def judge(votes: Sequence[Vote[tuple[M, Digests]]]) -> tuple[D, Difference | None]:
+            decision = decide([Vote(ranks, sent[0]) for ranks, sent in votes])
+            return decision, find_difference(Vote(ranks, sent[1]) for ranks, sent in votes)
+
+        decision, difference = session.step(lambda: (prepare(), self.digests(device)), judge)
+        if difference is not None:
+            self.refuse(session, difference, error)
+        return decision
+
+    def refuse(self, session: Session, difference: Difference, error: Callable[[Finding], FmeshError]) -> NoReturn:
+        """A step in which the witnesses list their leaves, after which every rank raises the leader's error."""
+
+        def testify() -> Mapping[str, Testimony]:
+            leaves = self._contents[difference.group] if session.rank in difference.witnesses else {}
+            return {repr(path): Testimony(path_to_json(path), value) for path, value in leaves.items()}
+
+        def judge(votes: Sequence[Vote[Mapping[str, Testimony]]]) -> NoReturn:
+            heard = [next(sent for ranks, sent in votes if rank in ranks) for rank in difference.witnesses]
+            raise error(_finding(difference, heard[0], heard[-1]))
+
+        session.step(testify, judge)
+
+
+def find_difference(votes: Iterable[Vote[Digests]]) -> Difference | None:
+    """On the leader."""
+    firsts: dict[Group, tuple[int, str]] = {}
+    counts: collections.Counter[Group] = collections.Counter()
+    for ranks, digests in votes:
+        for group, found in digests:
+            rank, expected = firsts.setdefault(group, (ranks[0], found))
+            if found != expected:
+                return Difference(group, (rank, ranks[0]))
+            if group.size:
+                counts[group] += len(ranks)
+    return next((Difference(group, (firsts[group][0],)) for group, count in counts.items() if count < group.size), None)
+
+
+def _finding(difference: Difference, ours: Mapping[str, Testimony], theirs: Mapping[str, Testimony]) -> Finding:
+    """It names the leaves that differ between two witnesses, or all those of a single one."""
+    both = {**ours, **theirs}
+    odd = [key for key in both if messages.encode(ours.get(key)) != messages.encode(theirs.get(key))] or list(ours)
+    return Finding(difference.group, difference.witnesses, [path_from_json(both[key].path) for key in odd])

@@ -1,0 +1,201 @@
+"""TODO"""
+
+import functools
+import heapq
+import zlib
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+from xxhash import xxh3_64_intdigest
+
+from fmesh._core.errors import CheckpointError
+from fmesh._core.text import name_ranks, some
+from fmesh._job.messages import digest, message
+from fmesh._job.verdicts import Vote
+from fmesh._mesh.rank_order import Strided
+from fmesh._outline import document
+from fmesh._outline.document import Document
+from fmesh._outline.nodes import ATTRIBUTES, ContainerNode, KeyOrder, Node, leaf_nodes
+from fmesh._outline.scan import ArrayLeaf, Leaf, Scan
+from fmesh._union.union import Offer
+
+
+@message
+@attrs.frozen
+class OfferedOutline:
+    document: Document
+    outside: Sequence[int]
+    """The places, among the leaves, of the arrays whose mesh leaves the sender out."""
+
+
+@message
+@attrs.frozen
+class Proposal:
+    """From each rank, until rank 0 has every outline."""
+
+    options: Any
+    digests: Sequence[str]
+    """Of its whole outline, or after SplitOff of the common part and its own."""
+    family: str
+    """Likely to be equal on ranks that have nearly the same arrays."""
+    outlines: Mapping[str, OfferedOutline]
+    """Those that this rank is to send."""
+
+
+@message
+@attrs.frozen
+class SendOutlines:
+    """From rank 0: these ranks have outlines that it lacks."""
+
+    ranks: Sequence[int]
+
+
+@message
+@attrs.frozen
+class SplitOff:
+    """From rank 0, when many outlines differ: offer the keys that it has not seen as a separate part."""
+
+    known_keys: Sequence[int]
+
+
+_FAMILY_SAMPLE = 4
+_SOME_RANK = Strided(0, ())  # Rank 0 puts in the ranks that made the offer.
+
+
+@attrs.frozen
+class TreePart:
+    """A rank's tree, or a part of it that is offered by itself."""
+
+    root: Node
+    leaves: Sequence[Leaf]
+
+    @functools.cached_property
+    def outline(self) -> OfferedOutline:
+        outside = [index for index, leaf in enumerate(self.leaves) if type(leaf) is ArrayLeaf and leaf.is_outside]
+        return OfferedOutline(document.encode(self.root, with_values=False), outside)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return digest(self.outline)
+
+    def array_names(self) -> set[str]:
+        return {leaf.node.name for leaf in self.leaves if type(leaf) is ArrayLeaf}
+
+
+class Proposer:
+    def __init__(self, scan: Scan, options: Any, rank: int, leader: int = 0) -> None:
+        self._options, self._rank, self._leader = options, rank, leader
+        self.parts = [TreePart(scan.root, scan.leaves)]
+        # A few keys of a rank's own are unlikely to be among the names with the lowest hashes.
+        hashes = [xxh3_64_intdigest(name.encode()) for name in self.parts[0].array_names()]
+        self._family = digest(heapq.nsmallest(_FAMILY_SAMPLE, hashes))
+
+    def first(self) -> Proposal:
+        return self._proposal(self.parts if self._rank == self._leader else [])
+
+    def answer(self, request: SendOutlines | SplitOff) -> Proposal:
+        if isinstance(request, SendOutlines):
+            return self._proposal(self.parts if self._rank in request.ranks else [])
+        self.parts = _split(self.parts[0], set(request.known_keys))
+        return self._proposal(self.parts[1:])
+
+    def _proposal(self, sent: Sequence[TreePart]) -> Proposal:
+        digests = [part.digest for part in self.parts]
+        return Proposal(self._options, digests, self._family, {part.digest: part.outline for part in sent})
+
+
+def _keyed_children(node: Node, parent_hash: int) -> Iterator[tuple[Any, Node, int]]:
+    """The children that other ranks may lack, each with a hash of its path."""
+    if isinstance(node, ContainerNode) and node.form.takes_any_keys:
+        for key, child in node.children.items():
+            if key is not ATTRIBUTES:
+                yield key, child, zlib.crc32(ascii(key).encode(), parent_hash)
+
+
+def key_hashes(node: Node, parent_hash: int = 0) -> Iterator[int]:
+    for _, child, path_hash in _keyed_children(node, parent_hash):
+        yield path_hash
+        yield from key_hashes(child, path_hash)
+
+
+def _split(whole: TreePart, known: Container[int]) -> list[TreePart]:
+    """The common part and the rank's own, or the whole if it has no keys of its own or a tie would be cut."""
+    common_root, own_root = _split_node(whole.root, 0, known)
+    if own_root is None:
+        return [whole]
+    owned = set(leaf_nodes(own_root))
+    common = TreePart(common_root, [leaf for leaf in whole.leaves if leaf.node not in owned])
+    own = TreePart(own_root, [leaf for leaf in whole.leaves if leaf.node in owned])
+    return [whole] if common.array_names() & own.array_names() else [common, own]
+
+
+def _split_node(node: Node, parent_hash: int, known: Container[int]) -> tuple[Node, Node | None]:
+    if not isinstance(node, ContainerNode):
+        return node, None
+    common, own = dict(node.children), {}
+    for key, child, path_hash in _keyed_children(node, parent_hash):
+        if path_hash not in known:
+            own[key] = common.pop(key)
+            continue
+        common[key], below = _split_node(child, path_hash, known)
+        if below is not None:
+            own[key] = below
+    if not own:
+        return node, None
+    placed = {key: place for place, key in enumerate(node.children) if key not in common}
+    order = KeyOrder(_SOME_RANK, list(placed), list(placed.values()))
+    return ContainerNode(node.form, common), ContainerNode(node.form, own, key_orders=[order])
+
+
+FEW_OUTLINES = 16
+"""Up to so many are read whole."""
+
+
+class OutlineInbox:
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
+        self._outlines: dict[str, tuple[Node, frozenset[Node]]] = {}
+        self._has_split = False
+
+    def take(self, votes: Sequence[Vote[Proposal]]) -> SendOutlines | SplitOff | dict[str, Offer]:
+        """What to ask for next, or once nothing is lacking the offers by digest, ordered by lowest rank."""
+        _check_options(votes)
+        ranks: dict[str, list[Sequence[int]]] = {}
+        for senders, proposal in votes:
+            for key, outline in proposal.outlines.items():
+                if key not in self._outlines:
+                    self._outlines[key] = self._decode(outline)
+            for key in proposal.digests:
+                ranks.setdefault(key, []).append(senders)
+        lacking = sorted({lists[0][0] for key, lists in ranks.items() if key not in self._outlines})
+        if not lacking:
+            return {key: self._offer(key, lists) for key, lists in ranks.items()}
+        return SendOutlines(lacking) if self._has_split or len(lacking) <= FEW_OUTLINES else self._toward_split(votes)
+
+    def _decode(self, outline: OfferedOutline) -> tuple[Node, frozenset[Node]]:
+        root = document.decode(outline.document, self._world_size)
+        leaves = leaf_nodes(root) if outline.outside else []
+        return root, frozenset(leaves[index] for index in outline.outside)
+
+    def _offer(self, key: str, lists: list[Sequence[int]]) -> Offer:
+        return Offer(sorted([rank for ranks in lists for rank in ranks]), *self._outlines[key])
+
+    def _toward_split(self, votes: Sequence[Vote[Proposal]]) -> SendOutlines | SplitOff:
+        firsts: dict[str, Vote[Proposal]] = {}
+        for vote in votes:
+            firsts.setdefault(vote.message.family, vote)
+        if unread := [ranks[0] for ranks, proposal in firsts.values() if proposal.digests[0] not in self._outlines]:
+            return SendOutlines(unread)
+        self._has_split = True
+        return SplitOff(sorted({key for root, _ in self._outlines.values() for key in key_hashes(root)}))
+
+
+def _check_options(votes: Sequence[Vote[Proposal]]) -> None:
+    if odd := [rank for ranks, sent in votes if sent.options != votes[0].message.options for rank in ranks]:
+        by_text: dict[str, list[int]] = {}
+        for ranks, sent in votes:
+            by_text.setdefault(str(sent.options), []).extend(ranks)
+        found = some([f"{name_ranks(ranks)} passed {text}" for text, ranks in by_text.items()], 4, "; ")
+        what = "overwrite" if votes[0].message.options.step is None else "step, rewind"
+        raise CheckpointError(f"all ranks must pass the same {what} and on_mismatch, but {found}.", ranks=odd)
