@@ -18,10 +18,10 @@ from fmesh._checkpoint.exporting.pretrained import export_pretrained
 from fmesh._checkpoint.optimizer import load_optimizer_state, optimizer_state
 from fmesh._checkpoint.restore import load, metadata, restore
 from fmesh._checkpoint.restore_into import restore_into
+from fmesh._checkpoint.retention import Keep
 from fmesh._checkpoint.save import save, save_async
-from fmesh._checkpoint.series.keep import Keep
-from fmesh._checkpoint.series.listing import Saved
-from fmesh._checkpoint.series.series import Series
+from fmesh._checkpoint.series import Series
+from fmesh._checkpoint.series_root import Saved
 from fmesh._checkpoint.verify import verify
 from fmesh._core.errors import (
     AxisError,

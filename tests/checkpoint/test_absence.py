@@ -16,7 +16,7 @@ from torch.distributed.tensor import Replicate
 
 import fmesh
 from fmesh import CheckpointDamaged, CheckpointError, CheckpointNotFound, Keep, Series, load
-from fmesh._checkpoint.series import listing
+from fmesh._checkpoint import series_root
 from fmesh._cli import main
 from fmesh._formats.native import data_files as opening_data
 from fmesh._formats.native import writer
@@ -184,10 +184,10 @@ def test_only_a_job_that_knows_a_step_may_save_it_again(tmp_path):
 
 def test_of_two_ranks_that_save_without_the_backend_one_gets_an_error(tmp_path):
     def job(rank):
-        outcomes, look = [], listing.step_folders
+        outcomes, look = [], series_root.step_folders
         for step, is_at_once in enumerate([False, True]):
             # At once, both find no step. Then they take turns, so that no lock turns the second away.
-            with mock.patch.object(listing, "step_folders", (lambda root: []) if is_at_once else look):
+            with mock.patch.object(series_root, "step_folders", (lambda root: []) if is_at_once else look):
                 rank and dist.barrier()
                 try:
                     outcomes.append(Series(tmp_path).save(step, rank))
@@ -203,15 +203,15 @@ def test_of_two_ranks_that_save_without_the_backend_one_gets_an_error(tmp_path):
 @pytest.mark.parametrize("keep", [Keep(last=1), Keep(last=1, every=100)])
 def test_latest_lists_again_when_a_step_has_gone(keep, tmp_path):
     (trainer := Series(tmp_path, keep=keep)).save(100, 0), trainer.save(101, 0)
-    look, saves = listing.step_folders, [103, 102]
+    look, saves = series_root.step_folders, [103, 102]
 
     def overtaken(root):
         found = look(root)
-        with mock.patch.object(listing, "step_folders", look):
+        with mock.patch.object(series_root, "step_folders", look):
             saves and trainer.save(saves.pop(), 0)
         return found
 
-    with mock.patch.object(listing, "step_folders", overtaken):
+    with mock.patch.object(series_root, "step_folders", overtaken):
         assert Series(tmp_path).latest().step == 103
 
 

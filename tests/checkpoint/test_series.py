@@ -18,7 +18,7 @@ import torch.distributed.checkpoint as dcp
 
 import fmesh
 from fmesh import CheckpointDamaged, CheckpointError, CheckpointNotFound, Keep, Series, load
-from fmesh._checkpoint.series import housekeeping
+from fmesh._checkpoint import retention
 from fmesh._cli import main
 from fmesh._formats.native import writer
 
@@ -142,7 +142,7 @@ def test_neither_a_reader_nor_a_later_prune_touches_a_running_save(tmp_path):
 
 
 def test_a_failure_to_prune_is_only_logged(tmp_path, caplog):
-    with mock.patch.object(housekeeping, "delete_checkpoint", side_effect=CheckpointError("read-only")):
+    with mock.patch.object(retention, "delete_checkpoint", side_effect=CheckpointError("read-only")):
         fill(Series(tmp_path, keep=Keep(last=1)), [1, 2])
     fill(Series(tmp_path, keep=lambda saved: 1 / 0), [3])
     assert steps(tmp_path) == [1, 2, 3]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from fmesh._checkpoint.exporting.pretrained import as_dtype, as_size
-from fmesh._cli import files, inspect, show, steps
+from fmesh._cli import checkpoints, meshes
 from fmesh._core.errors import FmeshError
 from fmesh._core.text import printable
 from fmesh._version import __version__
@@ -63,7 +63,7 @@ def _parser() -> _Parser:
 def _run(parser: _Parser, given: argparse.Namespace) -> bool:
     """Whether all is well."""
     if given.command == "verify":
-        return files.verify(given.path)
+        return checkpoints.verify(given.path)
     if given.command == "export" and given.pretrained:
         try:
             dtype, size = (
@@ -72,18 +72,18 @@ def _run(parser: _Parser, given: argparse.Namespace) -> bool:
             )
         except ValueError as error:
             parser.error(str(error))
-        files.export_pretrained(given.path, given.out, given.key, dtype, size)
+        checkpoints.export_pretrained(given.path, given.out, given.key, dtype, size)
     elif given.command == "export":
         if given.dtype is not None or given.max_shard_size is not None:
             parser.error("--dtype and --max-shard-size go with --pretrained")
-        files.export(given.path, given.out, given.key)
+        checkpoints.export(given.path, given.out, given.key)
     elif given.command == "list":
-        print(steps.report(given.root, as_json=given.json))
+        print(checkpoints.list_steps(given.root, as_json=given.json))
     elif given.command == "inspect":
-        print(inspect.report(given.path, as_json=given.json))
+        print(checkpoints.inspect(given.path, as_json=given.json))
     else:
         try:
-            print(show.report(" ".join(given.axes), given.ranks_per_host, given.rank))
+            print(meshes.show(" ".join(given.axes), given.ranks_per_host, given.rank))
         except (ValueError, FmeshError) as error:
             parser.error(str(error))
     return True

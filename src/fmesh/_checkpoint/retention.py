@@ -1,20 +1,21 @@
-"""What the leader does around the save of a step: it checks the order before, and rewinds and prunes after."""
+"""`Keep`: the usual rules for which steps stay."""
 
 import functools
 import itertools
 import logging
+import math
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import SupportsIndex, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import SupportsIndex, TypeAlias, TypeVar, final
 
 import attrs
 
-from fmesh._checkpoint.series import listing, resuming
-from fmesh._checkpoint.series.keep import Keep
-from fmesh._checkpoint.series.listing import Saved, Step
+from fmesh._checkpoint import series_root
+from fmesh._checkpoint.series_root import Saved, Step
 from fmesh._core.errors import CheckpointError
 from fmesh._core.inputs import as_int
-from fmesh._core.text import brief
+from fmesh._core.public import Public
+from fmesh._core.text import brief, did_you_mean, some
 from fmesh._formats.native import completeness, familiar
 from fmesh._formats.native.deleting import delete_checkpoint, sweep
 from fmesh._formats.native.manifest import Head
@@ -23,6 +24,86 @@ from fmesh._job.verdicts import Vote
 from fmesh._save.duties import Metrics
 from fmesh._storage.interface import CannotDelete, Storage, where
 from fmesh._union.copies import Digests, Group, find_difference
+
+
+def _count(value: object, what: str) -> int:
+    count = as_int(value, what)
+    if count < 1:
+        raise ValueError(f"{what} must be at least 1, but got {count}.")
+    return count
+
+
+def _counts(given: object, what: str) -> Mapping[str, int] | None:
+    if given is None:
+        return None
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise TypeError(f"{what} maps metrics to how many steps stay, as in {{'loss': 2}}, but got {brief(given)}.")
+    return {name: _count(count, f"{what}[{name!r}]") for name, count in given.items()}
+
+
+def is_nan(value: float) -> bool:
+    """`math.isnan` fails on an int that no float can hold."""
+    return isinstance(value, float) and math.isnan(value)
+
+
+def _best(steps: Sequence[Saved], metric: str, count: int, sign: int) -> Iterable[Saved]:
+    """Of equals, the later is the better. NaN is never among them."""
+    known = list({name: None for each in steps for name in each.metrics})
+    if steps and metric not in known:
+        raise CheckpointError(
+            f"Keep ranks steps by the metric {metric!r}, but they have {some(list(map(repr, known))) or 'none'}."
+            f"{did_you_mean(metric, known)}"
+        )
+    ranked = [each for each in steps if metric in each.metrics and not is_nan(each.metrics[metric])]
+    return sorted(ranked, key=lambda each: (sign * each.metrics[metric], -each.step))[:count]
+
+
+@final
+@attrs.frozen(init=False)
+class Keep(metaclass=Public):
+    """Which steps of a Series stay: those that any rule keeps, or all if there is no rule. Local.
+
+    Args:
+        last: so many of the newest.
+        every: each multiple of this.
+        lowest, highest: for each metric, so many of the steps where it is lowest, or highest.
+
+    >>> steps = [fmesh.Saved(n, f"step-{n}", None, {"loss": abs(n - 2)}, False) for n in range(1, 8)]
+    >>> fmesh.Keep(last=1, every=5, lowest={"loss": 1})(steps)
+    (2, 5, 7)
+    """
+
+    last: int | None
+    every: int | None
+    lowest: Mapping[str, int] | None = attrs.field(hash=False)
+    highest: Mapping[str, int] | None = attrs.field(hash=False)
+
+    def __init__(
+        self,
+        *,
+        last: SupportsIndex | None = None,
+        every: SupportsIndex | None = None,
+        lowest: Mapping[str, int] | None = None,
+        highest: Mapping[str, int] | None = None,
+    ) -> None:
+        self.__attrs_init__(
+            None if last is None else _count(last, "last"),
+            None if every is None else _count(every, "every"),
+            _counts(lowest, "lowest"),
+            _counts(highest, "highest"),
+        )
+
+    def __call__(self, saved: Sequence[Saved]) -> tuple[int, ...]:
+        """The steps that stay, ascending. A damaged one does not count."""
+        steps = sorted((each for each in saved if not each.damaged), key=lambda each: each.step)
+        kept = [] if self.last or self.every or self.lowest or self.highest else steps[:]
+        kept += steps[-self.last :] if self.last else []
+        kept += [each for each in steps if self.every and not each.step % self.every]
+        for rules, sign in ((self.lowest, 1), (self.highest, -1)):
+            for metric, count in (rules or {}).items():
+                kept += _best(steps, metric, count, sign)
+        return tuple(sorted({each.step for each in kept}))
+
 
 T = TypeVar("T")
 KeepRule: TypeAlias = Callable[[tuple[Saved, ...]], Iterable[SupportsIndex | Saved]]
@@ -50,9 +131,9 @@ class StepKeeper:
 
     def check(self, head: Head) -> bool:
         root, may_replace = self._root, self._rewind
-        folders = listing.step_folders(root)
+        folders = series_root.step_folders(root)
         committed = set()
-        for step in listing.newest_first(root, folders):
+        for step in series_root.newest_first(root, folders):
             if step.head is not None:
                 check_same_part(step.head, head, where(root, step.folder))
             committed.add(step.folder)
@@ -71,7 +152,7 @@ class StepKeeper:
 
     def _check_may_replace(self, step: Step) -> None:
         location = where(self._root, step.folder)
-        if step.folder != listing.folder_of(step.number):
+        if step.folder != series_root.folder_of(step.number):
             raise CheckpointError(f"{location} is step {step.number} too. Rename it first.")
         if self._rewind or step.is_torchs:  # The transaction refuses torch's format in any case.
             return
@@ -88,7 +169,7 @@ class StepKeeper:
 
     def _check_uncommitted(self, number: int, folder: str) -> None:
         """For a folder without a manifest, from this step on."""
-        if (trouble := resuming.unfinished_copy(self._root, folder)) is not None:
+        if (trouble := series_root.unfinished_copy(self._root, folder)) is not None:
             if not self._rewind:
                 raise CheckpointError(trouble)
             if number > self._number:
@@ -101,7 +182,7 @@ class StepKeeper:
                 f"steps must not go down, but {root.location} has step {number} and this is step "
                 f"{self._number}. To go on from here and delete the later steps, pass rewind=True."
             )
-        if why_kept is not None or listing.is_link(root, folder):
+        if why_kept is not None or series_root.is_link(root, folder):
             raise CheckpointError(
                 f"rewind=True deletes the later steps, but {where(root, folder)} is {why_kept or 'a link'}, and fmesh "
                 "never deletes one. Move it away."
@@ -110,7 +191,7 @@ class StepKeeper:
 
     def _check_links(self, folders: Sequence[tuple[int, str]]) -> None:
         """A save must not change or delete another step through a link."""
-        root, own = self._root, listing.folder_of(self._number)
+        root, own = self._root, series_root.folder_of(self._number)
         changed = {root.below(folder).location: folder for folder in (own, *(folder for _, folder in self._later))}
         for _, folder in folders if self._later or (self._number, own) in folders else ():
             if (same := changed.get(root.below(folder).location, folder)) != folder:
@@ -178,19 +259,19 @@ class StepKeeper:
         if self._keep is None:
             return []
         root = self._root
-        steps = [step for step in listing.all_steps(root, deadline) if step.damage is None]
+        steps = [step for step in series_root.all_steps(root, deadline) if step.damage is None]
         doomed = self._doomed(self._keep, steps)
         # A step that lacks files must not be kept in the place of one that is whole.
         looked_at = {self._number}
         while doomed and (new := [s for s in self._in_limited_places(steps, doomed) if s.number not in looked_at]):
             looked_at.update(step.number for step in new)
-            lacks = listing.side_by_side(root, functools.partial(listing.lack_in, root), new)
+            lacks = series_root.side_by_side(root, functools.partial(series_root.lack_in, root), new)
             if lacking := {step.number for step, lack in zip(new, lacks, strict=True) if lack}:
                 steps = [step for step in steps if step.number not in lacking]
                 doomed = self._doomed(self._keep, steps)
         linked = self._link_targets([step for step in steps if step.number not in doomed]) if doomed else set()
         folders = [step.folder for step in steps if step.number in doomed and not step.is_torchs]
-        folders = [folder for folder in folders if not (folder in linked or listing.is_link(root, folder))]
+        folders = [folder for folder in folders if not (folder in linked or series_root.is_link(root, folder))]
         return [functools.partial(delete_checkpoint, root.below(folder)) for folder in folders]
 
     def _doomed(self, keep: KeepRule, steps: Sequence[Step]) -> set[int]:
@@ -211,16 +292,18 @@ class StepKeeper:
             return set()
         names = [*root.list(), *(f"{step.folder}/{step.head.generation}" for step in staying if step.head is not None)]
         inside = where(root, "")
-        targets = [root.below(name).location for name in names if listing.is_link(root, name)]
+        targets = [root.below(name).location for name in names if series_root.is_link(root, name)]
         return {target.removeprefix(inside).split("/")[0] for target in targets if target.startswith(inside)}
 
     def _unfinished(self, deadline: float) -> list[Callable[[], None]]:
         """Earlier folders in which a save or a deletion may have been killed."""
-        earlier = [folder for number, folder in listing.step_folders(self._root) if number < self._number]
-        storages = [self._root.below(folder) for folder in reversed(earlier) if not listing.is_link(self._root, folder)]
+        earlier = [folder for number, folder in series_root.step_folders(self._root) if number < self._number]
+        storages = [
+            self._root.below(folder) for folder in reversed(earlier) if not series_root.is_link(self._root, folder)
+        ]
 
         def is_unfinished(storage: Storage) -> bool:
-            return time.monotonic() < deadline and listing.format_in(storage) is None
+            return time.monotonic() < deadline and series_root.format_in(storage) is None
 
-        found = listing.side_by_side(self._root, is_unfinished, storages)
+        found = series_root.side_by_side(self._root, is_unfinished, storages)
         return [functools.partial(sweep, storage) for storage in itertools.compress(storages, found)]

@@ -47,7 +47,7 @@ def _axis_lines(axis: Mesh[Any], per_host: int, rank: int | None) -> list[str]:
     return lines
 
 
-def report(axes: str, per_host: int, rank: int | None) -> str:
+def show(axes: str, per_host: int, rank: int | None) -> str:
     mesh = _parse(axes)
     if per_host < 1:
         raise ValueError(f"--ranks-per-host must be positive, but got {per_host}")

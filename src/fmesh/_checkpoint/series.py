@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor
 
 from fmesh._binding.backend import IN_CALLBACK
 from fmesh._binding.calls import Callers, Team, team_of
-from fmesh._checkpoint.series import listing, resuming
-from fmesh._checkpoint.series.housekeeping import KeepRule, StepKeeper
-from fmesh._checkpoint.series.listing import Saved, Step
+from fmesh._checkpoint import series_root
+from fmesh._checkpoint.retention import KeepRule, StepKeeper
+from fmesh._checkpoint.series_root import Saved, Step
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.inputs import as_flag, as_int, plain_str
 from fmesh._core.public import Public
@@ -98,7 +98,7 @@ class Series(metaclass=Public):
         session = team.begin(verb)
 
         def look() -> Sequence[Step]:
-            return resuming.newest_steps(root, only_latest=verb == "latest")
+            return series_root.newest_steps(root, only_latest=verb == "latest")
 
         def read(votes: Sequence[Vote[str]]) -> Sequence[Step] | None:
             """Hosts may mount one place apart. If even the last names differ, each rank has to look for itself."""
@@ -186,4 +186,6 @@ class Series(metaclass=Public):
             raise CheckpointError(f"a step must be from 0 to 2**63 - 1, but got {brief(number)}.")
         options = SaveOptions(True, str(policy), number, as_flag(rewind, "rewind"))
         keeper = StepKeeper(root, number, self.keep, options.rewind)
-        return Request(root.below(listing.folder_of(number)), policy, options, [*_as_metrics(metrics).items()], keeper)
+        return Request(
+            root.below(series_root.folder_of(number)), policy, options, [*_as_metrics(metrics).items()], keeper
+        )

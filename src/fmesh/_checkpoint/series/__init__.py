@@ -1,1 +1,0 @@
-"""A series of steps under one root: what is there, which stay, and the calls."""
