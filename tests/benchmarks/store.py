@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import fmesh
 from fmesh._job.connections import Client
-from fmesh._job.exchange import RoundKeys, StorePeers
+from fmesh._job.exchange import PollKeys, StorePeers
 from fmesh._mesh.rank_order import first_ranks
 
 from measure import duration, heading, row
@@ -68,7 +68,7 @@ class Counting:
 def replay(clients, call, first, others):
     """`first` are rank 0's steps, and `others` those of the last real rank."""
     for step, ((own, verdict), (ballot, _)) in enumerate(zip(first, others, strict=True)):
-        keys = [RoundKeys(str(call), step, rank, first_ranks(RANKS)) for rank in range(RANKS)]
+        keys = [PollKeys(str(call), step, rank, first_ranks(RANKS)) for rank in range(RANKS)]
         for rank, each in enumerate(keys):
             each.send(clients[rank % CONNECTIONS], ballot if rank else own)
         assert keys[0].wait_until_full(clients[0], 60) and not keys[0].has_verdict(clients[0])

@@ -49,7 +49,7 @@ IN_CALLBACK = (
 )
 
 Agree: TypeAlias = Callable[
-    [Callable[[], claims.Request], Callable[[Sequence[Vote[claims.Request]]], claims.Needs]], claims.Needs
+    [Callable[[], claims.BindRequest], Callable[[Sequence[Vote[claims.BindRequest]]], claims.Needs]], claims.Needs
 ]
 """Takes the first step of a bind, as `Session.step` does. A caller's own may check more in that step."""
 
@@ -259,7 +259,7 @@ class Backend(Live, metaclass=Public):
         meshes: list[Mesh[Any]] = []
         axes: dict[Mesh[Any], None] = {}
 
-        def prepare() -> claims.Request:
+        def prepare() -> claims.BindRequest:
             if self._broken:
                 raise BindError("this Backend failed to make a group, so ranks may differ. Make a new Backend.")
             made = set(collect())
@@ -268,17 +268,17 @@ class Backend(Live, metaclass=Public):
             for mesh in meshes:
                 claims.check_fits(mesh, self.world_size)
                 if self._is_adopted(mesh):
-                    made.add(claims.Does(mesh, "adopted its DeviceMesh"))
+                    made.add(claims.Action(mesh, "adopted its DeviceMesh"))
                 elif holds(mesh, self.rank):
                     axes.update(dict.fromkeys(axes_of(mesh)))
             for axis in axes:
                 if (group := self._pool.adopted_for(axis)) is not None:
-                    made.add(claims.Does(axis, f"adopted the group {group.group_name!r}"))
+                    made.add(claims.Action(axis, f"adopted the group {group.group_name!r}"))
             if lacked := set(filter(self._pool.lacks, axes)):
                 groups.check_route(wants_nccl=any(map(self._pool.wants_nccl, lacked)))
             lacking = claims.slices_with(lacked, meshes)
             new = [mesh for mesh in meshes if not self._is_adopted(mesh) and self._bridges.is_new(mesh)]
-            return claims.Request(self._pool.settings, claims.in_order(made), lacking, self._new_on_nccl(axes), new)
+            return claims.BindRequest(self._pool.settings, claims.in_order(made), lacking, self._new_on_nccl(axes), new)
 
         needs = agree(prepare, claims.decide)
         if needs.on_nccl:

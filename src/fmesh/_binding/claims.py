@@ -26,18 +26,18 @@ class Binds:
 
 @message
 @attrs.frozen
-class Does:
+class Action:
     mesh: Mesh[Any]
     what: str
     """Completes "rank 3 ...", and says all that must be equal."""
 
 
-Claim: TypeAlias = Binds | Does
+Claim: TypeAlias = Binds | Action
 
 
 @message
 @attrs.frozen
-class Request:
+class BindRequest:
     """What a rank sends to bind."""
 
     settings: str
@@ -66,7 +66,7 @@ class Needs:
 
 def in_order(claims: Iterable[Claim]) -> list[Claim]:
     """An order that is the same on every rank, with Binds first."""
-    return sorted(claims, key=lambda claim: (claim.what if isinstance(claim, Does) else "", sort_key(claim.mesh)))
+    return sorted(claims, key=lambda claim: (claim.what if isinstance(claim, Action) else "", sort_key(claim.mesh)))
 
 
 def slices_with(axes: Container[Mesh[Any]], meshes: Iterable[Mesh[Any]]) -> list[Mesh[Any]]:
@@ -99,13 +99,13 @@ def _who(groups: Iterable[tuple[str, Sequence[int]]], verb: str) -> str:
     return sentence(some(parts, 6, "; "))
 
 
-def _asked_for(request: Request) -> str:
+def _asked_for(request: BindRequest) -> str:
     return (
         some([mesh_text(claim.mesh) for claim in request.claims if isinstance(claim, Binds)], 4, " and ") or "no mesh"
     )
 
 
-def _check_claims(votes: Sequence[Vote[Request]]) -> None:
+def _check_claims(votes: Sequence[Vote[BindRequest]]) -> None:
     claimants: dict[Claim, list[Sequence[int]]] = {}
     for ranks, request in votes:
         for claim in request.claims:
@@ -113,7 +113,7 @@ def _check_claims(votes: Sequence[Vote[Request]]) -> None:
     for claim in in_order(claim for claim, lists in claimants.items() if len(lists) < len(votes)):
         present = {rank for ranks in claimants[claim] for rank in ranks}
         absent = absent_from_copies(claim.mesh, present)
-        if absent and isinstance(claim, Does):
+        if absent and isinstance(claim, Action):
             raise BindError(
                 f"the ranks in mesh {mesh_text(claim.mesh)} must do the same, but {name_ranks(present)} {claim.what}, "
                 f"and {name_ranks(absent)} did not.",
@@ -124,7 +124,7 @@ def _check_claims(votes: Sequence[Vote[Request]]) -> None:
             raise BindError(f"every rank in a mesh must bind it. {asked}.", ranks=absent)
 
 
-def decide(votes: Sequence[Vote[Request]]) -> Needs:
+def decide(votes: Sequence[Vote[BindRequest]]) -> Needs:
     if odd := [rank for ranks, request in votes if request.settings != votes[0].message.settings for rank in ranks]:
         settings = _who([(request.settings, ranks) for ranks, request in votes], "made")
         raise BindError(

@@ -11,7 +11,7 @@ import attrs
 from fmesh._core.errors import BindError
 from fmesh._core.public import Public
 from fmesh._core.text import brief
-from fmesh._core.value import Leaf
+from fmesh._core.value import Opaque
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import plain_names
 
@@ -25,7 +25,7 @@ def check_timeout(timeout: object) -> None:
 
 @final
 @attrs.frozen(kw_only=True)
-class GroupOptions(Leaf, metaclass=Public):
+class GroupOptions(Opaque, metaclass=Public):
     """How the groups of one axis are made. Pass them by axis name to `Backend(options=...)`. Local.
 
     Attributes:

@@ -82,7 +82,7 @@ class GroupKey:
 
 
 @attrs.frozen
-class Call:
+class GroupCall:
     """One call of torch's group helper."""
 
     key: GroupKey
@@ -93,7 +93,7 @@ class Call:
     splits: bool
 
 
-def plan_calls(keys: Iterable[GroupKey], rank: int, *, prefix: str, eager: bool) -> list[Call]:
+def plan_calls(keys: Iterable[GroupKey], rank: int, *, prefix: str, eager: bool) -> list[GroupCall]:
     """The calls of one rank, given the groups that any rank lacks.
 
     Under eager NCCL a new group is a split of the world's communicator, which every rank must enter in the
@@ -106,7 +106,7 @@ def plan_calls(keys: Iterable[GroupKey], rank: int, *, prefix: str, eager: bool)
         place = key.partition.group_of(rank)
         if place is not None or splits:
             number, index = place or (0, None)
-            calls.append(Call(key, f"{prefix}-{digest}-{number}", key.partition.ranks(number), index, splits))
+            calls.append(GroupCall(key, f"{prefix}-{digest}-{number}", key.partition.ranks(number), index, splits))
     return calls
 
 

@@ -14,7 +14,7 @@ from fmesh._binding.backend import Backend
 from fmesh._binding.bound import BoundMesh
 from fmesh._core.errors import BindError, FmeshError
 from fmesh._core.text import name_path
-from fmesh._core.value import Leaf
+from fmesh._core.value import Opaque
 from fmesh._mesh.mesh import A, Mesh
 from fmesh._tensors.per_rank import PerRank
 from fmesh._tensors.shard import LocalShard, trusted_shard
@@ -24,7 +24,7 @@ from fmesh._tree.traversal import MAX_DEPTH, Path, map_with_path, too_deep
 
 K = TypeVar("K")
 
-_INERT = (str, bytes, int, float, type(None), torch.Tensor, Leaf, type, types.ModuleType, types.FunctionType)
+_INERT = (str, bytes, int, float, type(None), torch.Tensor, Opaque, type, types.ModuleType, types.FunctionType)
 _HIDING_DEPTH = 16
 
 

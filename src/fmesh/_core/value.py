@@ -8,13 +8,13 @@ from fmesh._core.text import brief
 PICKLE_VERSION = 1
 
 
-class Leaf:
+class Opaque:
     """Marks an attrs class that `fmesh.tree` must not look inside."""
 
     __slots__ = ()
 
 
-class Value(Leaf):
+class Value(Opaque):
     """A frozen attrs value whose pickle is `(version, *fields)` and is validated like any other input.
 
     Subclasses pass `getstate_setstate=False` to attrs, whose own `__setstate__` skips validation.

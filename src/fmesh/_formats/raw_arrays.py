@@ -12,7 +12,7 @@ import torch
 from fmesh._core.errors import CheckpointDamaged
 from fmesh._formats.source import Read
 from fmesh._sharding.boxes import Box, Shape, box_shape, row_major_stride, slices
-from fmesh._sharding.pieces import Piece
+from fmesh._sharding.pieces import ShardPiece
 from fmesh._storage.interface import ReadLimits
 from fmesh._storage.spans import File
 from fmesh._tensors.memory import copy_elements, is_dense, memory_of
@@ -99,7 +99,7 @@ class RawPart(NamedTuple):
     array: RawArray
     dtype: torch.dtype
     """As it is stored. If `out` has another, the reads convert it."""
-    piece: Piece
+    piece: ShardPiece
     run: tuple[int, int] | None
     """Where in the array all the wanted bytes start, and how many they are, if they are one run of whole blocks."""
 
@@ -117,7 +117,7 @@ def _extent(box: Box, strides: Shape, width: int) -> tuple[int, int]:
     return first * width, (last + 1) * width
 
 
-def as_run(piece: Piece, width: int) -> tuple[int, int] | None:
+def as_run(piece: ShardPiece, width: int) -> tuple[int, int] | None:
     """The start and the length of a piece's bytes, if there are no others between them."""
     start, stop = _extent(piece.source, row_major_stride(piece.shape), width)
     return (start, stop - start) if stop - start == math.prod(box_shape(piece.source)) * width else None

@@ -84,7 +84,7 @@ class _Work(concurrent.futures.Future[None]):
         return super().exception(None if self.ended.is_set else 0)
 
 
-class _Started(threading.local):
+class _ThreadWork(threading.local):
     """For each thread: a future's callback runs on the worker, and must not wait for what is queued behind it."""
 
     def __init__(self) -> None:
@@ -95,7 +95,7 @@ class _Started(threading.local):
         return [work for work in self.work if any(location in locations for location in work.locations)]
 
 
-_started = _Started()
+_started = _ThreadWork()
 _queues: weakref.WeakSet["BackgroundQueue"] = weakref.WeakSet()
 _with_failures: set["BackgroundQueue"] = set()
 """These are kept alive, so that a Backend which is dropped does not take its failures along."""

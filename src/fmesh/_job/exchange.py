@@ -1,6 +1,6 @@
-"""Rounds of agreement over the job's store, which needs no process group and so can run beside training.
+"""Polls of agreement over the job's store, which needs no process group and so can run beside training.
 
-In a round a rank makes three store calls: it appends its ballot, counts itself in, and gets the verdict. A fourth, once
+In a poll a rank makes three store calls: it appends its ballot, counts itself in, and gets the verdict. A fourth, once
 for each collective call, says that it has left.
 """
 
@@ -12,7 +12,7 @@ from datetime import timedelta
 
 from fmesh._job import liveness
 from fmesh._job.connections import Client, Connections
-from fmesh._job.peers import Ballots, Round, StoreLost
+from fmesh._job.peers import Ballots, Poll, StoreLost
 from fmesh._mesh.rank_order import RankOrder
 
 _PIECE = 4 << 20  # A TCPStore drops a request of more than 8 MiB.
@@ -25,8 +25,8 @@ def _digest(text: str) -> str:
     return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
 
 
-class RoundKeys:
-    """One round's keys in the store. These methods run on a connection's thread."""
+class PollKeys:
+    """One poll's keys in the store. These methods run on a connection's thread."""
 
     def __init__(self, call: str, step: int, rank: int, ranks: RankOrder) -> None:
         self._name, self._rank, self._ranks = f"{call}.{step}", rank, ranks
@@ -90,19 +90,19 @@ class RoundKeys:
         return bool(client.store.add(self._key(what), 1) == 1)
 
 
-class _Watch:
-    """Ends a round once an absent rank has stopped beating. Of the ranks that suspect a death, the first watches."""
+class _DeathWatch:
+    """Ends a poll once an absent rank has stopped beating. Of the ranks that suspect a death, the first watches."""
 
-    def __init__(self, connections: Connections, keys: RoundKeys, round: Round, leader: int, prefix: str) -> None:
-        self._connections, self._keys, self._round = connections, keys, round
+    def __init__(self, connections: Connections, keys: PollKeys, poll: Poll, leader: int, prefix: str) -> None:
+        self._connections, self._keys, self._poll_keys = connections, keys, poll
         self._leader, self._prefix = leader, prefix
         self._beats: dict[int, int] | None = None
         self._next_look = 0.0
 
     def check(self) -> None:
-        """Is called now and then during the round's wait."""
-        self._round.check()
-        if time.monotonic() >= self._next_look and self._round.suspects_a_death():
+        """Is called now and then during the poll's wait."""
+        self._poll_keys.check()
+        if time.monotonic() >= self._next_look and self._poll_keys.suspects_a_death():
             watches = self._connections.run(self._look, time.monotonic() + liveness.SILENCE)
             self._next_look = time.monotonic() + liveness.SILENCE if watches else math.inf
 
@@ -112,7 +112,7 @@ class _Watch:
         awaited, before = self._keys.read_log(client)[0] or [self._leader], self._beats or {}
         self._beats = {rank: client.store.add(_beats_key(self._prefix, rank), 0) for rank in awaited}
         if dead := [rank for rank, count in self._beats.items() if before.get(rank) == count]:
-            self._keys.interrupt(client, self._round.give_up_on_dead(dead))
+            self._keys.interrupt(client, self._poll_keys.give_up_on_dead(dead))
         return True
 
 
@@ -133,50 +133,50 @@ class StorePeers:
         self._seconds = timeout.total_seconds()
         self._grace = min(self._seconds / 4 + 0.5, 30)
         """How long a rank waits beyond the timeout for a verdict that another is working on."""
-        self._keys: dict[int, list[RoundKeys]] = {}
+        self._keys: dict[int, list[PollKeys]] = {}
 
     def _name(self, call: int) -> str:
         """Each set of ranks numbers its own calls."""
         return f"{self._prefix}{call}"
 
-    def _round(self, call: int, step: int) -> RoundKeys:
-        return RoundKeys(self._name(call), step, self.rank, self.ranks)
+    def _poll_keys(self, call: int, step: int) -> PollKeys:
+        return PollKeys(self._name(call), step, self.rank, self.ranks)
 
-    def exchange(self, round: Round) -> str:
-        keys, deadline = self._round(round.call, round.step), time.monotonic() + self._seconds
-        self._keys.setdefault(round.call, []).append(keys)
+    def exchange(self, poll: Poll) -> str:
+        keys, deadline = self._poll_keys(poll.call, poll.step), time.monotonic() + self._seconds
+        self._keys.setdefault(poll.call, []).append(keys)
 
         def take_part(client: Client) -> str | Ballots | None:
-            keys.send(client, round.ballot)
+            keys.send(client, poll.ballot)
             if not self._leads:
                 return keys.verdict(client, deadline - time.monotonic())
             if not keys.wait_until_full(client, deadline - time.monotonic()):
                 return None
             return keys.verdict(client, _SHORT_WAIT) if keys.has_verdict(client) else keys.read_log(client)[1]
 
-        watch = _Watch(self._connections, keys, round, self.ranks[0], self._prefix)
+        watch = _DeathWatch(self._connections, keys, poll, self.ranks[0], self._prefix)
         found = self._connections.run(take_part, deadline, watch.check)
         if found is None:
             late = time.monotonic() + self._grace
-            return self._connections.run(lambda client: self._give_up(client, keys, round), late, round.check)
+            return self._connections.run(lambda client: self._give_up(client, keys, poll), late, poll.check)
         if isinstance(found, str):
             return found
-        verdict = round.judge(found)
+        verdict = poll.judge(found)
         return self._connections.run(lambda client: keys.publish(client, verdict), time.monotonic() + self._seconds)
 
-    def _give_up(self, client: Client, keys: RoundKeys, round: Round) -> str:
+    def _give_up(self, client: Client, keys: PollKeys, poll: Poll) -> str:
         """One rank reads the log to name the absent. If none is absent, the leader may be deciding right now."""
         if keys.is_first_to(client, "gave up"):
             absent, ballots = keys.read_log(client)
             if absent or self._leads:
-                keys.interrupt(client, round.give_up(absent, ballots))
-        return keys.verdict(client, self._grace) or keys.publish(client, round.give_up([], []))
+                keys.interrupt(client, poll.give_up(absent, ballots))
+        return keys.verdict(client, self._grace) or keys.publish(client, poll.give_up([], []))
 
     def withdraw(self, call: int, step: int, verdict: str) -> None:
         def tell(client: Client) -> None:
             # The others may just have finished this step.
             for at in (step, step + 1):
-                if self._round(call, at).interrupt(client, verdict):
+                if self._poll_keys(call, at).interrupt(client, verdict):
                     break
             self._count_out(client, call)
 
@@ -186,7 +186,7 @@ class StorePeers:
     def halt(self, call: int, verdict: str) -> None:
         def tell(client: Client) -> None:
             at = call
-            while not self._round(at, 0).interrupt(client, verdict):
+            while not self._poll_keys(at, 0).interrupt(client, verdict):
                 at += 1
 
         self._connections.post(tell)

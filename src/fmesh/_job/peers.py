@@ -21,7 +21,7 @@ class StoreLost(Exception):
 
 
 @attrs.frozen
-class Round:
+class Poll:
     """One step of one call, on one rank."""
 
     call: int
@@ -53,7 +53,7 @@ class Peers(Protocol):
     @property
     def is_one_process(self) -> bool: ...
 
-    def exchange(self, round: Round) -> str:
+    def exchange(self, poll: Poll) -> str:
         """The verdict. It is written once, so a rank that arrives late reads the same as the others."""
 
     def withdraw(self, call: int, step: int, verdict: str) -> None:
@@ -81,9 +81,9 @@ class OneProcess:
     ranks: RankOrder = attrs.Factory(lambda self: first_ranks(self.world_size), takes_self=True)
     is_one_process = True
 
-    def exchange(self, round: Round) -> str:
+    def exchange(self, poll: Poll) -> str:
         ranks = range(self.world_size) if len(self.ranks) == self.world_size else self.ranks.expand()
-        return round.judge([(ranks, round.ballot)])
+        return poll.judge([(ranks, poll.ballot)])
 
     def withdraw(self, call: int, step: int, verdict: str) -> None:
         """Nobody is waiting."""

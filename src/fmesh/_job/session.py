@@ -11,9 +11,9 @@ from fmesh._core.cleanup import with_cleanup
 from fmesh._core.errors import BindError, FmeshError
 from fmesh._job import helpers, liveness, messages, verdicts
 from fmesh._job.failures import Failure, OutOfStep
-from fmesh._job.peers import Ballots, Round, StoreLost
+from fmesh._job.peers import Ballots, Poll, StoreLost
 from fmesh._job.sequence import CallSequence
-from fmesh._job.verdicts import Ballot, Call, GivenUp, Vote
+from fmesh._job.verdicts import Ballot, CallName, GivenUp, Vote
 
 M = TypeVar("M")
 D = TypeVar("D")
@@ -37,7 +37,7 @@ class Session:
         self._sequence, self._error, self._vain_waits_before = sequence, error, sequence.vain_waits
         self.peers, self.rank, self.world_size = sequence.peers, sequence.peers.rank, sequence.peers.world_size
         self.ranks, self.leader = sequence.peers.ranks, sequence.peers.ranks[0]
-        self._call = Call(verb)
+        self._call = CallName(verb)
         self._steps_done = 0
         self._is_over = False
         self._queued_at = 0
@@ -46,7 +46,7 @@ class Session:
 
     def set_location(self, location: str) -> None:
         """By this, a rank that comes after the timeout can tell whether it was late or is at another call."""
-        self._call = Call(self._call.verb, location)
+        self._call = CallName(self._call.verb, location)
 
     def move_to_background(self) -> None:
         """The steps that remain will run behind the team's earlier background work, while each rank beats."""
@@ -190,7 +190,7 @@ class Session:
         _waiting.add(self)
         try:
             return self.peers.exchange(
-                Round(self.number, self._steps_done, ballot, judge, give_up, check, suspects_a_death, give_up_on_dead)
+                Poll(self.number, self._steps_done, ballot, judge, give_up, check, suspects_a_death, give_up_on_dead)
             )
         except _Impatient:
             self.refuse(f"{self._call.verb} was still waiting for other ranks after Ctrl-C.")

@@ -28,13 +28,13 @@ class Vote(NamedTuple, Generic[M]):
 
 @message
 @attrs.frozen
-class Call:
+class CallName:
     """What tells one collective call from another."""
 
     verb: str
     location: str | None = None
 
-    def may_be(self, other: "Call") -> bool:
+    def may_be(self, other: "CallName") -> bool:
         locations = self.location, other.location
         return self.verb == other.verb and (None in locations or self.location == other.location)
 
@@ -45,7 +45,7 @@ class Call:
 @message
 @attrs.frozen
 class Ballot:
-    call: Call
+    call: CallName
     content: Any
     """What the rank prepared, or its Failure."""
 
@@ -56,7 +56,7 @@ class GivenUp:
     """The verdict of a step that not all ranks finished. One that comes later compares its own call with `calls`."""
 
     failure: Failure
-    calls: Sequence[Call]
+    calls: Sequence[CallName]
     is_timeout: bool
 
 
@@ -85,7 +85,9 @@ def with_locations_checked(failure: Failure, votes: Sequence[Vote[Ballot]]) -> F
     return attrs.evolve(failure, text=text, is_out_of_step=True)
 
 
-def timed_out(call: Call, absent: list[int], votes: Sequence[Vote[Ballot]], timeout: timedelta, leader: int) -> GivenUp:
+def timed_out(
+    call: CallName, absent: list[int], votes: Sequence[Vote[Ballot]], timeout: timedelta, leader: int
+) -> GivenUp:
     who = f"{name_ranks(absent)} did not arrive" if absent else f"rank {leader} did not answer"
     advice = "Look there for a crash or a skipped call, or raise Backend(timeout=...)."
     for ranks, ballot in votes:
@@ -96,12 +98,12 @@ def timed_out(call: Call, absent: list[int], votes: Sequence[Vote[Ballot]], time
     return GivenUp(Failure(text, ranks=absent or [leader]), calls, is_timeout=True)
 
 
-def died(call: Call, dead: list[int]) -> GivenUp:
+def died(call: CallName, dead: list[int]) -> GivenUp:
     text = f"{call} was given up, since the job is failing and there is no sign of life from {name_ranks(dead)}."
     return GivenUp(Failure(text, ranks=dead), [call], is_timeout=True)
 
 
-def came_to_another_call(rank: int, own: Call, others: Sequence[Call]) -> Failure:
+def came_to_another_call(rank: int, own: CallName, others: Sequence[CallName]) -> Failure:
     return Failure(
         f"the ranks are out of step: rank {rank} called {own} where the others had called "
         f"{some(list(map(str, others)), 2)}. {NO_WAY_ON}",

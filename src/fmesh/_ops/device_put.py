@@ -12,7 +12,7 @@ from xxhash import xxh3_64_hexdigest
 from fmesh._binding.backend import Backend, check_backend_argument
 from fmesh._binding.bound import device_mesh_for
 from fmesh._binding.calls import begin_call, bind_meshes
-from fmesh._binding.claims import Binds, Claim, Does
+from fmesh._binding.claims import Action, Binds, Claim
 from fmesh._core.errors import BindError, LayoutError
 from fmesh._core.text import brief, name_path
 from fmesh._job.messages import digest
@@ -36,17 +36,17 @@ K = TypeVar("K")
 Whole: TypeAlias = torch.Tensor | np.ndarray[Any, Any]
 
 
-class _Kind(NamedTuple):
+class _Variety(NamedTuple):
     sharding: NamedSharding
     shape: Shape
     dtype: torch.dtype
 
 
-class _Block(NamedTuple):
+class _LocalPart(NamedTuple):
     """This rank's part of one leaf. Tied leaves share the data."""
 
     data: torch.Tensor
-    kind: _Kind
+    kind: _Variety
     whole: Whole
     path: Path
 
@@ -130,10 +130,10 @@ class _Putter:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._regions: dict[_Kind, Region | None] = {}
-        self._paths: dict[_Kind, list[Path]] = {}
-        self._data: dict[tuple[_Kind, Hashable], torch.Tensor] = {}
-        self._blocks: dict[int, _Block] = {}
+        self._regions: dict[_Variety, Region | None] = {}
+        self._paths: dict[_Variety, list[Path]] = {}
+        self._data: dict[tuple[_Variety, Hashable], torch.Tensor] = {}
+        self._blocks: dict[int, _LocalPart] = {}
         """By the place of their leaf."""
 
     def collect(self, tree: object, shardings: object) -> Iterator[Claim]:
@@ -150,7 +150,7 @@ class _Putter:
         for place, (path, leaf, sharding) in enumerate(rows):
             try:
                 if sharding is not None and (dtype := _dtype_of(leaf)) is not None:
-                    self._add(place, path, leaf, _Kind(sharding, tuple(leaf.shape), dtype))
+                    self._add(place, path, leaf, _Variety(sharding, tuple(leaf.shape), dtype))
             except (TypeError, LayoutError) as error:
                 if not path:
                     raise
@@ -163,9 +163,9 @@ class _Putter:
                 names = sorted(map(name_path, paths))
                 what += f" at {names[0]}"
                 what += f" and {len(names) - 1} more (#{xxh3_64_hexdigest(ascii(names).encode())})" if names[1:] else ""
-            yield Does(sharding.mesh, what)
+            yield Action(sharding.mesh, what)
 
-    def _add(self, place: int, path: Path, whole: Whole, kind: _Kind) -> None:
+    def _add(self, place: int, path: Path, whole: Whole, kind: _Variety) -> None:
         if isinstance(whole, torch.Tensor) and would_lose_gradients(whole):
             raise BindError(history_refused("device_put", path), path=path)
         if kind not in self._regions:
@@ -174,13 +174,13 @@ class _Putter:
         self._paths.setdefault(kind, []).append(path)
         if (key := (kind, _tie_of(whole))) not in self._data:
             self._data[key] = _copy_out(whole, self._regions[kind], kind.dtype, self._backend.device)
-        self._blocks[place] = _Block(self._data[key], kind, whole, path)
+        self._blocks[place] = _LocalPart(self._data[key], kind, whole, path)
 
     def add_inputs(self, copies: Copies) -> None:
         """Each whole input and its ties, to be compared with those of the other ranks in its copy of the mesh."""
         rank = self._backend.rank
-        groups: dict[_Kind, Group] = {}
-        tied: dict[int, list[_Block]] = {}
+        groups: dict[_Variety, Group] = {}
+        tied: dict[int, list[_LocalPart]] = {}
         for block in self._blocks.values():
             tied.setdefault(id(block.data), []).append(block)
         for first, *others in tied.values():

@@ -18,7 +18,7 @@ Runs: TypeAlias = tuple[tuple[int, int], ...]
 
 
 @attrs.frozen
-class Cut:
+class _DimChunks:
     """One dim of a Grid. Its chunks are numbered row-major over `counts`."""
 
     size: int
@@ -49,7 +49,7 @@ class Grid:
     def __init__(self, shape: Shape, sharding: NamedSharding | None) -> None:
         counts, packed = (cuts(sharding), packing(sharding.spec)) if sharding else ((), ())
         dims = itertools.zip_longest(shape, counts, packed)
-        self._cuts = [Cut(size, each or (), factor or 1) for size, each, factor in dims]
+        self._cuts = [_DimChunks(size, each or (), factor or 1) for size, each, factor in dims]
         self.counts = tuple([math.prod(cut.counts) for cut in self._cuts])
         self._factors: Factors = tuple(zip(self.counts, row_major_stride(self.counts), strict=True))
         self._meeting: dict[tuple[int, Runs], list[int]] = {}
@@ -61,7 +61,7 @@ class Grid:
         return sum([number * stride for number, (_, stride) in zip(chunks, self._factors, strict=True)])
 
     def region(self, shard: int) -> Region:
-        return tuple(map(Cut.runs, self._cuts, self.chunks_of(shard)))
+        return tuple(map(_DimChunks.runs, self._cuts, self.chunks_of(shard)))
 
     def chunks_meeting(self, region: Region) -> list[list[int]]:
         """For each dim. The shards that have some of the region are their product."""

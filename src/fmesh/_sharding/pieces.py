@@ -14,7 +14,7 @@ from fmesh._sharding.spec import NamedSharding, packing
 
 
 @attrs.frozen
-class Piece:
+class ShardPiece:
     rank: int
     shape: Shape
     """The shape of the shard that `rank` holds."""
@@ -24,7 +24,7 @@ class Piece:
     """Where it goes in the wanted box."""
 
 
-def pieces_of(shape: Shape, sharding: NamedSharding | None, holder: int, wanted: Box) -> Iterator[Piece]:
+def pieces_of(shape: Shape, sharding: NamedSharding | None, holder: int, wanted: Box) -> Iterator[ShardPiece]:
     """Pieces that tile `wanted` exactly, from the replica of `holder`. Without a sharding it has the whole tensor.
 
     The cost follows their number, not the size of the mesh.
@@ -32,14 +32,14 @@ def pieces_of(shape: Shape, sharding: NamedSharding | None, holder: int, wanted:
     if not all(start < stop for start, stop in wanted):
         return
     if sharding is None:
-        yield Piece(holder, shape, wanted, whole(box_shape(wanted)))
+        yield ShardPiece(holder, shape, wanted, whole(box_shape(wanted)))
         return
     order = ranks_of(sharding.mesh)
     base = algebra.origin(sharding._split_factors, position_of(sharding.mesh, holder))
     dims = itertools.zip_longest(shape, wanted, sharding._splits, packing(sharding.spec))
     along = [_runs(size, low, high, axes or (), factor or 1) for size, (low, high), axes, factor in dims]
     for runs in itertools.product(*along):
-        yield Piece(
+        yield ShardPiece(
             order[base + sum([run.offset for run in runs])],
             tuple([run.size for run in runs]),
             tuple([run.source for run in runs]),

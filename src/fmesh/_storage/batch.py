@@ -14,7 +14,7 @@ from typing import NamedTuple, NoReturn, TypeAlias
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._storage.interface import ReadLimits, Storage, not_all_there, where
-from fmesh._storage.spans import File, Request, Span, aligned, merge_spans
+from fmesh._storage.spans import File, ReadRequest, Span, aligned, merge_spans
 
 Allocate: TypeAlias = Callable[[int], memoryview]
 """Gives a buffer of so many bytes."""
@@ -33,7 +33,7 @@ def _missing(storage: Storage, name: str) -> CheckpointError:
 
 
 class _Started(NamedTuple):
-    request: Request
+    request: ReadRequest
     buffer: memoryview
     pieces: list[memoryview]
     """Consecutive places for the request's bytes."""
@@ -43,7 +43,7 @@ class _Started(NamedTuple):
     """The spans that failed."""
 
 
-def _lay_out(request: Request, spans: Sequence[Span], buffer: memoryview) -> _Started:
+def _lay_out(request: ReadRequest, spans: Sequence[Span], buffer: memoryview) -> _Started:
     pieces, arrivals, position, used = [], [], request.start, 0
     for index in request.spans:
         span = spans[index]
@@ -127,19 +127,19 @@ class _Helpers:
 class _Buffers:
     """Lends buffers and takes them back, so that a long read touches the same few pages again and again."""
 
-    def __init__(self, limits: ReadLimits, requests: Sequence[Request], allocate: Allocate) -> None:
+    def __init__(self, limits: ReadLimits, requests: Sequence[ReadRequest], allocate: Allocate) -> None:
         self._budget, self._allocate = limits.budget, allocate
         self._usual = min(limits.buffer, max(request.buffered for request in requests))
         self._free: list[memoryview] = []
         self._lent = 0
 
-    def _size_for(self, request: Request) -> int:
+    def _size_for(self, request: ReadRequest) -> int:
         return max(request.buffered, self._usual) if request.buffered else 0
 
-    def can_lend(self, request: Request) -> bool:
+    def can_lend(self, request: ReadRequest) -> bool:
         return not self._lent or self._lent + self._size_for(request) <= self._budget
 
-    def lend(self, request: Request) -> memoryview:
+    def lend(self, request: ReadRequest) -> memoryview:
         size = self._size_for(request)
         if not size:
             return memoryview(b"")

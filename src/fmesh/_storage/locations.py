@@ -10,7 +10,7 @@ from typing import TypeAlias
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import brief
 from fmesh._storage.interface import Storage
-from fmesh._storage.object_client import Client
+from fmesh._storage.object_client import BucketClient
 from fmesh._storage.object_store import ObjectStore
 from fmesh._storage.posix import Directory
 
@@ -84,4 +84,4 @@ def _in_bucket(scheme: str, rest: str, timeout: timedelta | None) -> Storage:
         )
     if ".." in folders or _CONTROL.search(rest):
         raise CheckpointError(f"a path in the bucket {bucket!r} may have no '..' and no control characters.")
-    return ObjectStore(Client(_SCHEMES[scheme], bucket, timeout), folders)
+    return ObjectStore(BucketClient(_SCHEMES[scheme], bucket, timeout), folders)

@@ -29,13 +29,13 @@ _FIRST_PAUSE, _FAILING_FAST = 0.05, 1.0
 _MOST_RESTARTS = 5
 
 _jitter = random.Random()  # The global one is the program's state.
-_connections: dict[tuple[Any, ...], "Connection"] = {}
+_connections: dict[tuple[Any, ...], "BucketConnection"] = {}
 _users: list[int] = []
 """The process that has used obstore, if one has."""
 
 
 @attrs.define
-class Connection:
+class BucketConnection:
     """What the calls of one process share. Each of its three stores of obstore's has other timeouts and retries."""
 
     store: Any
@@ -49,7 +49,7 @@ class Connection:
     has_warned_of_deletes: bool = False
 
 
-def _connect(scheme: str, bucket: str, patience: float, silence: float) -> Connection:
+def _connect(scheme: str, bucket: str, patience: float, silence: float) -> BucketConnection:
     try:
         stores = importlib.import_module("obstore.store")
     except ImportError:
@@ -75,7 +75,7 @@ def _connect(scheme: str, bucket: str, patience: float, silence: float) -> Conne
 
     ports = server_ports([endpoint, *(value for _, value in client_variables())])
     try:
-        return Connection(store(0, read_timeout=timedelta(seconds=silence)), store(0), store(10_000), ports)
+        return BucketConnection(store(0, read_timeout=timedelta(seconds=silence)), store(0), store(10_000), ports)
     except Exception as error:
         kind = type(error).__name__
     raise CheckpointError(
@@ -96,7 +96,7 @@ def _try(action: Callable[[Any], T], store: Any) -> T | Failed:
         return failure_of(error)
 
 
-class Client:
+class BucketClient:
     """For one call of fmesh. It connects when it is first used."""
 
     def __init__(self, scheme: str, bucket: str, timeout: timedelta | None) -> None:
@@ -104,7 +104,7 @@ class Client:
         self.scheme, self.bucket = scheme, bucket
         seconds = (timeout or _WITHOUT_BACKEND).total_seconds()
         self._patience, self._silence = min(_MOST_PATIENCE, 0.6 * seconds), min(_LONGEST_SILENCE, 0.2 * seconds)
-        self._connection: Connection | None = None
+        self._connection: BucketConnection | None = None
         self._gave_up: tuple[float, Failed] | None = None
         self._interruptions: dict[str, list[Cause]] = {}
         self.stray_probes: set[str] = set()
@@ -115,7 +115,7 @@ class Client:
         return self.scheme not in ("s3", "gs")
 
     @property
-    def connection(self) -> Connection:
+    def connection(self) -> BucketConnection:
         if _users and _users[0] != os.getpid():  # Its threads did not survive the fork, so it would hang.
             raise CheckpointError(
                 "a forked child cannot use an object store once its parent has. Use it in the parent, or start the "

@@ -127,7 +127,7 @@ class Failed:
         return what + (f" ({answer})" if answer else "") + (f". {advice}" if advice else "")
 
 
-class Failure(Exception):
+class AttemptError(Exception):
     """Ends an attempt for a reason that obstore did not see."""
 
     def __init__(self, failed: Failed) -> None:
@@ -135,7 +135,7 @@ class Failure(Exception):
 
 
 def failure_of(error: BaseException) -> Failed:
-    if isinstance(error, Failure):
+    if isinstance(error, AttemptError):
         return error.failed
     kind, dump = type(error).__name__, str(error).partition(_DUMP)[2]
     words = _STRING.sub("", dump)  # Paths and answers are strings there, and may have any word in them.

@@ -11,17 +11,17 @@ from typing import Any
 
 import attrs
 
-from fmesh._storage.object_failures import Cause, Failed, Failure
+from fmesh._storage.object_failures import AttemptError, Cause, Failed
 
 _PAGE = 1000
 
 
 @attrs.frozen
 class Lister:
-    """Its methods raise a Failure if the answers cannot all be true."""
+    """Its methods raise an AttemptError if the answers cannot all be true."""
 
     _ask: Callable[[Callable[[Any], list[str]]], list[str]]
-    """Makes one request, with its retries. It raises a Failure for an answer that will not change."""
+    """Makes one request, with its retries. It raises an AttemptError for an answer that will not change."""
     _probed: Callable[[], contextlib.AbstractContextManager[str]]
     """Puts a file into some folder for the length of the block, and gives that folder."""
 
@@ -37,7 +37,7 @@ class Lister:
         witnesses = self._witnesses(folder)
         keys = self.keys_in(folder)
         if not keys and any(key.startswith(folder and f"{folder}/") for key in witnesses):
-            raise Failure(Failed(Cause.GARBLED))
+            raise AttemptError(Failed(Cause.GARBLED))
         return keys
 
     def _check_end(self, folder: str, keys: list[str]) -> None:
@@ -51,7 +51,7 @@ class Lister:
             self._witnesses(folder)
             later = self._ask(later_keys)
         if any("/".join(key.split("/")[:depth]) not in known for key in later):
-            raise Failure(Failed(Cause.GARBLED))
+            raise AttemptError(Failed(Cause.GARBLED))
 
     def _witnesses(self, folder: str) -> list[str]:
         """Some keys of a real listing from around the folder, or none if listings proved real in another way."""
@@ -61,7 +61,7 @@ class Lister:
                 keys = self._first_page(above)
                 if len(keys) == _PAGE and keys[-1] < f"{folder}/":
                     keys += self._first_page(above, after=folder)
-            except Failure as failure:
+            except AttemptError as failure:
                 # Only the store refuses a listing for the keys' rights, or lists a key that the client cannot take.
                 if failure.failed.cause in (Cause.DENIED, Cause.BAD_KEY):
                     return []
@@ -70,7 +70,7 @@ class Lister:
                 return keys
         with self._probed() as probed:
             if not self.keys_in(probed):
-                raise Failure(Failed(Cause.GARBLED))
+                raise AttemptError(Failed(Cause.GARBLED))
         return []
 
     def _first_page(self, folder: str, after: str | None = None) -> list[str]:

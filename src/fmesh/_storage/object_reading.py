@@ -1,10 +1,10 @@
-"""Single tries at reading one object. Each raises a Failure for an answer that is a gateway's page."""
+"""Single tries at reading one object. Each raises an AttemptError for an answer that is a gateway's page."""
 
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fmesh._storage.object_failures import Cause, Failed, Failure, failure_of
+from fmesh._storage.object_failures import AttemptError, Cause, Failed, failure_of
 
 _STREAMED = 256 << 10
 
@@ -14,7 +14,7 @@ def _get(store: Any, key: str, **options: object) -> Any:
     is_page = answer.attributes.get("Content-Type", "").lower().startswith("text/html")
     is_bare = answer.meta["e_tag"] is None and not answer.meta["last_modified"].timestamp()
     if is_bare or (is_page and not key.lower().endswith((".html", ".htm"))):
-        raise Failure(Failed(Cause.GARBLED))
+        raise AttemptError(Failed(Cause.GARBLED))
     return answer
 
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from fmesh._storage.object_failures import Cause, Failed, Failure
+from fmesh._storage.object_failures import AttemptError, Cause, Failed
 
 LEAST_WATCHED = 32 << 10
 """In bytes. A smaller upload is as brief as any request, and a connection that has sent less carries no upload."""
@@ -65,7 +65,7 @@ class Silence:
     _seen: dict[int, tuple[int, int]] = attrs.Factory(dict)
 
     def check(self) -> None:
-        """Raises a Failure once nothing has moved for the limit."""
+        """Raises an AttemptError once nothing has moved for the limit."""
         if (now := time.monotonic()) < self._looked + self._limit / _LOOKS:
             return
         self._looked, limit = now, self._limit
@@ -80,7 +80,7 @@ class Silence:
             self._seen = counts
         is_repeating = now < min(self._exchanged + limit, self._moved + self._repeating)
         if now > self._moved + limit and not is_repeating:
-            raise Failure(Failed(Cause.SILENT))
+            raise AttemptError(Failed(Cause.SILENT))
 
     def _counts(self) -> dict[int, tuple[int, int]] | None:
         """None where they cannot be had, as on macOS, or in a sandbox whose kernel leaves them at zero."""

@@ -19,9 +19,9 @@ from fmesh._storage.interface import (
     check_inside,
     where,
 )
-from fmesh._storage.object_client import Client
+from fmesh._storage.object_client import BucketClient
 from fmesh._storage.object_deleting import check_gone, delete_keys, right_to_delete, still_there
-from fmesh._storage.object_failures import Cause, Failed, Failure, failure_of
+from fmesh._storage.object_failures import AttemptError, Cause, Failed, failure_of
 from fmesh._storage.object_listing import Lister
 from fmesh._storage.object_reading import fetch, head, holds, stamp_of
 from fmesh._storage.object_upload import PARTS_AT_ONCE, Upload, part_size
@@ -53,7 +53,7 @@ class ObjectStore:
     is_object_store = True
     limits = ReadLimits(gap=1 << 20, request=16 << 20, parallel=8, buffer=16 << 20, budget=128 << 20)
 
-    def __init__(self, client: Client, folders: Sequence[str]) -> None:
+    def __init__(self, client: BucketClient, folders: Sequence[str]) -> None:
         self._client, self._folders = client, tuple(folders)
         self.location = "/".join([f"{client.scheme}://{client.bucket}", *folders])
 
@@ -85,7 +85,7 @@ class ObjectStore:
                 return found
             if found.may_pass:  # It has had its retries, so the look as a whole gets no more.
                 raise self._client.error("list", where(self, folder).rstrip("/"), found)
-            raise Failure(found)
+            raise AttemptError(found)
 
         lister = Lister(ask, self._probed)
         # On Azure, obstore itself refuses what is no listing.
@@ -182,7 +182,7 @@ class ObjectStore:
         try:
             yield upload
             unsent = upload.finish()
-        except Failure as failure:
+        except AttemptError as failure:
             upload.abort(0)
             self._check_arrived(name, token, failure.failed)
             return
@@ -223,7 +223,7 @@ class ObjectStore:
     def _put_and_check(self, name: str, data: bytes, mode: object) -> None:
         """Earlier files are deleted on the word of this put, and a gateway's page with an ETag passes for success."""
         if not self._holds(name, data, self._client.put(self._key(name), data, mode)["e_tag"]):
-            raise Failure(Failed(Cause.GARBLED))
+            raise AttemptError(Failed(Cause.GARBLED))
 
     def _put_if(self, name: str, over: str | None, data: bytes) -> None:
         """Only if the file still has the stamp `over`, or for None is not there."""

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
-from fmesh._storage.object_failures import Failure, failure_of
+from fmesh._storage.object_failures import AttemptError, failure_of
 from fmesh._storage.object_silence import Silence
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class Sending(Generic[T]):
         try:
             self.outcome.set_result(asyncio.run(self._unless_cancelled(start)))
         except BaseException as error:  # A panic in Rust is no Exception.
-            self.outcome.set_exception(Failure(failure_of(error)))
+            self.outcome.set_exception(AttemptError(failure_of(error)))
 
     async def _unless_cancelled(self, start: Callable[[], Awaitable[T]]) -> T:
         call = asyncio.ensure_future(start())
@@ -66,7 +66,7 @@ class _Aborted(Exception):
 class Upload:
     """An Output. A file of one part is only collected; a longer one goes to a thread that runs `send` on its pieces.
 
-    If that fails or falls silent, `write` or `finish` raises a Failure.
+    If that fails or falls silent, `write` or `finish` raises an AttemptError.
     """
 
     def __init__(

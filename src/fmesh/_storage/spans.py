@@ -53,7 +53,7 @@ class Range(NamedTuple):
 
 
 @attrs.define(eq=False)
-class Request:
+class ReadRequest:
     """One read of a storage."""
 
     file: File
@@ -69,12 +69,12 @@ def aligned(count: int) -> int:
     return count + -count % ALIGNMENT
 
 
-def merge_spans(spans: Sequence[Span], limits: ReadLimits) -> list[Request]:
+def merge_spans(spans: Sequence[Span], limits: ReadLimits) -> list[ReadRequest]:
     """Requests that cover each span once. Only a request for a single span can exceed the limits."""
     by_file: dict[File, list[tuple[int, int]]] = {}
     for index, span in enumerate(spans):
         by_file.setdefault(span.file, []).append((span.offset, index))
-    requests: list[Request] = []
+    requests: list[ReadRequest] = []
     for file, places in by_file.items():
         waiting = [index for _, index in sorted(places)]
         while waiting:
@@ -83,11 +83,11 @@ def merge_spans(spans: Sequence[Span], limits: ReadLimits) -> list[Request]:
 
 
 def _merge_once(
-    file: File, indices: list[int], spans: Sequence[Span], limits: ReadLimits, requests: list[Request]
+    file: File, indices: list[int], spans: Sequence[Span], limits: ReadLimits, requests: list[ReadRequest]
 ) -> list[int]:
     """Adds to `requests`. A request delivers each byte to one place, so spans that overlap it are returned."""
     overlapping: list[int] = []
-    request: Request | None = None
+    request: ReadRequest | None = None
     for index in indices:
         span = spans[index]
         stop, needs = span.offset + span.length, aligned(span.length) if span.into is None else 0
@@ -100,6 +100,6 @@ def _merge_once(
                     request.stop, request.buffered = stop, buffered
                     request.spans.append(index)
                 continue
-        request = Request(file, span.offset, stop, [index], needs)
+        request = ReadRequest(file, span.offset, stop, [index], needs)
         requests.append(request)
     return overlapping

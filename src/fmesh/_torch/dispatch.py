@@ -9,7 +9,7 @@ CAST = torch.ops.aten._to_copy.default
 RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
 
-class Hollow(torch.Tensor):
+class DatalessTensor(torch.Tensor):
     """It has a shape, strides and a dtype, but no memory. Its subclass gets each operation in `__torch_dispatch__`."""
 
     if not TYPE_CHECKING:

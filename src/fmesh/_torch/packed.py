@@ -22,7 +22,7 @@ _planning: Any = _redistribute
 FSDP_ADVICE = "Have fully_shard split a dim that no other axis splits, through its `shard_placement_fn`."
 
 
-class _Cut(NamedTuple):
+class _Split(NamedTuple):
     """One axis of a mesh splitting a dim of a tensor."""
 
     mesh_dim: int
@@ -78,7 +78,7 @@ def _is_packed(spec: "Spec") -> bool:
     )
 
 
-def _cuts(spec: "Spec", shape: Sequence[int]) -> list[list[_Cut]]:
+def _cuts(spec: "Spec", shape: Sequence[int]) -> list[list[_Split]]:
     """For each tensor dim, the cuts that lead from the whole to this rank's shard, in order."""
     placements, sizes, is_packed = spec.placements, spec.mesh.shape, _is_packed(spec)
     explicit = {entry.tensor_dim: list(entry.mesh_dims) for entry in spec.shard_order or ()}
@@ -87,14 +87,14 @@ def _cuts(spec: "Spec", shape: Sequence[int]) -> list[list[_Cut]]:
         order = split_order(placements, dims, sizes) if spec.use_strided_shard_as_shard_order else None
         # Beside a packed dim torch cuts from left to right, which gives the nested chunks only where sizes divide.
         if order is not None and (not is_packed or shape[tensor_dim] % math.prod(sizes[dim] for dim in dims) == 0):
-            cuts.append([_Cut(dim, Shard(tensor_dim)) for dim in order])
+            cuts.append([_Split(dim, Shard(tensor_dim)) for dim in order])
             continue
         if is_packed and may_be_from_fsdp(placements, dims, sizes):
             raise BindError(
                 f"a DTensor that is placed as {tuple(placements)} cannot be redistributed, because fully_shard and "
                 f"distribute_tensor hold different parts of dim {tensor_dim} under these placements. {FSDP_ADVICE}"
             )
-        cuts.append([_Cut(dim, placements[dim]) for dim in explicit.get(tensor_dim, dims)])
+        cuts.append([_Split(dim, placements[dim]) for dim in explicit.get(tensor_dim, dims)])
     return cuts
 
 

@@ -58,8 +58,8 @@ _STORAGES = {
 }
 
 
-class Refused(CheckpointError):
-    """A pickle names something outside the allow-list."""
+class RefusedPickle(CheckpointError):
+    """A pickle holds something that fmesh does not load, such as a name outside the allow-list."""
 
 
 class Record:
@@ -75,7 +75,7 @@ class Record:
         self.state = state
 
 
-class _Call:
+class _Function:
     """A function as a pickle sees it. The pickle cannot set attributes on it."""
 
     __slots__ = ("_function",)
@@ -101,7 +101,7 @@ class _Dtype:
 
     def read(self, raw: bytes) -> np.ndarray[Any, Any]:
         if self.code[:1] not in tuple("biufcSU") or self.order not in tuple("<>|="):
-            raise Refused(f"it holds a numpy array of dtype {self.code!r}, which is not plain numbers or text")
+            raise RefusedPickle(f"it holds a numpy array of dtype {self.code!r}, which is not plain numbers or text")
         return np.frombuffer(raw, self.order + self.code)
 
 
@@ -128,8 +128,8 @@ def _tensor(
     return (-tensor if flags.get("neg") else tensor).requires_grad_(bool(rest[0]))
 
 
-def _mapping(cls: Any) -> _Call:
-    return _Call(lambda items=(): cls(dict(items)))
+def _mapping(cls: Any) -> _Function:
+    return _Function(lambda items=(): cls(dict(items)))
 
 
 def _defaultdict(factory: Any = None) -> dict[Any, Any]:
@@ -140,45 +140,45 @@ def _refuse_call(*args: object) -> None:
     raise pickle.UnpicklingError("it calls a type that may only be named")
 
 
-_FLOAT8_WEIGHT = _Call(_refuse_call)
+_FLOAT8_WEIGHT = _Function(_refuse_call)
 
 
 def _from_type(make: object, cls: object, arguments: object, state: dict[str, Any]) -> Any:
     """Of the tensor subclasses only this one is allowed. It just wraps the weight."""
     if cls is not _FLOAT8_WEIGHT:
-        raise Refused("it holds a tensor with attributes of its own")
+        raise RefusedPickle("it holds a tensor with attributes of its own")
     return state["_tensor"]
 
 
-_FACTORIES: dict[Any, Any] = {None: None} | {cls: _Call(_refuse_call) for cls in (dict, list, int, float)}
+_FACTORIES: dict[Any, Any] = {None: None} | {cls: _Function(_refuse_call) for cls in (dict, list, int, float)}
 _ALLOWED: dict[str, Any] = {
     **dict.fromkeys(_RECORDS, Record),
-    **dict.fromkeys(_UNUSED, _Call(lambda *args: None)),
+    **dict.fromkeys(_UNUSED, _Function(lambda *args: None)),
     **{f"torch.{name}Storage": dtype for name, dtype in _STORAGES.items()},
     **{str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)},
     **{f"builtins.{cls.__name__}": named for cls, named in _FACTORIES.items() if cls},
     "torch.storage.UntypedStorage": torch.uint8,
-    "torch.Size": _Call(lambda sizes: torch.Size(sizes)),
-    "torch._utils._rebuild_tensor_v2": _Call(_tensor),
-    "torch._utils._rebuild_tensor_v3": _Call(_tensor),
-    "torch._utils._rebuild_parameter": _Call(lambda data, grad, hooks: torch.nn.Parameter(data, grad)),
-    "torch._tensor._rebuild_from_type_v2": _Call(_from_type),
-    "torch._utils._rebuild_wrapper_subclass": _Call(_refuse_call),
+    "torch.Size": _Function(lambda sizes: torch.Size(sizes)),
+    "torch._utils._rebuild_tensor_v2": _Function(_tensor),
+    "torch._utils._rebuild_tensor_v3": _Function(_tensor),
+    "torch._utils._rebuild_parameter": _Function(lambda data, grad, hooks: torch.nn.Parameter(data, grad)),
+    "torch._tensor._rebuild_from_type_v2": _Function(_from_type),
+    "torch._utils._rebuild_wrapper_subclass": _Function(_refuse_call),
     "torchao.float8.fsdp_utils.WeightWithDynamicFloat8CastTensor": _FLOAT8_WEIGHT,
-    "torch.device": _Call(lambda *parts: torch.device(*parts)),
+    "torch.device": _Function(lambda *parts: torch.device(*parts)),
     "_io.BytesIO": io.BytesIO,
-    "builtins.set": _Call(lambda items=(): set(items)),
+    "builtins.set": _Function(lambda items=(): set(items)),
     "collections.OrderedDict": _mapping(collections.OrderedDict),
     "collections.Counter": _mapping(collections.Counter),
-    "collections.defaultdict": _Call(_defaultdict),
-    "builtins.bytes": _Call(lambda: b""),
-    "builtins.complex": _Call(complex),
-    "_codecs.encode": _Call(lambda text, encoding: str.encode(text, "latin1")),
-    "numpy.dtype": _Call(_Dtype),
-    "numpy.ndarray": _Call(_refuse_call),
-    **{f"numpy.{core}.multiarray._reconstruct": _Call(PendingArray) for core in ("core", "_core")},
+    "collections.defaultdict": _Function(_defaultdict),
+    "builtins.bytes": _Function(lambda: b""),
+    "builtins.complex": _Function(complex),
+    "_codecs.encode": _Function(lambda text, encoding: str.encode(text, "latin1")),
+    "numpy.dtype": _Function(_Dtype),
+    "numpy.ndarray": _Function(_refuse_call),
+    **{f"numpy.{core}.multiarray._reconstruct": _Function(PendingArray) for core in ("core", "_core")},
     **{
-        f"numpy.{core}.multiarray.scalar": _Call(lambda dtype, raw: _Dtype.read(dtype, raw)[0])
+        f"numpy.{core}.multiarray.scalar": _Function(lambda dtype, raw: _Dtype.read(dtype, raw)[0])
         for core in ("core", "_core")
     },
 }
@@ -192,7 +192,7 @@ class _Unpickler(pickle.Unpickler):
         full = f"{module}.{name}"
         full = _OLD_NAMES.get(full, full.replace("__builtin__.", "builtins."))
         if full not in _ALLOWED:
-            raise Refused(f"its pickle names {full}, which is not plain data, and fmesh runs no code from a file")
+            raise RefusedPickle(f"its pickle names {full}, which is not plain data, and fmesh runs no code from a file")
         return _ALLOWED[full]
 
     def persistent_load(self, key: Any) -> tuple[torch.dtype, torch.Tensor]:

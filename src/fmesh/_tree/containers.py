@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from fmesh._core.value import Leaf
+from fmesh._core.value import Opaque
 
 MISSING: Any = object()
 
@@ -30,7 +30,7 @@ class Kind(enum.Enum):
 
 @functools.lru_cache(maxsize=1024)
 def _kind_of(cls: type) -> Kind | None:
-    if issubclass(cls, Leaf):
+    if issubclass(cls, Opaque):
         return None
     if issubclass(cls, dict):
         return Kind.MAPPING

@@ -27,12 +27,12 @@ def to_flat(tree: object) -> dict[str, Any]:
     return flat
 
 
-class _Branch(dict[str, Any]):
+class _Unfinished(dict[str, Any]):
     """Tells a container that is being built from a value that is a dict."""
 
 
 def _finished(node: object) -> Any:
-    if type(node) is not _Branch:
+    if type(node) is not _Unfinished:
         return node
     numbers = list(map(str, range(len(node))))
     if node and node.keys() == set(numbers):
@@ -41,7 +41,7 @@ def _finished(node: object) -> Any:
 
 
 def _nested(flat: Mapping[str, Any]) -> Any:
-    root = _Branch()
+    root = _Unfinished()
     for name, value in flat.items():
         *parents, last = keys = name.split(".")
         if len(keys) > MAX_DEPTH:
@@ -54,7 +54,7 @@ def _nested(flat: Mapping[str, Any]) -> Any:
                     "pass `like`.",
                     path=tuple(parents[:depth]),
                 )
-            node = node.setdefault(key, _Branch())
+            node = node.setdefault(key, _Unfinished())
         node[last] = value
     return flat[""] if list(flat) == [""] else _finished(root)
 

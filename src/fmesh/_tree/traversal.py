@@ -13,7 +13,7 @@ from typing_extensions import TypeVar
 from fmesh._core.collector import without_collector
 from fmesh._core.errors import FmeshError, TreeError
 from fmesh._core.text import brief, name_path, some
-from fmesh._core.value import Leaf
+from fmesh._core.value import Opaque
 from fmesh._tree.containers import MISSING, Kind, Shell, child_at, entries, kind_of, shell_of
 
 MAX_DEPTH = 100
@@ -43,7 +43,7 @@ def too_deep(root: object, path: Path) -> TreeError:
 
 @final
 @attrs.frozen(repr=False)
-class Structure(Leaf):
+class Structure(Opaque):
     """A tree without its leaves. Equal for trees with the same containers and keys in the same order. Local."""
 
     _nodes: tuple[Shell | None, ...]

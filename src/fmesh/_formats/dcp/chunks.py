@@ -30,7 +30,7 @@ def unpickling(what: object) -> Iterator[None]:
     """A damaged pickle can raise nearly anything."""
     try:
         yield
-    except pickles.Refused as error:
+    except pickles.RefusedPickle as error:
         raise CheckpointError(f"{what} is refused: {error}.") from None
     except Exception as error:
         cause = str(error)[:300].rstrip(".") or type(error).__name__

@@ -47,7 +47,9 @@ def decode(raws: Iterable[bytes]) -> Metadata:
         nesting |= fields.get("planner_data") or {}
         for index, info in fields["storage_data"].items():
             if extensions := info.state.get("transform_descriptors"):
-                raise pickles.Refused(f"its data was written through {list(extensions)}, which only torch can undo")
+                raise pickles.RefusedPickle(
+                    f"its data was written through {list(extensions)}, which only torch can undo"
+                )
             blob = Blob(info.state["relative_path"], info.state["offset"], info.state["length"])
             require(list(map(type, blob)) == [str, int, int] and min(blob[1:]) >= 0, "it has a bad place in a file")
             if (corner := index.state.get("offset")) is None:

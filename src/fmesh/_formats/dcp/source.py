@@ -164,7 +164,7 @@ class TorchSource(InStorage, PlainOutline):
             try:
                 scan = scan_tree(value, 0, 1)
             except CheckpointError as error:
-                raise pickles.Refused(str(error.__cause__ or error).rstrip(".")) from None
+                raise pickles.RefusedPickle(str(error.__cause__ or error).rstrip(".")) from None
         arrays = [leaf for leaf in scan.leaves if isinstance(leaf, ArrayLeaf)]
         renamed = {leaf.node: ArrayNode(leaf.node.form, f"{name}/{leaf.node.name}") for leaf in arrays}
         self._loaded |= {renamed[leaf.node]: leaf.data for leaf in arrays if not isinstance(leaf.data, Parts)}

@@ -16,7 +16,7 @@ def _needs_values(what: object) -> CheckpointError:
     return CheckpointError(f"a deferred tensor has no values yet, but {what} needs them. {_TO_READ}")
 
 
-class Deferred(dispatch.Hollow):
+class Deferred(dispatch.DatalessTensor):
     expression: Expression
     why_not_stored = f"a deferred tensor has no values yet. {_TO_READ}"
 

@@ -14,7 +14,7 @@ from fmesh._outline.nodes import ArrayForm, ArrayNode, Keeps, Node, PerRankNode,
 from fmesh._plan.placement import only_as_saved
 from fmesh._plan.plan import Wanted
 from fmesh._sharding.boxes import Region, boxes_in, moved_into, whole
-from fmesh._sharding.pieces import Piece, pieces_of
+from fmesh._sharding.pieces import ShardPiece, pieces_of
 from fmesh._storage.batch import read_spans
 from fmesh._storage.interface import Storage
 from fmesh._tree.traversal import Path
@@ -27,7 +27,7 @@ _CAVEATS = {
 class _Expected(NamedTuple):
     """A piece of a wanted box, and the entry that its rank's file must have."""
 
-    piece: Piece
+    piece: ShardPiece
     shape: list[int]
     size: int
     is_everything: bool
@@ -38,7 +38,7 @@ def _expect(wanted: Wanted) -> list[_Expected]:
     if 0 in wanted.shape:
         return []
     pieces = [
-        Piece(piece.rank, piece.shape, piece.source, moved_into(piece.target, place))
+        ShardPiece(piece.rank, piece.shape, piece.source, moved_into(piece.target, place))
         for box, place in boxes_in(wanted.region)
         for piece in pieces_of(form.shape, form.sharding, wanted.array.writer, box)
     ]
@@ -46,7 +46,7 @@ def _expect(wanted: Wanted) -> list[_Expected]:
         shape, size = [*piece.shape, *form.element.last_dim], math.prod(piece.shape) * form.element.size
         is_everything = len(pieces) == 1 and piece.shape == wanted.shape
         if not form.is_tensor:  # It is read whole, as bytes.
-            piece = Piece(piece.rank, (size,), whole((size,)), whole((size,)))
+            piece = ShardPiece(piece.rank, (size,), whole((size,)), whole((size,)))
         found.append(_Expected(piece, shape, size, is_everything))
     return found
 

@@ -18,7 +18,7 @@ from fmesh._mesh.rank_order import first_ranks
 from fmesh._outline.nodes import DICT, ArrayForm, ArrayNode, ContainerNode, Keeps
 from fmesh._plan.plan import Wanted
 from fmesh._sharding.boxes import Region, box_shape, boxes_in
-from fmesh._sharding.pieces import Piece
+from fmesh._sharding.pieces import ShardPiece
 from fmesh._storage import json_text
 from fmesh._storage.batch import find_file, read_spans
 from fmesh._storage.interface import Storage, where
@@ -95,13 +95,13 @@ class SafetensorsSource(InStorage, PlainOutline):
             return True
 
     def locate(self, wanted: Sequence[Wanted]) -> list[Sequence[Part]]:
-        by_kind: dict[tuple[ArrayForm, Region], tuple[list[Piece], tuple[int, int] | None]] = {}
+        by_kind: dict[tuple[ArrayForm, Region], tuple[list[ShardPiece], tuple[int, int] | None]] = {}
         located: list[Sequence[Part]] = []
         for each in wanted:
             form, array = self._entries[each.array.name]
             if (found := by_kind.get(key := (form, each.region))) is None:
                 boxes = [] if 0 in each.shape else boxes_in(each.region)
-                pieces = [Piece(0, form.shape, *pair) for pair in boxes if 0 not in box_shape(pair[0])]
+                pieces = [ShardPiece(0, form.shape, *pair) for pair in boxes if 0 not in box_shape(pair[0])]
                 found = by_kind[key] = pieces, as_run(pieces[0], form.element.size) if len(pieces) == 1 else None
             located.append([RawPart(array, form.read_as, piece, found[1]) for piece in found[0]])
         return located
