@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from fmesh import Backend, BindError, bind, clip_grad_norm_, make_mesh
-from fmesh._ops import checker
-from fmesh._ops.replicas import MODULUS, WIDTH, replicas_among
+from fmesh._ops import clip_checks
+from fmesh._ops.clip_checks import MODULUS, WIDTH, replicas_among
 
 from harness import alone, bound_run, grid, message_of, put, start_fake
 
@@ -53,7 +53,7 @@ def refusal(grads, bound, **options):
 
 
 def like_a_gpu():
-    return mock.patch.object(checker, "_costs_a_wait", lambda device: True)
+    return mock.patch.object(clip_checks, "_costs_a_wait", lambda device: True)
 
 
 def test_replicas_that_differ_are_refused_on_every_rank():
@@ -155,14 +155,14 @@ def test_sound_calls_pass():
 
 def test_on_a_device_that_must_be_waited_for_the_error_comes_one_call_late():
     def job(backend):
-        bound, reads, start_reading = bind(make_mesh((2,), ("dp",)), backend), [], checker._start_reading
+        bound, reads, start_reading = bind(make_mesh((2,), ("dp",)), backend), [], clip_checks._start_reading
         sound, unsound = torch.tensor([3.0]), torch.tensor([3.0 + backend.rank])
 
         def counted(verdict):
             read = start_reading(verdict)
             return lambda: reads.append(verdict) or read()
 
-        with like_a_gpu(), mock.patch.object(checker, "_start_reading", counted):
+        with like_a_gpu(), mock.patch.object(clip_checks, "_start_reading", counted):
             assert "differ" in refusal([unsound], bound)
             assert clip_grad_norm_(with_grads(sound), 1.0, bound) == 3
             reads.clear()

@@ -4,7 +4,7 @@ import pytest
 
 import fmesh
 from fmesh import CheckpointError, Series, load, save
-from fmesh._storage import object_listing
+from fmesh._storage import object_answers
 
 from faults import HTML, TAGGED_HTML
 from harness import grid, message_of
@@ -37,7 +37,7 @@ def test_a_page_is_no_empty_listing(scheme, page):
 @in_a_process
 def test_a_page_for_one_folder_alone_is_contradicted_by_its_parent(others):
     store = MockStore().start()
-    object_listing._PAGE = store.page_size = 4
+    object_answers._PAGE = store.page_size = 4
     for number in range(others):
         save(f"{store.url}/{number}", 1)
     series = Series(f"{store.url}/run")
@@ -50,7 +50,7 @@ def test_a_page_for_one_folder_alone_is_contradicted_by_its_parent(others):
 @in_a_process
 def test_a_page_does_not_end_a_long_listing():
     store = MockStore().start()
-    object_listing._PAGE = store.page_size = 3
+    object_answers._PAGE = store.page_size = 3
     series = Series(store.url)
     for step in range(6):
         series.save(step, step)

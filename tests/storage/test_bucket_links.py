@@ -11,7 +11,7 @@ import torch
 
 import fmesh
 from fmesh import CheckpointError, Series, load, make_mesh, save
-from fmesh._storage import object_silence, object_upload
+from fmesh._storage import object_upload
 from fmesh._storage.object_upload import MOST_PARTS, part_size
 
 import clouds
@@ -72,7 +72,7 @@ def test_a_silent_upload_is_repeated_and_then_given_up(size):
 @in_a_process
 def test_where_the_kernel_counts_no_bytes_a_slow_link_gets_time_by_its_size():
     store = MockStore().start()
-    object_silence.Silence._counts = lambda self: None
+    object_upload.Silence._counts = lambda self: None
     give_up_after(0.4)
     store.choose = lambda number, request: Slow(ONE_PUT * 4) if is_upload(request) else None
     save(store.url, grid(ONE_PUT))

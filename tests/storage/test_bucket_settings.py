@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from fmesh import CheckpointError, load, save
-from fmesh._storage.object_credentials import s3_settings
+from fmesh._storage.object_settings import s3_settings
 
 import clouds
 from harness import free_port, message_of

@@ -1,21 +1,230 @@
-"""`clip_grad_norm_`."""
+"""This rank's gradients, each with the ranks that hold replicas of it."""
 
+import collections
+import contextlib
+import functools
 import inspect
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from fmesh._binding.bound import BoundMesh
-from fmesh._core.text import brief
-from fmesh._mesh.mesh import A
-from fmesh._mesh.queries import axis_number
-from fmesh._ops.checker import Checker
-from fmesh._ops.gradients import Gradient, find_gradients, plain_replicas
-from fmesh._ops.replicas import code_of
-from fmesh._ops.shares import own_share, shapes_code
-from fmesh._ops.verdict import Claims, Verdict, all_reduce
+from fmesh._core.errors import BindError
+from fmesh._core.text import brief, name_ranks
+from fmesh._mesh.mesh import A, Mesh
+from fmesh._mesh.queries import axis_number, holds, mesh_text
+from fmesh._ops.clip_checks import (
+    _SUMS,
+    _TOLERANCE,
+    MODULUS,
+    WIDTH,
+    Checker,
+    Claims,
+    Replicas,
+    Verdict,
+    _summary,
+    code_of,
+    replicas_among,
+    to_device,
+)
 from fmesh._torch import foreach
+from fmesh._torch.dispatch import is_simulating_ranks
+from fmesh._torch.dtensor import local_of, spec_of, waited
+from fmesh._torch.meshes import MeshReader
+
+
+class Gradient(NamedTuple):
+    given: torch.Tensor
+    replicas: Replicas
+    """The ranks that hold this rank's shard of it."""
+    is_partial: bool = False
+
+    @property
+    def local(self) -> torch.Tensor:
+        return local_of(self.given) if isinstance(self.given, DTensor) else waited(self.given)
+
+    def elements(self) -> torch.Tensor:
+        """This rank's, with their true values. For a Partial gradient that is collective."""
+        local = self.local
+        if self.is_partial and isinstance(self.given, DTensor):
+            # The shard is reduced as if it were whole, so that no plan of torch's for a packed tensor is needed.
+            placements = [each if isinstance(each, Partial) else Replicate() for each in self.given.placements]
+            local = waited(DTensor.from_local(local, self.given.device_mesh, placements).full_tensor())
+        return local.coalesce().values() if local.is_sparse else local
+
+
+@contextlib.contextmanager
+def noted_in(errors: list[Exception]) -> Iterator[None]:
+    """The other ranks are waiting in collectives, so an error is raised only after those."""
+    try:
+        yield
+    except Exception as error:
+        errors.append(error)
+
+
+def _peers(mesh: Mesh[Any], distinct: tuple[str, ...], rank: int) -> tuple[int, ...]:
+    """The ranks that have the same parameters as `rank`."""
+    same = [axis for axis in mesh.axis_names if axis not in distinct]
+    return mesh[same].ranks(rank) if same else (rank,)
+
+
+@functools.lru_cache(maxsize=64)
+def plain_replicas(mesh: Mesh[Any], distinct: tuple[str, ...], rank: int) -> Replicas:
+    return replicas_among(frozenset(_peers(mesh, distinct, rank)), rank)
+
+
+@functools.lru_cache(maxsize=1024)
+def _sharded_replicas(
+    own: Mesh[Any], split: tuple[str, ...], mesh: Mesh[Any], distinct: tuple[str, ...], rank: int
+) -> Replicas:
+    """For a gradient that the axes `split` of the mesh `own` cut into shards."""
+    in_mesh, holders = set(mesh.ranks(rank)), set[int]()
+    # A DTensor that is replicated over a `distinct` axis is one parameter on all those ranks, and on their peers.
+    for other in _peers(own, split, rank):
+        if other in in_mesh and other not in holders:
+            holders.update(_peers(mesh, distinct, other))
+    if absent := [holder for holder in holders if not holds(own, holder)]:
+        raise BindError(
+            f"a gradient lies on {mesh_text(own)}, which leaves out {name_ranks(absent)}, so it is not clear whether "
+            "they hold replicas of it. If they hold other parameters, as pipeline stages do, name that axis of "
+            f"{mesh_text(mesh)} in `distinct`. If they hold replicas, pass a mesh without them."
+        )
+    if split:
+        shards = own[split]
+        if absent := sorted(set(shards.ranks(rank)) - in_mesh):
+            raise BindError(
+                f"`mesh` must span the ranks that train the model, but a gradient on {mesh_text(own)} also has shards "
+                f"on {name_ranks(absent)}, outside {mesh_text(mesh)}."
+            )
+        place = shards.coordinate(rank)
+        holders = {holder for holder in holders if shards.coordinate(holder) == place}
+    return replicas_among(frozenset(holders), rank)
+
+
+def find_gradients(
+    parameters: Sequence[object], bound: BoundMesh[Any], distinct: tuple[str, ...], errors: list[Exception]
+) -> list[Gradient]:
+    """Each once, however often its parameter is listed. One that is refused is still there to be reduced."""
+    reader, rank, found = MeshReader(), bound.backend.rank, []
+    kinds: dict[tuple[int, Any], tuple[Replicas, bool] | None] = {}
+    plain = plain_replicas(bound.mesh, distinct, rank)
+
+    def kind_of(grad: DTensor) -> tuple[Replicas, bool] | None:
+        own, placements, replicas = reader.read(grad.device_mesh)[0], grad.placements, plain
+        if not holds(own, rank):
+            return None
+        partials = [each for each in placements if isinstance(each, Partial)]
+        pairs = zip(own.axis_names, placements, strict=True)
+        split = tuple([axis for axis, each in pairs if not isinstance(each, Replicate | Partial)])
+        with noted_in(errors):
+            if any(each.reduce_op == "product" for each in partials):
+                raise BindError(f"a gradient that is placed as {placements} cannot be scaled. Redistribute it first.")
+            replicas = _sharded_replicas(own, split, bound.mesh, distinct, rank)
+        return replicas, bool(partials)
+
+    if odd := [each for each in parameters if not isinstance(each, torch.Tensor)]:
+        errors.append(
+            TypeError(f"expected parameters, as from model.parameters(), but got {brief(odd[0])} among them.")
+        )
+    grads = [each.grad for each in parameters if isinstance(each, torch.Tensor)]
+    for grad in {id(grad): grad for grad in grads if grad is not None}.values():
+        if not isinstance(grad, DTensor):
+            found.append(Gradient(grad, plain))
+            continue
+        if (key := (id(spec_of(grad).mesh), spec_of(grad).placements)) not in kinds:
+            kinds[key] = kind_of(grad)
+        if (kind := kinds[key]) is not None:
+            found.append(Gradient(grad, *kind))
+    return found
+
+
+class Share(NamedTuple):
+    """In float64, on the Backend's device."""
+
+    amount: torch.Tensor
+    """What this rank adds to the norm's power, or for the infinity norm its largest element."""
+    sketch: torch.Tensor
+    """Weighted summaries of the values, which cancel between equal replicas."""
+    energy: torch.Tensor
+    """The sum of the squares of those summaries, against which what is left over is measured."""
+
+
+def shapes_code(gradients: Sequence[Gradient]) -> int:
+    """The codes cancel between replicas that have gradients of the same shapes, and the Partial ones in one order."""
+    codes, partials = collections.Counter[Replicas](), collections.Counter[Replicas]()
+    for given, replicas, is_partial in gradients:
+        partials[replicas] += is_partial
+        codes[replicas] += code_of(*given.shape, partials[replicas] if is_partial else 0)
+    return sum(replicas.weigh_integer(code) for replicas, code in codes.items()) % MODULUS
+
+
+def own_share(gradients: Sequence[Gradient], order: float, device: torch.device, errors: list[Exception]) -> Share:
+    zero, is_max = torch.zeros((), dtype=torch.float64, device=device), order == math.inf
+    amounts: dict[Replicas, torch.Tensor] = {}
+    summaries: dict[Replicas, torch.Tensor] = {}
+
+    def add(tensors: Sequence[torch.Tensor], replicas: Replicas) -> None:
+        with noted_in(errors):
+            norms, earlier = foreach.norms(tensors, order).double().to(device), amounts.get(replicas, zero)
+            amounts[replicas] = earlier.maximum(norms.max()) if is_max else earlier + norms.pow(order).sum()
+            if replicas.count > 1 and not is_max:  # The largest element is right, whoever holds what.
+                summaries[replicas] = summaries.get(replicas, zero) + _summary(tensors, order).to(device)
+
+    groups: dict[tuple[Replicas, torch.device, torch.dtype], list[torch.Tensor]] = {}
+    for gradient in gradients:
+        if not (local := gradient.elements()).numel():
+            continue
+        if gradient.is_partial:  # Its reduced copy is not kept.
+            add([local], gradient.replicas)
+        else:
+            groups.setdefault((gradient.replicas, local.device, local.dtype), []).append(local)
+    for (replicas, _, _), tensors in groups.items():
+        add(tensors, replicas)
+
+    amount, sketch, energy = zero, zero.expand(WIDTH), zero
+    for replicas, each in amounts.items():
+        amount = amount.maximum(each) if is_max else amount + each / replicas.count
+        if replicas in summaries:
+            # The sums tell apart gradients of like norms.
+            norm = each.pow(1 / order).expand(WIDTH - _SUMS)
+            weighted = replicas.weigh_floats(torch.cat([summaries[replicas], norm]))
+            sketch, energy = sketch + weighted, energy + weighted.square().sum()
+    return Share(amount, sketch, energy)
+
+
+def all_reduce(
+    share: Share, claims: Claims[int], order: float, bound: BoundMesh[Any], *, has_failed: bool
+) -> tuple[torch.Tensor, Verdict[torch.Tensor]]:
+    """The norm and the verdict, both on the device."""
+    amount = share.amount
+    sums = torch.cat([to_device([has_failed, *claims], amount.device), share.energy[None], share.sketch])
+    # Simulated ranks all write to the real process's slot. Their job is fake, so no check needs the sum.
+    op = dist.ReduceOp.MAX if order == math.inf and is_simulating_ranks() else dist.ReduceOp.SUM
+    for axis, size in bound.mesh.shape.items():
+        if size > 1:
+            # Each rank's amount has a slot to itself, so that a sum also serves the infinity norm.
+            vector = torch.cat([sums, sums.new_zeros(size)])
+            sums, amounts = vector.split([len(sums), size])
+            amounts[bound.group(axis).rank()] = amount
+            dist.all_reduce(vector, op, bound.group(axis))
+            amount = amounts.max() if order == math.inf else amounts.sum()
+    failures, counts, energy, sketch = sums.split([1, len(claims), 1, len(share.sketch)])
+    total = Claims(*counts)
+    verdict = Verdict(
+        any_failed=failures[0] > 0,
+        arguments_differ=total.arguments_code % MODULUS != 0,
+        is_used_up=(total.got_used_generator > 0) | ((total.got_iterator > 0) & (total.has_parameters == 0)),
+        shapes_differ=total.shapes_code % MODULUS != 0,
+        # With a NaN or an infinity this is false, and the norm shows it.
+        values_differ=sketch.square().sum() > _TOLERANCE**2 * energy[0],
+        any_partial=total.has_partial > 0,
+    )
+    return (amount if order == math.inf else amount.pow(1 / order)), verdict
+
 
 _EPSILON = 1e-6  # As in torch's.
 

@@ -13,11 +13,9 @@ import attrs
 from fmesh._core.cleanup import with_cleanup
 from fmesh._core.errors import CheckpointError
 from fmesh._storage.interface import Denied
-from fmesh._storage.object_credentials import s3_settings
 from fmesh._storage.object_failures import Cause, Failed, failure_of
-from fmesh._storage.object_options import client_variables, server_ports, users_options
-from fmesh._storage.object_silence import LEAST_WATCHED, Silence
-from fmesh._storage.object_upload import Sending
+from fmesh._storage.object_settings import client_variables, s3_settings, server_ports, users_options
+from fmesh._storage.object_upload import LEAST_WATCHED, Sending, Silence
 
 T = TypeVar("T")
 

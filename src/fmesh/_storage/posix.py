@@ -13,8 +13,7 @@ import attrs
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._storage import posix_caches
 from fmesh._storage.interface import CannotPublish, DraftRemoved, Hold, Output, ReadLimits, Storage, check_inside
-from fmesh._storage.posix_access import open_new
-from fmesh._storage.posix_calls import failing_to, make_folder, sync_directory
+from fmesh._storage.posix_files import failing_to, make_folder, open_new, sync_directory
 from fmesh._storage.posix_hold import DirectoryHold
 
 _MOST_BUFFERS = 1024  # For one `preadv`.

@@ -12,7 +12,7 @@ import threading
 from pathlib import Path
 
 from fmesh._core.errors import CheckpointError
-from fmesh._storage.posix_calls import failing_to, make_folder
+from fmesh._storage.posix_files import failing_to, make_folder
 
 LOCK = ".fmesh-lock"
 

@@ -1,10 +1,19 @@
-"""Brings the verdict of a call to the host, at once or one call late, and raises its error."""
+"""Checks, within one sum over all ranks, that each set of replicas holds the same values.
 
-from collections.abc import Callable
-from typing import Any
+Each rank multiplies its values by weights that add up to zero over the set. Equal values then cancel in the sum, and
+whatever is left over is a difference. So any number of sets can share a vector of fixed length.
+"""
 
+import functools
+import math
+import random
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import attrs
 import torch
 import torch.distributed as dist
+import xxhash
 
 from fmesh._binding.bound import BoundMesh
 from fmesh._binding.calls import kept_by
@@ -12,7 +21,114 @@ from fmesh._binding.late_checks import LateChecks
 from fmesh._core.errors import BindError
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import mesh_text
-from fmesh._ops.verdict import Verdict
+
+WIDTH = 128
+"""How many floats are compared."""
+MODULUS = 268_435_399
+"""A prime so small that float64 adds the residues of the largest world exactly."""
+
+
+@attrs.frozen(eq=False)
+class Replicas:
+    """A set of ranks, as one of them sees it."""
+
+    count: int
+    integer_weight: int
+    float_weights: tuple[float, ...]
+
+    def weigh_integer(self, value: int) -> int:
+        """The results add up to a multiple of MODULUS if all the ranks pass the same value."""
+        return value * self.integer_weight % MODULUS
+
+    def weigh_floats(self, values: torch.Tensor) -> torch.Tensor:
+        """The results add up to zeros if all the ranks pass the same WIDTH values."""
+        return values * to_device(self.float_weights, values.device)
+
+
+def to_device(values: Sequence[float], device: torch.device) -> torch.Tensor:
+    """In float64, and without waiting for the device."""
+    return torch.tensor(values, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
+
+
+@functools.lru_cache(maxsize=4096)
+def code_of(*numbers: float) -> int:
+    """Python's own hash of a tuple is nearly linear, so sums of those would hide swapped numbers."""
+    return xxhash.xxh3_64_intdigest(repr(list(map(float, numbers))).encode())
+
+
+def _draws(rank: int) -> list[int]:
+    draw = random.Random(rank)
+    return [draw.randrange(MODULUS) for _ in range(1 + WIDTH)]
+
+
+@functools.lru_cache(maxsize=256)
+def replicas_among(ranks: frozenset[int], rank: int) -> Replicas:
+    """A rank's weights are its own random numbers less those of the next rank in a ring, so they cancel round it."""
+    ring = sorted(ranks)
+    # In rank order, two stages of many ranks each would meet at only two links, and their difference would be diluted.
+    random.Random(0).shuffle(ring)
+    following = ring[(ring.index(rank) + 1) % len(ring)]
+    integer, *rest = [own - other for own, other in zip(_draws(rank), _draws(following), strict=True)]
+    return Replicas(len(ring), integer, tuple([each / MODULUS for each in rest]))
+
+
+_SUMS = WIDTH // 2
+
+
+_PRIME = 2**31 - 1
+
+
+@functools.lru_cache(maxsize=1024)
+def _row_weights(rows: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Numbers that look random, with a mean square of about 1. They are the same on every rank."""
+    scrambled = (torch.arange(rows, device=device) + 1_234_567_891) * 950_706_376 % _PRIME
+    return ((scrambled * scrambled % _PRIME / _PRIME - 0.5) * math.sqrt(12)).to(dtype)
+
+
+def _column_sums(tensor: torch.Tensor) -> torch.Tensor:
+    """Of its elements, laid out in rows of _SUMS with a weight for each row. They are about as long as its 2-norm."""
+    flat = (tensor.real + tensor.imag if tensor.is_complex() else tensor).reshape(-1)
+    if len(flat) % _SUMS:
+        flat = torch.nn.functional.pad(flat, (0, -len(flat) % _SUMS))
+    return _row_weights(len(flat) // _SUMS, flat.dtype, flat.device) @ flat.view(-1, _SUMS)
+
+
+def _summary(tensors: Sequence[torch.Tensor], order: float) -> torch.Tensor:
+    """Every element counts in it. Each tensor's sums are scaled to about its norm, and added, so no order counts."""
+    scales = to_device([math.sqrt(_SUMS) * each.numel() ** (1 / order - 0.5) for each in tensors], tensors[0].device)
+    with torch.autocast(tensors[0].device.type, enabled=False):
+        return (scales[:, None] * torch.stack(list(map(_column_sums, tensors)))).sum(0)
+
+
+T = TypeVar("T")
+
+
+_TOLERANCE = 0.01
+"""Each replica may lie this far from their mean, relative to its norm. Ranks that each compute a gradient for
+themselves, as for a layer outside TP, can differ by rounding in bfloat16."""
+
+
+class Claims(NamedTuple, Generic[T]):
+    """What a rank knows of its call on the host. These are added up over the ranks."""
+
+    has_partial: T
+    has_parameters: T
+    got_iterator: T
+    got_used_generator: T
+    arguments_code: T
+    shapes_code: T
+
+
+class Verdict(NamedTuple, Generic[T]):
+    """It is the same on every rank."""
+
+    any_failed: T
+    arguments_differ: T
+    is_used_up: T
+    shapes_differ: T
+    values_differ: T
+    any_partial: T
+
 
 _WAYS_OUT = (
     "If an axis holds other parameters throughout, as pipeline stages do, name it in `distinct`. Experts beside shared "
