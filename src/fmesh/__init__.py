@@ -104,9 +104,9 @@ __all__ = [
 
 
 def _publish() -> None:
-    """Pickles and tracebacks name `fmesh.X`. Public classes other than errors get that from their metaclass."""
-    errors = {name: globals()[name] for name in __all__ if type(globals()[name]) is type}
-    for name, value in (errors | _rank_map.PICKLED).items():
+    """Makes pickles and tracebacks name `fmesh.X`, so that the private modules which define them are free to move."""
+    classes = {name: globals()[name] for name in __all__ if isinstance(globals()[name], type)}
+    for name, value in (classes | _rank_map.PICKLED).items():
         value.__module__, value.__qualname__ = __name__, name
     globals().update(_rank_map.PICKLED)
     values = [Layout, Universe, Mesh, P, NamedSharding, LocalShard, PerRank]

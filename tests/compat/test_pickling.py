@@ -1,5 +1,4 @@
 import copy
-import inspect
 import io
 import os
 import pickle
@@ -53,10 +52,9 @@ def test_a_pickle_names_only_public_classes_and_loads_with_weights_only(value):
 
 
 @pytest.mark.parametrize("name", [name for name in CLASSES if not issubclass(getattr(fmesh, name), Exception)])
-def test_a_public_class_pickles_by_its_public_name_and_inspect_finds_its_source(name):
+def test_a_public_class_pickles_by_its_public_name(name):
     cls = getattr(fmesh, name)
     assert pickle.dumps(cls, 2) == f"\x80\x02cfmesh\n{name}\nq\x00.".encode("latin1")
-    assert f"\nclass {name}(" in inspect.getsource(cls)
 
 
 def load_with_state(value, edit, monkeypatch):

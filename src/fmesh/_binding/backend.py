@@ -22,7 +22,6 @@ from fmesh._binding.options import GroupOptions, UnusedOptions, check_timeout
 from fmesh._binding.pool import GroupPool, check_backend
 from fmesh._core.errors import BindError, FmeshError
 from fmesh._core.inputs import as_name, plain_str
-from fmesh._core.public import Public
 from fmesh._core.text import brief
 from fmesh._job.background import BackgroundQueue
 from fmesh._job.device import check_device_type, select_device
@@ -67,7 +66,7 @@ def _checked_options(options: object, device_type: str) -> dict[str, GroupOption
 
 
 @final
-class Backend(Live, metaclass=Public):
+class Backend(Live):
     """Owns process groups. Every rank makes its Backends in the same order, with the same arguments.
 
     Making one is collective, and every rank closes it. The rest is local.

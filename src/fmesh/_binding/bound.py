@@ -10,7 +10,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from fmesh._binding.backend import Backend
 from fmesh._binding.live import Live
 from fmesh._core.errors import AxisError, BindError
-from fmesh._core.public import Public
 from fmesh._core.value import Opaque
 from fmesh._mesh import factors as algebra
 from fmesh._mesh.mesh import A, HasMesh, Mesh
@@ -28,7 +27,7 @@ def _check_is_one_rank(ours: str, torchs: str) -> None:
 
 @final
 @attrs.frozen(repr=False)
-class BoundMesh(Live, Opaque, HasMesh, Generic[A], metaclass=Public):
+class BoundMesh(Live, Opaque, HasMesh, Generic[A]):
     """What `bind` makes of a mesh: this rank's copy of it, with live groups.
 
     All its methods are local, slicing too. There is no flatten, which would hide a collective: bind the flattened mesh.

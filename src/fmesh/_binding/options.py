@@ -9,7 +9,6 @@ from typing import Any, final
 import attrs
 
 from fmesh._core.errors import BindError
-from fmesh._core.public import Public
 from fmesh._core.text import brief
 from fmesh._core.value import Opaque
 from fmesh._mesh.mesh import Mesh
@@ -25,7 +24,7 @@ def check_timeout(timeout: object) -> None:
 
 @final
 @attrs.frozen(kw_only=True)
-class GroupOptions(Opaque, metaclass=Public):
+class GroupOptions(Opaque):
     """How the groups of one axis are made. Pass them by axis name to `Backend(options=...)`. Local.
 
     Attributes:

@@ -14,7 +14,6 @@ from fmesh._checkpoint import series_root
 from fmesh._checkpoint.series_root import Saved, Step
 from fmesh._core.errors import CheckpointError
 from fmesh._core.inputs import as_int
-from fmesh._core.public import Public
 from fmesh._core.text import brief, did_you_mean, some
 from fmesh._formats.native import completeness, familiar
 from fmesh._formats.native.deleting import delete_checkpoint, sweep
@@ -60,7 +59,7 @@ def _best(steps: Sequence[Saved], metric: str, count: int, sign: int) -> Iterabl
 
 @final
 @attrs.frozen(init=False)
-class Keep(metaclass=Public):
+class Keep:
     """Which steps of a Series stay: those that any rule keeps, or all if there is no rule. Local.
 
     Args:

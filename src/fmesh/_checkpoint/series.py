@@ -16,7 +16,6 @@ from fmesh._checkpoint.retention import KeepRule, StepKeeper
 from fmesh._checkpoint.series_root import Saved, Step
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.inputs import as_flag, as_int, plain_str
-from fmesh._core.public import Public
 from fmesh._core.text import brief, name_ranks
 from fmesh._job import background
 from fmesh._job.messages import digest
@@ -54,7 +53,7 @@ def _as_metrics(given: object) -> dict[str, float]:
 
 @final
 @attrs.frozen(init=False)
-class Series(metaclass=Public):
+class Series:
     """The checkpoints of one run, each in the folder `step-<n>` under `root`. A value: it remembers no files.
 
     With a backend, or a BoundMesh for its ranks alone, every method is collective.

@@ -13,7 +13,6 @@ from typing import Literal, TypeVar, final
 import attrs
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
-from fmesh._core.public import Public
 from fmesh._formats.file_names import MANIFEST, TORCH_MARKERS, TORCH_METADATA, generation_of
 from fmesh._formats.native import completeness, generations, manifest
 from fmesh._formats.native.generations import names_in
@@ -31,7 +30,7 @@ _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
 
 @final
 @attrs.frozen
-class Saved(metaclass=Public):
+class Saved:
     """A committed step of a Series. Local.
 
     Attributes:

@@ -8,7 +8,6 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from fmesh._binding.unbind import Unbinder, map_state
-from fmesh._core.public import Public
 from fmesh._core.text import dotted
 from fmesh._display import table
 from fmesh._mesh.queries import mesh_text
@@ -22,7 +21,7 @@ from fmesh._tree.traversal import Path
 
 @final
 @attrs.frozen
-class TensorRow(metaclass=Public):
+class TensorRow:
     """One block that this rank holds. `offset` and `local_shape` are None if it holds no part of the tensor. Local.
 
     `kind` is "DTensor", "LocalShard", "ShardedTensor" or "Tensor". Only the first two have a `sharding`.
@@ -42,7 +41,7 @@ def sharding_text(sharding: NamedSharding) -> str:
 
 
 @final
-class Description(tuple[TensorRow, ...], metaclass=Public):
+class Description(tuple[TensorRow, ...]):
     """What `describe` returns: a tuple of rows that prints as a table. Local."""
 
     def _cells(self) -> list[list[str]]:

@@ -10,7 +10,6 @@ from torch.distributed.tensor import DTensor
 from fmesh._binding.bound import BoundMesh
 from fmesh._binding.unbind import unbind
 from fmesh._core.inputs import Ints
-from fmesh._core.public import Public
 from fmesh._core.text import printable
 from fmesh._display import table
 from fmesh._mesh import factors as algebra
@@ -27,7 +26,7 @@ _HUE_STEP = 47
 
 
 @final
-class Picture(str, metaclass=Public):
+class Picture(str):
     """What `visualize` returns: text to print, which a notebook shows as a coloured table. Local."""
 
     _html: str

@@ -9,7 +9,6 @@ import attrs
 
 from fmesh._core.errors import LayoutError
 from fmesh._core.inputs import Ints, as_int, as_items, check_world_size
-from fmesh._core.public import Public
 from fmesh._core.text import brief
 from fmesh._core.value import Value
 from fmesh._mesh import factors as algebra
@@ -26,7 +25,7 @@ def _as_rows(value: object, what: str) -> list[tuple[int, ...]]:
 
 @final
 @attrs.frozen(init=False, getstate_setstate=False)
-class Layout(Value, metaclass=Public):
+class Layout(Value):
     """One tuple of sizes and one of strides for each axis, major factor first. All its methods are local.
 
     The form is canonical: neighbouring factors that continue each other are merged and factors of size 1

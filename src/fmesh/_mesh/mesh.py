@@ -9,7 +9,6 @@ from typing_extensions import TypeVar
 
 from fmesh._core.errors import AxisError, LayoutError
 from fmesh._core.inputs import Ints, as_int, as_name, as_names, as_sizes, plain_str
-from fmesh._core.public import Public
 from fmesh._core.text import brief, did_you_mean
 from fmesh._core.value import Value
 from fmesh._mesh import factors as algebra
@@ -25,7 +24,7 @@ _new = object.__new__
 
 @final
 @attrs.frozen(init=False, repr=False, getstate_setstate=False)
-class Mesh(Value, Generic[A], metaclass=Public):
+class Mesh(Value, Generic[A]):
     """Named axes over a universe of ranks: the same value on every rank, with no group or device in it.
 
     All its methods are local.

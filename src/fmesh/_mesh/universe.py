@@ -11,7 +11,6 @@ import attrs
 
 from fmesh._core.errors import LayoutError
 from fmesh._core.inputs import Array, Ints, as_names, as_sizes, plain_str
-from fmesh._core.public import Public
 from fmesh._core.text import brief, rank_list
 from fmesh._core.value import Value
 from fmesh._mesh import factors as algebra
@@ -24,7 +23,7 @@ Ranks: TypeAlias = Iterable[Any] | Array
 
 @final
 @attrs.frozen(init=False, repr=False, getstate_setstate=False)
-class Universe(Value, metaclass=Public):
+class Universe(Value):
     """The ordered ranks of a root mesh, with its sizes, its axis names and an optional name. Local.
 
     `id` is a digest of those four, so equal arguments give an equal universe on every rank and in every job.

@@ -10,7 +10,6 @@ import attrs
 
 from fmesh._core.errors import AxisError, LayoutError
 from fmesh._core.inputs import Ints, as_int, as_items, as_name, plain_str
-from fmesh._core.public import Public
 from fmesh._core.text import brief
 from fmesh._core.value import Value
 from fmesh._mesh import factors as algebra
@@ -48,7 +47,7 @@ def _read_partition(given: object) -> tuple[int, tuple[str, ...]]:
 
 @final
 @attrs.frozen(init=False, repr=False, getstate_setstate=False)
-class P(Value, metaclass=Public):
+class P(Value):
     """A partition spec: for each tensor dim, the mesh axes that split it, major first, or None. Local.
 
     An int before an axis *packs* the dim: `(2, "tp")` chunks it in two and splits each half over tp, as fused gate
@@ -101,7 +100,7 @@ def packing(spec: P) -> tuple[int, ...]:
 
 @final
 @attrs.frozen(init=False, repr=False, getstate_setstate=False)
-class NamedSharding(Value, Generic[A], metaclass=Public):
+class NamedSharding(Value, Generic[A]):
     """A partition spec on a mesh. Axes that the spec does not name hold replicas. All its methods are local.
 
     >>> mesh = fmesh.make_mesh((2, 2), ("dp", "tp"))

@@ -6,14 +6,13 @@ import attrs
 import numpy as np
 import torch
 
-from fmesh._core.public import Public
 from fmesh._core.value import Opaque
 from fmesh._sharding.spec import NamedSharding
 
 
 @final
 @attrs.frozen
-class TensorInfo(Opaque, metaclass=Public):
+class TensorInfo(Opaque):
     """A saved tensor, numpy array or bytes object without its data. `sharding` is None if it was not sharded. Local.
 
     In `like`, it asks for this shape, dtype and sharding.

@@ -5,7 +5,6 @@ from typing import Any, Generic, final
 import attrs
 from typing_extensions import TypeVar
 
-from fmesh._core.public import Public
 from fmesh._core.text import brief
 from fmesh._core.value import Value
 from fmesh._mesh.mesh import HasMesh, Mesh, check_mesh
@@ -15,7 +14,7 @@ T = TypeVar("T", default=Any)
 
 @final
 @attrs.frozen(init=False, getstate_setstate=False)
-class PerRank(Value, Generic[T], metaclass=Public):
+class PerRank(Value, Generic[T]):
     """A subtree that differs along the mesh `over`, or by default on every rank: a data cursor, RNG state. Local.
 
     `save` keeps each rank's value and `restore` hands each its own. In `like`, write

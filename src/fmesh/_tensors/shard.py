@@ -9,7 +9,6 @@ from torch.distributed.tensor import DTensor
 
 from fmesh._core.errors import LayoutError
 from fmesh._core.inputs import Ints, as_int
-from fmesh._core.public import Public
 from fmesh._core.text import brief
 from fmesh._core.value import Value
 from fmesh._sharding.boxes import Shape, as_shape, region_shape
@@ -30,7 +29,7 @@ def check_local_shape(found: Sequence[int], sharding: NamedSharding, shape: Shap
 
 @final
 @attrs.frozen(init=False, repr=False, eq=False, getstate_setstate=False)
-class LocalShard(Value, metaclass=Public):
+class LocalShard(Value):
     """What `unbind` makes of a DTensor. It holds no group, so `torch.save` can store it. Local.
 
     Attributes:
