@@ -13,8 +13,7 @@ from fmesh._binding.hosts import host_mesh
 from fmesh._binding.options import GroupOptions
 from fmesh._binding.unbind import unbind
 from fmesh._checkpoint.delete import delete
-from fmesh._checkpoint.exporting.one_file import export
-from fmesh._checkpoint.exporting.pretrained import export_pretrained
+from fmesh._checkpoint.export import export, export_pretrained
 from fmesh._checkpoint.optimizer import load_optimizer_state, optimizer_state
 from fmesh._checkpoint.restore import load, metadata, restore
 from fmesh._checkpoint.restore_into import restore_into

@@ -18,8 +18,7 @@ import fmesh
 from fmesh import CheckpointDamaged, CheckpointError, CheckpointNotFound, Keep, Series, load
 from fmesh._checkpoint import series_root
 from fmesh._cli import main
-from fmesh._formats.native import data_files as opening_data
-from fmesh._formats.native import writer
+from fmesh._formats.native import data_file
 
 from compare import damage_last_array, data_files
 from harness import alone, bound_run, grid, message_of, put, run, same_on_all
@@ -148,9 +147,9 @@ def test_a_step_that_lacks_files_is_not_kept_in_the_place_of_a_whole_one(spoil, 
 
 def test_a_rank_that_writes_after_the_save_was_given_up_leaves_nothing(tmp_path):
     def job(rank):
-        backend, real = fmesh.Backend("cpu", timeout=timedelta(seconds=0.5)), writer.write
+        backend, real = fmesh.Backend("cpu", timeout=timedelta(seconds=0.5)), data_file.write
         if rank:
-            writer.write = lambda *args: dist.barrier() or real(*args)
+            data_file.write = lambda *args: dist.barrier() or real(*args)
         plain_error(Series(tmp_path).save, 1, fmesh.PerRank(grid(2)), backend)
         return rank or dist.barrier()
 
@@ -220,13 +219,13 @@ def test_a_step_that_is_pruned_while_it_is_read_is_not_found(moment, tmp_path):
     calls = [load, fmesh.verify, lambda path: fmesh.restore_into(path, {"w": grid(2)})]
     for number, call in enumerate([*calls, lambda path: fmesh.export(path, tmp_path / "out")]):
         Series(tmp_path).save(number, {"w": grid(2)})
-        path, real = tmp_path / f"step-{number}", getattr(opening_data.DataFiles, moment)
+        path, real = tmp_path / f"step-{number}", getattr(data_file.DataFiles, moment)
 
         def pruning(*args, path=path, real=real):
             path.exists() and fmesh.delete(path)
             return real(*args)
 
-        with mock.patch.object(opening_data.DataFiles, moment, pruning), pytest.raises(CheckpointNotFound):
+        with mock.patch.object(data_file.DataFiles, moment, pruning), pytest.raises(CheckpointNotFound):
             call(path)
 
 

@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 import fmesh
 from fmesh import CheckpointError, CheckpointNotFound, load, make_mesh, restore, save
-from fmesh._formats.native import writer
+from fmesh._formats.native import data_file
 from fmesh._storage import posix, posix_hold, writers
 from fmesh._storage.posix import Directory
 
@@ -199,8 +199,8 @@ def test_whatever_the_lock_does_and_whenever_a_writer_dies_the_path_holds_one_wh
 def killed_while_writing(path, before=lambda: None):
     def job(rank):
         before()
-        write = writer.write
-        writer.write = lambda *args: write(*args) and os.kill(os.getpid(), signal.SIGKILL)
+        write = data_file.write
+        data_file.write = lambda *args: write(*args) and os.kill(os.getpid(), signal.SIGKILL)
         save(path, grid(2), overwrite=True)
 
     assert run(1, job, backend=None, may_die=[0]) == [DIED]
@@ -213,7 +213,7 @@ def test_what_a_writer_on_another_host_left_stays_for_a_day(tmp_path):
     assert len(data_files(tmp_path)) == 2
     for entry in tmp_path.iterdir():
         os.utime(entry, (time.time() - 25 * 3600,) * 2)
-    with mock.patch.object(writer, "write", side_effect=OSError("the disk is full")), pytest.raises(CheckpointError):
+    with mock.patch.object(data_file, "write", side_effect=OSError("the disk is full")), pytest.raises(CheckpointError):
         save(tmp_path, grid(4), overwrite=True)
     assert len(data_files(tmp_path)) == 1 and len(os.listdir(tmp_path)) == 2 and load(tmp_path).equal(grid(3))
 
@@ -230,7 +230,7 @@ def test_a_worker_forked_during_a_save_does_not_keep_the_lock(tmp_path):
 
     if (saver := os.fork()) == 0:
         try:
-            writer.write = fork_a_worker_and_die
+            data_file.write = fork_a_worker_and_die
             fmesh.save_async(tmp_path, grid(2)).result()
         finally:
             os._exit(1)
@@ -263,13 +263,13 @@ def test_a_mount_without_rename_is_named(tmp_path, monkeypatch):
 
 
 def test_a_handler_that_saves_to_the_path_being_saved_is_told_so(tmp_path):
-    texts, write = [], writer.write
+    texts, write = [], data_file.write
 
     def interrupted(*args):
         texts.append(message_of(CheckpointError, save, tmp_path, 2, overwrite=True))
         return write(*args)
 
-    with mock.patch.object(writer, "write", interrupted):
+    with mock.patch.object(data_file, "write", interrupted):
         save(tmp_path, grid(1))
     assert (
         "this process is already saving" in texts[0] and "signal handler" in texts[0] and load(tmp_path).equal(grid(1))
@@ -291,14 +291,14 @@ def test_a_checkpoint_that_is_overwritten_under_a_reader_is_not_called_damaged(t
 
 
 def test_what_is_checksummed_is_what_is_written_while_another_thread_changes_the_tensor(tmp_path):
-    tensors, checksum = [torch.zeros(3), torch.zeros(1 << 20)], writer.checksums.block_checksum
+    tensors, checksum = [torch.zeros(3), torch.zeros(1 << 20)], data_file.block_checksum
 
     def then_change(*args):
         found = checksum(*args)
         torch._foreach_add_(tensors, 1)
         return found
 
-    with mock.patch.object(writer.checksums, "block_checksum", then_change):
+    with mock.patch.object(data_file, "block_checksum", then_change):
         save(tmp_path, tensors)
     assert load(tmp_path)[1].max() > 0
 

@@ -20,7 +20,7 @@ import fmesh
 from fmesh import CheckpointDamaged, CheckpointError, CheckpointNotFound, Keep, Series, load
 from fmesh._checkpoint import retention
 from fmesh._cli import main
-from fmesh._formats.native import writer
+from fmesh._formats.native import data_file
 
 from compare import damage_last_array, data_files
 from harness import alone, bound_run, grid, message_of, run, same_on_all
@@ -89,7 +89,7 @@ def test_unfinished_folders_do_not_count_and_a_failed_save_is_never_the_latest(t
     series = Series(tmp_path, keep=Keep(last=2))
     fill(series, [1, 2])
     (tmp_path / "step-3" / f"fmesh-data-{'0' * 16}").mkdir(parents=True)
-    with mock.patch.object(writer, "write", side_effect=CheckpointError("full.")), pytest.raises(CheckpointError):
+    with mock.patch.object(data_file, "write", side_effect=CheckpointError("full.")), pytest.raises(CheckpointError):
         fill(series, [4])
     assert series.latest().step == 2
     fill(series, [5])
@@ -98,7 +98,7 @@ def test_unfinished_folders_do_not_count_and_a_failed_save_is_never_the_latest(t
 
 def test_saving_the_latest_again_replaces_it_only_once_that_has_worked(tmp_path):
     (series := Series(tmp_path)).save(1, "old")
-    with mock.patch.object(writer, "write", side_effect=CheckpointError("full.")), pytest.raises(CheckpointError):
+    with mock.patch.object(data_file, "write", side_effect=CheckpointError("full.")), pytest.raises(CheckpointError):
         series.save(1, grid(2))
     assert load(series.latest().path) == "old"
     series.save(np.int64(1), "new")
@@ -125,14 +125,19 @@ def test_steps_with_leading_zeros_count(tmp_path):
 
 
 def test_neither_a_reader_nor_a_later_prune_touches_a_running_save(tmp_path):
-    series, begun, go, write = Series(tmp_path, keep=Keep(last=1)), threading.Event(), threading.Event(), writer.write
+    series, begun, go, write = (
+        Series(tmp_path, keep=Keep(last=1)),
+        threading.Event(),
+        threading.Event(),
+        data_file.write,
+    )
 
     def slow(*args):
         record = write(*args)
         begun.set(), go.wait(30)
         return record
 
-    with mock.patch.object(writer, "write", slow):
+    with mock.patch.object(data_file, "write", slow):
         thread = threading.Thread(target=fmesh.save, args=(tmp_path / "step-1", grid(2)))
         thread.start(), begun.wait(30)
         assert series.latest() is None
@@ -224,10 +229,10 @@ def test_not_found_damaged_and_a_wrong_target_are_three_kinds_of_error_on_every_
 
 def test_one_background_save_runs_at_a_time_and_its_failure_is_never_lost(tmp_path):
     def job(rank):
-        series, write = Series(tmp_path), writer.write
+        series, write = Series(tmp_path), data_file.write
         bad = {"w": object() if rank else 1}
         with fmesh.Backend("cpu") as backend:
-            with mock.patch.object(writer, "write", lambda *args: time.sleep(0.3) or write(*args)):
+            with mock.patch.object(data_file, "write", lambda *args: time.sleep(0.3) or write(*args)):
                 first = series.save_async(1, grid(2), backend)
                 series.save_async(2, bad, backend)
                 assert first.result(0) is None
@@ -265,8 +270,8 @@ def test_background_saves_go_on_after_trouble_on_one_rank(trouble, tmp_path):
 
 def test_a_listing_waits_for_this_threads_background_save(tmp_path):
     def job():
-        write = writer.write
-        writer.write = lambda *args: time.sleep(0.2) or write(*args)
+        write = data_file.write
+        data_file.write = lambda *args: time.sleep(0.2) or write(*args)
         Series(tmp_path).save_async(1, grid(2))
         return steps(tmp_path)
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 import fmesh
 from fmesh import CheckpointError, CheckpointNotFound, PerRank, load, make_mesh, restore, save
-from fmesh._formats.native import writer
+from fmesh._formats.native import data_file
 
 from compare import assert_same, data_files
 from harness import grid, message_of, put, run, same_on_all
@@ -116,7 +116,7 @@ def test_a_job_on_each_host_overwrites_one_path(first_dies, cluster):
     def job(host):
         cluster.enter(host)
         if host == 0:
-            writer.write = write_then_let_the_other_run
+            data_file.write = write_then_let_the_other_run
         assert host == 0 or turns[1].wait(60)
         if host == 0:
             assert "another job saved" in message_of(CheckpointError, save, path, grid(3) + 1, overwrite=True)
@@ -124,7 +124,7 @@ def test_a_job_on_each_host_overwrites_one_path(first_dies, cluster):
             save(path, grid(3) + 2, overwrite=True)
         turns[0].set()
 
-    write, turns = writer.write, [multiprocessing.Event() for _ in range(2)]
+    write, turns = data_file.write, [multiprocessing.Event() for _ in range(2)]
     save(cluster.server / "c", grid(3))
     run(2, job, backend=None, may_die=[0] * first_dies)
     assert load(cluster.server / "c").equal(grid(3) + 2) and len(data_files(cluster.server / "c")) <= 2

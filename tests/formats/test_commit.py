@@ -14,7 +14,7 @@ import torch
 
 import fmesh
 from fmesh import CheckpointError, load, make_mesh, save
-from fmesh._formats.native import writer
+from fmesh._formats.native import data_file
 
 from compare import assert_same, data_files
 from harness import DIED, alone, at_file_call, bound_run, grid, message_of, put, run, same_on_all
@@ -130,7 +130,7 @@ def test_overwriting_must_be_asked_for_and_spares_other_files(tmp_path):
 @pytest.mark.parametrize("locks", [True, False])
 def test_two_jobs_that_save_to_one_path_do_not_mix(locks, tmp_path, monkeypatch):
     def other_job():
-        writer.write = write
+        data_file.write = write
         try:
             return save(tmp_path, {"other": torch.ones(3)}, overwrite=True)
         except CheckpointError as error:
@@ -141,8 +141,8 @@ def test_two_jobs_that_save_to_one_path_do_not_mix(locks, tmp_path, monkeypatch)
         outcomes.append(alone(other_job))
         return record
 
-    write, outcomes = writer.write, []
-    monkeypatch.setattr(writer, "write", interrupted)
+    write, outcomes = data_file.write, []
+    monkeypatch.setattr(data_file, "write", interrupted)
     if not locks:
         monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOSYS, "no locks here")))
     if locks:

@@ -14,7 +14,7 @@ import torch
 
 import fmesh
 from fmesh import CheckpointError, NamedSharding, P, PerRank, load, make_mesh, save
-from fmesh._formats.native import checksums, manifest
+from fmesh._formats.native import data_file, manifest
 
 from compare import assert_same, damage_last_array, data_files, split_file
 from harness import bound_run, grid, put
@@ -64,10 +64,10 @@ def forge_file(path, body, rank, header, data, original):
     head, table = struct.pack("<Q", len(text)) + text, []
     spans = [entry["data_offsets"] for name, entry in original.items() if name not in ("__metadata__", "@checksums")]
     for start, stop in spans:
-        table.append(checksums.block_checksum(data[start:stop], checksums.file_seed(head), len(head) + start))
-    data = data[: spans[-1][1]] + checksums.encode_table(table)
+        table.append(data_file.block_checksum(data[start:stop], data_file.file_seed(head), len(head) + start))
+    data = data[: spans[-1][1]] + data_file.encode_table(table)
     data_files(path)[rank].write_bytes(head + data)
-    record = [rank, len(head + data), checksums.header_checksum(head), len(head), 8 * len(table)]
+    record = [rank, len(head + data), data_file.header_checksum(head), len(head), 8 * len(table)]
     forge(path, body | {"files": [record if each[0] == rank else each for each in body["files"]]})
 
 

@@ -15,7 +15,7 @@ import pytest
 import fmesh
 from fmesh import CheckpointError, load, make_mesh, save
 from fmesh._formats.native import transaction
-from fmesh._formats.native.deleting import sweep
+from fmesh._formats.native.generations import sweep
 from fmesh._storage import posix, posix_hold, writers
 from fmesh._storage.posix import Directory
 
@@ -66,7 +66,7 @@ def test_of_two_that_stop_each_other_one_gets_through_and_no_random_draw_changes
     outcomes, state = {}, random.getstate()
     threads = [threading.Thread(target=job, args=[version]) for version in (1, 2)]
     with (
-        mock.patch.object(transaction.rivals, "shut_out", meeting(transaction.rivals.shut_out)),
+        mock.patch.object(transaction, "shut_out", meeting(transaction.shut_out)),
         mock.patch.object(posix, "_put_in_place", meeting(posix._put_in_place)),
     ):
         for step in (threading.Thread.start, threading.Thread.join):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import fmesh
 from fmesh import Backend, CheckpointError, Series, load, save, save_async
-from fmesh._formats.native import writer
+from fmesh._formats.native import data_file
 from fmesh._job import liveness
 
 from harness import DIED, alone, bound_run, grid, message_of, run, same_on_all
@@ -145,7 +145,7 @@ def test_a_dead_rank_does_not_cost_the_timeout(when, victim, tmp_path, quick_bea
     def job(rank):
         futures = []
         if rank == victim:
-            writer.write = lambda *args: os._exit(1)
+            data_file.write = lambda *args: os._exit(1)
         with pytest.raises(RuntimeError, match="gloo"), Backend("cpu", timeout=timedelta(minutes=30)) as backend:
             dist.barrier()
             if rank == victim and when == "before its call":
@@ -165,10 +165,10 @@ def test_a_dead_rank_does_not_cost_the_timeout(when, victim, tmp_path, quick_bea
 @pytest.mark.parametrize("why_slow", ["writing", "late"])
 def test_a_save_whose_ranks_all_live_finishes_while_an_exception_unwinds(why_slow, tmp_path, quick_beats):
     def job(rank):
-        write, pause = writer.write, 1.6 * rank
+        write, pause = data_file.write, 1.6 * rank
         with (
             mock.patch.object(
-                writer, "write", lambda *args: time.sleep(pause * (why_slow == "writing")) or write(*args)
+                data_file, "write", lambda *args: time.sleep(pause * (why_slow == "writing")) or write(*args)
             ),
             pytest.raises(ZeroDivisionError),
             Backend("cpu") as backend,

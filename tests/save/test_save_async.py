@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import fmesh
 from fmesh import CheckpointError, PerRank, bind, load, make_mesh, restore, save_async
-from fmesh._formats.native import writer
+from fmesh._formats.native import data_file
 from fmesh._job import connections
 from fmesh._tensors import staging
 
@@ -26,8 +26,8 @@ from models import MLP, parallel, train
 
 def held_back():
     """Keeps this process's saves from writing until the event is set."""
-    event, write = threading.Event(), writer.write
-    mock.patch.object(writer, "write", lambda *args: event.wait(30) and write(*args)).start()
+    event, write = threading.Event(), data_file.write
+    mock.patch.object(data_file, "write", lambda *args: event.wait(30) and write(*args)).start()
     return event
 
 
@@ -101,13 +101,13 @@ def test_a_script_that_ends_at_once_still_saves(tmp_path):
 def test_the_copy_is_freed_as_soon_as_it_is_written(tmp_path):
     def job():
         gc.disable()
-        copies, write = [], writer.write
+        copies, write = [], data_file.write
 
         def watched(storage, generation, rank, items, *rest):
             copies.extend(weakref.ref(item.data) for item in items)
             return write(storage, generation, rank, items, *rest)
 
-        writer.write = watched
+        data_file.write = watched
         future = save_async(tmp_path, {"w": grid(2), "own": PerRank(grid(3))})
         return future.result(), [copy() for copy in copies]
 
@@ -139,13 +139,13 @@ def test_an_older_save_never_replaces_a_newer_one_whatever_their_backends(tmp_pa
 
 
 def written_from(addresses):
-    write = writer.write
+    write = data_file.write
 
     def watched(storage, generation, rank, items, *rest):
         addresses.append(items[0].data.data_ptr())
         return write(storage, generation, rank, items, *rest)
 
-    mock.patch.object(writer, "write", watched).start()
+    mock.patch.object(data_file, "write", watched).start()
 
 
 def test_a_backend_reuses_two_sets_of_buffers_and_frees_them(tmp_path):

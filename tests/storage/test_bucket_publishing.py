@@ -12,7 +12,6 @@ from loaders import INDEX, MODEL, as_transformers_reads, as_vllm_reads
 
 import fmesh
 from fmesh import CheckpointError, export_pretrained, load
-from fmesh._checkpoint.exporting import pretrained
 from fmesh._storage import locations, writers
 from fmesh._storage.batch import read_whole
 from fmesh._storage.object_store import ObjectStore
@@ -157,7 +156,7 @@ def test_a_file_may_be_larger_than_5_gib(url):
     def job():
         huge, create = torch.zeros(1, dtype=torch.uint8).expand(6 << 30), ObjectStore.create
         with (
-            mock.patch.object(pretrained, "write_file"),
+            mock.patch("fmesh._checkpoint.export.write_file"),
             mock.patch.object(ObjectStore, "create", autospec=True, side_effect=create) as created,
         ):
             fmesh.export_pretrained({"a": huge, "b": torch.zeros(1)}, url)

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from fmesh import CheckpointError, load, save
-from fmesh._formats.native import rivals
+from fmesh._formats.native import transaction
 from fmesh._storage import writers
 from fmesh._storage.object_store import ObjectStore
 
@@ -38,12 +38,12 @@ def at_the_put(action):
 
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_of_two_savers_whose_commits_overlap_one_succeeds(overwrite, url, port, without_conditions):
-    claimed, shut_out = FORK.Barrier(2), rivals.shut_out
+    claimed, shut_out = FORK.Barrier(2), transaction.shut_out
 
     def job(rank):
         calls, put = itertools.count(), ObjectStore._put_if
         warnings.simplefilter("error")
-        rivals.shut_out = lambda *args: (next(calls) or claimed.wait(30), shut_out(*args))[1]
+        transaction.shut_out = lambda *args: (next(calls) or claimed.wait(30), shut_out(*args))[1]
         ObjectStore._put_if = lambda *args: time.sleep(0.1) or put(*args)
         try:
             return save(url, grid(3) + rank, overwrite=overwrite)
@@ -70,7 +70,7 @@ def test_a_saver_killed_in_its_commit_blocks_other_hosts_only_until_its_claim_ex
         if host == "elsewhere":
             with mock.patch.object(time, "sleep"):
                 assert "or wait for 10 minutes" in message_of(CheckpointError, save, url, grid(2))
-            rivals._CLAIM_LASTS = -1
+            transaction._CLAIM_LASTS = -1
         save(url, grid(3))
         return load(url)
 
@@ -80,7 +80,7 @@ def test_a_saver_killed_in_its_commit_blocks_other_hosts_only_until_its_claim_ex
 
 def test_a_saver_that_froze_until_its_claim_expired_does_not_succeed_too(url, without_conditions):
     def job():
-        rivals._CLAIM_LASTS = -1
+        transaction._CLAIM_LASTS = -1
         with at_the_put(lambda: save(url, grid(2))):
             assert "another job saved" in message_of(CheckpointError, save, url, grid(1))
         return load(url)

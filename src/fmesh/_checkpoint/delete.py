@@ -3,7 +3,7 @@
 from fmesh._core.errors import CheckpointError
 from fmesh._formats.file_names import MANIFEST, torch_metadata_in
 from fmesh._formats.native import generations
-from fmesh._formats.native.deleting import delete_checkpoint, sweep
+from fmesh._formats.native.generations import delete_checkpoint, sweep
 from fmesh._formats.opening import not_found
 from fmesh._job import background
 from fmesh._storage import locations

@@ -15,8 +15,8 @@ from fmesh._checkpoint.series_root import Saved, Step
 from fmesh._core.errors import CheckpointError
 from fmesh._core.inputs import as_int
 from fmesh._core.text import brief, did_you_mean, some
-from fmesh._formats.native import completeness, familiar
-from fmesh._formats.native.deleting import delete_checkpoint, sweep
+from fmesh._formats.native import generations, manifest
+from fmesh._formats.native.generations import delete_checkpoint, sweep
 from fmesh._formats.native.manifest import Head
 from fmesh._formats.native.transaction import check_same_part
 from fmesh._job.verdicts import Vote
@@ -156,9 +156,9 @@ class StepKeeper:
         if self._rewind or step.is_torchs:  # The transaction refuses torch's format in any case.
             return
         if step.head is None:
-            is_expendable = not completeness.is_cut_short(self._root.below(step.folder))
+            is_expendable = not manifest.is_cut_short(self._root.below(step.folder))
         else:
-            is_expendable = familiar.knows(step.head.generation)
+            is_expendable = generations.is_familiar(step.head.generation)
         if not is_expendable:
             raise CheckpointError(
                 f"{location} already holds step {step.number}, which this job has neither written nor restored. Resume "

@@ -14,7 +14,7 @@ import attrs
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._formats.file_names import MANIFEST, TORCH_MARKERS, TORCH_METADATA, generation_of
-from fmesh._formats.native import completeness, generations, manifest
+from fmesh._formats.native import data_file, generations, manifest
 from fmesh._formats.native.generations import names_in
 from fmesh._formats.native.manifest import Head
 from fmesh._job.messages import message
@@ -129,7 +129,7 @@ def newest_first(root: Storage, folders: Sequence[tuple[int, str]]) -> Iterator[
 def lack_in(root: Storage, step: Step) -> str | None:
     """Why a step is not all there, if it is not. Its manifest may have gone since it was read."""
     try:
-        return None if step.head is None else completeness.lack_in(root.below(step.folder))
+        return None if step.head is None else data_file.lack_in(root.below(step.folder))
     except (CheckpointDamaged, Incomplete):
         return f"{where(root, step.folder)} has lost its manifest."
 

@@ -12,12 +12,12 @@ from torch.futures import Future
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import dotted
-from fmesh._formats.dcp.source import TorchSource
+from fmesh._formats.dcp import TorchSource
 from fmesh._formats.file_names import MANIFEST
-from fmesh._formats.filling import fill
-from fmesh._formats.native import familiar
+from fmesh._formats.native import generations
 from fmesh._formats.native.source import NativeSource
 from fmesh._formats.opening import open_source, unless_replaced
+from fmesh._formats.source import fill
 from fmesh._outline.nodes import LIST, ArrayNode, ContainerNode, Node, PerRankNode
 from fmesh._plan.match import plan_as_saved
 from fmesh._plan.plan import NoRank, Unbound, Wanted
@@ -114,7 +114,7 @@ class StorageReader(dcp.StorageReader):
         with unless_replaced(self._source):
             for item in plan.items:
                 (self._read_value if item.type is LoadItemType.BYTE_IO else self._read_box)(item, planner)
-        familiar.note(self._source.identity)
+        generations.note_familiar(self._source.identity)
         done: Future[None] = Future()
         done.set_result(None)
         return done

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from fmesh._checkpoint.exporting.pretrained import as_dtype, as_size
+from fmesh._checkpoint.export import as_dtype, as_size
 from fmesh._cli import checkpoints, meshes
 from fmesh._core.errors import FmeshError
 from fmesh._core.text import printable

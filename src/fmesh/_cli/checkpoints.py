@@ -10,9 +10,8 @@ from typing import Any
 import tqdm
 
 from fmesh._checkpoint import series_root
-from fmesh._checkpoint.exporting.one_file import write_export
-from fmesh._checkpoint.exporting.pretrained import write_pretrained
-from fmesh._checkpoint.exporting.tensors import Exported
+from fmesh._checkpoint.export import write_export, write_pretrained
+from fmesh._checkpoint.exported_tensors import Exported
 from fmesh._checkpoint.series_root import Step
 from fmesh._checkpoint.verify import find_damage
 from fmesh._core.errors import CheckpointNotFound

@@ -12,7 +12,7 @@ import torch
 from fmesh._core.collector import without_collector
 from fmesh._core.errors import CheckpointDamaged, CheckpointError, CheckpointNotFound
 from fmesh._core.text import some
-from fmesh._formats.dcp.source import MAX_METADATA, TorchSource
+from fmesh._formats.dcp import MAX_METADATA, TorchSource
 from fmesh._formats.file_names import (
     GENERATION,
     MANIFEST,
@@ -22,11 +22,9 @@ from fmesh._formats.file_names import (
     torch_metadata_in,
 )
 from fmesh._formats.lazy.source import LazySource
-from fmesh._formats.native import completeness, familiar, generations, manifest
+from fmesh._formats.native import generations, manifest
 from fmesh._formats.native.source import NativeSource
-from fmesh._formats.safetensors.file import looks_like_one
-from fmesh._formats.safetensors.folder import SUFFIX, USUAL_NAMES, Weights, find_weights
-from fmesh._formats.safetensors.source import SafetensorsSource
+from fmesh._formats.safetensors import SUFFIX, USUAL_NAMES, SafetensorsSource, Weights, find_weights, looks_like_one
 from fmesh._formats.source import Source
 from fmesh._job import background
 from fmesh._job.messages import message
@@ -120,7 +118,7 @@ def note_familiar(source: Source) -> None:
     """For a source that this process has restored, or found damaged."""
     for each in source.origins if isinstance(source, LazySource) else [source]:
         if isinstance(each, NativeSource):
-            familiar.note(each.identity)
+            generations.note_familiar(each.identity)
 
 
 def _check_still_there(source: NativeSource | TorchSource, damage: CheckpointError) -> None:
@@ -143,7 +141,7 @@ def _open_native(storage: Storage, raw: bytes | None = None) -> NativeSource:
     except (CheckpointDamaged, Incomplete) as damage:
         if not storage.exists(MANIFEST):
             raise CheckpointNotFound(f"the checkpoint at {storage.location} has just been deleted.") from damage
-        if is_step(storage) and completeness.is_cut_short(storage):
+        if is_step(storage) and manifest.is_cut_short(storage):
             raise incomplete(f"{where(storage, MANIFEST)} is cut short.") from damage
         raise
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, NoReturn, Protocol, TypeAlias
 
 import attrs
 import torch
@@ -11,11 +11,12 @@ from fmesh._core.errors import CheckpointError, CheckpointNotFound
 from fmesh._core.text import counted, name_ranks
 from fmesh._mesh.rank_order import RankOrder
 from fmesh._outline.nodes import ArrayNode, Node, Outline, PerRankNode, PickleNode, SavedParts, ends
-from fmesh._plan.plan import Wanted
-from fmesh._sharding.boxes import Box, slices
+from fmesh._plan.plan import CPU, Wanted
+from fmesh._sharding.boxes import Box, as_region, slices, whole
+from fmesh._storage.batch import Allocate, read_spans
 from fmesh._storage.interface import ReadLimits, Storage, where
 from fmesh._storage.spans import Span
-from fmesh._tensors.memory import Data, bytes_of, memory_of
+from fmesh._tensors.memory import Data, bytes_of, host_buffer, memory_of, pinned_buffer
 from fmesh._tree.traversal import Path
 
 Progress: TypeAlias = Callable[[int, int], None]
@@ -170,3 +171,52 @@ def about(path: Path, error: CheckpointError, context: str = "") -> CheckpointEr
 
 def savers_text(savers: RankOrder) -> str:
     return counted(len(savers), "rank") if savers.highest < len(savers) else name_ranks(savers.expand())
+
+
+_GPU_BUFFER = 32 << 20
+
+
+def whole_array(node: ArrayNode, path: Path, cast_to: torch.dtype | None = None) -> Wanted:
+    return Wanted(node, as_region(whole(node.form.shape)), node.form.shape, CPU, path, cast_to)
+
+
+def _for_gpu(limits: ReadLimits) -> ReadLimits:
+    """Every byte then passes through a buffer, and a copy to the device is fast only if it is large and pinned."""
+    buffer = max(limits.buffer, _GPU_BUFFER)
+    return attrs.evolve(
+        limits, buffer=buffer, request=max(limits.request, buffer), budget=max(limits.budget, 4 * buffer)
+    )
+
+
+def fill(
+    source: Source, wanted: Sequence[Wanted], parts: Sequence[Sequence[Part]], outs: Sequence[torch.Tensor]
+) -> None:
+    """The three lists run side by side. The tensors are outside autograd, and share no memory."""
+    limits, allocate = source.limits, host_buffer
+    if any(out.is_cuda for out in outs):
+        limits, allocate = _for_gpu(limits), pinned_buffer
+    reads: list[Read] = []
+    paths: list[Path] = []
+    for each, located, out in zip(wanted, parts, outs, strict=True):
+        for part in located:
+            for read in part.reads(out, limits):
+                reads.append(read)
+                paths.append(each.path)
+    run_reads(reads, limits, paths, allocate)
+
+
+def run_reads(
+    reads: Sequence[Read], limits: ReadLimits, paths: Sequence[Path] = (), allocate: Allocate = host_buffer
+) -> None:
+    """`paths` say for errors which leaf each read is for."""
+
+    def failed(index: int, error: CheckpointError) -> NoReturn:
+        raise (about(paths[index], error) if paths else error) from error.__cause__
+
+    def arrived(index: int, data: memoryview) -> None:
+        try:
+            reads[index].deliver(data)
+        except CheckpointError as error:
+            failed(index, error)
+
+    read_spans(reads, limits, arrived, failed, allocate)

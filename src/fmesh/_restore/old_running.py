@@ -6,10 +6,9 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from fmesh._core.text import name_path, some
-from fmesh._formats.filling import fill
 from fmesh._formats.lazy.codes import check_casts_keep_scales
 from fmesh._formats.lazy.source import LazySource
-from fmesh._formats.source import LoadedPart, Part, Source
+from fmesh._formats.source import LoadedPart, Part, Source, fill
 from fmesh._plan.placement import saved_untied
 from fmesh._plan.plan import CPU, Built, Finish, Plan, Wanted, allocate, build
 from fmesh._restore.donations import cannot_share, may_overlap, take_donations

@@ -13,7 +13,7 @@ from fmesh._core.collector import without_collector
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path, some
 from fmesh._formats.file_names import mark_file, new_generation
-from fmesh._formats.native import familiar, generations, writer
+from fmesh._formats.native import data_file, generations
 from fmesh._formats.native.manifest import FileRecord, Head
 from fmesh._formats.native.transaction import Transaction
 from fmesh._job.failures import OutOfStep
@@ -132,7 +132,7 @@ class _Member:
     def write(self, go: Go) -> Report:
         order, request, start = self._order, self._order.request, time.monotonic()
         _check_shared(request.storage, go, self._leader, self._patience)
-        familiar.note(go.generation)
+        generations.note_familiar(go.generation)
         duties = self.duties = without_collector(
             Duties, self.proposer.parts, go.instructions, self._rank, request.policy, order.fingerprints
         )
@@ -144,11 +144,15 @@ class _Member:
         order, storage, duties = self._order, self._order.request.storage, self.duties
         items = duties.items
         if feeders := duties.copies.feeders((item.data for item in items), order.device):
-            items = [writer.Item(name, element, data, feeders.pop(id(data), None)) for name, element, data, _ in items]
+            items = [
+                data_file.Item(name, element, data, feeders.pop(id(data), None)) for name, element, data, _ in items
+            ]
 
         def write() -> FileRecord:
             duties.copies.restart_feeders()
-            return writer.write(storage, generation, self._rank, items, duties.per_rank, order.is_snapshot, replacing)
+            return data_file.write(
+                storage, generation, self._rank, items, duties.per_rank, order.is_snapshot, replacing
+            )
 
         try:
             file = until_written(write)

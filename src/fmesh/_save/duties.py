@@ -12,8 +12,8 @@ import attrs
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path
 from fmesh._formats.native import manifest
+from fmesh._formats.native.data_file import Item
 from fmesh._formats.native.manifest import FileRecord
-from fmesh._formats.native.writer import Item
 from fmesh._job.messages import digest, message
 from fmesh._job.verdicts import Vote
 from fmesh._mesh import rank_order

@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Sequence
 
+from fmesh._formats.lazy.deferred import Stored, all_within
 from fmesh._formats.lazy.evaluation import LazyPart
-from fmesh._formats.lazy.expressions import Stored, all_within
 from fmesh._formats.source import Source
 from fmesh._plan.plan import CPU, Wanted
 from fmesh._plan.scales import CODE_DTYPES, needs_its_scale, saved_scales

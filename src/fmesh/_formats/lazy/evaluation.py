@@ -2,18 +2,18 @@
 
 import collections
 import functools
-from collections.abc import Generator, Iterable
+import itertools
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path
-from fmesh._formats.filling import run_reads
-from fmesh._formats.lazy.expressions import (
-    Call,
+from fmesh._formats.lazy.deferred import (
     Expression,
     Given,
+    Operation,
     Stored,
     all_within,
     depth_of,
@@ -21,15 +21,120 @@ from fmesh._formats.lazy.expressions import (
     map_arguments,
     promoted_dtype,
 )
-from fmesh._formats.lazy.moves import Move, is_move, moves_of
-from fmesh._formats.source import Read
+from fmesh._formats.source import Read, run_reads
 from fmesh._plan.plan import Wanted
 from fmesh._sharding.boxes import Box, Region, as_region, box_shape, boxes_in, slices, whole
 from fmesh._storage.interface import ReadLimits
-from fmesh._torch.dispatch import RESHAPES
+from fmesh._torch.dispatch import CAST, RESHAPES, by_name
 from fmesh._tree.traversal import Path
 
 aten = torch.ops.aten
+
+
+class Move(NamedTuple):
+    input: Expression
+    box: Box
+    place: Callable[[torch.Tensor], torch.Tensor]
+    """From the tensor for the result's box, the view of it that this box fills."""
+
+
+def _with(box: Box, dim: int, span: tuple[int, int]) -> Box:
+    return (*box[:dim], span, *box[dim + 1 :])
+
+
+def _same(call: Operation, given: dict[str, Any], box: Box) -> list[Move] | None:
+    return [Move(given["self"], box, lambda out: out)]
+
+
+def _permuted(call: Operation, given: dict[str, Any], box: Box) -> list[Move] | None:
+    dims = list(range(len(box)))
+    if "dims" in given:
+        dims = [dim % len(box) for dim in given["dims"]]
+    elif len(box) > 1:
+        first, second = given.get("dim0", 0), given.get("dim1", 1)
+        dims[first], dims[second] = dims[second], dims[first]
+    inverse = [dims.index(dim) for dim in range(len(box))]
+    return [Move(given["self"], tuple([box[dim] for dim in inverse]), lambda out: out.permute(inverse))]
+
+
+def _reshaped(call: Operation, given: dict[str, Any], box: Box) -> list[Move] | None:
+    """Only where it adds or drops dims of size 1."""
+    before, after = given["self"].meta.shape, call.meta.shape
+    if [size for size in before if size != 1] != [size for size in after if size != 1]:
+        return None
+    spans = iter([span for span, size in zip(box, after, strict=True) if size != 1])
+    inner = tuple([(0, 1) if size == 1 else next(spans) for size in before])
+    return [Move(given["self"], inner, lambda out: out.view([stop - start for start, stop in inner]))]
+
+
+def _shifted(given: dict[str, Any], box: Box, offset: int) -> list[Move]:
+    dim = given["dim"] % len(box)
+    return [Move(given["self"], _with(box, dim, (box[dim][0] + offset, box[dim][1] + offset)), lambda out: out)]
+
+
+def _sliced(call: Operation, given: dict[str, Any], box: Box) -> list[Move] | None:
+    dim = given["dim"] % len(box)
+    taken = range(given["self"].meta.shape[dim])[given["start"] : given["end"] : given["step"]]
+    return _shifted(given, box, taken.start) if taken.step == 1 else None
+
+
+def _split(call: Operation, given: dict[str, Any], box: Box) -> list[Move] | None:
+    number = call.output or 0
+    offset = sum(given["split_sizes"][:number]) if "split_sizes" in given else given["split_size"] * number
+    return _shifted(given, box, offset)
+
+
+def _selected(call: Operation, given: dict[str, Any], box: Box) -> list[Move] | None:
+    dim = given["dim"] % (len(box) + 1)
+    index = given.get("index", call.output) % given["self"].meta.shape[dim]
+    return [Move(given["self"], (*box[:dim], (index, index + 1), *box[dim:]), lambda out: out.unsqueeze(dim))]
+
+
+def _joined(call: Operation, given: dict[str, Any], box: Box) -> list[Move] | None:
+    dim, parts = given["dim"] % len(box), [each for each in given["tensors"] if each.meta.numel()]
+    (low, high), moves = box[dim], []
+    bounds = itertools.pairwise(itertools.accumulate([each.meta.shape[dim] for each in parts], initial=0))
+    for part, (start, stop) in zip(parts, bounds, strict=True):
+        if (first := max(low, start)) < (last := min(high, stop)):
+            place = functools.partial(torch.narrow, dim=dim, start=first - low, length=last - first)
+            moves.append(Move(part, _with(box, dim, (first - start, last - start)), place))
+    return moves
+
+
+def _stacked(call: Operation, given: dict[str, Any], box: Box) -> list[Move] | None:
+    dim = given["dim"] % len(box)
+    inner, (low, high) = (*box[:dim], *box[dim + 1 :]), box[dim]
+    parts = enumerate(given["tensors"][low:high])
+    return [Move(part, inner, functools.partial(torch.select, dim=dim, index=at)) for at, part in parts]
+
+
+_RULES = {
+    **dict.fromkeys([aten.alias.default, aten.detach.default, aten.clone.default, CAST], _same),
+    **dict.fromkeys([aten.permute.default, aten.transpose.int, aten.t.default], _permuted),
+    **dict.fromkeys(
+        [*RESHAPES, aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims], _reshaped
+    ),
+    aten.slice.Tensor: _sliced,
+    **dict.fromkeys([aten.split.Tensor, aten.split_with_sizes.default], _split),
+    **dict.fromkeys([aten.select.int, aten.unbind.int], _selected),
+    aten.cat.default: _joined,
+    aten.stack.default: _stacked,
+}
+
+
+def moves_of(call: Operation, box: Box) -> list[Move] | None:
+    """None for any other operation. The box must not be empty. An input may have another dtype than the result."""
+    rule = _RULES.get(call.op)
+    return None if rule is None else rule(call, by_name(call.op, call.args, dict(call.kwargs)), box)
+
+
+def is_move(expression: Expression) -> bool:
+    """Whether its elements come straight from its inputs. An empty result is computed, since it has no box."""
+    if not isinstance(expression, Operation) or not expression.meta.numel():
+        return False
+    return moves_of(expression, whole(expression.meta.shape)) is not None
+
+
 _NEED_NO_VALUES = {aten.new_zeros, aten.new_ones, aten.new_full, aten.zeros_like, aten.ones_like, aten.full_like}
 
 
@@ -73,7 +178,7 @@ def _run(first: _Step) -> None:
             result = finished.value
 
 
-def _converts_at_most_once(call: Call, moves: Iterable[Move], out: torch.Tensor) -> bool:
+def _converts_at_most_once(call: Operation, moves: Iterable[Move], out: torch.Tensor) -> bool:
     return out.dtype == call.meta.dtype or all(move.input.meta.dtype == call.meta.dtype for move in moves)
 
 
@@ -148,7 +253,7 @@ class _Evaluation:
             return expression.tensor
         if (found := self._kept.results.get(expression)) is not None:
             return found
-        if isinstance(expression, Call) and expression.meta.numel() and not is_move(expression):
+        if isinstance(expression, Operation) and expression.meta.numel() and not is_move(expression):
             found = _computed(expression, (yield self._inputs(expression)))
         else:  # In the real tensor's memory order, which decides how a product or a sum is rounded.
             out = torch.empty_like(expression.meta, device="cpu")
@@ -156,7 +261,7 @@ class _Evaluation:
         self._kept.add(expression, found)
         return found
 
-    def _inputs(self, call: Call) -> _Step:
+    def _inputs(self, call: Operation) -> _Step:
         """The deepest comes first, so that the others do not wait in memory all the way down its chain."""
         inputs = {}
         for each in sorted(inputs_of(call), key=depth_of, reverse=True):
@@ -167,7 +272,7 @@ class _Evaluation:
         return inputs
 
 
-def _computed(call: Call, inputs: dict[Expression, torch.Tensor]) -> torch.Tensor:
+def _computed(call: Operation, inputs: dict[Expression, torch.Tensor]) -> torch.Tensor:
     """Gives what the call would have given when it was made, whatever modes are on now."""
     args, kwargs = map_arguments(
         lambda each: inputs[each] if isinstance(each, Expression) else each, call.args, call.kwargs

@@ -9,9 +9,17 @@ from xxhash import xxh3_64
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path
-from fmesh._formats.lazy.deferred import Deferred
+from fmesh._formats.lazy.deferred import (
+    Deferred,
+    Expression,
+    Given,
+    Operation,
+    Stored,
+    all_within,
+    map_arguments,
+    promoted_dtype,
+)
 from fmesh._formats.lazy.evaluation import LastComputed, LazyPart
-from fmesh._formats.lazy.expressions import Call, Expression, Given, Stored, all_within, map_arguments, promoted_dtype
 from fmesh._formats.source import Format, LoadedPart, Part, PlainOutline, Progress, Source
 from fmesh._mesh.rank_order import first_ranks
 from fmesh._outline.nodes import ArrayNode, ContainerNode, Keeps, ValueNode, walk
@@ -55,7 +63,7 @@ def _digests_of(expressions: Sequence[Expression]) -> dict[Expression, str]:
 
     for each in expressions:
         origin: object
-        if isinstance(each, Call):
+        if isinstance(each, Operation):
             args, kwargs = map_arguments(described, each.args, each.kwargs)
             origin = str(each.op), args, sorted(kwargs.items()), each.output, promoted_dtype(each)
         elif isinstance(each, Given):

@@ -1,19 +1,93 @@
-"""One rank's data file, from its header and its checksums. Nothing here reads."""
+"""The ranks' data files, written and read. Each is a safetensors file: a header, the arrays, then their checksums."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any
+import hashlib
+import math
+import struct
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from fmesh._core.errors import CheckpointDamaged
-from fmesh._formats.native.checksums import TABLE, FoldedChecksums, Xxh3Checksums, header_checksum
-from fmesh._formats.native.manifest import FileRecordV1, Manifest
+import attrs
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from fmesh._core.errors import CheckpointDamaged, CheckpointError
+from fmesh._formats.file_names import MANIFEST, data_file
+from fmesh._formats.native import generations, manifest
+from fmesh._formats.native.manifest import TABLE_ITEM, FileRecord, FileRecordV1, Manifest
 from fmesh._formats.raw_arrays import BLOCK, RawArray
-from fmesh._formats.safetensors_header import LENGTH
+from fmesh._formats.safetensors import LENGTH, MAX_HEADER, encode_header
 from fmesh._outline import document
-from fmesh._outline.nodes import ContainerNode, Node, SavedParts
+from fmesh._outline.nodes import DICT, ContainerNode, Node, SavedParts
+from fmesh._sharding.boxes import Shape
 from fmesh._storage import json_text
+from fmesh._storage.batch import read_spans
+from fmesh._storage.interface import Output, Storage, where
 from fmesh._storage.json_text import require
-from fmesh._storage.spans import File
+from fmesh._storage.spans import File, Range
+from fmesh._tensors.dtypes import Element, element
+from fmesh._tensors.memory import Data, bytes_of, host_buffer
+
+TABLE = "@checksums"
+"""In version 2, the last entry of a data file."""
+
+_WORDS, _ROW, _FOLD_FROM = 512, 4096, 32 << 10
+_WORD = np.dtype("<u8")
+
+
+def header_checksum(header: bytes) -> str:
+    return hashlib.sha256(header).hexdigest()[:32]
+
+
+def file_seed(header: bytes) -> int:
+    return xxh3_64_intdigest(header)
+
+
+def block_checksum(block: memoryview, seed: int, offset: int) -> int:
+    """The seed ties a block to its file and its place, so it fails even if its checksum has moved along with it."""
+    return xxh3_64_intdigest(block, seed ^ offset)
+
+
+def encode_table(checksums: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(checksums)}Q", *checksums)
+
+
+@attrs.frozen
+class Xxh3Checksums:
+    """Version 2."""
+
+    seed: int
+    table: Sequence[int]
+
+    @classmethod
+    def decode(cls, header: bytes, table: bytes) -> "Xxh3Checksums":
+        return cls(file_seed(header), struct.unpack(f"<{len(table) // TABLE_ITEM}Q", table))
+
+    def matches(self, number: int, offset: int, block: memoryview) -> bool:
+        return block_checksum(block, self.seed, offset) == self.table[number]
+
+
+@attrs.frozen
+class FoldedChecksums:
+    """Version 1: CRC-32 of a short block, and of a longer one's column sums, row sums and last partial row.
+
+    Regular damage to regular data can cancel in the sums, as when two pages of an identity matrix are swapped.
+    """
+
+    table: Sequence[int]
+
+    @classmethod
+    def decode(cls, text: str) -> "FoldedChecksums":
+        return cls(np.frombuffer(bytes.fromhex(text), ">u4").tolist())
+
+    def matches(self, number: int, offset: int, block: memoryview) -> bool:
+        if len(block) < _FOLD_FROM:
+            return zlib.crc32(block) == self.table[number]
+        rows = len(block) // _ROW
+        words = np.ndarray((rows, _WORDS), _WORD, block)
+        columns, across = (np.add.reduce(words, axis).astype(_WORD, copy=False) for axis in (0, 1))
+        return zlib.crc32(block[rows * _ROW :], zlib.crc32(across, zlib.crc32(columns))) == self.table[number]
 
 
 class DataFile:
@@ -84,3 +158,182 @@ def _why_foreign(header: bytes, generation: str, rank: int) -> str:
     except json_text.DAMAGE:
         pass
     return "is damaged: its header fails its checksum"
+
+
+class DataFiles:
+    def __init__(self, storage: Storage, manifest: Manifest) -> None:
+        self._storage, self._manifest = storage, manifest
+        self._opened: dict[int, DataFile | CheckpointError] = {}
+
+    def get(self, rank: int) -> DataFile:
+        """A file that cannot be opened raises the very same error each time."""
+        if rank not in self._opened:
+            self.open([rank])
+        found = self._opened[rank]
+        if isinstance(found, CheckpointError):
+            raise found.with_traceback(None)
+        return found
+
+    def open(self, ranks: Iterable[int]) -> None:
+        """Reads the headers and checksums of those that are not open yet. Failures are kept for `get`."""
+        ranges: dict[int, list[Range]] = {}
+        old_starts: dict[int, list[Range]] = {}
+        for rank in sorted(set(ranks) - self._opened.keys()):
+            if (record := self._manifest.files.get(rank)) is None:
+                manifest = where(self._storage, MANIFEST)
+                self._opened[rank] = CheckpointDamaged(f"{manifest} is damaged: it lists no file for rank {rank}.")
+                continue
+            file = File(self._storage, data_file(self._manifest.head.generation, rank), record.size)
+            if isinstance(record, FileRecordV1):
+                old_starts[rank] = [Range(file, 0, LENGTH.size)]
+            else:
+                table = Range(file, file.size - record.table_length, record.table_length)
+                ranges[rank] = [Range(file, 0, record.header_length), table]
+        # Version 1 does not record the length of a header, and has its checksums in it.
+        for rank, (start,) in self._read(old_starts).items():
+            (length,), file = LENGTH.unpack(start), old_starts[rank][0].file
+            if length > min(MAX_HEADER, file.size - LENGTH.size):
+                self._opened[rank] = CheckpointDamaged(f"{file} is damaged: its header claims {length:,} bytes.")
+            else:
+                ranges[rank] = [Range(file, 0, LENGTH.size + length), Range(file, file.size, 0)]
+        for rank, (header, checksums) in self._read(ranges).items():
+            try:
+                self._opened[rank] = DataFile(ranges[rank][0].file, self._manifest, rank, header, checksums)
+            except CheckpointError as error:
+                self._opened[rank] = error
+
+    def _read(self, ranges: Mapping[int, list[Range]]) -> dict[int, list[bytes]]:
+        """The bytes of each rank's ranges, for the ranks where nothing failed."""
+        places = [(rank, n) for rank, each in ranges.items() for n, span in enumerate(each) if span.length]
+        found = {rank: [b""] * len(each) for rank, each in ranges.items()}
+
+        def arrived(index: int, data: memoryview) -> None:
+            rank, number = places[index]
+            found[rank][number] = bytes(data)
+
+        def failed(index: int, error: CheckpointError) -> None:
+            self._opened[places[index][0]] = error
+
+        read_spans([ranges[rank][number] for rank, number in places], self._storage.limits, arrived, failed)
+        return {rank: data for rank, data in found.items() if rank not in self._opened}
+
+
+def lack_in(storage: Storage) -> str | None:
+    """A sentence on the first data file that is missing or short. In a bucket a file appears whole or not at all."""
+    generation, sizes = manifest.read_sizes(storage)
+    listed = {f"{generation}/{name}" for name in generations.names_in(storage, generation)}
+    for rank, size in sizes.items():
+        name = data_file(generation, rank)
+        if name in listed and storage.is_object_store:
+            continue
+        try:
+            if (found := storage.size(name)) < size:
+                return f"{where(storage, name)} has {found:,} bytes, but {size:,} were written."
+        except FileNotFoundError:
+            return f"{where(storage, name)} is missing."
+    return None
+
+
+_BUFFER, _LONG_WRITE = 1 << 20, 32 << 20
+
+
+class Item(NamedTuple):
+    """An array, or a rank's shard of one, to be written."""
+
+    name: str
+    element: Element
+    data: Data
+    observe: Callable[[memoryview], None] | None = None
+    """Is given each block in turn, while that is in the processor's cache."""
+
+    @property
+    def shape(self) -> Shape:
+        return (len(self.data),) if isinstance(self.data, bytes) else self.data.shape
+
+
+class _Blocks:
+    """Copies each block to a buffer, and checksums and writes that copy.
+
+    Another thread may be changing the tensor, and what is checksummed must be what is written. The copy costs
+    little, since it leaves the block in the processor's cache for the other two steps.
+    """
+
+    def __init__(self, output: Output, header: bytes) -> None:
+        self._output, self._seed, self._offset = output, file_seed(header), len(header)
+        self._buffer, self._used = host_buffer(_BUFFER), 0
+        self.table: list[int] = []
+
+    def add(self, data: memoryview, observe: Callable[[memoryview], None] | None) -> None:
+        for start in range(0, len(data), BLOCK):
+            block = data if len(data) <= BLOCK else data[start : start + BLOCK]
+            if self._used + len(block) > _BUFFER:
+                self.flush()
+            copy = self._buffer[self._used : self._used + len(block)]
+            copy[:] = block
+            self.table.append(block_checksum(copy, self._seed, self._offset + self._used))
+            self._used += len(block)
+            if observe is not None:
+                observe(copy)
+
+    def add_unchanging(self, data: memoryview, observe: Callable[[memoryview], None] | None) -> None:
+        """Without the copy, and in few writes. After each, a background thread may wait 5 ms for Python's lock."""
+        if len(data) < _BUFFER:
+            self.add(data, observe)
+            return
+        self.flush()
+        for first in range(0, len(data), _LONG_WRITE):
+            run = data[first : first + _LONG_WRITE]
+            for start in range(0, len(run), BLOCK):
+                block = run[start : start + BLOCK]
+                self.table.append(block_checksum(block, self._seed, self._offset + start))
+                if observe is not None:
+                    observe(block)
+            self._output.write(run)
+            self._offset += len(run)
+
+    def flush(self) -> None:
+        self._output.write(self._buffer[: self._used])
+        self._offset, self._used = self._offset + self._used, 0
+
+
+def write(
+    storage: Storage,
+    generation: str,
+    rank: int,
+    items: Sequence[Item],
+    per_rank: dict[str, Node],
+    is_snapshot: bool,
+    replacing: Sequence[str],
+) -> FileRecord:
+    """`per_rank` has this rank's value of each PerRank. Arrays that are not dense in host memory are copied in turn."""
+    shaped = [(item, shape) for item in items if 0 not in (shape := item.shape)]
+    if len({item.element.size for item in items}) > 1:
+        # The widest elements come first, so that each array is aligned without gaps, which safetensors forbids.
+        shaped.sort(key=lambda pair: -pair[0].element.alignment)
+    entries = [(item.name, item.element, shape) for item, shape in shaped]
+    sizes = [math.prod(shape) * item.element.size for item, shape in shaped]
+    table_length = TABLE_ITEM * sum([-(-size // BLOCK) for size in sizes])
+    if table_length:
+        entries.append((TABLE, element("uint8"), (table_length,)))
+    metadata, version = {"generation": generation, "rank": str(rank)}, document.USUAL_VERSION
+    if per_rank:
+        own_values = document.encode(ContainerNode(DICT, per_rank))
+        metadata["per_rank"], version = json_text.dumps(own_values), document.version_needed(own_values)
+    header = encode_header(metadata, entries)
+    file_size = len(header) + sum(sizes) + table_length
+    # If an earlier checkpoint in this place was kept private, so is the new data.
+    with storage.create(data_file(generation, rank), file_size, replacing) as output:
+        output.write(header)
+        blocks = _Blocks(output, header)
+        for (item, _), size in zip(shaped, sizes, strict=True):
+            (blocks.add_unchanging if is_snapshot else blocks.add)(_bytes_of(item, size), item.observe)
+        blocks.flush()
+        output.write(encode_table(blocks.table))
+    return FileRecord(file_size, header_checksum(header), len(header), table_length, version)
+
+
+def _bytes_of(item: Item, size: int) -> memoryview:
+    data = bytes_of(item.data)
+    if len(data) != size:
+        raise CheckpointError(f"{item.name!r} was resized while it was being saved.")
+    return data

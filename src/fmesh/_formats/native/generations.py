@@ -4,14 +4,17 @@ While a writer can still commit, its *mark* lies beside its generation.
 """
 
 import contextlib
+import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from fmesh._core.errors import CheckpointError
+from fmesh._core.cleanup import with_cleanup
+from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._formats.file_names import DATA_FILE, MANIFEST, generation_of, mark_file
+from fmesh._formats.native import manifest
 from fmesh._storage import writers
 from fmesh._storage.batch import read_whole
-from fmesh._storage.interface import Storage
+from fmesh._storage.interface import Incomplete, Storage
 
 _ABANDONED_AFTER = 24 * 60 * 60
 """In seconds. A writer on another host cannot be asked whether it lives."""
@@ -102,3 +105,76 @@ def remove(storage: Storage, generation: str) -> None:
     storage.delete_all([f"{generation}/{name}" for name in names])
     storage.delete_folder(generation)
     storage.delete(mark_file(generation))
+
+
+def _holding(storage: Storage, action: Callable[[], None]) -> None:
+    """Then removes the folder, unless it has other files."""
+    hold = storage.hold()
+
+    def run() -> None:
+        hold.take()
+        action()
+
+    with_cleanup(run, hold.release)
+    _delete_if_empty(storage)
+
+
+def _delete_if_empty(storage: Storage) -> None:
+    parent, name = storage.split()
+    parent.delete_folder(name)
+
+
+def delete_checkpoint(storage: Storage) -> None:
+    """The manifest goes first. Before that the generations are marked, as those of an unfinished save are."""
+    doomed: set[str] = set()
+
+    def delete() -> None:
+        doomed.update(each for each in found_in(storage) if cannot_commit(storage, each))
+        with contextlib.suppress(CheckpointDamaged, Incomplete):
+            doomed.add(manifest.read_head(storage)[0].generation)
+        for generation in doomed:
+            with contextlib.suppress(CheckpointError):  # It has a mark, or the disk is full, which deleting cures.
+                mark(storage, generation)
+        storage.delete(MANIFEST, durably=True)
+        for generation in doomed:
+            remove(storage, generation)
+
+    def end_marks() -> None:
+        for generation in doomed:
+            writers.end(generation)
+
+    with_cleanup(lambda: _holding(storage, delete), end_marks)
+
+
+def sweep(storage: Storage) -> None:
+    """Removes what a killed save or deletion left in a folder without a manifest.
+
+    Data without a mark stays: it was committed, and its manifest may only be mislaid.
+    """
+
+    def remove_dead() -> None:
+        dead = left_by_dead_writers(storage)
+        for generation in dead if dead and lacks_manifest(storage) else ():
+            remove(storage, generation)
+        for generation in found_in(storage) if storage.is_object_store else ():
+            storage.delete_folder(generation)
+
+    try:
+        names = storage.list()
+    except (FileNotFoundError, NotADirectoryError):
+        _delete_if_empty(storage)  # Azure lists an empty folder of its own as one that is not there.
+        return
+    if any(map(generation_of, names)) or all(name.startswith(".fmesh-") for name in names):
+        _holding(storage, remove_dead)
+
+
+_familiar: set[str] = set()
+os.register_at_fork(after_in_child=_familiar.clear)  # A child may be the start of another job.
+
+
+def note_familiar(generation: str) -> None:
+    _familiar.add(generation)
+
+
+def is_familiar(generation: str) -> bool:
+    return generation in _familiar

@@ -1,6 +1,7 @@
 """The manifest file: the outline, the list of data files, and a checksum over both."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -9,8 +10,7 @@ import attrs
 from fmesh._core.errors import CheckpointError
 from fmesh._core.inputs import MAX_WORLD_SIZE
 from fmesh._formats.file_names import GENERATION, MANIFEST
-from fmesh._formats.native.checksums import TABLE_ITEM
-from fmesh._formats.safetensors_header import LENGTH, MAX_HEADER
+from fmesh._formats.safetensors import LENGTH, MAX_HEADER
 from fmesh._job.messages import message
 from fmesh._mesh import rank_order
 from fmesh._mesh.rank_order import RankOrder
@@ -190,3 +190,15 @@ def read(storage: Storage, fetched: bytes | None = None) -> Manifest:
     with json_text.reading(where(storage, MANIFEST)):
         head = _head(body)
         return Manifest(body["version"], head, _files(body), document.decode(body["tree"], head.world_size))
+
+
+TABLE_ITEM = 8
+
+
+_MANIFESTS_END = re.compile(rb'"checksum":\s*"[^"]*"\s*}\s*$')
+
+
+def is_cut_short(storage: Storage) -> bool:
+    """Whether a manifest that cannot be decoded may be the start of a good one."""
+    raw = read_whole(storage, MANIFEST, MAX_BYTES)
+    return raw[:1] in (b"", b"{") and not _MANIFESTS_END.search(raw[-256:])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fmesh._core.errors import CheckpointError
 from fmesh._formats.file_names import MANIFEST
 from fmesh._formats.native import manifest
-from fmesh._formats.native.data_files import DataFiles
+from fmesh._formats.native.data_file import DataFiles
 from fmesh._formats.raw_arrays import BlockRead, RawPart
 from fmesh._formats.source import Format, InStorage, Part, PlainOutline, Progress, about
 from fmesh._outline.nodes import ArrayForm, ArrayNode, Keeps, Node, PerRankNode, SavedParts

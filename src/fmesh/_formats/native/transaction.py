@@ -18,7 +18,7 @@ from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_ranks
 from fmesh._formats import file_names
 from fmesh._formats.file_names import DATA_FILE, MANIFEST, mark_file, torch_metadata_in
-from fmesh._formats.native import generations, manifest, rivals
+from fmesh._formats.native import generations, manifest
 from fmesh._formats.native.manifest import Head
 from fmesh._storage import writers
 from fmesh._storage.interface import CannotDelete, CannotPublish, DraftRemoved, MaybeStale, Storage, where
@@ -125,7 +125,7 @@ class Transaction:
         if storage.is_object_store:
             self._check_still_there(ranks_with_files)
         if not storage.excludes_writers():
-            rivals.withdraw(storage, self.generation)
+            withdraw(storage, self.generation)
         with contextlib.suppress(CheckpointError):
             storage.delete(mark_file(self.generation))
         self._remove(obsolete)
@@ -135,8 +135,8 @@ class Transaction:
         for tries_left in reversed(range(_TRIES)):
             try:
                 return self._publish(text)
-            except rivals.Contended as error:
-                rivals.withdraw(self._storage, self.generation)
+            except Contended as error:
+                withdraw(self._storage, self.generation)
                 self._check_unchanged()
                 if not tries_left:
                     raise CheckpointError(str(error)) from error.__cause__
@@ -144,15 +144,15 @@ class Transaction:
             time.sleep(random.SystemRandom().random() * self._patience / 2**tries_left)
 
     def _publish(self, text: bytes) -> None:
-        storage, draft = self._storage, rivals.claim_of(self.generation)
+        storage, draft = self._storage, claim_of(self.generation)
         replace = (self._first_seen if storage.is_object_store else self._earlier) is not None
         try:
             with storage.publish(MANIFEST, draft=draft, replace=replace, over=self._first_seen) as output:
                 output.write(text)
                 if not storage.excludes_writers():
-                    is_listed = MANIFEST in rivals.shut_out(storage, self.generation, self._earlier)
+                    is_listed = MANIFEST in shut_out(storage, self.generation, self._earlier)
                     if self._check_unchanged() is None and is_listed:
-                        raise rivals.Contended(f"{where(storage, MANIFEST)} is listed, but is not there. Try again.")
+                        raise Contended(f"{where(storage, MANIFEST)} is listed, but is not there. Try again.")
                 self._may_be_committed = True
         except FileExistsError:
             self._may_be_committed = False
@@ -165,7 +165,7 @@ class Transaction:
             if (current := self._current_generation()) == self.generation:
                 return
             self._may_be_committed = current == _UNREADABLE and current != self._earlier
-            raise rivals.Contended(f"another job is saving to {storage.location} now. Choose another path.") from None
+            raise Contended(f"another job is saving to {storage.location} now. Choose another path.") from None
 
     def _check_unchanged(self) -> str | None:
         """Gives the current generation. A checkpoint that was deleted meanwhile is no obstacle: nothing is lost."""
@@ -204,7 +204,7 @@ class Transaction:
         """While a put is being repeated, another job can save, which removes these files, and then delete its own."""
         storage, names = self._storage, [file_names.data_file(self.generation, rank) for rank in ranks]
         if not storage.excludes_writers():
-            names.append(rivals.claim_of(self.generation))
+            names.append(claim_of(self.generation))
         listed = {f"{self.generation}/{name}" for name in generations.names_in(storage, self.generation)}
         lost = next((name for name in names if name not in listed and not storage.exists(name)), None)
         if lost is None or (current := self._current_generation()) not in (self.generation, _UNREADABLE):
@@ -232,3 +232,75 @@ class Transaction:
                 _log.warning(
                     "could not remove %s, which is no longer needed: %s", where(self._storage, generation), error
                 )
+
+
+_CLAIM_LASTS = 10 * 60
+"""In seconds. That is well beyond the time for which a put is repeated."""
+
+
+class Contended(CheckpointError):
+    """Nothing was committed, and another try may succeed."""
+
+
+def claim_of(generation: str) -> str:
+    return f"{generation}/{MANIFEST}"
+
+
+def shut_out(storage: Storage, generation: str, committed: str | None) -> Sequence[str]:
+    """Call it once the draft is written. Returns the names in the location.
+
+    Args:
+        committed: the generation that this save replaces. Its writer may not have tidied up, but is no rival.
+    """
+    if storage.is_object_store:
+        with storage.create(claim_of(generation)) as output:
+            output.write(b"claim")
+    listed = list(generations.names_in(storage))
+    if mark_file(generation) not in listed:
+        raise Contended(
+            f"the listing of {storage.location} lacks a file that this save wrote there, so it cannot tell whether "
+            "another job is saving there too. Nothing was replaced."
+        )
+    for rival in generations.marked_among(listed) - {generation, committed}:
+        if storage.is_object_store:
+            _give_way(storage, generation, rival)
+        else:
+            _disarm(storage, rival)
+    return listed
+
+
+def _disarm(storage: Storage, rival: str) -> None:
+    try:
+        if storage.exists(claim_of(rival)):
+            storage.delete(claim_of(rival))
+    except CheckpointError as error:
+        if not generations.is_given_up(storage, rival):
+            raise _in_the_way(storage, where(storage, mark_file(rival))) from error
+
+
+def _give_way(storage: Storage, generation: str, rival: str) -> None:
+    if not (storage.exists(claim_of(rival)) or MANIFEST in generations.names_in(storage, rival)):
+        return
+    if generations.is_given_up(storage, rival):
+        return
+    with contextlib.suppress(FileNotFoundError):
+        # Both times are the server's, so the hosts' clocks do not matter.
+        if storage.modified(claim_of(generation)) - storage.modified(claim_of(rival)) > _CLAIM_LASTS:
+            with contextlib.suppress(CheckpointError):  # If its writer was only frozen, this tells it that it has lost.
+                storage.delete(claim_of(rival))
+            return
+    raise _in_the_way(storage, f"{where(storage, claim_of(rival))}, or wait for {_CLAIM_LASTS // 60} minutes")
+
+
+def _in_the_way(storage: Storage, what: str) -> Contended:
+    return Contended(
+        f"another job is saving to {storage.location} now. Nothing was replaced. Choose another path. If that job was "
+        f"killed, remove {what}."
+    )
+
+
+def withdraw(storage: Storage, generation: str) -> None:
+    """On a disk the draft is gone by itself."""
+    if storage.is_object_store:
+        with contextlib.suppress(CheckpointError):
+            storage.delete(claim_of(generation))

@@ -1,6 +1,7 @@
-"""Which tensors of a source are exported, and how they are written."""
+"""Which tensors of a source are exported, and under which names."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,16 +10,17 @@ import torch
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import brief, did_you_mean, dotted, some
-from fmesh._formats.filling import fill, whole_array
-from fmesh._formats.safetensors_header import encode_header
-from fmesh._formats.source import Progress, Source, opened_ends
+from fmesh._formats.safetensors import encode_header
+from fmesh._formats.source import Progress, Source, fill, opened_ends, whole_array
 from fmesh._objects.members import OWN_MODULE, without_wrappers
-from fmesh._outline.nodes import ATTRIBUTES, ArrayNode, ContainerNode, Node, ends
+from fmesh._outline.nodes import ATTRIBUTES, ArrayNode, ContainerNode, Node, PerRankNode, ends, leaf_nodes
 from fmesh._plan.plan import Wanted, allocate
+from fmesh._plan.scales import needs_its_scale, saved_scales
 from fmesh._sharding.boxes import Shape
 from fmesh._storage.interface import Output
 from fmesh._tensors.dtypes import CASTABLE, DTYPE_NAMES, FILE_CODES, Element
 from fmesh._tensors.memory import memory_of
+from fmesh._torch.modules import is_extra_state
 from fmesh._tree.traversal import Path
 
 Key: TypeAlias = str | Sequence[Any] | None
@@ -32,7 +34,7 @@ class Exported:
 
 
 @attrs.frozen
-class Leaf:
+class NamedLeaf:
     name: str
     """As it is exported: dotted, without the key, and free of wrappers."""
     path: Path
@@ -82,7 +84,7 @@ def _name_below(key: str, path: Path) -> str:
     return without_wrappers(dotted(path).removeprefix(f"{key}.") if key else dotted(path))
 
 
-def _without_ddp(leaves: list[Leaf]) -> list[Leaf]:
+def _without_ddp(leaves: list[NamedLeaf]) -> list[NamedLeaf]:
     """A `module.` before every name is taken for DDP's, unless the module itself was saved and marked it as its own."""
     tensors = [leaf for leaf in leaves if leaf.is_tensor]
     if all(leaf.name.startswith("module.") and node_at(leaf.versions, ("", OWN_MODULE)) is None for leaf in tensors):
@@ -90,7 +92,7 @@ def _without_ddp(leaves: list[Leaf]) -> list[Leaf]:
     return leaves
 
 
-def leaves_under(source: Source, key: Key) -> list[Leaf]:
+def leaves_under(source: Source, key: Key) -> list[NamedLeaf]:
     """In the tree's order. At least one is a tensor."""
     if not isinstance(key, str | tuple | list | None):
         raise TypeError(f"key must be a dotted string or a tuple of keys, but got {brief(key)}.")
@@ -105,13 +107,13 @@ def leaves_under(source: Source, key: Key) -> list[Leaf]:
             if isinstance(node, CheckpointError):
                 raise node
             versions = node_at(source.root, (*path[:-1], ATTRIBUTES, "_metadata"))
-            leaves.append(Leaf(_name_below(text, path), path, path[len(prefix) :], node, versions))
+            leaves.append(NamedLeaf(_name_below(text, path), path, path[len(prefix) :], node, versions))
     if not any(leaf.is_tensor for leaf in leaves):
         raise CheckpointError(f"there are no tensors to export in {source.location}{f' under {key!r}' if key else ''}.")
     return _without_ddp(leaves)
 
 
-class Entry(NamedTuple):
+class OutputTensor(NamedTuple):
     wanted: Wanted
     element: Element
     shape: Shape
@@ -119,9 +121,9 @@ class Entry(NamedTuple):
     size: int
 
 
-def as_entries(leaves: Sequence[Leaf], cast_to: torch.dtype | None = None) -> dict[str, Entry]:
+def as_entries(leaves: Sequence[NamedLeaf], cast_to: torch.dtype | None = None) -> dict[str, OutputTensor]:
     """For the tensors among the leaves. The floating ones are converted to `cast_to`."""
-    entries: dict[str, Entry] = {}
+    entries: dict[str, OutputTensor] = {}
     for leaf in leaves:
         name, node = leaf.name, leaf.node
         if not (isinstance(node, ArrayNode) and node.form.is_tensor):
@@ -136,14 +138,14 @@ def as_entries(leaves: Sequence[Leaf], cast_to: torch.dtype | None = None) -> di
             text = f"cannot export {name!r}: safetensors has no dtype {DTYPE_NAMES[dtype]} of shape {shape}."
             raise CheckpointError(text, path=wanted.path)
         size = math.prod(shape) * dtype.itemsize
-        entries[name] = Entry(
+        entries[name] = OutputTensor(
             wanted, Element(dtype.itemsize, code), (*shape[:-1], 2 * shape[-1]) if code == "F4" else shape, size
         )
     return entries
 
 
 def write_file(
-    output: Output, source: Source, entries: Mapping[str, Entry], progress: Progress, total: int, alignment: int
+    output: Output, source: Source, entries: Mapping[str, OutputTensor], progress: Progress, total: int, alignment: int
 ) -> None:
     """One tensor is in memory at a time. The widest elements come first, so that all are aligned."""
     ordered = sorted(entries.items(), key=lambda item: -item[1].element.size)
@@ -156,3 +158,87 @@ def write_file(
         output.write(memory_of(tensor))
         del tensor
         progress(entry.size, total)
+
+
+_MERGE = (
+    "Merge the adapter first, with merge_and_unload or in a lazy tree, or publish it alone with PEFT's save_pretrained"
+)
+_FOREIGN_NAMES = [
+    (r"(^|\.)(base_layer|modules_to_save|lora_A|lora_B)\.", "PEFT", _MERGE),
+    (r"^prompt_encoder\.\w+\.embedding\.weight$", "PEFT", _MERGE),
+    (r"\.(exp_avg|exp_avg_sq|momentum_buffer)$|(^|\.)state\.(\d+\.)?step$", "an optimizer", "Pass the model's key"),
+    (r"(^|\.)n_averaged$", "an AveragedModel", "Pass the key of its child `module`"),
+]
+"""A pattern for names that are not a model's own, where they come from, and the way out."""
+HEAD = "lm_head.weight"
+_PEFT_PREFIX = "base_model.model."
+
+
+def check_one_model(source: Source, leaves: Sequence[NamedLeaf], *, has_key: bool) -> None:
+    # What a module keeps as its extra state may have any structure, and is no weight.
+    leaves = [leaf for leaf in leaves if not any(map(is_extra_state, leaf.path))]
+    tensors = [leaf for leaf in leaves if leaf.is_tensor]
+    nested = [leaf for leaf in tensors if len(leaf.keys) > 1 and (not has_key or _lies_in_state_dict(leaf))]
+    if keys := list({dotted(leaf.path[: len(leaf.path) - len(leaf.keys) + 1]): None for leaf in nested}):
+        raise CheckpointError(
+            f"a model's folder takes one model's weights, but these lie under the keys {some(list(map(repr, keys)))} "
+            f"of a larger tree, so a loader would not find them. To export a model, pass its key, such as "
+            f"key={keys[0]!r}. If those keys are part of its names, pass fmesh.tree.to_flat of the lazy tree.",
+            path=nested[0].path,
+        )
+    if tensors and _head_left_behind(source, tensors[0]):
+        raise CheckpointError(
+            f"the key picks a child of the model and leaves out {HEAD!r}, which a loader would keep random. Pass the "
+            "key of the whole model, or none if it is the whole tree. To publish the child alone, pick its names from "
+            "a lazy tree.",
+            path=tensors[0].path,
+        )
+    if lost := [leaf for leaf in leaves if not leaf.is_tensor and _holds_arrays(source, leaf)]:
+        raise CheckpointError(
+            f"an export has only tensors that are the same on all ranks, so a loader would lack "
+            f"{some([repr(leaf.name) for leaf in lost])}. Each is a PerRank or a numpy array. In a lazy tree, put "
+            "a tensor in its place, or delete it.",
+            path=lost[0].path,
+        )
+    _check_names(tensors)
+
+
+def _head_left_behind(source: Source, leaf: NamedLeaf) -> bool:
+    """Whether a key that ends within a module's names, as "model" does in a Llama's, leaves its head out."""
+    beside = node_at(source.root, (*leaf.path[:-1], HEAD)) if leaf.path and not leaf.keys else None
+    return beside is not None and leaf.path[-1] != HEAD
+
+
+def _lies_in_state_dict(leaf: NamedLeaf) -> bool:
+    return leaf.versions is not None or "." in str(leaf.keys[-1])
+
+
+def _holds_arrays(source: Source, leaf: NamedLeaf) -> bool:
+    node = leaf.node
+    inside = leaf_nodes(source.per_rank_values(node, [0], leaf.path)[0]) if isinstance(node, PerRankNode) else [node]
+    return any(isinstance(each, ArrayNode) and (each.form.is_tensor or each.form.kind == "ndarray") for each in inside)
+
+
+def _check_names(tensors: Sequence[NamedLeaf]) -> None:
+    rules = list(_FOREIGN_NAMES)
+    if all(leaf.name.startswith(_PEFT_PREFIX) for leaf in tensors):
+        rules.append((re.escape(_PEFT_PREFIX), "PEFT", f"Add {_PEFT_PREFIX[:-1]!r} to the key"))
+    if any(leaf.name.endswith("weight_orig") for leaf in tensors):  # Alone, that is a spectral norm's.
+        rules.append((r"weight_mask$", "torch's pruning", "Call torch.nn.utils.prune.remove first"))
+    for pattern, origin, way_out in rules:
+        if found := [leaf for leaf in tensors if re.search(pattern, leaf.name)]:
+            raise CheckpointError(
+                f"a model's folder takes the model's own names, but {some([repr(leaf.name) for leaf in found], 3)} "
+                f"come from {origin}, so a loader would keep random weights. {way_out}. If the loader does have "
+                "these names, write them with fmesh.export before you add the config.",
+                path=found[0].path,
+            )
+
+
+def check_no_scaled_codes(source: Source, leaves: Sequence[NamedLeaf]) -> None:
+    """For an export that converts. The scale of some codes may lie anywhere in the source, also outside the key."""
+    scales = saved_scales(source.root)
+    for leaf in leaves:
+        if found := scales.get(leaf.node):
+            cause = needs_its_scale(leaf.path, found[0][0])
+            raise CheckpointError(f"dtype cannot convert quantised weights: {cause}", path=leaf.path)

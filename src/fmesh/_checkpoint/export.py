@@ -1,31 +1,112 @@
-"""`export_pretrained`."""
+"""`export` and `export_pretrained`: whole tensors in one safetensors file, or in a Hugging Face folder."""
 
 import re
 from collections.abc import Mapping
 
 import torch
 
-from fmesh._checkpoint.exporting.destination import (
+from fmesh._checkpoint.exported_tensors import (
+    HEAD,
+    Exported,
+    Key,
+    OutputTensor,
+    as_entries,
+    check_no_scaled_codes,
+    check_one_model,
+    leaves_under,
+    write_file,
+)
+from fmesh._checkpoint.publication import (
+    CONFIG,
+    Drafts,
+    Publication,
+    Shard,
     check_no_other_weights,
     check_same_model,
     config_ties_head,
     earlier_weights,
 )
-from fmesh._checkpoint.exporting.model_weights import HEAD, check_no_scaled_codes, check_one_model
-from fmesh._checkpoint.exporting.publication import Publication, Shard
-from fmesh._checkpoint.exporting.tensors import Entry, Exported, Key, as_entries, leaves_under, write_file
 from fmesh._core.cleanup import with_cleanup
 from fmesh._core.errors import CheckpointError
 from fmesh._core.inputs import as_int
 from fmesh._core.text import brief
-from fmesh._formats.file_names import GENERATION
+from fmesh._formats.file_names import GENERATION, MANIFEST, TORCH_METADATA
 from fmesh._formats.native.generations import names_in
 from fmesh._formats.opening import SourceLike, open_source, unless_replaced
+from fmesh._formats.safetensors import MODEL, SUFFIX, looks_like_one
 from fmesh._formats.source import Progress, Source
 from fmesh._storage import locations
-from fmesh._storage.interface import Output
+from fmesh._storage.batch import find_file, read_range
+from fmesh._storage.interface import Output, Storage, until_written, where
 from fmesh._storage.locations import PathLike
 from fmesh._tensors.dtypes import CASTABLE, DTYPE_NAMES
+
+_PAGE = 4096
+
+
+def _output_place(out: PathLike) -> tuple[Storage, str]:
+    folder, name = locations.storage_at(out).split()
+    if folder.is_object_store and (not name or locations.as_text(out).endswith("/") or names_in(folder, name)):
+        raise CheckpointError(f"{where(folder, name)} is a folder. Name the file, as in .../model.safetensors.")
+    if name in (MANIFEST, TORCH_METADATA) or GENERATION.fullmatch(folder.split()[1]):
+        raise CheckpointError(f"{where(folder, name)} is part of a checkpoint. Export to another path.")
+    if folder.split()[1] == "blobs" and not locations.as_text(out).endswith(name):
+        raise CheckpointError(
+            f"{out} is a link into the Hugging Face cache, which this would spoil. Choose another path."
+        )
+    if not name.endswith(SUFFIX) and folder.exists(name) and _is_another_kind(folder, name):
+        raise CheckpointError(f"{where(folder, name)} is no safetensors file, so an export does not replace it.")
+    return folder, name
+
+
+def _is_another_kind(folder: Storage, name: str) -> bool:
+    """An empty file, as `mktemp` makes, is of no kind. What cannot be read is refused later, by its own cause."""
+    try:
+        file = find_file(folder, name)
+        return file.size > 0 and not looks_like_one(read_range(file, 0, min(file.size, 64)))
+    except CheckpointError:
+        return False
+
+
+def write_export(path: SourceLike, out: PathLike, key: Key, progress: Progress) -> Exported:
+    folder, name = _output_place(out)
+    source = open_source(path)
+    source.watch()
+    # There, loaders take the file for the model's weights, whatever is in it.
+    is_in_model_folder = name == MODEL and folder.exists(CONFIG)
+    with unless_replaced(source):
+        leaves = leaves_under(source, key)
+        if is_in_model_folder:
+            check_one_model(source, leaves, has_key=bool(key))
+    entries = as_entries(leaves)
+    if is_in_model_folder:
+        check_no_other_weights(folder, [each for each in folder.list() if each != name], entries)
+        check_same_model(folder, [name], entries)
+    drafts, size = Drafts(folder), sum(entry.size for entry in entries.values())
+
+    def write() -> None:
+        if not folder.is_object_store:  # There, an upload needs no draft.
+            drafts.begin()
+        draft = drafts.name_of("file")
+        with folder.publish(name, draft=draft, replace=True, size=size) as output, unless_replaced(source):
+            write_file(output, source, entries, progress, size, _PAGE)
+
+    with_cleanup(lambda: until_written(write), drafts.end)
+    return Exported(list(entries), [leaf.name for leaf in leaves if not leaf.is_tensor])
+
+
+def export(path: SourceLike, out: PathLike, *, key: Key = None) -> None:
+    """Writes the tensors of any source, whole and under dotted names, to the safetensors file `out`.
+
+    Local. One tensor is in memory at a time, and `out` is replaced atomically. Leaves that are not tensors, and
+    PerRank values, are left out. Tied tensors are written under each of their names, which are free of wrappers.
+    As `model.safetensors` beside a `config.json`, it refuses what `export_pretrained` refuses.
+
+    Args:
+        key: export only this subtree, such as "model", and leave it out of the names.
+    """
+    write_export(path, out, key, lambda done, total: None)
+
 
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) *(?:([KMGT])(I?))?B?")
 _DTYPES = {DTYPE_NAMES[dtype]: dtype for dtype in CASTABLE}
@@ -52,7 +133,7 @@ def as_dtype(given: object) -> torch.dtype | None:
     raise ValueError(f"dtype must be a floating one such as bfloat16, float16 or float32, but got {brief(given)}.")
 
 
-def _is_head_tied(entries: Mapping[str, Entry]) -> bool:
+def _is_head_tied(entries: Mapping[str, OutputTensor]) -> bool:
     """Whether the head is the embedding. That has the head's shape, so all such tensors must be tied to the head."""
     if (head := entries.get(HEAD)) is None:
         return False
@@ -60,9 +141,9 @@ def _is_head_tied(entries: Mapping[str, Entry]) -> bool:
     return len(alike) > 1 and len({(array.name, array.writer) for array in alike}) == 1
 
 
-def _in_files(entries: Mapping[str, Entry], most: int) -> list[dict[str, Entry]]:
+def _in_files(entries: Mapping[str, OutputTensor], most: int) -> list[dict[str, OutputTensor]]:
     """A tensor that is larger than `most` has a file to itself."""
-    files: list[dict[str, Entry]] = [{}]
+    files: list[dict[str, OutputTensor]] = [{}]
     used = 0
     for name, entry in entries.items():
         if files[-1] and used + entry.size > most:
@@ -73,7 +154,7 @@ def _in_files(entries: Mapping[str, Entry], most: int) -> list[dict[str, Entry]]
     return [dict(sorted(file.items())) for file in files]
 
 
-def _as_shard(source: Source, entries: Mapping[str, Entry], progress: Progress, total: int) -> Shard:
+def _as_shard(source: Source, entries: Mapping[str, OutputTensor], progress: Progress, total: int) -> Shard:
     def write(output: Output) -> None:
         with unless_replaced(source):
             write_file(output, source, entries, progress, total, alignment=8)

@@ -1,4 +1,4 @@
-"""torch's distributed checkpoint as a Source."""
+"""torch's distributed checkpoint as a Source: a `.metadata` pickle, and a `torch.save` blob for each chunk or value."""
 
 import contextlib
 import functools
@@ -6,19 +6,34 @@ import hashlib
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+from xxhash import xxh3_64
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.text import some
-from fmesh._formats.dcp import metadata
-from fmesh._formats.dcp.chunks import ChunkPart, digests_of, load_blob, tiles, unpickling
 from fmesh._formats.file_names import TORCH_METADATA
-from fmesh._formats.filling import fill, whole_array
-from fmesh._formats.source import Format, InStorage, LoadedPart, Part, PlainOutline, Progress, about
+from fmesh._formats.source import (
+    Format,
+    InStorage,
+    LoadedPart,
+    Part,
+    PlainOutline,
+    Progress,
+    Read,
+    about,
+    fill,
+    whole_array,
+)
 from fmesh._mesh.rank_order import first_ranks
 from fmesh._outline import values
 from fmesh._outline.nodes import (
+    DICT,
     LIST,
+    ArrayForm,
     ArrayNode,
     ContainerNode,
     Keeps,
@@ -30,15 +45,199 @@ from fmesh._outline.nodes import (
 )
 from fmesh._outline.scan import ArrayLeaf, scan_tree
 from fmesh._plan.plan import Wanted, allocate
-from fmesh._sharding.boxes import box_shape, boxes_in, moved_into, overlap, relative
+from fmesh._sharding.boxes import Box, Shape, box_shape, boxes_in, moved_into, overlap, relative, slices, whole
 from fmesh._storage.batch import find_file, read_spans, read_whole
-from fmesh._storage.interface import Storage, where
-from fmesh._storage.json_text import require
+from fmesh._storage.interface import ReadLimits, Storage, where
+from fmesh._storage.json_text import checked_shape, require
 from fmesh._storage.spans import File, Range
+from fmesh._tensors.dtypes import DTYPE_NAMES, TORCH_DTYPES
 from fmesh._tensors.memory import Data
 from fmesh._tensors.subclasses import Parts
 from fmesh._torch import pickles
-from fmesh._tree.traversal import map_leaves
+from fmesh._tree.traversal import MAX_DEPTH, map_leaves
+
+_MAX_GAP = 10_000
+
+
+class Blob(NamedTuple):
+    file: str
+    offset: int
+    length: int
+
+
+@attrs.frozen
+class Metadata:
+    root: Node
+    chunks: Mapping[str, list[Box]]
+    """The boxes that each tensor was saved in, less the empty ones."""
+    chunk_blobs: Mapping[tuple[str, Shape], Sequence[Blob]]
+    """By the tensor's name and the chunk's corner. Ranks that save without collectives each write their copy."""
+    pickle_blobs: Mapping[str, Sequence[Blob]]
+    has_save_id: bool
+    """Whether it holds the random id of its save. Older writers left none."""
+
+
+def decode(raws: Iterable[bytes]) -> Metadata:
+    """From the one file, or from each rank's. A damaged pickle can raise nearly anything."""
+    chunk_blobs: dict[tuple[str, Shape], list[Blob]] = {}
+    pickle_blobs: dict[str, list[Blob]] = {}
+    forms: dict[str, ArrayForm | None] = {}
+    boxes: dict[str, dict[Box, None]] = {}
+    nesting: dict[str, Any] = {}
+    has_save_id = False
+    for raw in raws:
+        fields = pickles.load_metadata(raw).state
+        has_save_id |= bool(getattr(fields.get("storage_meta"), "state", {}).get("save_id"))
+        nesting |= fields.get("planner_data") or {}
+        for index, info in fields["storage_data"].items():
+            if extensions := info.state.get("transform_descriptors"):
+                raise pickles.RefusedPickle(
+                    f"its data was written through {list(extensions)}, which only torch can undo"
+                )
+            blob = Blob(info.state["relative_path"], info.state["offset"], info.state["length"])
+            require(list(map(type, blob)) == [str, int, int] and min(blob[1:]) >= 0, "it has a bad place in a file")
+            if (corner := index.state.get("offset")) is None:
+                pickle_blobs.setdefault(index.state["fqn"], []).append(blob)
+            else:
+                chunk_blobs.setdefault((index.state["fqn"], tuple(corner)), []).append(blob)
+        for name, item in fields["state_dict_metadata"].items():
+            form, own = _tensor(tensor) if (tensor := getattr(item, "state", None)) else (None, [])
+            require(forms.setdefault(name, form) == form, f"the ranks saved different things as {name!r}")
+            boxes.setdefault(name, {}).update(dict.fromkeys(own))
+    tree: dict[Any, Any] = {}
+    for name, form in forms.items():
+        node = PickleNode(name) if form is None else ArrayNode(attrs.evolve(form, chunked=len(boxes[name]) > 1), name)
+        _insert(tree, tuple(nesting.get(name, (name,))), node)
+    require(int not in map(type, tree), "its root is a list")
+    chunks = {name: [box for box in each if 0 not in box_shape(box)] for name, each in boxes.items()}
+    return Metadata(_as_node(tree), chunks, chunk_blobs, pickle_blobs, has_save_id)
+
+
+def _tensor(fields: dict[str, Any]) -> tuple[ArrayForm, list[Box]]:
+    shape, properties = checked_shape(fields["size"]), fields["properties"].state
+    dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+    boxes = []
+    for chunk in fields["chunks"]:
+        dims = zip(chunk.state["offsets"], chunk.state["sizes"], shape, strict=True)
+        boxes.append(tuple([(int(start), int(start + size)) for start, size, _ in dims]))
+    return ArrayForm("tensor", DTYPE_NAMES[dtype], shape), boxes
+
+
+def _insert(tree: dict[Any, Any], path: tuple[Any, ...], leaf: Node) -> None:
+    require(0 < len(path) <= MAX_DEPTH and all(type(key) in (str, int) for key in path), "it has a bad path")
+    for key in path[:-1]:
+        tree = tree.setdefault(key, {})
+        require(type(tree) is dict, f"the path {path} runs through another")
+    require(tree.setdefault(path[-1], leaf) is leaf, f"the path {path} occurs twice")
+
+
+def _as_node(tree: Node | dict[Any, Any]) -> Node:
+    """torch makes strings of a mapping's keys, so int keys are a list's."""
+    if not isinstance(tree, dict):
+        return tree
+    if int not in map(type, tree):
+        return ContainerNode(DICT, {key: _as_node(child) for key, child in tree.items()})
+    require(str not in map(type, tree), "a container is both a list and a dict")
+    require(min(tree) >= 0 and max(tree) < len(tree) + _MAX_GAP, "a list has bad indices")
+    # torch drops the empty dicts in a list, which must not shift their neighbours.
+    return ContainerNode(LIST, {index: _as_node(tree.get(index, {})) for index in range(max(tree) + 1)})
+
+
+_TAIL = 4096
+_ENTRY_WITHOUT_CRC = re.compile(rb"PK\x01\x02.{12}\0{4}(?!\0{4})", re.DOTALL)
+"""In a zip file's directory: the start of an entry, a CRC of 0, and a size that is not 0."""
+
+
+@contextlib.contextmanager
+def unpickling(what: object) -> Iterator[None]:
+    """A damaged pickle can raise nearly anything."""
+    try:
+        yield
+    except pickles.RefusedPickle as error:
+        raise CheckpointError(f"{what} is refused: {error}.") from None
+    except Exception as error:
+        cause = str(error)[:300].rstrip(".") or type(error).__name__
+        raise CheckpointDamaged(f"{what} is damaged: {cause}.") from error
+
+
+def tiles(boxes: list[Box], shape: Shape) -> bool:
+    """Whether the boxes cover the shape exactly once.
+
+    Give each box's corners alternating signs: the boxes add up to the whole if and only if only the corners of
+    the whole remain. Dims that no box cuts are left out, so the cost is linear in the number of boxes.
+    """
+    cut = [dim for dim, size in enumerate(shape) if any(box[dim] != (0, size) for box in boxes)]
+    require(len(cut) <= 12, "it is cut along too many dims")
+    weights: dict[tuple[int, ...], int] = {}
+    for box, sign in [*((box, 1) for box in boxes), (whole(shape), -1)]:
+        for ends in itertools.product((0, 1), repeat=len(cut)):
+            corner = tuple([box[dim][end] for dim, end in zip(cut, ends, strict=True)])
+            weights[corner] = weights.get(corner, 0) + sign * (-1) ** sum(ends)
+    return not any(weights.values())
+
+
+def load_blob(name: str, file: File, data: memoryview) -> Any:
+    """The tensors in the result share the memory of `data`."""
+    with unpickling(f"{name!r} in {file}"):
+        return pickles.load_saved(data)
+
+
+def digests_of(blobs: Sequence[Range], limits: ReadLimits) -> list[bytes]:
+    """Equal for blobs with equal contents.
+
+    A zip file ends with its directory, which has the CRC of each member, so the end stands for the whole. A blob is
+    read whole only if torch was told to compute no CRCs.
+    """
+    digests, without_crc = [b""] * len(blobs), []
+
+    def tail_arrived(index: int, data: memoryview) -> None:
+        digests[index] = xxh3_64(data).digest()
+        if _ENTRY_WITHOUT_CRC.search(data):
+            without_crc.append(index)
+
+    def whole_arrived(index: int, data: memoryview) -> None:
+        digests[without_crc[index]] = xxh3_64(data).digest()
+
+    tails = [Range(blob.file, blob.offset + max(blob.length - _TAIL, 0), min(blob.length, _TAIL)) for blob in blobs]
+    read_spans(tails, limits, tail_arrived)
+    read_spans([blobs[index] for index in without_crc], limits, whole_arrived)
+    return digests
+
+
+class ChunkPart(NamedTuple):
+    array: ArrayNode
+    blob: Range
+    chunk: Box
+    source: Box
+    """The part of the chunk to take."""
+    target: Box
+    """Where it goes in the wanted box."""
+
+    def reads(self, out: torch.Tensor, limits: ReadLimits) -> Iterable[Read]:
+        return (_ChunkRead(self.blob.file, self.blob.offset, self.blob.length, self, out),)
+
+
+class _ChunkRead(NamedTuple):
+    file: File
+    offset: int
+    length: int
+    part: ChunkPart
+    out: torch.Tensor
+    into: None = None
+
+    def check(self, data: memoryview) -> None:
+        """Unpickling checks the sums in the blob."""
+
+    def deliver(self, data: memoryview) -> None:
+        part, name, dtype = self.part, self.part.array.name, self.part.array.form.dtype
+        found, shape = load_blob(name, self.file, data), box_shape(part.chunk)
+        if not isinstance(found, torch.Tensor) or (found.shape, found.dtype) != (shape, TORCH_DTYPES[dtype]):
+            raise CheckpointDamaged(
+                f"{name!r} in {self.file} is not the {dtype} {shape} that the metadata promises. "
+                "torch writes such files for some uneven shapes under FSDP2 + TP."
+            )
+        self.out[slices(part.target)].copy_(found.detach()[slices(part.source)])
+
 
 MAX_METADATA = 2 << 30  # It grows with tensors times ranks.
 
@@ -67,14 +266,14 @@ class TorchSource(InStorage, PlainOutline):
         self._files: dict[str, File] = {}
         self._unpickled: dict[PickleNode, Node] = {}
         self._loaded: dict[ArrayNode, Data] = {}
-        self._compared: set[metadata.Blob] = set()
+        self._compared: set[Blob] = set()
         if not fetched:
             self.watch_files(self._metadata_files)
         with self.blaming_changes():
             raws = [fetched] if fetched else [read_whole(storage, name, MAX_METADATA) for name in self._metadata_files]
             self._digest = hashlib.sha256(b"".join(raws))
             with unpickling(self._where):
-                self._metadata = metadata.decode(raws)
+                self._metadata = decode(raws)
             self.root = self._renumbered(self._metadata.root)
 
     @functools.cached_property
@@ -114,7 +313,7 @@ class TorchSource(InStorage, PlainOutline):
         listed = values.decode(inner.encoded) if isinstance(inner, ValueNode) else None
         return [number for number in listed if type(number) is int] if type(listed) is list else []
 
-    def _only_range(self, name: str, blobs: Sequence[metadata.Blob], at_least: int = 1) -> Range:
+    def _only_range(self, name: str, blobs: Sequence[Blob], at_least: int = 1) -> Range:
         """Where ranks each wrote a copy, all are compared with the first."""
         first = self._range(name, blobs[0] if blobs else None, at_least)
         if len(blobs) > 1 and blobs[0] not in self._compared:
@@ -127,7 +326,7 @@ class TorchSource(InStorage, PlainOutline):
             self._compared.add(blobs[0])
         return first
 
-    def _range(self, name: str, blob: metadata.Blob | None, at_least: int = 1) -> Range:
+    def _range(self, name: str, blob: Blob | None, at_least: int = 1) -> Range:
         if blob is None or blob.length < at_least:
             raise CheckpointDamaged(f"{self._where} is damaged: it lacks data for {name!r}.")
         if blob.file not in self._files:

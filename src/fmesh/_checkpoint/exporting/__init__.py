@@ -1,1 +1,0 @@
-"""Whole tensors in safetensors files: one file, or a Hugging Face folder."""

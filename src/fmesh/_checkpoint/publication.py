@@ -1,0 +1,355 @@
+"""Replaces the weights in a model's folder, so that a loader finds the old ones or the new at every moment."""
+
+import collections
+import contextlib
+import functools
+import json
+import re
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from fmesh._core.errors import CheckpointDamaged, CheckpointError
+from fmesh._core.text import some
+from fmesh._formats.native.generations import names_in
+from fmesh._formats.safetensors import INDEX, MAX_HEADER, MODEL, SUFFIX, find_weights, read_contents, read_index
+from fmesh._storage import json_text, writers
+from fmesh._storage.batch import find_file, read_whole
+from fmesh._storage.interface import CannotDelete, Output, Storage, until_written, where
+from fmesh._storage.posix import Directory
+
+CONFIG = "config.json"
+_LOADED_BY_NAME = re.compile(
+    r"(adapter_model|diffusion_pytorch_model)\b.*\.(safetensors|bin)|(consolidated\b.*|model(-\d+-of-\d+)?\..+)\.safetensors"
+)
+"""What PEFT, diffusers and vLLM look for, and the variants of `model.safetensors`, such as fp16."""
+REPLACED = ".fmesh-replaced.json"
+"""An index may call its files anything. This lists such files from before the index is switched until they are gone."""
+_SHARD = re.compile(r"model(-fmesh-[0-9a-f]{8})?-[0-9]{1,6}-of-[0-9]{1,6}\.safetensors")
+
+
+def shard_names(count: int, tag: str | None = None) -> list[str]:
+    """With a tag they still start and end as usual, so that `save_pretrained` too removes them as earlier weights."""
+    stem = "model" if tag is None else f"model-fmesh-{tag}"
+    return [f"{stem}-{number + 1:05}-of-{count:05}{SUFFIX}" for number in range(count)]
+
+
+def is_known_by_name(name: str) -> bool:
+    return name in (INDEX, MODEL) or _SHARD.fullmatch(name) is not None
+
+
+def earlier_weights(folder: Storage, listed: Sequence[str]) -> list[str]:
+    """The files that an export replaces, with those that a killed export left."""
+    named: set[str] = set()
+    if INDEX in listed:
+        with contextlib.suppress(CheckpointDamaged):
+            named.update(read_index(folder, INDEX).files)
+    if REPLACED in listed:
+        with contextlib.suppress(CheckpointDamaged):
+            text = read_whole(folder, REPLACED, MAX_HEADER)
+            with contextlib.suppress(*json_text.DAMAGE):
+                named.update(json_text.loads(text))
+    return [name for name in listed if is_known_by_name(name) or (name in named and name.endswith(SUFFIX))]
+
+
+def as_index(places: Mapping[str, str], size: int) -> Mapping[str, object]:
+    return {"metadata": {"total_size": size}, "weight_map": places}
+
+
+def index_of_present(folder: Storage, present: Sequence[str]) -> Mapping[str, object] | None:
+    """An index for weights that have none. None if these files are not one model's whole weights."""
+    try:
+        weights = find_weights(folder, present)
+    except CheckpointError:
+        return None
+    try:
+        contents = [read_contents(find_file(folder, file)) for file in (weights.files if weights else ())]
+    except CheckpointDamaged:
+        return None
+    entries = {name: entry for each in contents for name, entry in each.entries.items()}
+    places = {name: entry.array.file.name for name, entry in entries.items()}
+    return as_index(places, sum(entry.array.size for entry in entries.values())) if places else None
+
+
+def check_no_other_weights(folder: Storage, staying: Sequence[str], names: Collection[str]) -> None:
+    """vLLM reads every safetensors file of a folder, so one under any name is in the way if it has these tensors."""
+    if found := [
+        file
+        for file in staying
+        if _LOADED_BY_NAME.fullmatch(file) or any(name in names for name in _names_in_file(folder, file))
+    ]:
+        raise CheckpointError(
+            f"{folder.location} holds other weights, which loaders such as PEFT, diffusers and vLLM would go on "
+            f"reading: {some(found)}. Move them away, or export to another folder. To replace one such file, use "
+            "fmesh.export."
+        )
+
+
+def check_same_model(folder: Storage, earlier: Sequence[str], names: Collection[str]) -> None:
+    """Names that differ by a prefix from those which a config was saved with are a wrapper's, or a child's."""
+    old = {name for file in (earlier if folder.exists(CONFIG) else ()) for name in _names_in_file(folder, file)}
+    if old and old.isdisjoint(names) and (prefix := _prefix(old, names) or _prefix(names, old)):
+        raise CheckpointError(
+            f"{folder.location} holds a config with weights such as {min(old)!r}, and the new names differ from those "
+            f"by the prefix {prefix!r}, so a loader would keep random weights. Pass the key of the model itself. To "
+            "put another model there, remove the old weights first."
+        )
+
+
+def _prefix(short: Collection[str], long: Collection[str]) -> str | None:
+    """One under which `long` has all the names of `short`."""
+    first = min(short)
+    found = [name.removesuffix(first) for name in long if name.endswith(f".{first}")]
+    return next((prefix for prefix in found if all(prefix + name in long for name in short)), None)
+
+
+def _names_in_file(folder: Storage, file: str) -> Collection[str]:
+    if file.endswith(SUFFIX) and not file.startswith("."):
+        # No loader can take weights from a file that does not open. In a bucket, another failure may pass.
+        with contextlib.suppress(CheckpointDamaged if folder.is_object_store else CheckpointError):
+            return read_contents(find_file(folder, file)).entries.keys()
+    return ()
+
+
+def config_ties_head(folder: Storage) -> bool:
+    """Whether the folder's config makes transformers tie `lm_head.weight` to the embedding."""
+    try:
+        config = json_text.loads(read_whole(folder, CONFIG, MAX_HEADER))
+        # A multimodal model may follow its text model's setting, and one with code of its own may follow neither.
+        settings = [each.get("tie_word_embeddings") for each in (config, config.get("text_config") or config)]
+        return all(each is True for each in settings) and "auto_map" not in config
+    except json_text.DAMAGE:
+        return False
+
+
+_HIDDEN = re.compile(r"\.fmesh-export-(?P<export>[0-9a-f]+)-.+")
+_MARK, _TURN = "writer", "turn"
+_DRAFTS_LAST, _TURN_LASTS = 24 * 60 * 60, 60 * 60
+"""In seconds. A writer on another host cannot be asked whether it lives."""
+
+
+class Drafts:
+    """`begin`, and always `end`."""
+
+    def __init__(self, folder: Storage) -> None:
+        self._folder, self.id = folder, writers.new_name()
+        self._prefix = f".fmesh-export-{self.id}-"
+        self._made: set[str] = set()
+
+    def name_of(self, purpose: str) -> str:
+        name = f"{self._prefix}{purpose}.tmp"
+        if not self._folder.is_object_store:  # An upload needs no draft.
+            self._made.add(name)
+        return name
+
+    def begin(self) -> None:
+        writers.begin(self.id)
+        with contextlib.suppress(CheckpointError):  # One may have the right to write to a folder, but not to list it.
+            for export, names in self._of_others(names_in(self._folder)).items():
+                if self._is_over(export, names, _DRAFTS_LAST):
+                    self._folder.delete_all(names)
+
+    def mark(self) -> bool:
+        """Says that this export writes under final names, until `end`. Returns whether no other does."""
+        return not self._others_with(_MARK, self._announce(_MARK), _DRAFTS_LAST)
+
+    def is_marked(self) -> bool:
+        """Another export removes the mark after a day, and may then use the same names."""
+        return self._folder.exists(self._prefix + _MARK)
+
+    def take_turn(self) -> Sequence[str]:
+        """Only the export whose turn it is may change what a loader reads. Returns the names in the folder."""
+        listed = self._announce(_TURN)
+        if others := self._others_with(_TURN, listed, _TURN_LASTS):
+            raise CheckpointError(
+                f"another export is replacing the weights in {self._folder.location}. Export from one rank only. If "
+                f"that export was killed, remove {where(self._folder, others[0])}, or wait for an hour."
+            )
+        return listed
+
+    def end_turn(self) -> None:
+        with contextlib.suppress(CannotDelete):  # The turn then lasts until this export is known to have ended.
+            self._folder.delete(self._prefix + _TURN)
+
+    def end(self) -> None:
+        while self._made:
+            with contextlib.suppress(CheckpointError):
+                self._folder.delete(name := min(self._made))
+            self._made.remove(name)
+        writers.end(self.id)
+
+    def _announce(self, role: str) -> Sequence[str]:
+        """Writes a file, and then lists the folder. A listing without that file may lack others' files too."""
+        self._made.add(name := self._prefix + role)
+        with self._folder.create(name) as output:
+            output.write(role.encode())
+        for _ in range(2):
+            if name in (listed := list(names_in(self._folder))):
+                return listed
+        raise CheckpointError(
+            f"the listing of {self._folder.location} lacks a file that was just written there, so it cannot tell "
+            "which weights are there. Nothing was replaced. Try again."
+        )
+
+    def _of_others(self, listed: Iterable[str]) -> dict[str, list[str]]:
+        by_export = collections.defaultdict(list)
+        for name in listed:
+            if (found := _HIDDEN.fullmatch(name)) and found["export"] != self.id:
+                by_export[found["export"]].append(name)
+        return by_export
+
+    def _others_with(self, role: str, listed: Iterable[str], lasts: float) -> list[str]:
+        """The files by which other exports, which may be running, have announced that role."""
+        others = self._of_others(name for name in listed if name.endswith(f"-{role}"))
+        return [names[0] for export, names in others.items() if not self._is_over(export, names, lasts)]
+
+    def _is_over(self, export: str, names: Sequence[str], lasts: float) -> bool:
+        """Whether that export has ended for certain, or wrote the last of these files long ago."""
+        if writers.name_has_ended(export):
+            return True
+        try:
+            return time.time() - max(map(self._folder.modified, names)) > lasts
+        except FileNotFoundError:  # It was at work a moment ago.
+            return False
+
+
+class Shard(NamedTuple):
+    """One file of the new weights."""
+
+    tensors: Collection[str]
+    size: int
+    write: Callable[[Output], None]
+
+
+class Publication:
+    """`run`, and always `end`."""
+
+    def __init__(self, folder: Storage, shards: Sequence[Shard], earlier: Sequence[str]) -> None:
+        """The new files get the permissions of the `earlier` ones."""
+        self._folder, self._shards, self._earlier = folder, shards, earlier
+        self._hold, self._drafts = folder.hold(), Drafts(folder)
+        self._unused: list[str] = []
+        """The new shards that may lie under their final names, for as long as no index can name them."""
+        self._present: Sequence[str] = ()
+        """The files of weights that the folder held when this export last took its turn."""
+
+    def run(self) -> None:
+        self._hold.take()
+        self._drafts.begin()
+        if len(self._shards) == 1:
+            until_written(self._publish_one_file)
+        else:
+            self._publish_shards()
+        if self._folder.exists(REPLACED):
+            self._folder.delete(REPLACED)
+
+    def end(self) -> None:
+        with contextlib.suppress(CheckpointError):
+            if self._unused and (isinstance(self._folder, Directory) or self._drafts.is_marked()):
+                self._folder.delete_all(self._unused)
+        self._unused = []
+        self._drafts.end()
+        self._hold.release()
+
+    def _publish_one_file(self) -> None:
+        (shard,), draft = self._shards, self._drafts.name_of(MODEL)
+        with self._folder.publish(MODEL, draft=draft, replace=True, size=shard.size, replacing=self._earlier) as output:
+            shard.write(output)
+            if old := [name for name in self._take_turn() if name != MODEL]:
+                self._keep_loaders_on_old_weights()
+        if old:
+            self._put(INDEX, self._index_for([MODEL]))
+            self._remove([*(name for name in old if name != INDEX), INDEX])
+
+    def _publish_shards(self) -> None:
+        folder = self._folder
+        names, old = self._move_shards_in(folder) if isinstance(folder, Directory) else self._upload_shards()
+        self._put(INDEX, self._index_for(names), is_switch=True)
+        self._remove([name for name in old if name != INDEX])
+
+    def _move_shards_in(self, folder: Directory) -> tuple[Sequence[str], Sequence[str]]:
+        """Gives the new shards' names and the old files'. On a disk, shards stay hidden until all are written."""
+        drafts = [self._drafts.name_of(str(number)) for number in range(len(self._shards))]
+        for draft, shard in zip(drafts, self._shards, strict=True):
+            with folder.create(draft, shard.size, self._earlier) as output:
+                shard.write(output)
+        old = self._take_turn()
+        self._check_there(drafts)
+        names = self._free_names(old, may_be_usual=True)
+        self._keep_loaders_on_old_weights()
+        for draft, name in zip(drafts, names, strict=True):
+            self._unused.append(name)
+            folder.move(draft, name)
+        return names, old
+
+    def _upload_shards(self) -> tuple[Sequence[str], Sequence[str]]:
+        """The same for a bucket, which cannot rename. The turn is not held meanwhile, or a kill would leave it."""
+        is_alone = self._drafts.mark()
+        names = self._free_names(self._take_turn(), may_be_usual=is_alone)
+        self._keep_loaders_on_old_weights()
+        self._drafts.end_turn()
+        for name, shard in zip(names, self._shards, strict=True):
+            self._unused.append(name)
+            until_written(functools.partial(self._upload, name, shard))
+        old = self._take_turn()
+        self._check_there([name for name in names if name not in old])
+        return names, [name for name in old if name not in names]
+
+    def _upload(self, name: str, shard: Shard) -> None:
+        with self._folder.create(name, shard.size) as output:
+            shard.write(output)
+            if not self._drafts.is_marked():
+                raise self._overtaken("this export's mark")
+
+    def _take_turn(self) -> Sequence[str]:
+        """Gives the files of weights in the folder."""
+        self._present = earlier_weights(self._folder, self._drafts.take_turn())
+        if unusual := [name for name in self._present if not is_known_by_name(name)]:
+            self._put(REPLACED, unusual)
+        return self._present
+
+    def _free_names(self, present: Collection[str], *, may_be_usual: bool) -> list[str]:
+        usual = shard_names(len(self._shards))
+        if may_be_usual and not any(name in present or self._folder.exists(name) for name in usual):
+            return usual
+        return shard_names(len(self._shards), tag=self._drafts.id[-8:])
+
+    def _check_there(self, names: Sequence[str]) -> None:
+        for name in names:
+            if not self._folder.exists(name):
+                raise self._overtaken(name)
+
+    def _overtaken(self, what: str) -> CheckpointError:
+        return CheckpointError(
+            f"{what} was removed from {self._folder.location}, perhaps by another export that finished first. This "
+            "one replaced nothing. Export from one rank only."
+        )
+
+    def _keep_loaders_on_old_weights(self) -> None:
+        """Gives them an index if they have none, before other files come to lie beside them."""
+        if INDEX in self._present or self._folder.exists(INDEX):
+            return
+        if (index := index_of_present(self._folder, self._present)) is not None:
+            self._put(INDEX, index)
+
+    def _index_for(self, names: Sequence[str]) -> Mapping[str, object]:
+        places = {tensor: name for name, shard in zip(names, self._shards, strict=True) for tensor in shard.tensors}
+        return as_index(places, sum(shard.size for shard in self._shards))
+
+    def _put(self, name: str, body: object, *, is_switch: bool = False) -> None:
+        draft = self._drafts.name_of(name)
+        with self._folder.publish(name, draft=draft, replace=True, replacing=self._earlier) as output:
+            output.write(json.dumps(body, indent=2, sort_keys=True).encode() + b"\n")
+            if is_switch:  # After any error from here on, the index may name the new shards.
+                self._unused = []
+
+    def _remove(self, old: Sequence[str]) -> None:
+        """The single file goes first, since loaders prefer it to the new index."""
+        for name in sorted(old, key=lambda name: name != MODEL):
+            try:
+                self._folder.delete(name, durably=True)
+            except CheckpointError as error:
+                raise CheckpointError(
+                    f"the new weights are written, but some loaders would go on reading {where(self._folder, name)}: "
+                    f"{error} Export again once it can be deleted."
+                ) from error

@@ -1,1 +1,0 @@
-"""torch's distributed checkpoint, for reading."""

@@ -1,0 +1,355 @@
+"""safetensors: the header of a file, which files of a Hugging Face folder are its weights, and those as a Source."""
+
+import collections
+import functools
+import math
+import re
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from json.encoder import encode_basestring_ascii
+from typing import Any, NamedTuple
+
+import attrs
+from xxhash import xxh3_64
+
+from fmesh._core.errors import CheckpointDamaged, CheckpointError
+from fmesh._core.text import brief, some
+from fmesh._formats.file_names import GENERATION
+from fmesh._formats.raw_arrays import BlockRead, RawArray, RawPart, as_run
+from fmesh._formats.source import Format, InStorage, Part, PlainOutline, Progress
+from fmesh._mesh.rank_order import first_ranks
+from fmesh._outline.nodes import DICT, ArrayForm, ArrayNode, ContainerNode, Keeps
+from fmesh._plan.plan import Wanted
+from fmesh._sharding.boxes import Region, Shape, box_shape, boxes_in
+from fmesh._sharding.pieces import ShardPiece
+from fmesh._storage import json_text
+from fmesh._storage.batch import find_file, read_range, read_spans, read_whole
+from fmesh._storage.interface import Storage, where
+from fmesh._storage.json_text import checked_shape, require
+from fmesh._storage.spans import File, Range
+from fmesh._tensors.dtypes import FILE_CODES, Element
+
+MAX_HEADER = 100_000_000
+"""safetensors' own limit."""
+LENGTH = struct.Struct("<Q")
+
+
+def encode_header(
+    metadata: Mapping[str, str], tensors: Iterable[tuple[str, Element, Shape]], alignment: int = 4096
+) -> bytes:
+    """For tensors stored in this order. It is padded so that their data starts at a multiple of `alignment`."""
+    kinds: dict[tuple[Any, ...], tuple[str, int]] = {}
+    members, offset = [], 0
+    for name, element, shape in tensors:
+        key = element.code, element.last_dim, shape
+        if key not in kinds:
+            dims = ",".join(map(str, (*shape, *element.last_dim)))
+            kinds[key] = (
+                f':{{"dtype":"{element.code}","shape":[{dims}],"data_offsets":[',
+                math.prod(shape) * element.size // (2 if element.code == "F4" else 1),
+            )
+        middle, size = kinds[key]
+        members.append(f",{encode_basestring_ascii(name)}{middle}{offset},{offset + size}]}}")
+        offset += size
+    text = f'{{"__metadata__":{json_text.dumps(metadata)}{"".join(members)}}}'.encode()
+    text += b" " * (-(len(text) + LENGTH.size) % alignment)
+    if len(text) > MAX_HEADER:
+        raise CheckpointError(
+            f"a safetensors header may have {MAX_HEADER:,} bytes, but this one needs {len(text):,}. "
+            "Store long lists inside a PerRank as tensors or numpy arrays."
+        )
+    return LENGTH.pack(len(text)) + text
+
+
+_DTYPES = {code: name for name, code in FILE_CODES.items()}
+_LFS_POINTER = b"version https://git-lfs"
+_JSON_SPACE = b" \t\r\n"
+FIRST_READ = 4096
+
+
+class Entry(NamedTuple):
+    form: ArrayForm
+    array: RawArray
+
+
+class Contents(NamedTuple):
+    header: bytes
+    metadata: Mapping[str, Any]
+    entries: Mapping[str, Entry]
+
+
+def looks_like_one(start: bytes) -> bool:
+    """For the first bytes of a file. In the Hugging Face cache its real name is only a hash."""
+    text = start[LENGTH.size :]
+    return (bool(text) and text.lstrip(_JSON_SPACE)[:1] in (b"{", b"")) or start.startswith(_LFS_POINTER)
+
+
+def check_not_a_pointer(file: object, start: bytes) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise CheckpointDamaged(
+            f"{file} is a Git LFS pointer, not the data that it stands for. Run `git lfs pull` in that repository."
+        )
+
+
+def read_contents(file: File) -> Contents:
+    start = read_range(file, 0, min(file.size, FIRST_READ))
+    check_not_a_pointer(file, start)
+    if len(start) <= LENGTH.size:
+        raise CheckpointDamaged(f"{file} is cut short: it has only {file.size} bytes.")
+    (length,) = LENGTH.unpack_from(start)
+    if length > MAX_HEADER or not looks_like_one(start):
+        raise CheckpointDamaged(f"{file} is not a safetensors file, or is damaged: it starts with {start[:16]!r}.")
+    if (end := LENGTH.size + length) > file.size:
+        raise CheckpointDamaged(f"{file} is cut short: it has {file.size:,} bytes, but its header alone needs {end:,}.")
+    header = (start + read_range(file, len(start), end - len(start)) if end > len(start) else start)[LENGTH.size : end]
+    with json_text.reading(file):
+        members = json_text.loads(header)
+        metadata = members.pop("__metadata__", None) or {}
+        require(type(metadata) is dict, "its metadata is not an object")
+    if unknown := _unknown_dtype(members):
+        raise CheckpointError(f"{file} has a tensor of dtype {brief(unknown)}, for which torch has none.")
+    with json_text.reading(file):
+        entries, size = _entries(file, members, end)
+    if size != file.size:
+        cause = "is cut short" if size > file.size else "has bytes after its last tensor"
+        raise CheckpointDamaged(f"{file} {cause}: it has {file.size:,} bytes, but its header describes {size:,}.")
+    return Contents(header, metadata, entries)
+
+
+def _unknown_dtype(members: Mapping[str, Any]) -> str | None:
+    codes = (member.get("dtype") for member in members.values() if type(member) is dict)
+    return next((code for code in codes if code in ("F6_E2M3", "F6_E3M2")), None)
+
+
+def _form(code: str, dims: list[Any]) -> ArrayForm:
+    require(code in _DTYPES, f"it has the unknown dtype {brief(code)}")
+    shape = checked_shape(dims)
+    if code == "F4":
+        require(shape and not shape[-1] % 2, "it has float4 values that make no pairs")
+        shape = (*shape[:-1], shape[-1] // 2)
+    return ArrayForm("tensor", _DTYPES[code], shape)
+
+
+def _entries(file: File, members: Mapping[str, Any], start: int) -> tuple[dict[str, Entry], int]:
+    """Also gives the size that the file must have."""
+    forms: dict[tuple[Any, ...], ArrayForm] = {}
+    entries, spans = {}, []
+    for name, member in members.items():
+        key, (begin, end) = (member["dtype"], *member["shape"]), member["data_offsets"]
+        if (form := forms.get(key)) is None:
+            form = forms[key] = _form(member["dtype"], member["shape"])
+        if type(begin) is not int or type(end) is not int or end - begin != form.nbytes:
+            raise ValueError(f"the offsets of {brief(name)} do not fit its shape")
+        entries[name] = Entry(form, RawArray(file, name, start + begin, form.nbytes))
+        spans.append((begin, end))
+    position = 0
+    for begin, end in sorted(spans):
+        require(begin == position, "the offsets of its tensors overlap or leave a gap")
+        position = end
+    return entries, start + position
+
+
+SUFFIX = ".safetensors"
+MODEL, INDEX = "model.safetensors", "model.safetensors.index.json"
+NUMBERED = re.compile(r"(.+)-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")
+_ADAPTER = "adapter_model.safetensors"
+_DIFFUSERS = "diffusion_pytorch_model.safetensors"
+USUAL_NAMES = (MODEL, INDEX, _ADAPTER, _DIFFUSERS, f"{_DIFFUSERS}.index.json")
+"""What to ask for in a folder that cannot be listed."""
+_USUAL = re.compile(
+    r"(?P<stem>model|diffusion_pytorch_model)(?:-[0-9]+-of-[0-9]+)?(?P<variant>\.[\w-]+)?\.safetensors(?:\.index\.json)?"
+)
+"""What transformers and diffusers call their files. A variant, such as fp16 or non_ema, is read only on request."""
+
+
+class Weights(NamedTuple):
+    files: Sequence[str]
+    index_name: str | None = None
+    places: Mapping[str, str] = {}
+    """The file of each tensor, as the index says."""
+
+
+def find_weights(storage: Storage, listed: Sequence[str]) -> Weights | None:
+    """`listed` are the names in the folder. None if it has no safetensors."""
+    # macOS leaves a `._` file beside each.
+    names = _without_variants([name for name in listed if not name.startswith(".")])
+    files, indexes = ([name for name in names if name.endswith(end)] for end in (SUFFIX, f"{SUFFIX}.index.json"))
+    if MODEL in files:
+        return Weights([MODEL])
+    if INDEX in indexes or len(indexes) == 1:
+        return read_index(storage, INDEX if INDEX in indexes else indexes[0])
+    if _ADAPTER in files:
+        return Weights([_ADAPTER])
+    return Weights(_one_set(storage, files)) if files else None
+
+
+def _without_variants(names: Sequence[str]) -> list[str]:
+    """A variant stays if the folder has no plain weights of its name."""
+    usual = [found for name in names if (found := _USUAL.fullmatch(name))]
+    plain = {found["stem"] for found in usual if not found["variant"]}
+    variants = {found[0] for found in usual if found["variant"] and found["stem"] in plain}
+    return [name for name in names if name not in variants]
+
+
+def read_index(storage: Storage, index: str) -> Weights:
+    raw = read_whole(storage, index, MAX_HEADER)
+    check_not_a_pointer(where(storage, index), raw)
+    with json_text.reading(where(storage, index)):
+        body = json_text.loads(raw)
+        require(type(body) is dict and type(body.get("weight_map")) is dict, "it has no weight_map")
+        places = body["weight_map"]
+        require(places and all(type(name) is str and name for name in places.values()), "it names no files")
+    return Weights(sorted(set(places.values())), index, places)
+
+
+def _one_set(storage: Storage, files: Sequence[str]) -> Sequence[str]:
+    """Without an index: one file, or all the numbered files of one model."""
+    sets = collections.defaultdict(list)
+    for name in files:
+        found = NUMBERED.fullmatch(name)
+        sets[(found[1], int(found[3])) if found else (name, 1)].append(int(found[2]) if found else 1)
+    if any(name.startswith("shard-") for name in files):
+        raise not_consolidated(storage.location)
+    if len(sets) > 1:
+        raise CheckpointError(
+            f"{storage.location} has no index, and several sets of weights: {some(files)}. Pass one file, or move the "
+            "others away."
+        )
+    (((_, count), numbers),) = sets.items()
+    first = 0 if 0 in numbers else 1
+    if missing := [str(number) for number in range(first, first + count) if number not in numbers]:
+        raise CheckpointDamaged(
+            f"a shard is missing from {storage.location}: of {count} files it lacks number {some(missing)}."
+        )
+    return files
+
+
+def not_consolidated(place: object) -> CheckpointError:
+    return CheckpointError(
+        f"{place} has ranks' shards and not whole tensors, as torch's HuggingFaceStorageWriter leaves them with "
+        "save_distributed=True. Join them first, as its enable_consolidation=True does."
+    )
+
+
+_SAMPLE = 512
+
+
+class SafetensorsSource(InStorage, PlainOutline):
+    keeps = Keeps(ranks=False, key_types=False, empty_containers=False, ties=False)
+    format = Format(
+        "safetensors", "safetensors", "safetensors has no checksums, so only sizes and headers are checked."
+    )
+    savers = first_ranks(1)
+
+    def __init__(self, storage: Storage, weights: Weights, location: str) -> None:
+        super().__init__(storage)
+        self.location, self._files = location, weights.files
+        self.watch_files([*weights.files, *filter(None, [weights.index_name])])  # No checksum would show a change.
+        self._entries: dict[str, Entry] = {}
+        self._digest = xxh3_64()
+        with self.blaming_changes():
+            self._read_headers(weights)
+        order = weights.places or self._entries
+        self.root = ContainerNode(DICT, {name: ArrayNode(self._entries[name].form, name) for name in order})
+
+    def _read_headers(self, weights: Weights) -> None:
+        failures = []
+        for name in weights.files:
+            try:
+                contents = read_contents(file := find_file(self.storage, name))
+            except CheckpointDamaged as error:
+                failures.append(error)
+                continue
+            _check_whole(file, contents.metadata)
+            if twice := [repr(each) for each in contents.entries if each in self._entries]:
+                raise CheckpointDamaged(f"{file} has {some(twice)}, and so has another file of {self.location}.")
+            self._entries |= contents.entries
+            self._digest.update(contents.header)
+        if failures:
+            named_by = f" {weights.index_name} lists these files." if weights.index_name else ""
+            raise CheckpointDamaged(some(list(map(str, failures)), 4, " ") + named_by) from failures[0]
+        if weights.index_name is not None:
+            _check_index(where(self.storage, weights.index_name), weights.places, self._entries)
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Two fine-tunes of one model have equal headers, so it takes in what tells their tensors apart."""
+        digest = self._digest.copy()
+        if self.storage.is_object_store:  # The server's tags cover every byte, and a request for each tensor is dear.
+            digest.update(ascii([self.stamps[name] for name in self._files]).encode())
+            return digest.hexdigest()
+        samples = [sample for entry in self._entries.values() for sample in _samples_of(entry.array)]
+        sums = [b""] * len(samples)
+
+        def arrived(index: int, data: memoryview) -> None:
+            sums[index] = xxh3_64(data).digest()
+
+        with self.blaming_changes():
+            read_spans(samples, attrs.evolve(self.limits, gap=0), arrived)
+        digest.update(b"".join(sums))
+        return digest.hexdigest()
+
+    def watch(self) -> None:
+        """Does nothing: the files are watched from when they are opened."""
+
+    def is_gone(self) -> bool:
+        """A folder that still has some weights or an index was replaced or damaged, and not deleted."""
+        if self.location != self.storage.location:
+            return super().is_gone()
+        try:
+            return not any(SUFFIX in name for name in self.storage.list())
+        except (FileNotFoundError, NotADirectoryError):
+            return True
+
+    def locate(self, wanted: Sequence[Wanted]) -> list[Sequence[Part]]:
+        by_kind: dict[tuple[ArrayForm, Region], tuple[list[ShardPiece], tuple[int, int] | None]] = {}
+        located: list[Sequence[Part]] = []
+        for each in wanted:
+            form, array = self._entries[each.array.name]
+            if (found := by_kind.get(key := (form, each.region))) is None:
+                boxes = [] if 0 in each.shape else boxes_in(each.region)
+                pieces = [ShardPiece(0, form.shape, *pair) for pair in boxes if 0 not in box_shape(pair[0])]
+                found = by_kind[key] = pieces, as_run(pieces[0], form.element.size) if len(pieces) == 1 else None
+            located.append([RawPart(array, form.read_as, piece, found[1]) for piece in found[0]])
+        return located
+
+    def check_data(self, progress: Progress) -> Iterator[CheckpointError]:
+        """That every byte can be read."""
+        arrays = [entry.array for entry in self._entries.values()]
+        reads = [BlockRead(a.file, *run, None, a) for a in arrays for run in a.in_runs(0, a.size, self.limits.buffer)]
+        total = sum(array.size for array in arrays)
+        failures: list[CheckpointError] = []
+        read_spans(
+            reads, self.limits, lambda _, data: progress(len(data), total), lambda _, error: failures.append(error)
+        )
+        return iter(failures)
+
+
+def _samples_of(array: RawArray) -> list[Range]:
+    """The start, the middle and the end of a tensor, or all of a small one."""
+    if array.size <= 3 * _SAMPLE:
+        return [Range(array.file, array.offset, array.size)] if array.size else []
+    last = array.size - _SAMPLE
+    return [Range(array.file, array.offset + start, _SAMPLE) for start in (0, last // 2, last)]
+
+
+def _check_whole(file: File, metadata: Mapping[str, Any]) -> None:
+    if "rank" in metadata and GENERATION.fullmatch(str(metadata.get("generation"))):
+        raise CheckpointError(f"{file} is one rank's file of an fmesh checkpoint. Pass the checkpoint's directory.")
+    with json_text.reading(file):
+        corners = json_text.loads(metadata.get("DCP_SHARDING_INFO", "{}").encode()).values()
+        is_shard = any(any(each["saved_offsets"]) for each in corners) or (corners and file.name.startswith("shard-"))
+    if is_shard:
+        raise not_consolidated(file)
+
+
+def _check_index(index: str, places: Mapping[str, str], entries: Mapping[str, Entry]) -> None:
+    found = {name: entry.array.file.name for name, entry in entries.items()}
+    problems = [
+        f"it puts {name!r} in {place}, {f'but that is in {found[name]}' if name in found else 'which lacks it'}"
+        for name, place in places.items()
+        if found.get(name) != place
+    ]
+    problems += [f"it does not list {name!r} of {found[name]}" for name in found.keys() - places.keys()]
+    if problems:
+        raise CheckpointDamaged(f"{index} disagrees with its files: {some(problems, 3, '; ')}.")

@@ -1,1 +1,0 @@
-"""A safetensors file, or a Hugging Face folder of them, for reading."""
