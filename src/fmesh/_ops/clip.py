@@ -1,6 +1,5 @@
-"""This rank's gradients, each with the ranks that hold replicas of it."""
+"""`clip_grad_norm_`: which ranks hold each gradient, and one norm over all of them."""
 
-import collections
 import contextlib
 import functools
 import inspect
@@ -18,26 +17,28 @@ from fmesh._core.text import brief, name_ranks
 from fmesh._mesh.mesh import A, Mesh
 from fmesh._mesh.queries import axis_number, holds, mesh_text
 from fmesh._ops.clip_checks import (
-    _SUMS,
-    _TOLERANCE,
-    MODULUS,
-    WIDTH,
+    CallFacts,
     Checker,
-    Claims,
     Replicas,
     Verdict,
-    _summary,
     code_of,
+    code_of_shapes,
+    evidence,
     replicas_among,
-    to_device,
+    summary_of,
+    verdict_of,
 )
 from fmesh._torch import foreach
 from fmesh._torch.dispatch import is_simulating_ranks
 from fmesh._torch.dtensor import local_of, spec_of, waited
 from fmesh._torch.meshes import MeshReader
 
+_EPSILON = 1e-6  # As in torch's.
 
-class Gradient(NamedTuple):
+
+class _Gradient(NamedTuple):
+    """One of this rank's gradients."""
+
     given: torch.Tensor
     replicas: Replicas
     """The ranks that hold this rank's shard of it."""
@@ -48,7 +49,7 @@ class Gradient(NamedTuple):
         return local_of(self.given) if isinstance(self.given, DTensor) else waited(self.given)
 
     def elements(self) -> torch.Tensor:
-        """This rank's, with their true values. For a Partial gradient that is collective."""
+        """Returns this rank's elements with their true values. For a Partial gradient that is collective."""
         local = self.local
         if self.is_partial and isinstance(self.given, DTensor):
             # The shard is reduced as if it were whole, so that no plan of torch's for a packed tensor is needed.
@@ -58,8 +59,8 @@ class Gradient(NamedTuple):
 
 
 @contextlib.contextmanager
-def noted_in(errors: list[Exception]) -> Iterator[None]:
-    """The other ranks are waiting in collectives, so an error is raised only after those."""
+def _noted_in(errors: list[Exception]) -> Iterator[None]:
+    """Collects an error for raising later, since the other ranks are waiting in collectives."""
     try:
         yield
     except Exception as error:
@@ -73,7 +74,7 @@ def _peers(mesh: Mesh[Any], distinct: tuple[str, ...], rank: int) -> tuple[int, 
 
 
 @functools.lru_cache(maxsize=64)
-def plain_replicas(mesh: Mesh[Any], distinct: tuple[str, ...], rank: int) -> Replicas:
+def _plain_replicas(mesh: Mesh[Any], distinct: tuple[str, ...], rank: int) -> Replicas:
     return replicas_among(frozenset(_peers(mesh, distinct, rank)), rank)
 
 
@@ -81,7 +82,7 @@ def plain_replicas(mesh: Mesh[Any], distinct: tuple[str, ...], rank: int) -> Rep
 def _sharded_replicas(
     own: Mesh[Any], split: tuple[str, ...], mesh: Mesh[Any], distinct: tuple[str, ...], rank: int
 ) -> Replicas:
-    """For a gradient that the axes `split` of the mesh `own` cut into shards."""
+    """Returns the replicas of this rank's shard of a gradient that the axes `split` of the mesh `own` cut."""
     in_mesh, holders = set(mesh.ranks(rank)), set[int]()
     # A DTensor that is replicated over a `distinct` axis is one parameter on all those ranks, and on their peers.
     for other in _peers(own, split, rank):
@@ -105,13 +106,13 @@ def _sharded_replicas(
     return replicas_among(frozenset(holders), rank)
 
 
-def find_gradients(
+def _find_gradients(
     parameters: Sequence[object], bound: BoundMesh[Any], distinct: tuple[str, ...], errors: list[Exception]
-) -> list[Gradient]:
-    """Each once, however often its parameter is listed. One that is refused is still there to be reduced."""
+) -> list[_Gradient]:
+    """Returns each gradient once, however often its parameter is listed. A refused one stays, to be reduced."""
     reader, rank, found = MeshReader(), bound.backend.rank, []
     kinds: dict[tuple[int, Any], tuple[Replicas, bool] | None] = {}
-    plain = plain_replicas(bound.mesh, distinct, rank)
+    plain = _plain_replicas(bound.mesh, distinct, rank)
 
     def kind_of(grad: DTensor) -> tuple[Replicas, bool] | None:
         own, placements, replicas = reader.read(grad.device_mesh)[0], grad.placements, plain
@@ -120,7 +121,7 @@ def find_gradients(
         partials = [each for each in placements if isinstance(each, Partial)]
         pairs = zip(own.axis_names, placements, strict=True)
         split = tuple([axis for axis, each in pairs if not isinstance(each, Replicate | Partial)])
-        with noted_in(errors):
+        with _noted_in(errors):
             if any(each.reduce_op == "product" for each in partials):
                 raise BindError(f"a gradient that is placed as {placements} cannot be scaled. Redistribute it first.")
             replicas = _sharded_replicas(own, split, bound.mesh, distinct, rank)
@@ -133,46 +134,32 @@ def find_gradients(
     grads = [each.grad for each in parameters if isinstance(each, torch.Tensor)]
     for grad in {id(grad): grad for grad in grads if grad is not None}.values():
         if not isinstance(grad, DTensor):
-            found.append(Gradient(grad, plain))
+            found.append(_Gradient(grad, plain))
             continue
         if (key := (id(spec_of(grad).mesh), spec_of(grad).placements)) not in kinds:
             kinds[key] = kind_of(grad)
         if (kind := kinds[key]) is not None:
-            found.append(Gradient(grad, *kind))
+            found.append(_Gradient(grad, *kind))
     return found
 
 
-class Share(NamedTuple):
-    """In float64, on the Backend's device."""
+def _own_share(
+    gradients: Sequence[_Gradient], facts: CallFacts[int], order: float, device: torch.device, errors: list[Exception]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns this rank's amount and its evidence for the checks, both in float64 on the device.
 
-    amount: torch.Tensor
-    """What this rank adds to the norm's power, or for the infinity norm its largest element."""
-    sketch: torch.Tensor
-    """Weighted summaries of the values, which cancel between equal replicas."""
-    energy: torch.Tensor
-    """The sum of the squares of those summaries, against which what is left over is measured."""
-
-
-def shapes_code(gradients: Sequence[Gradient]) -> int:
-    """The codes cancel between replicas that have gradients of the same shapes, and the Partial ones in one order."""
-    codes, partials = collections.Counter[Replicas](), collections.Counter[Replicas]()
-    for given, replicas, is_partial in gradients:
-        partials[replicas] += is_partial
-        codes[replicas] += code_of(*given.shape, partials[replicas] if is_partial else 0)
-    return sum(replicas.weigh_integer(code) for replicas, code in codes.items()) % MODULUS
-
-
-def own_share(gradients: Sequence[Gradient], order: float, device: torch.device, errors: list[Exception]) -> Share:
+    The amount is what the rank adds to the norm's power, or for the infinity norm its largest element.
+    """
     zero, is_max = torch.zeros((), dtype=torch.float64, device=device), order == math.inf
     amounts: dict[Replicas, torch.Tensor] = {}
     summaries: dict[Replicas, torch.Tensor] = {}
 
     def add(tensors: Sequence[torch.Tensor], replicas: Replicas) -> None:
-        with noted_in(errors):
+        with _noted_in(errors):
             norms, earlier = foreach.norms(tensors, order).double().to(device), amounts.get(replicas, zero)
             amounts[replicas] = earlier.maximum(norms.max()) if is_max else earlier + norms.pow(order).sum()
             if replicas.count > 1 and not is_max:  # The largest element is right, whoever holds what.
-                summaries[replicas] = summaries.get(replicas, zero) + _summary(tensors, order).to(device)
+                summaries[replicas] = summaries.get(replicas, zero) + summary_of(tensors, order).to(device)
 
     groups: dict[tuple[Replicas, torch.device, torch.dtype], list[torch.Tensor]] = {}
     for gradient in gradients:
@@ -185,23 +172,17 @@ def own_share(gradients: Sequence[Gradient], order: float, device: torch.device,
     for (replicas, _, _), tensors in groups.items():
         add(tensors, replicas)
 
-    amount, sketch, energy = zero, zero.expand(WIDTH), zero
+    amount = zero
     for replicas, each in amounts.items():
         amount = amount.maximum(each) if is_max else amount + each / replicas.count
-        if replicas in summaries:
-            # The sums tell apart gradients of like norms.
-            norm = each.pow(1 / order).expand(WIDTH - _SUMS)
-            weighted = replicas.weigh_floats(torch.cat([summaries[replicas], norm]))
-            sketch, energy = sketch + weighted, energy + weighted.square().sum()
-    return Share(amount, sketch, energy)
+    with_norms = {replicas: (each, amounts[replicas].pow(1 / order)) for replicas, each in summaries.items()}
+    return amount, evidence(facts, with_norms, device, has_failed=bool(errors))
 
 
-def all_reduce(
-    share: Share, claims: Claims[int], order: float, bound: BoundMesh[Any], *, has_failed: bool
+def _all_reduce(
+    amount: torch.Tensor, sums: torch.Tensor, order: float, bound: BoundMesh[Any]
 ) -> tuple[torch.Tensor, Verdict[torch.Tensor]]:
-    """The norm and the verdict, both on the device."""
-    amount = share.amount
-    sums = torch.cat([to_device([has_failed, *claims], amount.device), share.energy[None], share.sketch])
+    """Adds up the ranks' shares, and returns the norm and the verdict, both on the device."""
     # Simulated ranks all write to the real process's slot. Their job is fake, so no check needs the sum.
     op = dist.ReduceOp.MAX if order == math.inf and is_simulating_ranks() else dist.ReduceOp.SUM
     for axis, size in bound.mesh.shape.items():
@@ -212,24 +193,10 @@ def all_reduce(
             amounts[bound.group(axis).rank()] = amount
             dist.all_reduce(vector, op, bound.group(axis))
             amount = amounts.max() if order == math.inf else amounts.sum()
-    failures, counts, energy, sketch = sums.split([1, len(claims), 1, len(share.sketch)])
-    total = Claims(*counts)
-    verdict = Verdict(
-        any_failed=failures[0] > 0,
-        arguments_differ=total.arguments_code % MODULUS != 0,
-        is_used_up=(total.got_used_generator > 0) | ((total.got_iterator > 0) & (total.has_parameters == 0)),
-        shapes_differ=total.shapes_code % MODULUS != 0,
-        # With a NaN or an infinity this is false, and the norm shows it.
-        values_differ=sketch.square().sum() > _TOLERANCE**2 * energy[0],
-        any_partial=total.has_partial > 0,
-    )
-    return (amount if order == math.inf else amount.pow(1 / order)), verdict
+    return (amount if order == math.inf else amount.pow(1 / order)), verdict_of(sums)
 
 
-_EPSILON = 1e-6  # As in torch's.
-
-
-def _scale(gradients: Sequence[Gradient], factor: torch.Tensor) -> None:
+def _scale(gradients: Sequence[_Gradient], factor: torch.Tensor) -> None:
     groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
     for gradient in gradients:
         local = gradient.local
@@ -279,24 +246,23 @@ def clip_grad_norm_(
 
     is_used = inspect.isgenerator(parameters) and inspect.getgeneratorstate(parameters) != inspect.GEN_CREATED
     listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-    gradients = find_gradients(listed, mesh, axes, errors)
+    gradients = _find_gradients(listed, mesh, axes, errors)
     partials = [each for each in gradients if each.is_partial]
     if isinstance(parameters, set | frozenset) and len(partials) > 1:
         raise TypeError("Partial gradients must come in the same order on every rank, but a set has none. Pass a list.")
-    everyone = plain_replicas(mesh.mesh, (), mesh.backend.rank)
-    claims = Claims[int](
+    everyone = _plain_replicas(mesh.mesh, (), mesh.backend.rank)
+    facts = CallFacts[int](
         has_partial=bool(partials),
         has_parameters=bool(listed),
         got_iterator=isinstance(parameters, Iterator),
         got_used_generator=is_used,
         arguments_code=everyone.weigh_integer(code_of(order, limit, *numbers)),
         # The largest element is right whoever holds what, so there only the reductions have to match.
-        shapes_code=shapes_code(partials if order == math.inf else gradients),
+        shapes_code=code_of_shapes(partials if order == math.inf else gradients),
     )
 
-    def norm_of(counted: Sequence[Gradient]) -> tuple[torch.Tensor, Verdict[torch.Tensor]]:
-        share = own_share(counted, order, device, errors)
-        return all_reduce(share, claims, order, mesh, has_failed=bool(errors))
+    def norm_of(counted: Sequence[_Gradient]) -> tuple[torch.Tensor, Verdict[torch.Tensor]]:
+        return _all_reduce(*_own_share(counted, facts, order, device, errors), order, mesh)
 
     with torch.no_grad():
         # To reduce a Partial gradient that one of its ranks lacks would hang, so the ranks compare notes first.

@@ -1,13 +1,14 @@
-"""Checks, within one sum over all ranks, that each set of replicas holds the same values.
+"""The checks that ride on the all-reduce of `clip_grad_norm_`: that replicas agree, and that all ranks call alike.
 
 Each rank multiplies its values by weights that add up to zero over the set. Equal values then cancel in the sum, and
 whatever is left over is a difference. So any number of sets can share a vector of fixed length.
 """
 
+import collections
 import functools
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import attrs
@@ -22,15 +23,27 @@ from fmesh._core.errors import BindError
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import mesh_text
 
+T = TypeVar("T")
+
 WIDTH = 128
-"""How many floats are compared."""
+"""The number of floats by which replicas are compared."""
 MODULUS = 268_435_399
 """A prime so small that float64 adds the residues of the largest world exactly."""
+_SUMS = WIDTH // 2
+_PRIME = 2**31 - 1
+_TOLERANCE = 0.01
+"""Each replica may lie this far from their mean, relative to its norm. Ranks that each compute a gradient for
+themselves, as for a layer outside TP, can differ by rounding in bfloat16."""
+_WAYS_OUT = (
+    "If an axis holds other parameters throughout, as pipeline stages do, name it in `distinct`. Experts beside shared "
+    "layers must be DTensors that are sharded over their axis. Otherwise, average the gradients before clipping."
+)
+_IT_WAS_EARLIER = "This error is from the last clip_grad_norm_, which returned NaN and changed no gradient."
 
 
 @attrs.frozen(eq=False)
 class Replicas:
-    """A set of ranks, as one of them sees it."""
+    """The size of a set of ranks that must hold equal values, and the weights of one rank in it."""
 
     count: int
     integer_weight: int
@@ -42,11 +55,11 @@ class Replicas:
 
     def weigh_floats(self, values: torch.Tensor) -> torch.Tensor:
         """The results add up to zeros if all the ranks pass the same WIDTH values."""
-        return values * to_device(self.float_weights, values.device)
+        return values * _to_device(self.float_weights, values.device)
 
 
-def to_device(values: Sequence[float], device: torch.device) -> torch.Tensor:
-    """In float64, and without waiting for the device."""
+def _to_device(values: Sequence[float], device: torch.device) -> torch.Tensor:
+    """Returns the values as a float64 tensor, without waiting for the device."""
     return torch.tensor(values, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
 
 
@@ -72,43 +85,38 @@ def replicas_among(ranks: frozenset[int], rank: int) -> Replicas:
     return Replicas(len(ring), integer, tuple([each / MODULUS for each in rest]))
 
 
-_SUMS = WIDTH // 2
-
-
-_PRIME = 2**31 - 1
+def code_of_shapes(gradients: Iterable[tuple[torch.Tensor, Replicas, bool]]) -> int:
+    """Returns a code that cancels between replicas with gradients of equal shapes, the Partial ones in one order."""
+    codes, partials = collections.Counter[Replicas](), collections.Counter[Replicas]()
+    for given, replicas, is_partial in gradients:
+        partials[replicas] += is_partial
+        codes[replicas] += code_of(*given.shape, partials[replicas] if is_partial else 0)
+    return sum(replicas.weigh_integer(code) for replicas, code in codes.items()) % MODULUS
 
 
 @functools.lru_cache(maxsize=1024)
 def _row_weights(rows: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Numbers that look random, with a mean square of about 1. They are the same on every rank."""
+    """Returns numbers that look random, with a mean square of about 1. They are the same on every rank."""
     scrambled = (torch.arange(rows, device=device) + 1_234_567_891) * 950_706_376 % _PRIME
     return ((scrambled * scrambled % _PRIME / _PRIME - 0.5) * math.sqrt(12)).to(dtype)
 
 
 def _column_sums(tensor: torch.Tensor) -> torch.Tensor:
-    """Of its elements, laid out in rows of _SUMS with a weight for each row. They are about as long as its 2-norm."""
+    """Lays the elements out in weighted rows of _SUMS, and adds the rows. The result has about the tensor's 2-norm."""
     flat = (tensor.real + tensor.imag if tensor.is_complex() else tensor).reshape(-1)
     if len(flat) % _SUMS:
         flat = torch.nn.functional.pad(flat, (0, -len(flat) % _SUMS))
     return _row_weights(len(flat) // _SUMS, flat.dtype, flat.device) @ flat.view(-1, _SUMS)
 
 
-def _summary(tensors: Sequence[torch.Tensor], order: float) -> torch.Tensor:
-    """Every element counts in it. Each tensor's sums are scaled to about its norm, and added, so no order counts."""
-    scales = to_device([math.sqrt(_SUMS) * each.numel() ** (1 / order - 0.5) for each in tensors], tensors[0].device)
+def summary_of(tensors: Sequence[torch.Tensor], order: float) -> torch.Tensor:
+    """Adds up each tensor's column sums, scaled to about its norm. All elements count, but no order of tensors."""
+    scales = _to_device([math.sqrt(_SUMS) * each.numel() ** (1 / order - 0.5) for each in tensors], tensors[0].device)
     with torch.autocast(tensors[0].device.type, enabled=False):
         return (scales[:, None] * torch.stack(list(map(_column_sums, tensors)))).sum(0)
 
 
-T = TypeVar("T")
-
-
-_TOLERANCE = 0.01
-"""Each replica may lie this far from their mean, relative to its norm. Ranks that each compute a gradient for
-themselves, as for a layer outside TP, can differ by rounding in bfloat16."""
-
-
-class Claims(NamedTuple, Generic[T]):
+class CallFacts(NamedTuple, Generic[T]):
     """What a rank knows of its call on the host. These are added up over the ranks."""
 
     has_partial: T
@@ -120,7 +128,7 @@ class Claims(NamedTuple, Generic[T]):
 
 
 class Verdict(NamedTuple, Generic[T]):
-    """It is the same on every rank."""
+    """What the sum over all ranks shows of a call. It is the same on every rank."""
 
     any_failed: T
     arguments_differ: T
@@ -130,11 +138,40 @@ class Verdict(NamedTuple, Generic[T]):
     any_partial: T
 
 
-_WAYS_OUT = (
-    "If an axis holds other parameters throughout, as pipeline stages do, name it in `distinct`. Experts beside shared "
-    "layers must be DTensors that are sharded over their axis. Otherwise, average the gradients before clipping."
-)
-_IT_WAS_EARLIER = "This error is from the last clip_grad_norm_, which returned NaN and changed no gradient."
+def evidence(
+    facts: CallFacts[int],
+    summaries: Mapping[Replicas, tuple[torch.Tensor, torch.Tensor]],
+    device: torch.device,
+    *,
+    has_failed: bool,
+) -> torch.Tensor:
+    """Returns this rank's part of the sum that `verdict_of` reads.
+
+    Args:
+        summaries: for each set of replicas, the summary and the norm of this rank's gradients in it.
+    """
+    sketch = torch.zeros(WIDTH, dtype=torch.float64, device=device)
+    energy = sketch.new_zeros(1)  # What is left of the sketch is measured against this.
+    for replicas, (summary, norm) in summaries.items():
+        # The summary tells apart gradients of like norms.
+        weighted = replicas.weigh_floats(torch.cat([summary, norm.expand(WIDTH - _SUMS)]))
+        sketch, energy = sketch + weighted, energy + weighted.square().sum()
+    return torch.cat([_to_device([has_failed, *facts], device), energy, sketch])
+
+
+def verdict_of(sums: torch.Tensor) -> Verdict[torch.Tensor]:
+    """Reads the sum of all ranks' `evidence`, on the device."""
+    failures, counts, energy, sketch = sums.split([1, len(CallFacts._fields), 1, WIDTH])
+    total = CallFacts(*counts)
+    return Verdict(
+        any_failed=failures[0] > 0,
+        arguments_differ=total.arguments_code % MODULUS != 0,
+        is_used_up=(total.got_used_generator > 0) | ((total.got_iterator > 0) & (total.has_parameters == 0)),
+        shapes_differ=total.shapes_code % MODULUS != 0,
+        # With a NaN or an infinity this is false, and the norm shows it.
+        values_differ=sketch.square().sum() > _TOLERANCE**2 * energy[0],
+        any_partial=total.has_partial > 0,
+    )
 
 
 class _History:
@@ -150,7 +187,10 @@ def _costs_a_wait(device: torch.device) -> bool:
 
 
 class Checker:
-    """For one call. Making it raises the error of the call before, if that is still unread."""
+    """Brings the verdict of one call to the host, at once or one call late, and raises its error.
+
+    Making a Checker raises the error of the call before, if that is still unread.
+    """
 
     def __init__(self, bound: BoundMesh[Any], distinct: tuple[str, ...]) -> None:
         self._mesh, self._distinct = bound.mesh, distinct
@@ -193,7 +233,7 @@ class Checker:
 
 
 def _is_refused(verdict: Verdict[Any]) -> Any:
-    """On the device or on the host, as the verdict is."""
+    """Whether anything is wrong. The answer is a tensor or a bool, as the verdict's fields are."""
     differs = verdict.arguments_differ | verdict.shapes_differ | verdict.values_differ
     return verdict.any_failed | verdict.is_used_up | differs
 
@@ -213,7 +253,7 @@ def _start_reading(verdict: Verdict[torch.Tensor]) -> Callable[[], Verdict[bool]
 
 
 def _error_of(verdict: Verdict[bool], mesh: Mesh[Any], distinct: tuple[str, ...]) -> Exception | None:
-    """The error of every rank. There is none where a rank has failed, since that rank raises its own."""
+    """Returns the error that every rank raises. There is none if a rank has failed, since that rank raises its own."""
     replicas = f"the ranks of {mesh_text(mesh)} count as replicas, except as a gradient's sharding says"
     replicas += f" and along {distinct}" if distinct else ""
     if verdict.any_failed:
