@@ -43,32 +43,22 @@ def job(device_type: str, folder: Path, resumes: bool) -> list[float]:
         dp = bound["dp"].device_mesh
         model = transformer(dp, bound["tp"].device_mesh if mesh.shape["tp"] > 1 else None, seed=int(resumes))
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, foreach=False)
-        loader, first = Loader(dp.get_local_rank()), 0
-
+        loader = Loader(dp.get_local_rank())
+        run: dict[str, Any] = {
+            "model": model,
+            "optimizer": optimizer,
+            "data": fmesh.PerRank(loader, over=mesh["dp"]),  # Both jobs have two data-parallel ranks.
+            "step": 0,
+        }
         if resumes:
-            like = {
-                "model": model.state_dict(),
-                "optimizer": dict(model.named_parameters()),
-                "data": fmesh.PerRank(None, over=mesh["dp"]),
-                "step": None,
-            }
-            state = fmesh.restore(folder, backend, like=like, donate=True)  # Reads into the tensors of `like`.
-            model.load_state_dict(state["model"])
-            fmesh.load_optimizer_state(model, optimizer, state["optimizer"])
-            loader.load_state_dict(state["data"].value)
-            first = state["step"]
+            fmesh.restore_into(folder, run, backend)
 
         losses = []
-        for step in range(first, STEPS):
-            if step == STOP and not resumes:
-                state = {
-                    "model": model.state_dict(),
-                    "optimizer": fmesh.optimizer_state(model, optimizer),
-                    "data": fmesh.PerRank(loader.state_dict(), over=mesh["dp"]),
-                    "step": step,
-                }
-                fmesh.save(folder, state, backend)
+        while run["step"] < STEPS:
+            if run["step"] == STOP and not resumes:
+                fmesh.save(folder, run, backend)
             losses.append(train_step(model, optimizer, loader.next(), dp))
+            run["step"] += 1
         return losses
 
 

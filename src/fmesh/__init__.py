@@ -14,7 +14,6 @@ from fmesh._binding.options import GroupOptions
 from fmesh._binding.unbind import unbind
 from fmesh._checkpoint.delete import delete
 from fmesh._checkpoint.export import export, export_pretrained
-from fmesh._checkpoint.optimizer import load_optimizer_state, optimizer_state
 from fmesh._checkpoint.restore import load, metadata, restore
 from fmesh._checkpoint.restore_into import restore_into
 from fmesh._checkpoint.retention import Keep
@@ -85,11 +84,9 @@ __all__ = [
     "export_pretrained",
     "host_mesh",
     "load",
-    "load_optimizer_state",
     "make_mesh",
     "merged",
     "metadata",
-    "optimizer_state",
     "reshard",
     "restore",
     "restore_into",

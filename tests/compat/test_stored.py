@@ -31,7 +31,6 @@ from stored import (
     of_classes,
     plain,
     sharded,
-    stepped,
     stepped_run,
     uneven,
     write_torchs,
@@ -58,15 +57,6 @@ def test_a_checkpoint_opens_in_one_process(folder):
     assert found["sharded"]["fsdp over tp"].equal(grid(7, 2))
     assert_same(found["sharded"]["along dp"], (grid(3, 2), grid(3, 2) + 1))
     assert found["plain"]["meshes"][0].universe.id == "37ea84db2cc8068cfe2635f1fa0597d2"
-
-
-@each_version
-def test_optimizer_state_loads(folder):
-    model, expected = stepped()
-    fresh = torch.optim.SGD(model.parameters())
-    fmesh.load_optimizer_state(model, fresh, fmesh.load(folder / "optimizer"))
-    assert_same(fresh.state_dict()["state"], expected.state_dict()["state"])
-    assert (fresh.param_groups[0]["lr"], fresh.param_groups[0]["momentum"]) == (0.25, 0.5)
 
 
 def words_in(pickled):

@@ -71,7 +71,11 @@ def test_restore_reshards_it(theirs):
 
     def job(backend):
         model = parallel(MLP(1), bind(make_mesh((3,), ("dp",)), backend).device_mesh)
-        like = {"model": model.state_dict(), "optimizer": {"state": dict(model.named_parameters()), "param_groups": []}}
+        state = {
+            name: {"step": None, "exp_avg": torch.empty_like(each), "exp_avg_sq": torch.empty_like(each)}
+            for name, each in model.named_parameters()
+        }
+        like = {"model": model.state_dict(), "optimizer": {"state": state, "param_groups": []}}
         assert "'extra." in message_of(CheckpointError, restore, folder, backend, like=like)
         found = restore(folder, backend, like=like, skip=["extra"], donate=True)
         torch.testing.assert_close(weights(model), expected, rtol=0, atol=0)

@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from optimizer_states import as_released
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.distributed.fsdp import fully_shard
@@ -158,7 +159,7 @@ def writers(model, optimizer):
         model_state, optimizer_state = get_state_dict(model, optimizer, options=StateDictOptions(**options))
         return {"model": model_state, "optimizer": optimizer_state, "step": 2}
 
-    released = {"model": model.state_dict(), "optimizer": fmesh.optimizer_state(model, optimizer), "step": 2}
+    released = {"model": model.state_dict(), "optimizer": as_released(model, optimizer), "step": 2}
     by_position = released | {"optimizer": optimizer.state_dict()}
     return [released, by_position, torchs(), torchs(flatten_optimizer_state_dict=True)]
 
@@ -211,15 +212,15 @@ def test_state_that_was_whole_beside_a_sharded_parameter_stays_whole(momentum, t
             return {"model": model, "optimizer": Whitening(model.parameters(), momentum)}
 
         (run := make())["optimizer"].step()
-        save(tmp_path, run, backend)
-        restore_into(tmp_path, run := make(), backend)
+        save(tmp_path / "run", run, backend)
+        restore_into(tmp_path / "run", run := make(), backend)
         runs = [run]
         if momentum:
+            # Without the saved model, only the sharded momentum shows that the parameter was sharded.
+            save(tmp_path / "alone", as_released(**run), backend)
+            save(tmp_path / "keyed", {"optimizer": fmesh.restore(tmp_path / "alone", backend)}, backend)
             runs.append(run := make())
-            found = fmesh.restore(
-                tmp_path, backend, like={"optimizer": dict(run["model"].named_parameters())}, partial=True
-            )
-            fmesh.load_optimizer_state(run["model"], run["optimizer"], found["optimizer"])
+            restore_into(tmp_path / "keyed", run, backend, skip=["model"])
         for run in runs:
             run["optimizer"].step()
             state = run["optimizer"].state[run["model"].weight]

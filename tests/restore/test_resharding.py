@@ -53,22 +53,12 @@ def test_training_resumes_on_another_mesh(tmp_path):
     def start(backend, name):
         model, parts, part = build(SETUPS[name], backend, seed=0)
         losses = train(model, range(3), part=part, **parts)
-        state = {
-            "model": model.state_dict(),
-            "optimizer": fmesh.optimizer_state(model, parts["optimizer"]),
-            "scheduler": parts["scheduler"].state_dict(),
-        }
-        save(tmp_path / name, state, backend)
+        save(tmp_path / name, {"model": model, **parts}, backend)
         return losses
 
     def resume(backend, first, second):
         model, parts, part = build(SETUPS[second], backend, seed=1)
-        like = {"model": model.state_dict(), "optimizer": dict(model.named_parameters()), "scheduler": {}}
-        path = tmp_path / first
-        state = load(path, like=like) if backend is None else restore(path, backend, like=like)
-        model.load_state_dict(state["model"])
-        fmesh.load_optimizer_state(model, parts["optimizer"], state["optimizer"])
-        parts["scheduler"].load_state_dict(state["scheduler"])
+        fmesh.restore_into(tmp_path / first, {"model": model, **parts}, backend)
         return train(model, range(3, 7), part=part, **parts)
 
     others = [name for name in SETUPS if name != "3x2"]

@@ -21,6 +21,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from optimizer_states import as_released
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -162,7 +163,7 @@ def write_version_3(backend):
 def write_version_2(backend):
     folder = FIXTURES / "version-2"
     fmesh.save(folder / "checkpoint", {"plain": plain(), "sharded": sharded(backend)}, backend)
-    fmesh.save(folder / "optimizer", fmesh.optimizer_state(*stepped()), backend)
+    fmesh.save(folder / "optimizer", as_released(*stepped()), backend)
     with mock.patch.object(exchange, "FEW_OUTLINES", 0):  # As in a large job, ranks offer their own keys apart.
         fmesh.save(folder / "uneven", uneven(backend) | {"shared": [grid(n) for n in range(40)]}, backend)
     fmesh.save(folder / "newer", newer_values() | newer_tensors(backend), backend)
@@ -178,7 +179,7 @@ def write_run(backend):
     model = parallel(MLP(), fmesh.bind(fmesh.make_mesh((2,), ("dp",)), backend).device_mesh)
     train(model, range(2), optimizer=(optimizer := adamw(model)), part=(backend.rank, 2))
     model = torch.compile(model)
-    state = {"model": model.state_dict(), "optimizer": fmesh.optimizer_state(model, optimizer), "step": 2}
+    state = {"model": model.state_dict(), "optimizer": as_released(model, optimizer), "step": 2}
     fmesh.save(FIXTURES / "version-1" / "run", state, backend)
 
 
