@@ -9,7 +9,15 @@ from repository import FILES, OWN_NAMES, SOURCE, imports, nodes_of, private_attr
 
 TORCH_FREE = ["_version", "_core", "_mesh", "_sharding", "_tree", "_containers", "tree", "_storage"]
 LAYERS = [
-    *TORCH_FREE,
+    "_version",
+    "_core",
+    "_mesh",
+    "_torch.placements",
+    "_sharding",
+    "_tree",
+    "_containers",
+    "tree",
+    "_storage",
     "_torch",
     "_tensors",
     "_job",
@@ -48,13 +56,25 @@ def layer_of(module):
 @each_file
 def test_a_module_imports_only_from_the_layers_above_it(file):
     layer = layer_of(module_of(file))
-    is_torch_free = layer < len(TORCH_FREE)
+    is_torch_free = LAYERS[layer] in TORCH_FREE
     for name in imports(file):
         package, _, rest = name.partition(".")
+        assert package, f"{name} is relative"
         if package == "fmesh":
             assert layer_of(rest) <= layer, name
         assert not is_torch_free or package not in ("torch", "numpy"), name
     assert not is_torch_free or not re.search(r"type: *ignore|\bcast\b", file.read_text())
+
+
+def test_imports_are_seen_wherever_they_stand(tmp_path):
+    lines = ["import a", "if TYPE_CHECKING:", " from b import c", "def f():", " import d.e", " from .g import h"]
+    (file := tmp_path / "module.py").write_text("\n".join(lines))
+    assert sorted(imports(file)) == [".g.h", "a", "b.c", "d.e"]
+
+
+@each_file
+def test_no_import_is_made_by_a_call(file):
+    assert not re.search(r"\b(import_module|__import__)\b", file.read_text())
 
 
 @each_file

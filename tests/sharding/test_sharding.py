@@ -17,6 +17,15 @@ from harness import TORCH, bound_run, grid, message_of, put, run
 MESH = make_mesh((3, 2), ("dp", "tp"))
 
 
+@pytest.mark.slow
+def test_placements_are_traced_into_a_full_graph():
+    for spec in (P(), P(None, "tp"), P(("dp", "tp")), P(("tp", "dp")), P((2, "tp"))):
+        sharding = NamedSharding(MESH, spec)
+        torch.compiler.reset()
+        traced = torch.compile(lambda x, sharding: (x + 1, sharding.placements), backend="eager", fullgraph=True)
+        assert traced(torch.ones(1), sharding)[1] == sharding.placements
+
+
 def test_specs_have_one_form():
     assert P("dp") == P("dp", None) == P(("dp",), ()) == P(["dp"]) != P(None, "dp")
     assert P() == P(None)

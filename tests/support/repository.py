@@ -24,17 +24,16 @@ def nodes_of(file):
 
 @functools.cache
 def imports(file):
-    """Those that run."""
-    return list(_imports(nodes_of(file)[0]))
+    """All of them, also those inside functions and under TYPE_CHECKING. A relative one starts with its dots."""
+    return list(_imports(nodes_of(file)))
 
 
-def _imports(module):
-    running = [node for node in module.body if getattr(getattr(node, "test", None), "id", None) != "TYPE_CHECKING"]
-    for node in ast.walk(ast.Module(running, [])):
+def _imports(nodes):
+    for node in nodes:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (f"{'.' * node.level}{node.module}.{alias.name}" for alias in node.names)
 
 
 def private_attributes(file):

@@ -27,7 +27,7 @@ from fmesh._tensors.per_rank import PerRank
 from fmesh._tensors.shard import LocalShard
 from fmesh._tensors.views import flagged_like, view_key
 from fmesh._torch.dispatch import is_simulating_ranks
-from fmesh._torch.dtensor import DTensorMaker, placements_of
+from fmesh._torch.dtensor import DTensorMaker, check_can_place
 from fmesh._tree.containers import kind_of
 from fmesh._tree.traversal import Path, broadcast, flatten, leaves_with_path, unflatten
 from fmesh._union.copies import Copies, Finding, Group
@@ -170,7 +170,7 @@ class _Putter:
             raise BindError(history_refused("device_put", path), path=path)
         if kind not in self._regions:
             self._regions[kind] = held_region(kind.sharding, kind.shape, self._backend.rank)
-            placements_of(kind.sharding, kind.shape)  # To refuse here what DTensor cannot hold.
+            check_can_place(kind.sharding, kind.shape)
         self._paths.setdefault(kind, []).append(path)
         if (key := (kind, _tie_of(whole))) not in self._data:
             self._data[key] = _copy_out(whole, self._regions[kind], kind.dtype, self._backend.device)

@@ -1,1 +1,1 @@
-"""Which box of a tensor each rank holds, and which pieces make up another box. No torch."""
+"""Which box of a tensor each rank holds, and which pieces make up another box."""

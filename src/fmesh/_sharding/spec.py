@@ -1,10 +1,9 @@
 """`P` and `NamedSharding`: which box of a tensor each rank holds."""
 
 import functools
-import importlib
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeAlias, final
+from typing import Any, Generic, SupportsIndex, TypeAlias, final
 
 import attrs
 
@@ -17,9 +16,7 @@ from fmesh._mesh.factors import Factors
 from fmesh._mesh.mesh import A, Mesh, check_mesh
 from fmesh._mesh.queries import axis_factors, axis_number, position_of
 from fmesh._sharding.boxes import Region, as_shape, chunk, region_shape, slices
-
-if TYPE_CHECKING:
-    from torch.distributed.tensor import Placement
+from fmesh._torch.placements import Placement, placements_for
 
 MAX_PACKED = 1 << 16
 
@@ -153,15 +150,14 @@ class NamedSharding(Value, Generic[A]):
         return region_shape(self._region(as_shape(shape), as_int(rank, "rank")))
 
     @property
-    def placements(self) -> "tuple[Placement, ...]":
+    def placements(self) -> tuple[Placement, ...]:
         """torch's, one for each axis of the mesh, for `redistribute`, `from_local` and `local_map`.
 
         >>> fmesh.NamedSharding(fmesh.make_mesh((2, 2), ("dp", "tp")), fmesh.P(None, "tp")).placements
         (Replicate(), Shard(dim=1))
         """
-        # Only reading this needs torch.
-        found: tuple[Placement, ...] = importlib.import_module("fmesh._torch.dtensor").placements_of(self)
-        return found
+        splits = [[self.mesh.axis_names.index(axis) for axis in axes] for axes in self.spec.partitions]
+        return placements_for(self.mesh.axis_sizes, splits, self.spec._packing)
 
     @functools.cached_property
     def _splits(self) -> tuple[tuple[tuple[int, Factors], ...], ...]:

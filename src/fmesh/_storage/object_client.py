@@ -1,6 +1,5 @@
 """Requests to one bucket through obstore, and for how long they are repeated."""
 
-import importlib
 import os
 import random
 import time
@@ -49,7 +48,7 @@ class BucketConnection:
 
 def _connect(scheme: str, bucket: str, patience: float, silence: float) -> BucketConnection:
     try:
-        stores = importlib.import_module("obstore.store")
+        from obstore.store import from_url
     except ImportError:
         raise CheckpointError(
             f"{scheme}:// needs obstore. Install fmesh with the extra `cloud`: fmesh[cloud]."
@@ -64,12 +63,9 @@ def _connect(scheme: str, bucket: str, patience: float, silence: float) -> Bucke
     retrying["retry_timeout"] = timedelta(seconds=0.75 * patience)
 
     def store(retries: int, **options: timedelta) -> Any:
-        return stores.from_url(
-            f"{scheme}://{bucket}",
-            client_options=ours | options | users,
-            retry_config=retrying | {"max_retries": retries},
-            **settings,
-        )
+        client_options: Any = ours | options | users  # obstore's types cannot follow names from the environment.
+        retry_config: Any = retrying | {"max_retries": retries}
+        return from_url(f"{scheme}://{bucket}", client_options=client_options, retry_config=retry_config, **settings)
 
     ports = server_ports([endpoint, *(value for _, value in client_variables())])
     try:

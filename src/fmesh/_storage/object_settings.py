@@ -7,7 +7,6 @@ import configparser
 import contextlib
 import datetime
 import functools
-import importlib
 import importlib.util
 import os
 import re
@@ -74,11 +73,12 @@ def _in_profile(profile: str | None) -> list[str]:
 
 
 def _from_botocore() -> dict[str, Any]:
-    session = importlib.import_module("botocore.session").get_session()
+    import botocore.config
+    import botocore.session
+
+    session = botocore.session.get_session()
     # A client that signs would look for keys, also for a public bucket, and end at the cloud's metadata address.
-    unsigned = importlib.import_module("botocore.config").Config(
-        signature_version=importlib.import_module("botocore").UNSIGNED
-    )
+    unsigned = botocore.config.Config(signature_version=botocore.UNSIGNED)
     try:
         settings = {name: session.get_config_variable(name) for name in ("region", "ca_bundle")}
         credentials = None if _is_public() else session.get_credentials()

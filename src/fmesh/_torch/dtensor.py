@@ -127,23 +127,19 @@ def waited(tensor: Any) -> torch.Tensor:
     return done
 
 
-def placements_of(sharding: NamedSharding, shape: Shape | None = None) -> tuple[Any, ...]:
-    """With a shape, it refuses one that DTensor would cut otherwise."""
-    mesh = sharding.mesh
-    sizes, packed = mesh.axis_sizes, packing(sharding.spec)
-    placements: list[Any] = [Replicate()] * len(sizes)
+def check_can_place(sharding: NamedSharding, shape: Shape) -> None:
+    """Raises a LayoutError if a DTensor of this shape would be cut otherwise than the sharding says."""
+    if not packing(sharding.spec):
+        return
+    names, sizes = sharding.mesh.axis_names, sharding.mesh.axis_sizes
     for tensor_dim, axes in enumerate(sharding.spec.partitions):
-        dims = [mesh.axis_names.index(axis) for axis in axes]
-        for count, dim in enumerate(dims):
-            factor = math.prod(sizes[major] for major in dims[:count] if major > dim)
-            if packed and factor > 1 and shape is not None and not _divides(shape[tensor_dim], dims, sizes):
-                raise LayoutError(
-                    f"beside a packed dim, DTensor splits a dim over axes out of mesh order only if that is even, but "
-                    f"{sharding.spec} splits dim {tensor_dim} of {shape} unevenly. Reorder the mesh's axes."
-                )
-            factor *= packed[tensor_dim] if packed else 1
-            placements[dim] = Shard(tensor_dim) if factor == 1 else _StridedShard(tensor_dim, split_factor=factor)
-    return tuple(placements)
+        dims = [names.index(axis) for axis in axes]
+        is_reordered = any(major > minor and sizes[major] > 1 for major, minor in itertools.combinations(dims, 2))
+        if is_reordered and not _divides(shape[tensor_dim], dims, sizes):
+            raise LayoutError(
+                f"beside a packed dim, DTensor splits a dim over axes out of mesh order only if that is even, but "
+                f"{sharding.spec} splits dim {tensor_dim} of {shape} unevenly. Reorder the mesh's axes."
+            )
 
 
 class DTensorMaker:
@@ -164,8 +160,9 @@ class DTensorMaker:
         key = (id(device_mesh), written(sharding.spec), shape, stride, local.dtype)
         spec = self._specs.get(key)
         if spec is None:
+            check_can_place(sharding, shape)
             meta = _specs.TensorMeta(torch.Size(shape), stride or row_major_stride(shape), local.dtype)
-            spec = self._specs[key] = _specs.DTensorSpec(device_mesh, placements_of(sharding, shape), tensor_meta=meta)
+            spec = self._specs[key] = _specs.DTensorSpec(device_mesh, sharding.placements, tensor_meta=meta)
         # Specs are mutable, so each tensor gets its own. Copying the fields skips torch's slow `__setattr__`.
         own = object.__new__(type(spec))
         vars(own).update(vars(spec))
