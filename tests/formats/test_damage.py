@@ -1,5 +1,6 @@
 """Damaged and hostile files give a CheckpointError that names them, and never wrong data."""
 
+import concurrent.futures
 import contextlib
 import copy
 import json
@@ -153,10 +154,12 @@ def test_a_newer_version_says_to_upgrade(path):
 
 
 def test_the_manifests_limits(path):
-    for text in ("[" * 1_000_000, '{"a":' * 200 + "1" + "}" * 200, "[[]," * 5000):
+    for text in ("[" * 1_000_000, '{"a":' * 1_000_000 + "1" + "}" * 1_000_000, "[[]," * 1_000_000):
         (path / MANIFEST).write_text(text)
-        with pytest.raises(CheckpointError, match="limit of 128 levels"):
+        with pytest.raises(fmesh.CheckpointDamaged, match="nests too deeply"):
             load(path)
+        with concurrent.futures.ThreadPoolExecutor(1) as other_thread:
+            assert "nests too deeply" in str(other_thread.submit(load, path).exception())
     os.truncate(path / MANIFEST, manifest.MAX_BYTES + 1)
     with pytest.raises(CheckpointError, match="above the limit of 268,435,456"):
         load(path)
