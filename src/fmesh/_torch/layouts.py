@@ -6,7 +6,6 @@ from typing import Any
 
 from torch.distributed import _mesh_layout
 
-from fmesh._mesh import factors as algebra
 from fmesh._mesh.factors import Factors
 
 _module: Any = _mesh_layout
@@ -15,20 +14,13 @@ _NESTED = not hasattr(_module, "_FlatLayout")
 
 def to_torch(axes: Sequence[Factors]) -> Any:
     """torch's layout for these axes. Only 2.11 keeps the stride of a factor of size 1."""
-    if not _NESTED:
-        return _module._MeshLayout(list(map(_flat_layout, axes)))
     sizes = [tuple([size for size, _ in axis]) or (1,) for axis in axes]
     strides = [tuple([stride for _, stride in axis]) or (0,) for axis in axes]
+    if not _NESTED:
+        return _module._MeshLayout(list(map(_module._FlatLayout, sizes, strides)))
     return _module._MeshLayout(
         *(tuple(axis[0] if len(axis) == 1 else axis for axis in part) for part in (sizes, strides))
     )
-
-
-def _flat_layout(axis: Factors) -> Any:
-    """torch's constructor arrives at the same merged factors, but takes several times as long."""
-    made, merged = object.__new__(_module._FlatLayout), algebra.merge(axis)
-    vars(made).update(shape=tuple([size for size, _ in merged]), stride=tuple([stride for _, stride in merged]))
-    return made
 
 
 def as_flattened(layout: Any) -> Any:
