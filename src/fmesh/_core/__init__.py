@@ -1,1 +1,1 @@
-"""What every package uses: errors, phrases for messages, argument checks, and the base of values. No torch."""
+"""What every package uses: errors, phrases for messages, argument checks, the base of values, threads. No torch."""

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Sequence
 import attrs
 
 from fmesh._core.errors import CheckpointError
+from fmesh._core.threads import SLICE
 from fmesh._job import exit_code, liveness
 from fmesh._job.failures import Failure
-from fmesh._job.helpers import SLICE
 from fmesh._job.messages import message
 from fmesh._job.sequence import CallSequence
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from torch.distributed import PrefixStore, Store
 
-from fmesh._job.helpers import Helper, Task, Unanswered
+from fmesh._core.threads import Helper, Task, Unanswered
 from fmesh._job.peers import StoreLost
 
 T = TypeVar("T")

@@ -15,11 +15,11 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, ProcessGroup, Store
 
 from fmesh._core.errors import BindError
+from fmesh._core.threads import Unanswered, call_within
 from fmesh._job import loopback
 from fmesh._job.attempt import namespace
 from fmesh._job.connections import SLACK, Connections
 from fmesh._job.exchange import StorePeers
-from fmesh._job.helpers import Unanswered, call_within
 from fmesh._job.peers import OneProcess, Peers
 from fmesh._mesh.rank_order import RankOrder
 from fmesh._torch import groups

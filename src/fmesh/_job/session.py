@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar
 
+from fmesh._core import threads
 from fmesh._core.cleanup import with_cleanup
 from fmesh._core.errors import BindError, FmeshError
-from fmesh._job import helpers, liveness, messages, verdicts
+from fmesh._job import liveness, messages, verdicts
 from fmesh._job.failures import Failure, OutOfStep
 from fmesh._job.peers import Ballots, Poll, StoreLost
 from fmesh._job.sequence import CallSequence
@@ -227,7 +228,7 @@ def _decoded(ballots: Ballots) -> list[Vote[Ballot]]:
     return [Vote(ranks, messages.decode(text)) for ranks, text in ballots]
 
 
-@helpers.before_exit
+@threads.before_exit
 def _withdraw_from_all() -> None:
     """This wakes the threads that wait in the store, so that they are done before the interpreter is."""
     _exiting.set()

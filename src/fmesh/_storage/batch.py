@@ -5,19 +5,19 @@ in the caller's thread, so it sees the caller's CUDA stream and autograd mode.
 """
 
 import collections
-import contextlib
-import queue
-import threading
+import functools
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from typing import NamedTuple, NoReturn, TypeAlias
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
+from fmesh._core.threads import Helper
 from fmesh._storage.interface import ReadLimits, Storage, not_all_there, where
 from fmesh._storage.spans import File, ReadRequest, Span, aligned, merge_spans
 
 Allocate: TypeAlias = Callable[[int], memoryview]
-"""Gives a buffer of so many bytes."""
+"""A function that gives a buffer of so many bytes."""
+_Failures: TypeAlias = dict[int, CheckpointError]
+"""The error of each span that failed, by the span's index."""
 
 
 def plain_buffer(size: int) -> memoryview:
@@ -32,18 +32,18 @@ def _missing(storage: Storage, name: str) -> CheckpointError:
     return not_all_there(storage, f"{where(storage, name)} is missing.")
 
 
-class _Started(NamedTuple):
+class _BufferedRequest(NamedTuple):
+    """A request, with the memory that its bytes go to."""
+
     request: ReadRequest
     buffer: memoryview
     pieces: list[memoryview]
     """Consecutive places for the request's bytes."""
     arrivals: list[tuple[int, Span, memoryview]]
     """Those of the pieces that are not gaps, each with its span and that span's index."""
-    done: Future[dict[int, CheckpointError]]
-    """The spans that failed."""
 
 
-def _lay_out(request: ReadRequest, spans: Sequence[Span], buffer: memoryview) -> _Started:
+def _lay_out(request: ReadRequest, spans: Sequence[Span], buffer: memoryview) -> _BufferedRequest:
     pieces, arrivals, position, used = [], [], request.start, 0
     for index in request.spans:
         span = spans[index]
@@ -56,7 +56,7 @@ def _lay_out(request: ReadRequest, spans: Sequence[Span], buffer: memoryview) ->
         pieces.append(place)
         arrivals.append((index, span, place))
         position = span.offset + span.length
-    return _Started(request, buffer, pieces, arrivals, Future())
+    return _BufferedRequest(request, buffer, pieces, arrivals)
 
 
 def _read(file: File, offset: int, pieces: Sequence[memoryview]) -> None:
@@ -73,55 +73,18 @@ def _read(file: File, offset: int, pieces: Sequence[memoryview]) -> None:
         raise CheckpointDamaged(f"{file} is cut short.")
 
 
-def _read_and_check(started: _Started) -> dict[int, CheckpointError]:
+def _read_and_check(read: _BufferedRequest) -> _Failures:
     try:
-        _read(started.request.file, started.request.start, started.pieces)
+        _read(read.request.file, read.request.start, read.pieces)
     except CheckpointError as error:
-        return dict.fromkeys(started.request.spans, error)
+        return dict.fromkeys(read.request.spans, error)
     failures = {}
-    for index, span, data in started.arrivals:
+    for index, span, data in read.arrivals:
         try:
             span.check(data)
         except CheckpointError as error:
             failures[index] = error
     return failures
-
-
-def _serve(started: _Started) -> None:
-    if started.done.set_running_or_notify_cancel():
-        try:
-            started.done.set_result(_read_and_check(started))
-        except Exception as error:
-            started.done.set_exception(error)
-
-
-class _Helpers:
-    """Threads for one batch. An executor would not do: it refuses work from an `atexit` hook."""
-
-    def __init__(self) -> None:
-        self._threads: list[threading.Thread] = []
-        self._work: queue.SimpleQueue[_Started | None] = queue.SimpleQueue()
-
-    def submit(self, started: _Started, most_threads: int) -> None:
-        if len(self._threads) < most_threads:
-            thread = threading.Thread(target=self._run, name="fmesh-read", daemon=True)
-            with contextlib.suppress(RuntimeError):  # The process may have no more threads, or is exiting.
-                thread.start()
-                self._threads.append(thread)
-        if self._threads:
-            self._work.put(started)
-        else:
-            _serve(started)
-
-    def _run(self) -> None:
-        while (started := self._work.get()) is not None:
-            _serve(started)
-        self._work.put(None)
-
-    def close(self) -> None:
-        self._work.put(None)
-        for thread in self._threads:
-            thread.join()
 
 
 class _Buffers:
@@ -166,31 +129,43 @@ def read_spans(
     if not requests:
         return
     buffers = _Buffers(limits, requests, allocate)
-    helpers = _Helpers()
-    under_way: collections.deque[_Started] = collections.deque()
+    helpers: list[Helper] = []
+    idle: list[Helper] = []
+    under_way: collections.deque[tuple[_BufferedRequest, Helper | None, Callable[[], _Failures]]] = collections.deque()
 
-    def finish(started: _Started) -> None:
-        failures = started.done.result()
-        for index, _, data in started.arrivals:
+    def start(request: ReadRequest, *, is_worth_a_thread: bool) -> None:
+        """Hands the request to an idle helper. Without one, this thread reads it when its turn comes."""
+        read = _lay_out(request, spans, buffers.lend(request))
+        if is_worth_a_thread and not idle:
+            helpers.append(Helper("fmesh-read"))
+            idle.append(helpers[-1])
+        helper, call = idle.pop() if idle else None, functools.partial(_read_and_check, read)
+        under_way.append((read, helper, call if helper is None else helper.start(call).result))
+
+    def finish_oldest() -> None:
+        read, helper, wait = under_way.popleft()
+        failures = wait()
+        if helper is not None:
+            idle.append(helper)
+        for index, _, data in read.arrivals:
             if index in failures:
                 failed(index, failures[index])
             else:
                 arrived(index, data)
-        buffers.take_back(started.buffer)
+        buffers.take_back(read.buffer)
 
     try:
         while requests or under_way:
             parallel = requests[0].file.storage.limits.parallel if requests else 0
             if len(under_way) < parallel and buffers.can_lend(requests[0]):
-                request = requests.popleft()
-                under_way.append(_lay_out(request, spans, buffers.lend(request)))
-                helpers.submit(under_way[-1], parallel if parallel > 1 and requests else 0)
+                start(requests.popleft(), is_worth_a_thread=parallel > 1 and bool(helpers or requests))
             else:
-                finish(under_way.popleft())
+                finish_oldest()
     finally:
-        for started in under_way:
-            started.done.cancel()
-        helpers.close()
+        for helper in helpers:
+            helper.stop()
+        for helper in helpers:  # None may still write to the caller's memory afterwards.
+            helper.join()
 
 
 def find_file(storage: Storage, name: str) -> File:

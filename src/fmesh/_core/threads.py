@@ -1,10 +1,12 @@
-"""Threads that make blocking calls into torch, so that the caller keeps its deadline and its signal handlers.
+"""Threads for blocking calls, so that the caller keeps its deadline and its signal handlers, or waits for many at once.
 
-A store's calls ignore signals, and if its host is frozen they ignore their timeout too, `clone` included.
+The calls of torch's store ignore signals, and if its host is frozen they ignore their timeout too, `clone` included.
+Python's executor would not do: it refuses work from an `atexit` hook, and at exit it waits for such a call for ever.
 """
 
 import atexit
 import contextlib
+import math
 import os
 import queue
 import threading
@@ -28,6 +30,8 @@ class Unanswered(Exception):
 
 
 class Task(Generic[T]):
+    """One call, whose result another thread may wait for."""
+
     def __init__(self, call: Callable[[], T]) -> None:
         self._calls = [call]
         self._outcomes: queue.SimpleQueue[tuple[T] | BaseException] = queue.SimpleQueue()
@@ -41,7 +45,7 @@ class Task(Generic[T]):
         _unfinished.discard(self)
         self._outcomes.put(outcome)
 
-    def result(self, deadline: float, check: Callable[[], None] = lambda: None) -> T:
+    def result(self, deadline: float = math.inf, check: Callable[[], None] = lambda: None) -> T:
         """`deadline` is on the monotonic clock. `check` is called while waiting, and may raise."""
         while True:
             try:
@@ -58,7 +62,7 @@ class Task(Generic[T]):
 
 
 class Helper:
-    """One thread, which runs tasks in order."""
+    """One thread, which runs tasks in order. If the thread cannot start, `start` runs each task itself."""
 
     def __init__(self, name: str) -> None:
         self._tasks: queue.SimpleQueue[Task[Any] | None] = queue.SimpleQueue()
@@ -83,13 +87,13 @@ class Helper:
         """The thread ends once its tasks have."""
         self._tasks.put(None)
 
-    def join(self, deadline: float) -> None:
+    def join(self, deadline: float | None = None) -> None:
         if self._thread.is_alive():
-            self._thread.join(max(deadline - time.monotonic(), 0))
+            self._thread.join(None if deadline is None else max(deadline - time.monotonic(), 0))
 
 
 def call_within(seconds: float, call: Callable[[], T]) -> T:
-    """`call()` on a thread of its own. After Unanswered or an interrupt it is left running."""
+    """Runs `call` on a thread of its own. After Unanswered or an interrupt, that thread is left running."""
     helper = Helper("fmesh-call")
     try:
         result = helper.start(call).result(time.monotonic() + seconds)
@@ -107,7 +111,7 @@ def before_exit(wake: Callable[[], None]) -> Callable[[], None]:
 
 @atexit.register
 def _let_tasks_finish() -> None:
-    """A thread that comes back from torch while the interpreter shuts down aborts the process."""
+    """Waits a moment for all tasks, since a thread that comes back from torch during shutdown aborts the process."""
     for wake in _wakers:
         wake()
     deadline = time.monotonic() + _AT_EXIT
