@@ -156,7 +156,7 @@ def test_a_file_may_be_larger_than_5_gib(url):
     def job():
         huge, create = torch.zeros(1, dtype=torch.uint8).expand(6 << 30), ObjectStore.create
         with (
-            mock.patch("fmesh._checkpoint.export.write_file"),
+            mock.patch("fmesh._checkpoint.exported_tensors.OutputFile.write"),
             mock.patch.object(ObjectStore, "create", autospec=True, side_effect=create) as created,
         ):
             fmesh.export_pretrained({"a": huge, "b": torch.zeros(1)}, url)

@@ -9,18 +9,18 @@ from fmesh._checkpoint.exported_tensors import (
     HEAD,
     Exported,
     Key,
+    OutputFile,
     OutputTensor,
     as_entries,
     check_no_scaled_codes,
     check_one_model,
     leaves_under,
-    write_file,
+    size_of,
 )
 from fmesh._checkpoint.publication import (
     CONFIG,
     Drafts,
     Publication,
-    Shard,
     check_no_other_weights,
     check_same_model,
     config_ties_head,
@@ -34,10 +34,10 @@ from fmesh._formats.file_names import GENERATION, MANIFEST, TORCH_METADATA
 from fmesh._formats.native.generations import names_in
 from fmesh._formats.opening import SourceLike, open_source, unless_replaced
 from fmesh._formats.safetensors import MODEL, SUFFIX, looks_like_one
-from fmesh._formats.source import Progress, Source
+from fmesh._formats.source import Progress
 from fmesh._storage import locations
 from fmesh._storage.batch import find_file, read_range
-from fmesh._storage.interface import Output, Storage, until_written, where
+from fmesh._storage.interface import Storage, until_written, where
 from fmesh._storage.locations import PathLike
 from fmesh._tensors.dtypes import CASTABLE, DTYPE_NAMES
 
@@ -82,14 +82,13 @@ def write_export(path: SourceLike, out: PathLike, key: Key, progress: Progress) 
     if is_in_model_folder:
         check_no_other_weights(folder, [each for each in folder.list() if each != name], entries)
         check_same_model(folder, [name], entries)
-    drafts, size = Drafts(folder), sum(entry.size for entry in entries.values())
+    drafts, file = Drafts(folder), OutputFile(source, entries, _PAGE, progress, size_of(entries))
 
     def write() -> None:
         if not folder.is_object_store:  # There, an upload needs no draft.
             drafts.begin()
-        draft = drafts.name_of("file")
-        with folder.publish(name, draft=draft, replace=True, size=size) as output, unless_replaced(source):
-            write_file(output, source, entries, progress, size, _PAGE)
+        with folder.publish(name, draft=drafts.name_of("file"), replace=True, size=file.size) as output:
+            file.write(output)
 
     with_cleanup(lambda: until_written(write), drafts.end)
     return Exported(list(entries), [leaf.name for leaf in leaves if not leaf.is_tensor])
@@ -154,14 +153,6 @@ def _in_files(entries: Mapping[str, OutputTensor], most: int) -> list[dict[str, 
     return [dict(sorted(file.items())) for file in files]
 
 
-def _as_shard(source: Source, entries: Mapping[str, OutputTensor], progress: Progress, total: int) -> Shard:
-    def write(output: Output) -> None:
-        with unless_replaced(source):
-            write_file(output, source, entries, progress, total, alignment=8)
-
-    return Shard(entries.keys(), sum(entry.size for entry in entries.values()), write)
-
-
 def write_pretrained(
     given: SourceLike, out: PathLike, key: Key, dtype: object, max_shard_size: object, progress: Progress
 ) -> Exported:
@@ -181,8 +172,10 @@ def write_pretrained(
     check_same_model(folder, earlier, entries)
     if _is_head_tied(entries) and config_ties_head(folder):
         del entries[HEAD]
-    total = sum(entry.size for entry in entries.values())
-    shards = [_as_shard(source, file, progress, total) for file in _in_files(entries, most)]
+    total = size_of(entries)
+    shards = [
+        OutputFile(source, each, alignment=8, progress=progress, total=total) for each in _in_files(entries, most)
+    ]
     publication = Publication(folder, shards, earlier)
     with_cleanup(publication.run, publication.end)
     return Exported(list(entries), [leaf.name for leaf in leaves if not leaf.is_tensor])

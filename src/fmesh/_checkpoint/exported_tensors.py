@@ -10,6 +10,7 @@ import torch
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import brief, did_you_mean, dotted, some
+from fmesh._formats.opening import unless_replaced
 from fmesh._formats.safetensors import encode_header
 from fmesh._formats.source import Progress, Source, fill, opened_ends, whole_array
 from fmesh._objects.members import OWN_MODULE, without_wrappers
@@ -18,7 +19,7 @@ from fmesh._plan.plan import Wanted, allocate
 from fmesh._plan.scales import needs_its_scale, saved_scales
 from fmesh._sharding.boxes import Shape
 from fmesh._storage.interface import Output
-from fmesh._tensors.dtypes import CASTABLE, DTYPE_NAMES, FILE_CODES, Element
+from fmesh._tensors.dtypes import CASTABLE, DTYPE_NAMES, FILE_CODES
 from fmesh._tensors.memory import memory_of
 from fmesh._torch.modules import is_extra_state
 from fmesh._tree.traversal import Path
@@ -115,9 +116,12 @@ def leaves_under(source: Source, key: Key) -> list[NamedLeaf]:
 
 class OutputTensor(NamedTuple):
     wanted: Wanted
-    element: Element
+    code: str
+    """safetensors' name for the dtype."""
+    width: int
+    """The bytes in one element."""
     shape: Shape
-    """As safetensors counts it."""
+    """The shape as safetensors counts it, with each of a pair of float4 as an element."""
     size: int
 
 
@@ -137,27 +141,44 @@ def as_entries(leaves: Sequence[NamedLeaf], cast_to: torch.dtype | None = None) 
         if code is None or (code == "F4" and not shape):
             text = f"cannot export {name!r}: safetensors has no dtype {DTYPE_NAMES[dtype]} of shape {shape}."
             raise CheckpointError(text, path=wanted.path)
-        size = math.prod(shape) * dtype.itemsize
-        entries[name] = OutputTensor(
-            wanted, Element(dtype.itemsize, code), (*shape[:-1], 2 * shape[-1]) if code == "F4" else shape, size
-        )
+        dims = (*shape[:-1], 2 * shape[-1]) if code == "F4" else shape
+        entries[name] = OutputTensor(wanted, code, dtype.itemsize, dims, math.prod(shape) * dtype.itemsize)
     return entries
 
 
-def write_file(
-    output: Output, source: Source, entries: Mapping[str, OutputTensor], progress: Progress, total: int, alignment: int
-) -> None:
-    """One tensor is in memory at a time. The widest elements come first, so that all are aligned."""
-    ordered = sorted(entries.items(), key=lambda item: -item[1].element.size)
-    located = source.locate([entry.wanted for _, entry in ordered])
-    described = [(name, entry.element, entry.shape) for name, entry in ordered]
-    output.write(encode_header({"format": "pt"}, described, alignment))  # Hugging Face's loaders look for this entry.
-    for (_, entry), parts in zip(ordered, located, strict=True):
-        tensor = allocate(entry.wanted)
-        fill(source, [entry.wanted], [parts], [tensor])
-        output.write(memory_of(tensor))
-        del tensor
-        progress(entry.size, total)
+@attrs.frozen
+class OutputFile:
+    """One safetensors file that an export is to write."""
+
+    source: Source
+    tensors: Mapping[str, OutputTensor]
+    alignment: int
+    progress: Progress
+    total: int
+    """The bytes of tensors in all the export's files."""
+
+    @property
+    def size(self) -> int:
+        return size_of(self.tensors)
+
+    def write(self, output: Output) -> None:
+        """Writes with one tensor in memory at a time. The widest elements come first, so that all are aligned."""
+        ordered = sorted(self.tensors.items(), key=lambda item: -item[1].width)
+        described = [(name, each.code, each.shape, each.size) for name, each in ordered]
+        with unless_replaced(self.source):
+            located = self.source.locate([each.wanted for _, each in ordered])
+            # Hugging Face's loaders look for this metadata.
+            output.write(encode_header({"format": "pt"}, described, self.alignment))
+            for (_, each), parts in zip(ordered, located, strict=True):
+                tensor = allocate(each.wanted)
+                fill(self.source, [each.wanted], [parts], [tensor])
+                output.write(memory_of(tensor))
+                del tensor
+                self.progress(each.size, self.total)
+
+
+def size_of(tensors: Mapping[str, OutputTensor]) -> int:
+    return sum(each.size for each in tensors.values())
 
 
 _MERGE = (

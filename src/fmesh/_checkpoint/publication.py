@@ -5,17 +5,16 @@ import contextlib
 import functools
 import json
 import re
-import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from fmesh._checkpoint.exported_tensors import OutputFile
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.text import some
-from fmesh._formats.native.generations import names_in
+from fmesh._formats.native.generations import ABANDONED_AFTER, is_abandoned, names_in
 from fmesh._formats.safetensors import INDEX, MAX_HEADER, MODEL, SUFFIX, find_weights, read_contents, read_index
 from fmesh._storage import json_text, writers
 from fmesh._storage.batch import find_file, read_whole
-from fmesh._storage.interface import CannotDelete, Output, Storage, until_written, where
+from fmesh._storage.interface import CannotDelete, Storage, until_written, where
 from fmesh._storage.posix import Directory
 
 CONFIG = "config.json"
@@ -124,8 +123,8 @@ def config_ties_head(folder: Storage) -> bool:
 
 _HIDDEN = re.compile(r"\.fmesh-export-(?P<export>[0-9a-f]+)-.+")
 _MARK, _TURN = "writer", "turn"
-_DRAFTS_LAST, _TURN_LASTS = 24 * 60 * 60, 60 * 60
-"""In seconds. A writer on another host cannot be asked whether it lives."""
+_TURN_LASTS = 60 * 60
+"""The seconds after which the turn of an export on another host has lapsed."""
 
 
 class Drafts:
@@ -146,12 +145,12 @@ class Drafts:
         writers.begin(self.id)
         with contextlib.suppress(CheckpointError):  # One may have the right to write to a folder, but not to list it.
             for export, names in self._of_others(names_in(self._folder)).items():
-                if self._is_over(export, names, _DRAFTS_LAST):
+                if self._is_over(export, names, ABANDONED_AFTER):
                     self._folder.delete_all(names)
 
     def mark(self) -> bool:
         """Says that this export writes under final names, until `end`. Returns whether no other does."""
-        return not self._others_with(_MARK, self._announce(_MARK), _DRAFTS_LAST)
+        return not self._others_with(_MARK, self._announce(_MARK), ABANDONED_AFTER)
 
     def is_marked(self) -> bool:
         """Another export removes the mark after a day, and may then use the same names."""
@@ -199,32 +198,18 @@ class Drafts:
         return by_export
 
     def _others_with(self, role: str, listed: Iterable[str], lasts: float) -> list[str]:
-        """The files by which other exports, which may be running, have announced that role."""
+        """Returns the files by which other exports, which may be running, have announced that role."""
         others = self._of_others(name for name in listed if name.endswith(f"-{role}"))
         return [names[0] for export, names in others.items() if not self._is_over(export, names, lasts)]
 
     def _is_over(self, export: str, names: Sequence[str], lasts: float) -> bool:
-        """Whether that export has ended for certain, or wrote the last of these files long ago."""
-        if writers.name_has_ended(export):
-            return True
-        try:
-            return time.time() - max(map(self._folder.modified, names)) > lasts
-        except FileNotFoundError:  # It was at work a moment ago.
-            return False
-
-
-class Shard(NamedTuple):
-    """One file of the new weights."""
-
-    tensors: Collection[str]
-    size: int
-    write: Callable[[Output], None]
+        return writers.name_has_ended(export) or is_abandoned(self._folder, names, lasts)
 
 
 class Publication:
     """`run`, and always `end`."""
 
-    def __init__(self, folder: Storage, shards: Sequence[Shard], earlier: Sequence[str]) -> None:
+    def __init__(self, folder: Storage, shards: Sequence[OutputFile], earlier: Sequence[str]) -> None:
         """The new files get the permissions of the `earlier` ones."""
         self._folder, self._shards, self._earlier = folder, shards, earlier
         self._hold, self._drafts = folder.hold(), Drafts(folder)
@@ -295,7 +280,7 @@ class Publication:
         self._check_there([name for name in names if name not in old])
         return names, [name for name in old if name not in names]
 
-    def _upload(self, name: str, shard: Shard) -> None:
+    def _upload(self, name: str, shard: OutputFile) -> None:
         with self._folder.create(name, shard.size) as output:
             shard.write(output)
             if not self._drafts.is_marked():

@@ -107,7 +107,8 @@ def read_step(root: Storage, number: int, folder: str) -> Step | None:
     if (found := format_in(storage)) != "fmesh":
         return None if found is None else Step(number, folder)
     try:
-        return Step(number, folder, *manifest.read_head(storage))
+        head, sizes = manifest.read_head(storage)
+        return Step(number, folder, head, sum(sizes.values()))
     except (CheckpointDamaged, Incomplete) as error:
         return Step(number, folder, damage=str(error)) if format_in(storage) else None  # Or just deleted.
 

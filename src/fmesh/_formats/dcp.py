@@ -28,7 +28,6 @@ from fmesh._formats.source import (
     fill,
     whole_array,
 )
-from fmesh._mesh.rank_order import first_ranks
 from fmesh._outline import values
 from fmesh._outline.nodes import (
     DICT,
@@ -36,7 +35,6 @@ from fmesh._outline.nodes import (
     ArrayForm,
     ArrayNode,
     ContainerNode,
-    Keeps,
     Node,
     PickleNode,
     ValueNode,
@@ -254,9 +252,7 @@ def _each_ranks_metadata(storage: Storage) -> list[str]:
 
 
 class TorchSource(InStorage, PlainOutline):
-    keeps = Keeps(ranks=False, key_types=False, empty_containers=False, ties=False)
     format = Format("torch", "torch's distributed checkpoint", "torch's format has no checksum for its metadata.")
-    savers = first_ranks(1)
 
     def __init__(self, storage: Storage, first: str, fetched: bytes | None = None) -> None:
         """`first` is the name of its metadata, or of rank 0's. `fetched` is that file, if another rank has read it."""

@@ -4,15 +4,17 @@ Where they are checksummed, a read always covers whole blocks, so that every byt
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 
-from fmesh._core.errors import CheckpointDamaged
-from fmesh._formats.source import Read
-from fmesh._sharding.boxes import Box, Shape, box_shape, row_major_stride, slices
-from fmesh._sharding.pieces import ShardPiece
+from fmesh._core.errors import CheckpointDamaged, CheckpointError
+from fmesh._formats.source import Progress, Read
+from fmesh._plan.plan import Wanted
+from fmesh._sharding.boxes import Box, Shape, box_shape, boxes_in, moved_into, row_major_stride, slices
+from fmesh._sharding.pieces import ShardPiece, pieces_of
+from fmesh._storage.batch import read_spans
 from fmesh._storage.interface import ReadLimits
 from fmesh._storage.spans import File
 from fmesh._tensors.memory import copy_elements, is_dense, memory_of
@@ -58,7 +60,7 @@ class RawArray(NamedTuple):
         return ((self.offset + at, min(step, stop - at)) for at in range(start, stop, step))
 
 
-class BlockRead(NamedTuple):
+class _BlockRead(NamedTuple):
     """Whole blocks that go straight to their place, or without one are only verified."""
 
     file: File
@@ -74,7 +76,7 @@ class BlockRead(NamedTuple):
         """They are in their place."""
 
 
-class BufferedRead(NamedTuple):
+class _BufferedRead(NamedTuple):
     """The blocks around some elements, which are then copied out."""
 
     file: File
@@ -106,8 +108,32 @@ class RawPart(NamedTuple):
     def reads(self, out: torch.Tensor, limits: ReadLimits) -> Iterable[Read]:
         array, piece, run = self.array, self.piece, self.run
         if run is not None and run[1] <= limits.request and out.dtype == self.dtype and is_dense(out):
-            return (BlockRead(array.file, array.offset + run[0], run[1], memory_of(out), array),)
+            return (_BlockRead(array.file, array.offset + run[0], run[1], memory_of(out), array),)
         return _reads(array, self.dtype, piece.source, row_major_stride(piece.shape), out[slices(piece.target)], limits)
+
+
+def pieces_for(wanted: Wanted) -> list[ShardPiece]:
+    """Returns the pieces of the stored shards that make up what is wanted."""
+    form = wanted.array.form
+    if 0 in wanted.shape:
+        return []
+    return [
+        ShardPiece(piece.rank, piece.shape, piece.source, moved_into(piece.target, place))
+        for box, place in boxes_in(wanted.region)
+        for piece in pieces_of(form.shape, form.sharding, wanted.array.writer, box)
+    ]
+
+
+def damage_in(arrays: Sequence[RawArray], limits: ReadLimits, progress: Progress, total: int) -> list[CheckpointError]:
+    """Reads every byte of the arrays, and returns the first failure of each."""
+    reads = [_BlockRead(a.file, *run, None, a) for a in arrays for run in a.in_runs(0, a.size, limits.buffer)]
+    damage: dict[str, CheckpointError] = {}
+
+    def failed(index: int, error: CheckpointError) -> None:
+        damage.setdefault(reads[index].array.name, error)
+
+    read_spans(reads, limits, lambda index, data: progress(len(data), total), failed)
+    return list(damage.values())
 
 
 def _extent(box: Box, strides: Shape, width: int) -> tuple[int, int]:
@@ -125,9 +151,9 @@ def as_run(piece: ShardPiece, width: int) -> tuple[int, int] | None:
 
 def _buffered(
     array: RawArray, start: int, stop: int, dtype: torch.dtype, strides: Shape, target: torch.Tensor
-) -> BufferedRead:
+) -> _BufferedRead:
     low, high = start - start % array.block, min(stop + -stop % array.block, array.size)
-    return BufferedRead(array.file, array.offset + low, high - low, array, start - low, dtype, strides, target)
+    return _BufferedRead(array.file, array.offset + low, high - low, array, start - low, dtype, strides, target)
 
 
 def _reads(
@@ -168,4 +194,4 @@ def _unbroken(array: RawArray, start: int, stop: int, flat: torch.Tensor, limits
             yield _buffered(array, first, last, flat.dtype, (1,), end)
     for offset, length in array.in_runs(low, high, limits.request):
         at = offset - array.offset - start
-        yield BlockRead(array.file, offset, length, memory[at : at + length], array)
+        yield _BlockRead(array.file, offset, length, memory[at : at + length], array)

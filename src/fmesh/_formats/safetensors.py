@@ -2,11 +2,9 @@
 
 import collections
 import functools
-import math
 import re
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from json.encoder import encode_basestring_ascii
 from typing import Any, NamedTuple
 
 import attrs
@@ -15,19 +13,18 @@ from xxhash import xxh3_64
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.text import brief, some
 from fmesh._formats.file_names import GENERATION
-from fmesh._formats.raw_arrays import BlockRead, RawArray, RawPart, as_run
+from fmesh._formats.raw_arrays import RawArray, RawPart, as_run, damage_in, pieces_for
 from fmesh._formats.source import Format, InStorage, Part, PlainOutline, Progress
-from fmesh._mesh.rank_order import first_ranks
-from fmesh._outline.nodes import DICT, ArrayForm, ArrayNode, ContainerNode, Keeps
+from fmesh._outline.nodes import DICT, ArrayForm, ArrayNode, ContainerNode
 from fmesh._plan.plan import Wanted
-from fmesh._sharding.boxes import Region, Shape, box_shape, boxes_in
+from fmesh._sharding.boxes import Region, Shape
 from fmesh._sharding.pieces import ShardPiece
 from fmesh._storage import json_text
 from fmesh._storage.batch import find_file, read_range, read_spans, read_whole
 from fmesh._storage.interface import Storage, where
 from fmesh._storage.json_text import checked_shape, require
 from fmesh._storage.spans import File, Range
-from fmesh._tensors.dtypes import FILE_CODES, Element
+from fmesh._tensors.dtypes import FILE_CODES
 
 MAX_HEADER = 100_000_000
 """safetensors' own limit."""
@@ -35,23 +32,19 @@ LENGTH = struct.Struct("<Q")
 
 
 def encode_header(
-    metadata: Mapping[str, str], tensors: Iterable[tuple[str, Element, Shape]], alignment: int = 4096
+    metadata: Mapping[str, str], tensors: Iterable[tuple[str, str, Shape, int]], alignment: int = 4096
 ) -> bytes:
-    """For tensors stored in this order. It is padded so that their data starts at a multiple of `alignment`."""
-    kinds: dict[tuple[Any, ...], tuple[str, int]] = {}
-    members, offset = [], 0
-    for name, element, shape in tensors:
-        key = element.code, element.last_dim, shape
-        if key not in kinds:
-            dims = ",".join(map(str, (*shape, *element.last_dim)))
-            kinds[key] = (
-                f':{{"dtype":"{element.code}","shape":[{dims}],"data_offsets":[',
-                math.prod(shape) * element.size // (2 if element.code == "F4" else 1),
-            )
-        middle, size = kinds[key]
-        members.append(f",{encode_basestring_ascii(name)}{middle}{offset},{offset + size}]}}")
+    """Returns the start of a file, padded so that its data begins at a multiple of `alignment`.
+
+    Args:
+        tensors: the name, safetensors dtype, shape and size in bytes of each, in the order of their data.
+    """
+    members: dict[str, object] = {"__metadata__": metadata}
+    offset = 0
+    for name, code, shape, size in tensors:
+        members[name] = {"dtype": code, "shape": shape, "data_offsets": (offset, offset + size)}
         offset += size
-    text = f'{{"__metadata__":{json_text.dumps(metadata)}{"".join(members)}}}'.encode()
+    text = json_text.dumps(members).encode()
     text += b" " * (-(len(text) + LENGTH.size) % alignment)
     if len(text) > MAX_HEADER:
         raise CheckpointError(
@@ -106,7 +99,8 @@ def read_contents(file: File) -> Contents:
         members = json_text.loads(header)
         metadata = members.pop("__metadata__", None) or {}
         require(type(metadata) is dict, "its metadata is not an object")
-    if unknown := _unknown_dtype(members):
+    codes = (member.get("dtype") for member in members.values() if type(member) is dict)
+    if unknown := next((code for code in codes if code in ("F6_E2M3", "F6_E3M2")), None):
         raise CheckpointError(f"{file} has a tensor of dtype {brief(unknown)}, for which torch has none.")
     with json_text.reading(file):
         entries, size = _entries(file, members, end)
@@ -114,11 +108,6 @@ def read_contents(file: File) -> Contents:
         cause = "is cut short" if size > file.size else "has bytes after its last tensor"
         raise CheckpointDamaged(f"{file} {cause}: it has {file.size:,} bytes, but its header describes {size:,}.")
     return Contents(header, metadata, entries)
-
-
-def _unknown_dtype(members: Mapping[str, Any]) -> str | None:
-    codes = (member.get("dtype") for member in members.values() if type(member) is dict)
-    return next((code for code in codes if code in ("F6_E2M3", "F6_E3M2")), None)
 
 
 def _form(code: str, dims: list[Any]) -> ArrayForm:
@@ -235,11 +224,9 @@ _SAMPLE = 512
 
 
 class SafetensorsSource(InStorage, PlainOutline):
-    keeps = Keeps(ranks=False, key_types=False, empty_containers=False, ties=False)
     format = Format(
         "safetensors", "safetensors", "safetensors has no checksums, so only sizes and headers are checked."
     )
-    savers = first_ranks(1)
 
     def __init__(self, storage: Storage, weights: Weights, location: str) -> None:
         super().__init__(storage)
@@ -307,22 +294,14 @@ class SafetensorsSource(InStorage, PlainOutline):
         for each in wanted:
             form, array = self._entries[each.array.name]
             if (found := by_kind.get(key := (form, each.region))) is None:
-                boxes = [] if 0 in each.shape else boxes_in(each.region)
-                pieces = [ShardPiece(0, form.shape, *pair) for pair in boxes if 0 not in box_shape(pair[0])]
+                pieces = pieces_for(each)
                 found = by_kind[key] = pieces, as_run(pieces[0], form.element.size) if len(pieces) == 1 else None
             located.append([RawPart(array, form.read_as, piece, found[1]) for piece in found[0]])
         return located
 
     def check_data(self, progress: Progress) -> Iterator[CheckpointError]:
-        """That every byte can be read."""
         arrays = [entry.array for entry in self._entries.values()]
-        reads = [BlockRead(a.file, *run, None, a) for a in arrays for run in a.in_runs(0, a.size, self.limits.buffer)]
-        total = sum(array.size for array in arrays)
-        failures: list[CheckpointError] = []
-        read_spans(
-            reads, self.limits, lambda _, data: progress(len(data), total), lambda _, error: failures.append(error)
-        )
-        return iter(failures)
+        return iter(damage_in(arrays, self.limits, progress, sum(array.size for array in arrays)))
 
 
 def _samples_of(array: RawArray) -> list[Range]:

@@ -9,8 +9,8 @@ import torch
 
 from fmesh._core.errors import CheckpointError, CheckpointNotFound
 from fmesh._core.text import counted, name_ranks
-from fmesh._mesh.rank_order import RankOrder
-from fmesh._outline.nodes import ArrayNode, Node, Outline, PerRankNode, PickleNode, SavedParts, ends
+from fmesh._mesh.rank_order import RankOrder, first_ranks
+from fmesh._outline.nodes import ArrayNode, Keeps, Node, Outline, PerRankNode, PickleNode, SavedParts, ends
 from fmesh._plan.plan import CPU, Wanted
 from fmesh._sharding.boxes import Box, as_region, slices, whole
 from fmesh._storage.batch import Allocate, read_spans
@@ -138,7 +138,10 @@ class InStorage:
 
 
 class PlainOutline:
-    """A format overrides what it has: nodes whose contents are read when they are asked for."""
+    """The outline of a format that keeps the least of a tree. A format overrides whatever more it has."""
+
+    keeps = Keeps(ranks=False, key_types=False, empty_containers=False, ties=False)
+    savers = first_ranks(1)
 
     def per_rank_values(self, node: PerRankNode, indices: Sequence[int], path: Path) -> list[Node]:
         raise TypeError("this format holds no PerRank.")

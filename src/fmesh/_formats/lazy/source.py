@@ -21,8 +21,7 @@ from fmesh._formats.lazy.deferred import (
 )
 from fmesh._formats.lazy.evaluation import LastComputed, LazyPart
 from fmesh._formats.source import Format, LoadedPart, Part, PlainOutline, Progress, Source
-from fmesh._mesh.rank_order import first_ranks
-from fmesh._outline.nodes import ArrayNode, ContainerNode, Keeps, ValueNode, walk
+from fmesh._outline.nodes import ArrayNode, ContainerNode, ValueNode, walk
 from fmesh._outline.scan import ArrayLeaf, PerRankLeaf, scan_tree
 from fmesh._plan.plan import Wanted
 from fmesh._sharding.boxes import boxes_in
@@ -83,11 +82,8 @@ def _refusal(path: Path, cause: object) -> CheckpointError:
 
 
 class LazySource(PlainOutline):
-    # Its origins may have lost these, so matching makes the same allowances.
-    keeps = Keeps(ranks=False, key_types=False, empty_containers=False, ties=False)
     format = Format("lazy", "a lazy tree")
     location = "a lazy tree"
-    savers = first_ranks(1)
 
     def __init__(self, tree: object) -> None:
         """The scan sees an empty stand-in for each deferred tensor. One that occurs twice is a tie."""

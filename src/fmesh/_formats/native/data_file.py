@@ -14,8 +14,8 @@ from xxhash import xxh3_64_intdigest
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._formats.file_names import MANIFEST, data_file
-from fmesh._formats.native import generations, manifest
-from fmesh._formats.native.manifest import TABLE_ITEM, FileRecord, FileRecordV1, Manifest
+from fmesh._formats.native import generations
+from fmesh._formats.native.manifest import TABLE_ITEM, FileRecord, FileRecordV1, Manifest, read_head
 from fmesh._formats.raw_arrays import BLOCK, RawArray
 from fmesh._formats.safetensors import LENGTH, MAX_HEADER, encode_header
 from fmesh._outline import document
@@ -26,7 +26,7 @@ from fmesh._storage.batch import read_spans
 from fmesh._storage.interface import Output, Storage, where
 from fmesh._storage.json_text import require
 from fmesh._storage.spans import File, Range
-from fmesh._tensors.dtypes import Element, element
+from fmesh._tensors.dtypes import Element
 from fmesh._tensors.memory import Data, bytes_of, host_buffer
 
 TABLE = "@checksums"
@@ -60,10 +60,6 @@ class Xxh3Checksums:
     seed: int
     table: Sequence[int]
 
-    @classmethod
-    def decode(cls, header: bytes, table: bytes) -> "Xxh3Checksums":
-        return cls(file_seed(header), struct.unpack(f"<{len(table) // TABLE_ITEM}Q", table))
-
     def matches(self, number: int, offset: int, block: memoryview) -> bool:
         return block_checksum(block, self.seed, offset) == self.table[number]
 
@@ -76,10 +72,6 @@ class FoldedChecksums:
     """
 
     table: Sequence[int]
-
-    @classmethod
-    def decode(cls, text: str) -> "FoldedChecksums":
-        return cls(np.frombuffer(bytes.fromhex(text), ">u4").tolist())
 
     def matches(self, number: int, offset: int, block: memoryview) -> bool:
         if len(block) < _FOLD_FROM:
@@ -101,9 +93,9 @@ class DataFile:
             self._metadata = self._members.pop("__metadata__")
             checksums: FoldedChecksums | Xxh3Checksums
             if isinstance(record, FileRecordV1):
-                checksums = FoldedChecksums.decode(self._metadata["checksums"])
+                checksums = FoldedChecksums(np.frombuffer(bytes.fromhex(self._metadata["checksums"]), ">u4").tolist())
             else:
-                checksums = Xxh3Checksums.decode(header, table)
+                checksums = Xxh3Checksums(file_seed(header), np.frombuffer(table, _WORD).tolist())
                 self._members.pop(TABLE, None)
             self.arrays = self._find_arrays(len(header), file.size - len(table), checksums)
 
@@ -220,10 +212,10 @@ class DataFiles:
 
 def lack_in(storage: Storage) -> str | None:
     """A sentence on the first data file that is missing or short. In a bucket a file appears whole or not at all."""
-    generation, sizes = manifest.read_sizes(storage)
-    listed = {f"{generation}/{name}" for name in generations.names_in(storage, generation)}
+    head, sizes = read_head(storage)
+    listed = generations.files_in(storage, head.generation)
     for rank, size in sizes.items():
-        name = data_file(generation, rank)
+        name = data_file(head.generation, rank)
         if name in listed and storage.is_object_store:
             continue
         try:
@@ -310,11 +302,14 @@ def write(
     if len({item.element.size for item in items}) > 1:
         # The widest elements come first, so that each array is aligned without gaps, which safetensors forbids.
         shaped.sort(key=lambda pair: -pair[0].element.alignment)
-    entries = [(item.name, item.element, shape) for item, shape in shaped]
     sizes = [math.prod(shape) * item.element.size for item, shape in shaped]
+    entries = [
+        (item.name, item.element.code, (*shape, *item.element.last_dim), size)
+        for (item, shape), size in zip(shaped, sizes, strict=True)
+    ]
     table_length = TABLE_ITEM * sum([-(-size // BLOCK) for size in sizes])
     if table_length:
-        entries.append((TABLE, element("uint8"), (table_length,)))
+        entries.append((TABLE, "U8", (table_length,), table_length))
     metadata, version = {"generation": generation, "rank": str(rank)}, document.USUAL_VERSION
     if per_rank:
         own_values = document.encode(ContainerNode(DICT, per_rank))
@@ -326,14 +321,10 @@ def write(
         output.write(header)
         blocks = _Blocks(output, header)
         for (item, _), size in zip(shaped, sizes, strict=True):
-            (blocks.add_unchanging if is_snapshot else blocks.add)(_bytes_of(item, size), item.observe)
+            if len(data := bytes_of(item.data)) != size:
+                raise CheckpointError(f"{item.name!r} was resized while it was being saved.")
+            (blocks.add_unchanging if is_snapshot else blocks.add)(data, item.observe)
+            del data  # It may be a copy, which must go before the next one is made.
         blocks.flush()
         output.write(encode_table(blocks.table))
     return FileRecord(file_size, header_checksum(header), len(header), table_length, version)
-
-
-def _bytes_of(item: Item, size: int) -> memoryview:
-    data = bytes_of(item.data)
-    if len(data) != size:
-        raise CheckpointError(f"{item.name!r} was resized while it was being saved.")
-    return data

@@ -16,7 +16,7 @@ from fmesh._storage import writers
 from fmesh._storage.batch import read_whole
 from fmesh._storage.interface import Incomplete, Storage
 
-_ABANDONED_AFTER = 24 * 60 * 60
+ABANDONED_AFTER = 24 * 60 * 60
 """In seconds. A writer on another host cannot be asked whether it lives."""
 _MAX_MARK = 4096
 
@@ -26,6 +26,10 @@ def names_in(storage: Storage, folder: str = "") -> Iterable[str]:
         return storage.list(folder)
     except (FileNotFoundError, NotADirectoryError):
         return ()
+
+
+def files_in(storage: Storage, generation: str) -> set[str]:
+    return {f"{generation}/{name}" for name in names_in(storage, generation)}
 
 
 def found_in(storage: Storage) -> set[str]:
@@ -72,7 +76,8 @@ def without_manifest(storage: Storage) -> str | None:
 
 def is_given_up(storage: Storage, generation: str) -> bool:
     """Whether its writer died on this host, or long ago."""
-    return _writer_has_died(storage, generation) or _is_abandoned(storage, generation)
+    # The folder counts too, since it changes when the generation is committed.
+    return _writer_has_died(storage, generation) or is_abandoned(storage, [mark_file(generation), generation])
 
 
 def cannot_commit(storage: Storage, generation: str) -> bool:
@@ -88,13 +93,13 @@ def _writer_has_died(storage: Storage, generation: str) -> bool:
         return False
 
 
-def _is_abandoned(storage: Storage, generation: str) -> bool:
-    """Whether it has lain untouched for a day. Its folder changes when it is committed."""
+def is_abandoned(storage: Storage, files: Iterable[str], after: float = ABANDONED_AFTER) -> bool:
+    """Returns whether the files of a save or an export have lain untouched for so many seconds."""
     times = []
-    for name in (mark_file(generation), generation):
+    for name in files:
         with contextlib.suppress(FileNotFoundError):
             times.append(storage.modified(name))
-    return bool(times) and time.time() - max(times) > _ABANDONED_AFTER
+    return bool(times) and time.time() - max(times) > after
 
 
 def remove(storage: Storage, generation: str) -> None:

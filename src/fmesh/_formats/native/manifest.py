@@ -159,18 +159,11 @@ def _files(body: dict[str, Any]) -> dict[int, AnyFileRecord]:
     return files
 
 
-def read_head(storage: Storage) -> tuple[Head, int]:
-    """Also gives the size of the data files. It spares decoding the tree."""
+def read_head(storage: Storage) -> tuple[Head, dict[int, int]]:
+    """Returns the head and the size of each rank's data file, without the cost of decoding the tree."""
     body = _read_body(storage)
     with json_text.reading(where(storage, MANIFEST)):
-        return _head(body), sum(record.size for record in _files(body).values())
-
-
-def read_sizes(storage: Storage) -> tuple[str, dict[int, int]]:
-    """The generation, and the size of each rank's data file."""
-    body = _read_body(storage)
-    with json_text.reading(where(storage, MANIFEST)):
-        return body["generation"], {rank: record.size for rank, record in _files(body).items()}
+        return _head(body), {rank: record.size for rank, record in _files(body).items()}
 
 
 def _file_record(version: int, fields: list[Any]) -> AnyFileRecord:

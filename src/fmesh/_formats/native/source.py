@@ -8,14 +8,13 @@ from fmesh._core.errors import CheckpointError
 from fmesh._formats.file_names import MANIFEST
 from fmesh._formats.native import manifest
 from fmesh._formats.native.data_file import DataFiles
-from fmesh._formats.raw_arrays import BlockRead, RawPart
+from fmesh._formats.raw_arrays import RawPart, damage_in, pieces_for
 from fmesh._formats.source import Format, InStorage, Part, PlainOutline, Progress, about
 from fmesh._outline.nodes import ArrayForm, ArrayNode, Keeps, Node, PerRankNode, SavedParts
 from fmesh._plan.placement import only_as_saved
 from fmesh._plan.plan import Wanted
-from fmesh._sharding.boxes import Region, boxes_in, moved_into, whole
-from fmesh._sharding.pieces import ShardPiece, pieces_of
-from fmesh._storage.batch import read_spans
+from fmesh._sharding.boxes import Region, whole
+from fmesh._sharding.pieces import ShardPiece
 from fmesh._storage.interface import Storage
 from fmesh._tree.traversal import Path
 
@@ -34,14 +33,7 @@ class _Expected(NamedTuple):
 
 
 def _expect(wanted: Wanted) -> list[_Expected]:
-    form, found = wanted.array.form, []
-    if 0 in wanted.shape:
-        return []
-    pieces = [
-        ShardPiece(piece.rank, piece.shape, piece.source, moved_into(piece.target, place))
-        for box, place in boxes_in(wanted.region)
-        for piece in pieces_of(form.shape, form.sharding, wanted.array.writer, box)
-    ]
+    form, pieces, found = wanted.array.form, pieces_for(wanted), []
     for piece in pieces:
         shape, size = [*piece.shape, *form.element.last_dim], math.prod(piece.shape) * form.element.size
         is_everything = len(pieces) == 1 and piece.shape == wanted.shape
@@ -112,15 +104,4 @@ class NativeSource(InStorage, PlainOutline):
                 arrays = []
                 yield error
             progress(record.size - sum(array.size for array in arrays), total)
-            most = self.storage.limits.buffer
-            reads = [BlockRead(a.file, *run, None, a) for a in arrays for run in a.in_runs(0, a.size, most)]
-            yield from self._first_damage_of_each(reads, progress, total)
-
-    def _first_damage_of_each(self, reads: list[BlockRead], progress: Progress, total: int) -> list[CheckpointError]:
-        damage: dict[str, CheckpointError] = {}
-
-        def failed(index: int, error: CheckpointError) -> None:
-            damage.setdefault(reads[index].array.name, error)
-
-        read_spans(reads, self.storage.limits, lambda index, data: progress(len(data), total), failed)
-        return list(damage.values())
+            yield from damage_in(arrays, self.limits, progress, total)

@@ -191,7 +191,7 @@ class Transaction:
 
     def _check_files(self, ranks: Iterable[int]) -> None:
         storage, names = self._storage, [file_names.data_file(self.generation, rank) for rank in ranks]
-        listed = {f"{self.generation}/{name}" for name in generations.names_in(storage, self.generation)}
+        listed = generations.files_in(storage, self.generation)
         for name in (mark_file(self.generation), *names):
             if name not in listed and not storage.appears(name, self._patience):
                 raise CheckpointError(
@@ -205,7 +205,7 @@ class Transaction:
         storage, names = self._storage, [file_names.data_file(self.generation, rank) for rank in ranks]
         if not storage.excludes_writers():
             names.append(claim_of(self.generation))
-        listed = {f"{self.generation}/{name}" for name in generations.names_in(storage, self.generation)}
+        listed = generations.files_in(storage, self.generation)
         lost = next((name for name in names if name not in listed and not storage.exists(name)), None)
         if lost is None or (current := self._current_generation()) not in (self.generation, _UNREADABLE):
             return
