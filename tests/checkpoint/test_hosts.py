@@ -291,14 +291,14 @@ def test_a_checkpoint_that_is_overwritten_under_a_reader_is_not_called_damaged(t
 
 
 def test_what_is_checksummed_is_what_is_written_while_another_thread_changes_the_tensor(tmp_path):
-    tensors, checksum = [torch.zeros(3), torch.zeros(1 << 20)], data_file.block_checksum
+    tensors, checksum = [torch.zeros(3), torch.zeros(1 << 20)], data_file._block_checksum
 
     def then_change(*args):
         found = checksum(*args)
         torch._foreach_add_(tensors, 1)
         return found
 
-    with mock.patch.object(data_file, "block_checksum", then_change):
+    with mock.patch.object(data_file, "_block_checksum", then_change):
         save(tmp_path, tensors)
     assert load(tmp_path)[1].max() > 0
 

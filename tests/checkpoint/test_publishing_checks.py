@@ -13,13 +13,14 @@ import safetensors.torch
 import torch
 import torch.nn.utils.prune
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import fmesh
 from fmesh import CheckpointError, export_pretrained, load
 from fmesh._cli import main
 
 from compare import assert_same
-from harness import alone, grid, message_of
+from harness import alone, grid, message_of, run
 from pretrained import from_pretrained, logits, write_folder
 
 WEIGHTS = {"layer.weight": grid(2, 2), "layer.bias": grid(2)}
@@ -106,6 +107,23 @@ def test_sound_trees_and_the_ways_out_are_published(out, tmp_path):
     assert published(out).keys() == WEIGHTS.keys()
     export_pretrained(WEIGHTS | {"layer._extra_state": {"amax": grid(1)}}, out)
     assert published(out).keys() == {*WEIGHTS, "layer._extra_state.amax"}
+
+
+def test_export_gives_the_names_of_the_unwrapped_model(tmp_path):
+    def job(rank):
+        plain = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 2))
+        inner = nn.Sequential(checkpoint_wrapper(plain[0]), torch.compile(plain[1]), plain[2])
+        wrapped = torch.compile(nn.parallel.DistributedDataParallel(inner))
+        # A checkpoint wrapper hides its prefix from a state dict, but not from the names of the parameters.
+        parameters = dict(wrapped.named_parameters())
+        assert "_orig_mod.module.0._checkpoint_wrapped_module.weight" in parameters
+        assert "_orig_mod.module.1._orig_mod.weight" in wrapped.state_dict()
+        for saved in (wrapped, wrapped.state_dict(), parameters):
+            fmesh.save(tmp_path / "saved", {"model": saved}, overwrite=True)
+            fmesh.export(tmp_path / "saved", tmp_path / "model.safetensors", key="model")
+            assert_same(dict(sorted(published(tmp_path).items())), dict(sorted(plain.state_dict().items())))
+
+    run(1, job)
 
 
 def test_a_child_called_module_keeps_its_name_where_the_module_was_saved(out, tmp_path):

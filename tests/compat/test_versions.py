@@ -25,7 +25,7 @@ def body_of(path):
 def rewrite(path, old, new):
     body = json.loads(json.dumps(body_of(path)).replace(old, new))
     del body["checksum"]
-    (path / "fmesh-manifest.json").write_text(json.dumps(body | {"checksum": manifest.checksum(body)}))
+    (path / "fmesh-manifest.json").write_text(json.dumps(body | {"checksum": manifest._checksum(body)}))
 
 
 @pytest.mark.parametrize(

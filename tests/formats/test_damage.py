@@ -56,7 +56,7 @@ def body_of(path):
 
 def forge(path, body):
     """Writes a manifest whose checksum is right, as an attacker or a faulty writer would."""
-    (path / MANIFEST).write_text(json.dumps(body | {"checksum": manifest.checksum(body)}))
+    (path / MANIFEST).write_text(json.dumps(body | {"checksum": manifest._checksum(body)}))
 
 
 def forge_file(path, body, rank, header, data, original):
@@ -65,10 +65,10 @@ def forge_file(path, body, rank, header, data, original):
     head, table = struct.pack("<Q", len(text)) + text, []
     spans = [entry["data_offsets"] for name, entry in original.items() if name not in ("__metadata__", "@checksums")]
     for start, stop in spans:
-        table.append(data_file.block_checksum(data[start:stop], data_file.file_seed(head), len(head) + start))
-    data = data[: spans[-1][1]] + data_file.encode_table(table)
+        table.append(data_file._block_checksum(data[start:stop], data_file._file_seed(head), len(head) + start))
+    data = data[: spans[-1][1]] + data_file._encode_table(table)
     data_files(path)[rank].write_bytes(head + data)
-    record = [rank, len(head + data), data_file.header_checksum(head), len(head), 8 * len(table)]
+    record = [rank, len(head + data), data_file._header_checksum(head), len(head), 8 * len(table)]
     forge(path, body | {"files": [record if each[0] == rank else each for each in body["files"]]})
 
 
@@ -148,7 +148,7 @@ def test_sizes_are_checked_before_memory_is_allocated(path, monkeypatch):
 
 
 def test_a_newer_version_says_to_upgrade(path):
-    (path / MANIFEST).write_text(json.dumps({"format": "fmesh-checkpoint", "version": manifest.VERSION + 1}))
+    (path / MANIFEST).write_text(json.dumps({"format": "fmesh-checkpoint", "version": manifest._VERSION + 1}))
     with pytest.raises(CheckpointError, match="upgrade fmesh"):
         load(path)
 

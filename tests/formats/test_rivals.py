@@ -66,7 +66,7 @@ def test_of_two_that_stop_each_other_one_gets_through_and_no_random_draw_changes
     outcomes, state = {}, random.getstate()
     threads = [threading.Thread(target=job, args=[version]) for version in (1, 2)]
     with (
-        mock.patch.object(transaction, "shut_out", meeting(transaction.shut_out)),
+        mock.patch.object(transaction, "_shut_out", meeting(transaction._shut_out)),
         mock.patch.object(posix, "_put_in_place", meeting(posix._put_in_place)),
     ):
         for step in (threading.Thread.start, threading.Thread.join):

@@ -38,12 +38,12 @@ def at_the_put(action):
 
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_of_two_savers_whose_commits_overlap_one_succeeds(overwrite, url, port, without_conditions):
-    claimed, shut_out = FORK.Barrier(2), transaction.shut_out
+    claimed, shut_out = FORK.Barrier(2), transaction._shut_out
 
     def job(rank):
         calls, put = itertools.count(), ObjectStore._put_if
         warnings.simplefilter("error")
-        transaction.shut_out = lambda *args: (next(calls) or claimed.wait(30), shut_out(*args))[1]
+        transaction._shut_out = lambda *args: (next(calls) or claimed.wait(30), shut_out(*args))[1]
         ObjectStore._put_if = lambda *args: time.sleep(0.1) or put(*args)
         try:
             return save(url, grid(3) + rank, overwrite=overwrite)

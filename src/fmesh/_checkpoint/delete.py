@@ -1,4 +1,4 @@
-"""`delete`."""
+"""`delete`, which removes a checkpoint or what a killed save left."""
 
 from fmesh._core.errors import CheckpointError
 from fmesh._formats.file_names import MANIFEST, torch_metadata_in

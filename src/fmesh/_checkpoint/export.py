@@ -11,11 +11,11 @@ from fmesh._checkpoint.exported_tensors import (
     Key,
     OutputFile,
     OutputTensor,
-    as_entries,
     check_no_scaled_codes,
     check_one_model,
     leaves_under,
     size_of,
+    tensors_among,
 )
 from fmesh._checkpoint.publication import (
     CONFIG,
@@ -41,7 +41,51 @@ from fmesh._storage.interface import Storage, until_written, where
 from fmesh._storage.locations import PathLike
 from fmesh._tensors.dtypes import CASTABLE, DTYPE_NAMES
 
-_PAGE = 4096
+_PAGE, _WORD = 4096, 8
+"""The alignments of the data in a file from `export`, and in one from `export_pretrained`."""
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) *(?:([KMGT])(I?))?B?")
+_DTYPES = {DTYPE_NAMES[dtype]: dtype for dtype in CASTABLE}
+_DTYPES |= {"bf16": torch.bfloat16, "fp16": torch.float16, "half": torch.float16, "fp32": torch.float32}
+
+
+def export(path: SourceLike, out: PathLike, *, key: Key = None) -> None:
+    """Writes the tensors of any source, whole and under dotted names, to the safetensors file `out`.
+
+    Local. One tensor is in memory at a time, and `out` is replaced atomically. Leaves that are not tensors, and
+    PerRank values, are left out. Tied tensors are written under each of their names, which are free of wrappers.
+    As `model.safetensors` beside a `config.json`, it refuses what `export_pretrained` refuses.
+
+    Args:
+        key: export only this subtree, such as "model", and leave it out of the names.
+    """
+    write_export(path, out, key, lambda done, total: None)
+
+
+def write_export(path: SourceLike, out: PathLike, key: Key, progress: Progress) -> Exported:
+    """Does what `export` does, and reports its progress and its result."""
+    folder, name = _output_place(out)
+    source = open_source(path)
+    source.watch()
+    # Beside a config, loaders take this file for the model's weights, whatever is in it.
+    is_in_model_folder = name == MODEL and folder.exists(CONFIG)
+    with unless_replaced(source):
+        leaves = leaves_under(source, key)
+        if is_in_model_folder:
+            check_one_model(source, leaves, has_key=bool(key))
+    tensors = tensors_among(leaves)
+    if is_in_model_folder:
+        check_no_other_weights(folder, [each for each in folder.list() if each != name], tensors)
+        check_same_model(folder, [name], tensors)
+    drafts, file = Drafts(folder), OutputFile(source, tensors, _PAGE, progress, size_of(tensors))
+
+    def write() -> None:
+        if not folder.is_object_store:  # An upload needs no draft.
+            drafts.begin()
+        with folder.publish(name, draft=drafts.name_of("file"), replace=True, size=file.size) as output:
+            file.write(output)
+
+    with_cleanup(lambda: until_written(write), drafts.end)
+    return Exported(list(tensors), [leaf.name for leaf in leaves if not leaf.is_tensor])
 
 
 def _output_place(out: PathLike) -> tuple[Storage, str]:
@@ -60,125 +104,15 @@ def _output_place(out: PathLike) -> tuple[Storage, str]:
 
 
 def _is_another_kind(folder: Storage, name: str) -> bool:
-    """An empty file, as `mktemp` makes, is of no kind. What cannot be read is refused later, by its own cause."""
+    """Returns whether a file holds something other than safetensors.
+
+    An empty file, as `mktemp` makes, is of no kind. What cannot be read is refused later, by its own cause.
+    """
     try:
         file = find_file(folder, name)
         return file.size > 0 and not looks_like_one(read_range(file, 0, min(file.size, 64)))
     except CheckpointError:
         return False
-
-
-def write_export(path: SourceLike, out: PathLike, key: Key, progress: Progress) -> Exported:
-    folder, name = _output_place(out)
-    source = open_source(path)
-    source.watch()
-    # There, loaders take the file for the model's weights, whatever is in it.
-    is_in_model_folder = name == MODEL and folder.exists(CONFIG)
-    with unless_replaced(source):
-        leaves = leaves_under(source, key)
-        if is_in_model_folder:
-            check_one_model(source, leaves, has_key=bool(key))
-    entries = as_entries(leaves)
-    if is_in_model_folder:
-        check_no_other_weights(folder, [each for each in folder.list() if each != name], entries)
-        check_same_model(folder, [name], entries)
-    drafts, file = Drafts(folder), OutputFile(source, entries, _PAGE, progress, size_of(entries))
-
-    def write() -> None:
-        if not folder.is_object_store:  # There, an upload needs no draft.
-            drafts.begin()
-        with folder.publish(name, draft=drafts.name_of("file"), replace=True, size=file.size) as output:
-            file.write(output)
-
-    with_cleanup(lambda: until_written(write), drafts.end)
-    return Exported(list(entries), [leaf.name for leaf in leaves if not leaf.is_tensor])
-
-
-def export(path: SourceLike, out: PathLike, *, key: Key = None) -> None:
-    """Writes the tensors of any source, whole and under dotted names, to the safetensors file `out`.
-
-    Local. One tensor is in memory at a time, and `out` is replaced atomically. Leaves that are not tensors, and
-    PerRank values, are left out. Tied tensors are written under each of their names, which are free of wrappers.
-    As `model.safetensors` beside a `config.json`, it refuses what `export_pretrained` refuses.
-
-    Args:
-        key: export only this subtree, such as "model", and leave it out of the names.
-    """
-    write_export(path, out, key, lambda done, total: None)
-
-
-_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) *(?:([KMGT])(I?))?B?")
-_DTYPES = {DTYPE_NAMES[dtype]: dtype for dtype in CASTABLE}
-_DTYPES |= {"bf16": torch.bfloat16, "fp16": torch.float16, "half": torch.float16, "fp32": torch.float32}
-
-
-def as_size(given: object) -> int:
-    """Bytes, or a text such as "5GB" or "500 MiB"."""
-    if not isinstance(given, str):
-        size = as_int(int(given) if isinstance(given, float) and given.is_integer() else given, "max_shard_size")
-    elif found := _SIZE.fullmatch(given.strip().upper()):
-        size = int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " "))
-    else:
-        size = 0
-    if size < 1:
-        raise ValueError(f"max_shard_size must be a positive size such as '5GB' or '500MiB', but got {brief(given)}.")
-    return size
-
-
-def as_dtype(given: object) -> torch.dtype | None:
-    dtype = _DTYPES.get(given.strip().lower().removeprefix("torch."), given) if isinstance(given, str) else given
-    if dtype is None or (isinstance(dtype, torch.dtype) and dtype in CASTABLE):
-        return dtype
-    raise ValueError(f"dtype must be a floating one such as bfloat16, float16 or float32, but got {brief(given)}.")
-
-
-def _is_head_tied(entries: Mapping[str, OutputTensor]) -> bool:
-    """Whether the head is the embedding. That has the head's shape, so all such tensors must be tied to the head."""
-    if (head := entries.get(HEAD)) is None:
-        return False
-    alike = [entry.wanted.array for entry in entries.values() if entry.shape == head.shape]
-    return len(alike) > 1 and len({(array.name, array.writer) for array in alike}) == 1
-
-
-def _in_files(entries: Mapping[str, OutputTensor], most: int) -> list[dict[str, OutputTensor]]:
-    """A tensor that is larger than `most` has a file to itself."""
-    files: list[dict[str, OutputTensor]] = [{}]
-    used = 0
-    for name, entry in entries.items():
-        if files[-1] and used + entry.size > most:
-            files.append({})
-            used = 0
-        files[-1][name] = entry
-        used += entry.size
-    return [dict(sorted(file.items())) for file in files]
-
-
-def write_pretrained(
-    given: SourceLike, out: PathLike, key: Key, dtype: object, max_shard_size: object, progress: Progress
-) -> Exported:
-    folder, cast_to, most = locations.storage_at(out), as_dtype(dtype), as_size(max_shard_size)
-    if GENERATION.fullmatch(folder.split()[1]):
-        raise CheckpointError(f"{folder.location} is part of a checkpoint. Export to another path.")
-    source = open_source(given)
-    source.watch()
-    with unless_replaced(source):
-        leaves = leaves_under(source, key)
-        check_one_model(source, leaves, has_key=bool(key))
-    if cast_to is not None:
-        check_no_scaled_codes(source, leaves)
-    entries, listed = as_entries(leaves, cast_to), list(names_in(folder))
-    earlier = earlier_weights(folder, listed)
-    check_no_other_weights(folder, [name for name in listed if name not in earlier], entries)
-    check_same_model(folder, earlier, entries)
-    if _is_head_tied(entries) and config_ties_head(folder):
-        del entries[HEAD]
-    total = size_of(entries)
-    shards = [
-        OutputFile(source, each, alignment=8, progress=progress, total=total) for each in _in_files(entries, most)
-    ]
-    publication = Publication(folder, shards, earlier)
-    with_cleanup(publication.run, publication.end)
-    return Exported(list(entries), [leaf.name for leaf in leaves if not leaf.is_tensor])
 
 
 def export_pretrained(
@@ -205,3 +139,71 @@ def export_pretrained(
         max_shard_size: of the tensors in one file: bytes, or a text such as "500MB" or "2GiB".
     """
     write_pretrained(source, folder, key, dtype, max_shard_size, lambda done, total: None)
+
+
+def write_pretrained(
+    given: SourceLike, out: PathLike, key: Key, dtype: object, max_shard_size: object, progress: Progress
+) -> Exported:
+    """Does what `export_pretrained` does, and reports its progress and its result."""
+    folder, cast_to, most = locations.storage_at(out), as_dtype(dtype), as_size(max_shard_size)
+    if GENERATION.fullmatch(folder.split()[1]):
+        raise CheckpointError(f"{folder.location} is part of a checkpoint. Export to another path.")
+    source = open_source(given)
+    source.watch()
+    with unless_replaced(source):
+        leaves = leaves_under(source, key)
+        check_one_model(source, leaves, has_key=bool(key))
+    if cast_to is not None:
+        check_no_scaled_codes(source, leaves)
+    tensors, listed = tensors_among(leaves, cast_to), list(names_in(folder))
+    earlier = earlier_weights(folder, listed)
+    check_no_other_weights(folder, [name for name in listed if name not in earlier], tensors)
+    check_same_model(folder, earlier, tensors)
+    if _is_head_tied(tensors) and config_ties_head(folder):
+        del tensors[HEAD]
+    total = size_of(tensors)
+    shards = [OutputFile(source, each, _WORD, progress, total) for each in _in_files(tensors, most)]
+    publication = Publication(folder, shards, earlier)
+    with_cleanup(publication.run, publication.end)
+    return Exported(list(tensors), [leaf.name for leaf in leaves if not leaf.is_tensor])
+
+
+def as_size(given: object) -> int:
+    """Returns the bytes in a size, which is a number or a text such as "5GB" or "500 MiB"."""
+    if not isinstance(given, str):
+        size = as_int(int(given) if isinstance(given, float) and given.is_integer() else given, "max_shard_size")
+    elif found := _SIZE.fullmatch(given.strip().upper()):
+        size = int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " "))
+    else:
+        size = 0
+    if size < 1:
+        raise ValueError(f"max_shard_size must be a positive size such as '5GB' or '500MiB', but got {brief(given)}.")
+    return size
+
+
+def as_dtype(given: object) -> torch.dtype | None:
+    dtype = _DTYPES.get(given.strip().lower().removeprefix("torch."), given) if isinstance(given, str) else given
+    if dtype is None or (isinstance(dtype, torch.dtype) and dtype in CASTABLE):
+        return dtype
+    raise ValueError(f"dtype must be a floating one such as bfloat16, float16 or float32, but got {brief(given)}.")
+
+
+def _is_head_tied(tensors: Mapping[str, OutputTensor]) -> bool:
+    """Returns whether every tensor of the head's shape is tied to the head. The embedding is then among them."""
+    if (head := tensors.get(HEAD)) is None:
+        return False
+    alike = [tensor.wanted.array for tensor in tensors.values() if tensor.shape == head.shape]
+    return len(alike) > 1 and len({(array.name, array.writer) for array in alike}) == 1
+
+
+def _in_files(tensors: Mapping[str, OutputTensor], most: int) -> list[dict[str, OutputTensor]]:
+    """Divides the tensors among files of at most `most` bytes. A larger tensor has a file to itself."""
+    files: list[dict[str, OutputTensor]] = [{}]
+    used = 0
+    for name, tensor in tensors.items():
+        if files[-1] and used + tensor.size > most:
+            files.append({})
+            used = 0
+        files[-1][name] = tensor
+        used += tensor.size
+    return [dict(sorted(file.items())) for file in files]

@@ -1,4 +1,4 @@
-"""Which tensors of a source are exported, and under which names."""
+"""Which tensors of a source are exported, under which names, and the safetensors file that they make."""
 
 import math
 import re
@@ -25,33 +25,59 @@ from fmesh._torch.modules import is_extra_state
 from fmesh._tree.traversal import Path
 
 Key: TypeAlias = str | Sequence[Any] | None
-
-
-@attrs.frozen
-class Exported:
-    names: Sequence[str]
-    left_out: Sequence[str]
-    """The leaves that are not tensors."""
+_MERGE = (
+    "Merge the adapter first, with merge_and_unload or in a lazy tree, or publish it alone with PEFT's save_pretrained"
+)
+_FOREIGN_NAMES = [
+    (r"(^|\.)(base_layer|modules_to_save|lora_A|lora_B)\.", "PEFT", _MERGE),
+    (r"^prompt_encoder\.\w+\.embedding\.weight$", "PEFT", _MERGE),
+    (r"\.(exp_avg|exp_avg_sq|momentum_buffer)$|(^|\.)state\.(\d+\.)?step$", "an optimizer", "Pass the model's key"),
+    (r"(^|\.)n_averaged$", "an AveragedModel", "Pass the key of its child `module`"),
+]
+"""Patterns for names that are not a model's own, each with the origin of such names and the way out."""
+HEAD = "lm_head.weight"
+_PEFT_PREFIX = "base_model.model."
 
 
 @attrs.frozen
 class NamedLeaf:
     name: str
-    """As it is exported: dotted, without the key, and free of wrappers."""
+    """The exported name: dotted, without the key, and free of wrappers."""
     path: Path
     keys: Path
     """The end of the path, below the key."""
     node: Node
     versions: Node | None
-    """The `_metadata` of the container that it lies in, if that is a module's state dict."""
+    """The `_metadata` of the leaf's container, if that is a module's state dict."""
 
     @property
     def is_tensor(self) -> bool:
         return isinstance(self.node, ArrayNode) and self.node.form.is_tensor
 
 
+def leaves_under(source: Source, key: Key) -> list[NamedLeaf]:
+    """Returns the leaves under a key, in the tree's order. Raises unless at least one is a tensor."""
+    if not isinstance(key, str | tuple | list | None):
+        raise TypeError(f"key must be a dotted string or a tuple of keys, but got {brief(key)}.")
+    text = key if isinstance(key, str) else dotted(key or ())
+    parts = list(_parts_under(source.root, text)) if text else [((), source.root)]
+    if not parts:
+        raise _no_such_key(source.root, text)
+    leaves = []
+    # Where there are both "model" and "model.ema", the key "model" means only the first.
+    for prefix, root in [part for part in parts if dotted(part[0]) == text][:1] or parts:
+        for path, node in opened_ends(source, root, prefix):
+            if isinstance(node, CheckpointError):
+                raise node
+            versions = _node_at(source.root, (*path[:-1], ATTRIBUTES, "_metadata"))
+            leaves.append(NamedLeaf(_name_below(text, path), path, path[len(prefix) :], node, versions))
+    if not any(leaf.is_tensor for leaf in leaves):
+        raise CheckpointError(f"there are no tensors to export in {source.location}{f' under {key!r}' if key else ''}.")
+    return _without_ddp(leaves)
+
+
 def _parts_under(node: Node, key: str, path: Path = ()) -> Iterator[tuple[Path, Node]]:
-    """A dotted key may cross levels whose own keys hold dots, and may end at a dot within one."""
+    """Yields the subtrees under a dotted key, which may cross keys that hold dots, and may end at a dot within one."""
     text = dotted(path)
     if path and f"{text}.".startswith(f"{key}."):
         yield path, node
@@ -72,46 +98,96 @@ def _no_such_key(root: Node, key: str) -> CheckpointError:
     )
 
 
-def node_at(node: Node | None, path: Path) -> Node | None:
+def _node_at(node: Node | None, path: Path) -> Node | None:
     for key in path:
         node = node.children.get(key) if isinstance(node, ContainerNode) else None
     return node
 
 
 def _name_below(key: str, path: Path) -> str:
-    """A tensor that is itself the whole export is called by its key."""
+    """Returns the exported name of a leaf. A tensor that is itself the whole export is called by its key."""
     if not path:
         return "tensor"
     return without_wrappers(dotted(path).removeprefix(f"{key}.") if key else dotted(path))
 
 
 def _without_ddp(leaves: list[NamedLeaf]) -> list[NamedLeaf]:
-    """A `module.` before every name is taken for DDP's, unless the module itself was saved and marked it as its own."""
+    """Drops a `module.` before every name as DDP's, unless the module itself was saved and marked it as its own."""
     tensors = [leaf for leaf in leaves if leaf.is_tensor]
-    if all(leaf.name.startswith("module.") and node_at(leaf.versions, ("", OWN_MODULE)) is None for leaf in tensors):
+    if all(leaf.name.startswith("module.") and _node_at(leaf.versions, ("", OWN_MODULE)) is None for leaf in tensors):
         return [attrs.evolve(leaf, name=leaf.name.removeprefix("module.")) for leaf in leaves]
     return leaves
 
 
-def leaves_under(source: Source, key: Key) -> list[NamedLeaf]:
-    """In the tree's order. At least one is a tensor."""
-    if not isinstance(key, str | tuple | list | None):
-        raise TypeError(f"key must be a dotted string or a tuple of keys, but got {brief(key)}.")
-    text = key if isinstance(key, str) else dotted(key or ())
-    parts = list(_parts_under(source.root, text)) if text else [((), source.root)]
-    if not parts:
-        raise _no_such_key(source.root, text)
-    leaves = []
-    # Where there are both "model" and "model.ema", the key "model" means only the first.
-    for prefix, root in [part for part in parts if dotted(part[0]) == text][:1] or parts:
-        for path, node in opened_ends(source, root, prefix):
-            if isinstance(node, CheckpointError):
-                raise node
-            versions = node_at(source.root, (*path[:-1], ATTRIBUTES, "_metadata"))
-            leaves.append(NamedLeaf(_name_below(text, path), path, path[len(prefix) :], node, versions))
-    if not any(leaf.is_tensor for leaf in leaves):
-        raise CheckpointError(f"there are no tensors to export in {source.location}{f' under {key!r}' if key else ''}.")
-    return _without_ddp(leaves)
+def check_one_model(source: Source, leaves: Sequence[NamedLeaf], *, has_key: bool) -> None:
+    """Raises unless these are one model's weights under their own names, without which a loader keeps random ones."""
+    # What a module keeps as its extra state may have any structure, and is no weight.
+    leaves = [leaf for leaf in leaves if not any(map(is_extra_state, leaf.path))]
+    tensors = [leaf for leaf in leaves if leaf.is_tensor]
+    nested = [leaf for leaf in tensors if len(leaf.keys) > 1 and (not has_key or _lies_in_state_dict(leaf))]
+    if keys := list({dotted(leaf.path[: len(leaf.path) - len(leaf.keys) + 1]): None for leaf in nested}):
+        raise CheckpointError(
+            f"a model's folder takes one model's weights, but these lie under the keys {some(list(map(repr, keys)))} "
+            f"of a larger tree, so a loader would not find them. To export a model, pass its key, such as "
+            f"key={keys[0]!r}. If those keys are part of its names, pass fmesh.tree.to_flat of the lazy tree.",
+            path=nested[0].path,
+        )
+    if tensors and _head_left_behind(source, tensors[0]):
+        raise CheckpointError(
+            f"the key picks a child of the model and leaves out {HEAD!r}, which a loader would keep random. Pass the "
+            "key of the whole model, or none if it is the whole tree. To publish the child alone, pick its names from "
+            "a lazy tree.",
+            path=tensors[0].path,
+        )
+    if lost := [leaf for leaf in leaves if not leaf.is_tensor and _holds_arrays(source, leaf)]:
+        raise CheckpointError(
+            f"an export has only tensors that are the same on all ranks, so a loader would lack "
+            f"{some([repr(leaf.name) for leaf in lost])}. Each is a PerRank or a numpy array. In a lazy tree, put "
+            "a tensor in its place, or delete it.",
+            path=lost[0].path,
+        )
+    _check_names(tensors)
+
+
+def _head_left_behind(source: Source, leaf: NamedLeaf) -> bool:
+    """Returns whether a key that ends within a module's names, as "model" does in a Llama's, leaves its head out."""
+    beside = _node_at(source.root, (*leaf.path[:-1], HEAD)) if leaf.path and not leaf.keys else None
+    return beside is not None and leaf.path[-1] != HEAD
+
+
+def _lies_in_state_dict(leaf: NamedLeaf) -> bool:
+    return leaf.versions is not None or "." in str(leaf.keys[-1])
+
+
+def _holds_arrays(source: Source, leaf: NamedLeaf) -> bool:
+    node = leaf.node
+    inside = leaf_nodes(source.per_rank_values(node, [0], leaf.path)[0]) if isinstance(node, PerRankNode) else [node]
+    return any(isinstance(each, ArrayNode) and (each.form.is_tensor or each.form.kind == "ndarray") for each in inside)
+
+
+def _check_names(tensors: Sequence[NamedLeaf]) -> None:
+    rules = list(_FOREIGN_NAMES)
+    if all(leaf.name.startswith(_PEFT_PREFIX) for leaf in tensors):
+        rules.append((re.escape(_PEFT_PREFIX), "PEFT", f"Add {_PEFT_PREFIX[:-1]!r} to the key"))
+    if any(leaf.name.endswith("weight_orig") for leaf in tensors):  # A spectral norm has that too, but no mask.
+        rules.append((r"weight_mask$", "torch's pruning", "Call torch.nn.utils.prune.remove first"))
+    for pattern, origin, way_out in rules:
+        if found := [leaf for leaf in tensors if re.search(pattern, leaf.name)]:
+            raise CheckpointError(
+                f"a model's folder takes the model's own names, but {some([repr(leaf.name) for leaf in found], 3)} "
+                f"come from {origin}, so a loader would keep random weights. {way_out}. If the loader does have "
+                "these names, write them with fmesh.export before you add the config.",
+                path=found[0].path,
+            )
+
+
+def check_no_scaled_codes(source: Source, leaves: Sequence[NamedLeaf]) -> None:
+    """Raises if a leaf to be converted holds quantised codes. Their scale may lie anywhere, also outside the key."""
+    scales = saved_scales(source.root)
+    for leaf in leaves:
+        if found := scales.get(leaf.node):
+            cause = needs_its_scale(leaf.path, found[0][0])
+            raise CheckpointError(f"dtype cannot convert quantised weights: {cause}", path=leaf.path)
 
 
 class OutputTensor(NamedTuple):
@@ -125,9 +201,9 @@ class OutputTensor(NamedTuple):
     size: int
 
 
-def as_entries(leaves: Sequence[NamedLeaf], cast_to: torch.dtype | None = None) -> dict[str, OutputTensor]:
-    """For the tensors among the leaves. The floating ones are converted to `cast_to`."""
-    entries: dict[str, OutputTensor] = {}
+def tensors_among(leaves: Sequence[NamedLeaf], cast_to: torch.dtype | None = None) -> dict[str, OutputTensor]:
+    """Returns the tensors among the leaves by their names. The floating ones are to be converted to `cast_to`."""
+    tensors: dict[str, OutputTensor] = {}
     for leaf in leaves:
         name, node = leaf.name, leaf.node
         if not (isinstance(node, ArrayNode) and node.form.is_tensor):
@@ -135,15 +211,19 @@ def as_entries(leaves: Sequence[NamedLeaf], cast_to: torch.dtype | None = None) 
         wanted = whole_array(node, leaf.path, cast_to if node.form.read_as in CASTABLE else None)
         dtype, shape = wanted.cast_to or node.form.read_as, wanted.shape
         code = FILE_CODES.get(DTYPE_NAMES[dtype])
-        if name in entries or name == "__metadata__":
+        if name in tensors or name == "__metadata__":
             text = f"cannot export: the name {name!r} would occur twice. Pass a narrower key."
             raise CheckpointError(text, path=wanted.path)
         if code is None or (code == "F4" and not shape):
             text = f"cannot export {name!r}: safetensors has no dtype {DTYPE_NAMES[dtype]} of shape {shape}."
             raise CheckpointError(text, path=wanted.path)
         dims = (*shape[:-1], 2 * shape[-1]) if code == "F4" else shape
-        entries[name] = OutputTensor(wanted, code, dtype.itemsize, dims, math.prod(shape) * dtype.itemsize)
-    return entries
+        tensors[name] = OutputTensor(wanted, code, dtype.itemsize, dims, math.prod(shape) * dtype.itemsize)
+    return tensors
+
+
+def size_of(tensors: Mapping[str, OutputTensor]) -> int:
+    return sum(each.size for each in tensors.values())
 
 
 @attrs.frozen
@@ -177,89 +257,8 @@ class OutputFile:
                 self.progress(each.size, self.total)
 
 
-def size_of(tensors: Mapping[str, OutputTensor]) -> int:
-    return sum(each.size for each in tensors.values())
-
-
-_MERGE = (
-    "Merge the adapter first, with merge_and_unload or in a lazy tree, or publish it alone with PEFT's save_pretrained"
-)
-_FOREIGN_NAMES = [
-    (r"(^|\.)(base_layer|modules_to_save|lora_A|lora_B)\.", "PEFT", _MERGE),
-    (r"^prompt_encoder\.\w+\.embedding\.weight$", "PEFT", _MERGE),
-    (r"\.(exp_avg|exp_avg_sq|momentum_buffer)$|(^|\.)state\.(\d+\.)?step$", "an optimizer", "Pass the model's key"),
-    (r"(^|\.)n_averaged$", "an AveragedModel", "Pass the key of its child `module`"),
-]
-"""A pattern for names that are not a model's own, where they come from, and the way out."""
-HEAD = "lm_head.weight"
-_PEFT_PREFIX = "base_model.model."
-
-
-def check_one_model(source: Source, leaves: Sequence[NamedLeaf], *, has_key: bool) -> None:
-    # What a module keeps as its extra state may have any structure, and is no weight.
-    leaves = [leaf for leaf in leaves if not any(map(is_extra_state, leaf.path))]
-    tensors = [leaf for leaf in leaves if leaf.is_tensor]
-    nested = [leaf for leaf in tensors if len(leaf.keys) > 1 and (not has_key or _lies_in_state_dict(leaf))]
-    if keys := list({dotted(leaf.path[: len(leaf.path) - len(leaf.keys) + 1]): None for leaf in nested}):
-        raise CheckpointError(
-            f"a model's folder takes one model's weights, but these lie under the keys {some(list(map(repr, keys)))} "
-            f"of a larger tree, so a loader would not find them. To export a model, pass its key, such as "
-            f"key={keys[0]!r}. If those keys are part of its names, pass fmesh.tree.to_flat of the lazy tree.",
-            path=nested[0].path,
-        )
-    if tensors and _head_left_behind(source, tensors[0]):
-        raise CheckpointError(
-            f"the key picks a child of the model and leaves out {HEAD!r}, which a loader would keep random. Pass the "
-            "key of the whole model, or none if it is the whole tree. To publish the child alone, pick its names from "
-            "a lazy tree.",
-            path=tensors[0].path,
-        )
-    if lost := [leaf for leaf in leaves if not leaf.is_tensor and _holds_arrays(source, leaf)]:
-        raise CheckpointError(
-            f"an export has only tensors that are the same on all ranks, so a loader would lack "
-            f"{some([repr(leaf.name) for leaf in lost])}. Each is a PerRank or a numpy array. In a lazy tree, put "
-            "a tensor in its place, or delete it.",
-            path=lost[0].path,
-        )
-    _check_names(tensors)
-
-
-def _head_left_behind(source: Source, leaf: NamedLeaf) -> bool:
-    """Whether a key that ends within a module's names, as "model" does in a Llama's, leaves its head out."""
-    beside = node_at(source.root, (*leaf.path[:-1], HEAD)) if leaf.path and not leaf.keys else None
-    return beside is not None and leaf.path[-1] != HEAD
-
-
-def _lies_in_state_dict(leaf: NamedLeaf) -> bool:
-    return leaf.versions is not None or "." in str(leaf.keys[-1])
-
-
-def _holds_arrays(source: Source, leaf: NamedLeaf) -> bool:
-    node = leaf.node
-    inside = leaf_nodes(source.per_rank_values(node, [0], leaf.path)[0]) if isinstance(node, PerRankNode) else [node]
-    return any(isinstance(each, ArrayNode) and (each.form.is_tensor or each.form.kind == "ndarray") for each in inside)
-
-
-def _check_names(tensors: Sequence[NamedLeaf]) -> None:
-    rules = list(_FOREIGN_NAMES)
-    if all(leaf.name.startswith(_PEFT_PREFIX) for leaf in tensors):
-        rules.append((re.escape(_PEFT_PREFIX), "PEFT", f"Add {_PEFT_PREFIX[:-1]!r} to the key"))
-    if any(leaf.name.endswith("weight_orig") for leaf in tensors):  # Alone, that is a spectral norm's.
-        rules.append((r"weight_mask$", "torch's pruning", "Call torch.nn.utils.prune.remove first"))
-    for pattern, origin, way_out in rules:
-        if found := [leaf for leaf in tensors if re.search(pattern, leaf.name)]:
-            raise CheckpointError(
-                f"a model's folder takes the model's own names, but {some([repr(leaf.name) for leaf in found], 3)} "
-                f"come from {origin}, so a loader would keep random weights. {way_out}. If the loader does have "
-                "these names, write them with fmesh.export before you add the config.",
-                path=found[0].path,
-            )
-
-
-def check_no_scaled_codes(source: Source, leaves: Sequence[NamedLeaf]) -> None:
-    """For an export that converts. The scale of some codes may lie anywhere in the source, also outside the key."""
-    scales = saved_scales(source.root)
-    for leaf in leaves:
-        if found := scales.get(leaf.node):
-            cause = needs_its_scale(leaf.path, found[0][0])
-            raise CheckpointError(f"dtype cannot convert quantised weights: {cause}", path=leaf.path)
+@attrs.frozen
+class Exported:
+    names: Sequence[str]
+    left_out: Sequence[str]
+    """The names of the leaves that are not tensors."""

@@ -1,4 +1,4 @@
-"""`fmesh.dcp.StorageReader`."""
+"""`fmesh.dcp.StorageReader`, through which torch's own loader reads an fmesh checkpoint."""
 
 import io
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ from fmesh._tree.traversal import Path
 
 
 def _is_opened(node: Node) -> bool:
-    """torch looks inside every mapping, and inside a list that leads to a mapping or a tensor."""
+    """Returns whether torch looks inside: it opens every mapping, and a list that leads to a mapping or a tensor."""
     if not isinstance(node, ContainerNode):
         return False
     leads_on = (_tensor(each) or isinstance(each, PerRankNode) or _is_opened(each) for each in node.children.values())
@@ -93,14 +93,14 @@ class StorageReader(dcp.StorageReader):
             if (array := _tensor(node)) is None:
                 described[name] = dcp.BytesStorageMetadata()
                 continue
-            # One chunk, so that torch asks for whole shards, and our plan finds the files.
+            # The tensor is offered as one chunk, so that torch asks for whole shards and our plan finds the files.
             form, size = array.form, torch.Size(array.form.shape)
             chunk = dcp.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
             described[name] = dcp.TensorStorageMetadata(TensorProperties(TORCH_DTYPES[form.dtype]), size, [chunk])
         return dcp.Metadata(described, planner_data={name: path for name, (path, _) in self._items.items()})
 
     def set_up_storage_reader(self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        """No rank has a special part in reading."""
+        """Does nothing: no rank has a special part in reading."""
 
     def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
         return dcp.LoadPlan(plan.items, self._source.identity, plan.planner_data)

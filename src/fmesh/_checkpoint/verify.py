@@ -1,4 +1,4 @@
-"""Checks every byte of a checkpoint, and goes on after damage."""
+"""`verify`, which checks every byte of a checkpoint and goes on after damage."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ from fmesh._tree.traversal import Path
 
 
 def _stored_arrays(source: Source, node: ArrayNode, path: Path) -> Iterator[Wanted]:
-    """The parts of each shard, or the shard itself if it is plain."""
+    """Yields the parts of each shard, or the shard itself if it is plain."""
     for rank, region in saved_shards(node, whole_array(node, path).region).items():
         if (parts := source.saved_parts(node, rank, path)) is None:
             yield Wanted(node, region, region_shape(region), CPU, path)
@@ -24,7 +24,7 @@ def _stored_arrays(source: Source, node: ArrayNode, path: Path) -> Iterator[Want
 
 
 def _check_outline(source: Source, root: Node, prefix: Path) -> Iterator[CheckpointError]:
-    """That the files hold what the outline describes."""
+    """Yields an error wherever the files do not hold what the outline describes."""
     for path, node in walk(root, prefix):
         for index in range(len(node.writers) if isinstance(node, PerRankNode) else 1):
             try:

@@ -55,30 +55,34 @@ from fmesh._torch import pickles
 from fmesh._tree.traversal import MAX_DEPTH, map_leaves
 
 _MAX_GAP = 10_000
+_TAIL = 4096
+_ENTRY_WITHOUT_CRC = re.compile(rb"PK\x01\x02.{12}\0{4}(?!\0{4})", re.DOTALL)
+"""An entry of a zip file's directory whose CRC is 0 although its size is not."""
+MAX_METADATA = 2 << 30  # The metadata grows with tensors times ranks.
 
 
-class Blob(NamedTuple):
+class _Blob(NamedTuple):
     file: str
     offset: int
     length: int
 
 
 @attrs.frozen
-class Metadata:
+class _Metadata:
     root: Node
     chunks: Mapping[str, list[Box]]
     """The boxes that each tensor was saved in, less the empty ones."""
-    chunk_blobs: Mapping[tuple[str, Shape], Sequence[Blob]]
-    """By the tensor's name and the chunk's corner. Ranks that save without collectives each write their copy."""
-    pickle_blobs: Mapping[str, Sequence[Blob]]
+    chunk_blobs: Mapping[tuple[str, Shape], Sequence[_Blob]]
+    """The blobs for a tensor's name and a chunk's corner. Ranks that save without collectives each write a copy."""
+    pickle_blobs: Mapping[str, Sequence[_Blob]]
     has_save_id: bool
-    """Whether it holds the random id of its save. Older writers left none."""
+    """Whether the metadata holds the random id of its save. Older writers left none."""
 
 
-def decode(raws: Iterable[bytes]) -> Metadata:
-    """From the one file, or from each rank's. A damaged pickle can raise nearly anything."""
-    chunk_blobs: dict[tuple[str, Shape], list[Blob]] = {}
-    pickle_blobs: dict[str, list[Blob]] = {}
+def _decode_metadata(raws: Iterable[bytes]) -> _Metadata:
+    """Decodes the one metadata file, or those of all ranks. A damaged pickle can raise nearly anything."""
+    chunk_blobs: dict[tuple[str, Shape], list[_Blob]] = {}
+    pickle_blobs: dict[str, list[_Blob]] = {}
     forms: dict[str, ArrayForm | None] = {}
     boxes: dict[str, dict[Box, None]] = {}
     nesting: dict[str, Any] = {}
@@ -92,7 +96,7 @@ def decode(raws: Iterable[bytes]) -> Metadata:
                 raise pickles.RefusedPickle(
                     f"its data was written through {list(extensions)}, which only torch can undo"
                 )
-            blob = Blob(info.state["relative_path"], info.state["offset"], info.state["length"])
+            blob = _Blob(info.state["relative_path"], info.state["offset"], info.state["length"])
             require(list(map(type, blob)) == [str, int, int] and min(blob[1:]) >= 0, "it has a bad place in a file")
             if (corner := index.state.get("offset")) is None:
                 pickle_blobs.setdefault(index.state["fqn"], []).append(blob)
@@ -108,7 +112,7 @@ def decode(raws: Iterable[bytes]) -> Metadata:
         _insert(tree, tuple(nesting.get(name, (name,))), node)
     require(int not in map(type, tree), "its root is a list")
     chunks = {name: [box for box in each if 0 not in box_shape(box)] for name, each in boxes.items()}
-    return Metadata(_as_node(tree), chunks, chunk_blobs, pickle_blobs, has_save_id)
+    return _Metadata(_as_node(tree), chunks, chunk_blobs, pickle_blobs, has_save_id)
 
 
 def _tensor(fields: dict[str, Any]) -> tuple[ArrayForm, list[Box]]:
@@ -130,7 +134,7 @@ def _insert(tree: dict[Any, Any], path: tuple[Any, ...], leaf: Node) -> None:
 
 
 def _as_node(tree: Node | dict[Any, Any]) -> Node:
-    """torch makes strings of a mapping's keys, so int keys are a list's."""
+    """Returns the outline of nested dicts. torch makes strings of a mapping's keys, so int keys are a list's."""
     if not isinstance(tree, dict):
         return tree
     if int not in map(type, tree):
@@ -141,14 +145,20 @@ def _as_node(tree: Node | dict[Any, Any]) -> Node:
     return ContainerNode(LIST, {index: _as_node(tree.get(index, {})) for index in range(max(tree) + 1)})
 
 
-_TAIL = 4096
-_ENTRY_WITHOUT_CRC = re.compile(rb"PK\x01\x02.{12}\0{4}(?!\0{4})", re.DOTALL)
-"""In a zip file's directory: the start of an entry, a CRC of 0, and a size that is not 0."""
+def _each_ranks_metadata(storage: Storage) -> list[str]:
+    """Returns the ranks' metadata files. Their number is not recorded, so each rank that left a file must have one."""
+    names = storage.list()
+    highest = max(int(found[1]) for name in names if (found := re.fullmatch(r"__([0-9]{1,8})[._].*", name)))
+    listed = set(names)
+    missing = next((rank for rank in range(highest + 1) if f"__{rank}.metadata" not in listed), None)
+    if missing is not None:
+        raise CheckpointDamaged(f"{where(storage, f'__{missing}.metadata')} is missing, so that rank did not finish.")
+    return [f"__{rank}.metadata" for rank in range(highest + 1)]
 
 
 @contextlib.contextmanager
-def unpickling(what: object) -> Iterator[None]:
-    """A damaged pickle can raise nearly anything."""
+def _unpickling(what: object) -> Iterator[None]:
+    """Reports any exception as damage to `what`, since a damaged pickle can raise nearly anything."""
     try:
         yield
     except pickles.RefusedPickle as error:
@@ -158,8 +168,49 @@ def unpickling(what: object) -> Iterator[None]:
         raise CheckpointDamaged(f"{what} is damaged: {cause}.") from error
 
 
-def tiles(boxes: list[Box], shape: Shape) -> bool:
-    """Whether the boxes cover the shape exactly once.
+def _load_blob(name: str, file: File, data: memoryview) -> Any:
+    """Unpickles a blob. The tensors in the result share the memory of `data`."""
+    with _unpickling(f"{name!r} in {file}"):
+        return pickles.load_saved(data)
+
+
+class _ChunkPart(NamedTuple):
+    array: ArrayNode
+    blob: Range
+    chunk: Box
+    source: Box
+    """The part of the chunk to take."""
+    target: Box
+    """The place of that part in the wanted box."""
+
+    def reads(self, out: torch.Tensor, limits: ReadLimits) -> Iterable[Read]:
+        return (_ChunkRead(self.blob.file, self.blob.offset, self.blob.length, self, out),)
+
+
+class _ChunkRead(NamedTuple):
+    file: File
+    offset: int
+    length: int
+    part: _ChunkPart
+    out: torch.Tensor
+    into: None = None
+
+    def check(self, data: memoryview) -> None:
+        """Does nothing: unpickling checks the CRCs in the blob."""
+
+    def deliver(self, data: memoryview) -> None:
+        part, name, dtype = self.part, self.part.array.name, self.part.array.form.dtype
+        found, shape = _load_blob(name, self.file, data), box_shape(part.chunk)
+        if not isinstance(found, torch.Tensor) or (found.shape, found.dtype) != (shape, TORCH_DTYPES[dtype]):
+            raise CheckpointDamaged(
+                f"{name!r} in {self.file} is not the {dtype} {shape} that the metadata promises. "
+                "torch writes such files for some uneven shapes under FSDP2 + TP."
+            )
+        self.out[slices(part.target)].copy_(found.detach()[slices(part.source)])
+
+
+def _tiles(boxes: list[Box], shape: Shape) -> bool:
+    """Returns whether the boxes cover the shape exactly once.
 
     Give each box's corners alternating signs: the boxes add up to the whole if and only if only the corners of
     the whole remain. Dims that no box cuts are left out, so the cost is linear in the number of boxes.
@@ -174,14 +225,8 @@ def tiles(boxes: list[Box], shape: Shape) -> bool:
     return not any(weights.values())
 
 
-def load_blob(name: str, file: File, data: memoryview) -> Any:
-    """The tensors in the result share the memory of `data`."""
-    with unpickling(f"{name!r} in {file}"):
-        return pickles.load_saved(data)
-
-
-def digests_of(blobs: Sequence[Range], limits: ReadLimits) -> list[bytes]:
-    """Equal for blobs with equal contents.
+def _digests_of(blobs: Sequence[Range], limits: ReadLimits) -> list[bytes]:
+    """Returns a digest of each blob, which is equal for blobs with equal contents.
 
     A zip file ends with its directory, which has the CRC of each member, so the end stands for the whole. A blob is
     read whole only if torch was told to compute no CRCs.
@@ -202,79 +247,30 @@ def digests_of(blobs: Sequence[Range], limits: ReadLimits) -> list[bytes]:
     return digests
 
 
-class ChunkPart(NamedTuple):
-    array: ArrayNode
-    blob: Range
-    chunk: Box
-    source: Box
-    """The part of the chunk to take."""
-    target: Box
-    """Where it goes in the wanted box."""
-
-    def reads(self, out: torch.Tensor, limits: ReadLimits) -> Iterable[Read]:
-        return (_ChunkRead(self.blob.file, self.blob.offset, self.blob.length, self, out),)
-
-
-class _ChunkRead(NamedTuple):
-    file: File
-    offset: int
-    length: int
-    part: ChunkPart
-    out: torch.Tensor
-    into: None = None
-
-    def check(self, data: memoryview) -> None:
-        """Unpickling checks the sums in the blob."""
-
-    def deliver(self, data: memoryview) -> None:
-        part, name, dtype = self.part, self.part.array.name, self.part.array.form.dtype
-        found, shape = load_blob(name, self.file, data), box_shape(part.chunk)
-        if not isinstance(found, torch.Tensor) or (found.shape, found.dtype) != (shape, TORCH_DTYPES[dtype]):
-            raise CheckpointDamaged(
-                f"{name!r} in {self.file} is not the {dtype} {shape} that the metadata promises. "
-                "torch writes such files for some uneven shapes under FSDP2 + TP."
-            )
-        self.out[slices(part.target)].copy_(found.detach()[slices(part.source)])
-
-
-MAX_METADATA = 2 << 30  # It grows with tensors times ranks.
-
-
-def _each_ranks_metadata(storage: Storage) -> list[str]:
-    """Nothing records how many ranks there were, so every rank that left a file must have finished."""
-    names = storage.list()
-    highest = max(int(found[1]) for name in names if (found := re.fullmatch(r"__([0-9]{1,8})[._].*", name)))
-    listed = set(names)
-    missing = next((rank for rank in range(highest + 1) if f"__{rank}.metadata" not in listed), None)
-    if missing is not None:
-        raise CheckpointDamaged(f"{where(storage, f'__{missing}.metadata')} is missing, so that rank did not finish.")
-    return [f"__{rank}.metadata" for rank in range(highest + 1)]
-
-
 class TorchSource(InStorage, PlainOutline):
     format = Format("torch", "torch's distributed checkpoint", "torch's format has no checksum for its metadata.")
 
     def __init__(self, storage: Storage, first: str, fetched: bytes | None = None) -> None:
-        """`first` is the name of its metadata, or of rank 0's. `fetched` is that file, if another rank has read it."""
+        """`first` names the metadata file, or rank 0's. `fetched` is its contents, if another rank has read them."""
         super().__init__(storage)
         self._where = where(storage, first)
         self._metadata_files = [first] if first == TORCH_METADATA else _each_ranks_metadata(storage)
         self._files: dict[str, File] = {}
         self._unpickled: dict[PickleNode, Node] = {}
         self._loaded: dict[ArrayNode, Data] = {}
-        self._compared: set[Blob] = set()
+        self._compared: set[_Blob] = set()
         if not fetched:
             self.watch_files(self._metadata_files)
         with self.blaming_changes():
             raws = [fetched] if fetched else [read_whole(storage, name, MAX_METADATA) for name in self._metadata_files]
             self._digest = hashlib.sha256(b"".join(raws))
-            with unpickling(self._where):
-                self._metadata = decode(raws)
+            with _unpickling(self._where):
+                self._metadata = _decode_metadata(raws)
             self.root = self._renumbered(self._metadata.root)
 
     @functools.cached_property
     def identity(self) -> str:
-        """Without the id of a save, two steps of one run have equal metadata. A blob of each entry then counts too."""
+        """A digest of the metadata, and without a save id of blobs too, since two steps can have equal metadata."""
         digest, found = self._digest.copy(), self._metadata
         if not found.has_save_id:
             one_each = {name: blobs for (name, _), blobs in found.chunk_blobs.items()} | dict(found.pickle_blobs)
@@ -283,11 +279,11 @@ class TorchSource(InStorage, PlainOutline):
                 with contextlib.suppress(CheckpointDamaged):  # Only whoever reads this entry is told of its damage.
                     ranges.append(self._range(name, blobs[0]))
             with self.blaming_changes():
-                digest.update(b"".join(digests_of(ranges, self.limits)))
+                digest.update(b"".join(_digests_of(ranges, self.limits)))
         return digest.hexdigest()[:16]
 
     def _renumbered(self, node: Node) -> Node:
-        """torch made strings of the keys of an optimizer's state, and `load_state_dict` would silently ignore those."""
+        """Turns the keys of optimizers' states back into ints. `load_state_dict` silently ignores torch's strings."""
         if not isinstance(node, ContainerNode):
             return node
         children = {key: self._renumbered(child) for key, child in node.children.items()}
@@ -309,11 +305,11 @@ class TorchSource(InStorage, PlainOutline):
         listed = values.decode(inner.encoded) if isinstance(inner, ValueNode) else None
         return [number for number in listed if type(number) is int] if type(listed) is list else []
 
-    def _only_range(self, name: str, blobs: Sequence[Blob], at_least: int = 1) -> Range:
-        """Where ranks each wrote a copy, all are compared with the first."""
+    def _only_range(self, name: str, blobs: Sequence[_Blob], at_least: int = 1) -> Range:
+        """Returns the range of the first blob. Where several ranks wrote a copy, it raises unless all are equal."""
         first = self._range(name, blobs[0] if blobs else None, at_least)
         if len(blobs) > 1 and blobs[0] not in self._compared:
-            digests = digests_of([self._range(name, blob) for blob in blobs], self.limits)
+            digests = _digests_of([self._range(name, blob) for blob in blobs], self.limits)
             if odd := [blob.file for blob, digest in zip(blobs, digests, strict=True) if digest != digests[0]]:
                 raise CheckpointError(
                     f"{name!r} differs between {blobs[0].file} and {some(odd)}, and fmesh cannot tell whose is whose. "
@@ -322,7 +318,7 @@ class TorchSource(InStorage, PlainOutline):
             self._compared.add(blobs[0])
         return first
 
-    def _range(self, name: str, blob: Blob | None, at_least: int = 1) -> Range:
+    def _range(self, name: str, blob: _Blob | None, at_least: int = 1) -> Range:
         if blob is None or blob.length < at_least:
             raise CheckpointDamaged(f"{self._where} is damaged: it lacks data for {name!r}.")
         if blob.file not in self._files:
@@ -337,7 +333,7 @@ class TorchSource(InStorage, PlainOutline):
         return Range(file, blob.offset, blob.length)
 
     def watch(self) -> None:
-        """torch overwrites its data files in place, before their metadata."""
+        """Watches the data files too, since torch overwrites those in place before their metadata."""
         blobs = itertools.chain(*self._metadata.chunk_blobs.values())
         self.watch_files({*self._metadata_files, *(blob.file for blob in blobs)})
 
@@ -353,8 +349,8 @@ class TorchSource(InStorage, PlainOutline):
         blob = self._only_range(name, self._metadata.pickle_blobs.get(name, ()))
         raw = memoryview(bytearray(blob.length))
         read_spans([Range(blob.file, blob.offset, blob.length, raw)], self.storage.limits, lambda index, data: None)
-        value = load_blob(name, blob.file, raw)
-        with unpickling(f"{name!r} in {blob.file}"):
+        value = _load_blob(name, blob.file, raw)
+        with _unpickling(f"{name!r} in {blob.file}"):
             value = map_leaves(lambda leaf: leaf.array if isinstance(leaf, pickles.PendingArray) else leaf, value)
             try:
                 scan = scan_tree(value, 0, 1)
@@ -381,19 +377,19 @@ class TorchSource(InStorage, PlainOutline):
         if node in self._loaded:
             return [LoadedPart(self._loaded[node], box, place) for box, place in boxes_in(wanted.region)]
         chunks = self._metadata.chunks[node.name]
-        with unpickling(self._where):
-            require(tiles(chunks, form.shape), f"the chunks of {node.name!r} do not make up the tensor")
+        with _unpickling(self._where):
+            require(_tiles(chunks, form.shape), f"the chunks of {node.name!r} do not make up the tensor")
         for chunk, (box, place) in itertools.product(chunks, boxes_in(wanted.region)):
             if (both := overlap(chunk, box)) is not None:
                 blobs = self._metadata.chunk_blobs.get((node.name, tuple([start for start, _ in chunk])), ())
                 size = math.prod(box_shape(chunk)) * form.element.size
-                if (found := self._only_range(node.name, blobs, size)).length == size:  # `torch.save` would add to it.
+                if (found := self._only_range(node.name, blobs, size)).length == size:  # `torch.save` would add bytes.
                     raise CheckpointError(
                         f"{self.location} was written with SerializationFormat.SAFETENSORS, a variant of torch's "
                         "format that fmesh does not read. Save it in torch's default one."
                     )
                 target = moved_into(relative(both, box), place)
-                parts.append(ChunkPart(node, found, chunk, relative(both, chunk), target))
+                parts.append(_ChunkPart(node, found, chunk, relative(both, chunk), target))
         return parts
 
     def check_data(self, progress: Progress) -> Iterator[CheckpointError]:

@@ -15,7 +15,7 @@ _MARK = ".writer"
 
 
 def torch_metadata_in(storage: Storage, prefix: str = "") -> str | None:
-    """The file that shows torch's distributed checkpoint, if there is one."""
+    """Returns the name of the file that shows torch's distributed checkpoint, if there is one."""
     return next((name for name in TORCH_MARKERS if storage.exists(prefix + name)), None)
 
 
@@ -28,11 +28,11 @@ def data_file(generation: str, rank: int) -> str:
 
 
 def mark_file(generation: str) -> str:
-    """The file that lies beside a generation while its writer may still commit it."""
+    """Returns the name of the file that lies beside a generation while its writer may still commit it."""
     return generation + _MARK
 
 
 def generation_of(name: str) -> str | None:
-    """The generation that an entry of a checkpoint's directory belongs to, if fmesh made the entry."""
+    """Returns the generation that an entry of a checkpoint's directory belongs to, if fmesh made the entry."""
     generation = name.removesuffix(_MARK)
     return generation if GENERATION.fullmatch(generation) else None

@@ -25,7 +25,7 @@ BLOCK = 256 << 10
 
 class Checksums(Protocol):
     def matches(self, number: int, offset: int, block: memoryview) -> bool:
-        """Whether the file's block of this number, which lies at this offset, is as it was written."""
+        """Returns whether the file's block of this number, which lies at this offset, is as it was written."""
 
 
 class RawArray(NamedTuple):
@@ -38,11 +38,11 @@ class RawArray(NamedTuple):
 
     @property
     def block(self) -> int:
-        """Reads start and end at multiples of this."""
+        """The size of a block, at whose multiples reads start and end."""
         return 1 if self.checksums is None else BLOCK
 
     def verify(self, offset: int, data: memoryview) -> None:
-        """`data` is whole blocks, from this offset in the file on."""
+        """Raises if a block fails its checksum. `data` is whole blocks, from this offset in the file on."""
         if self.checksums is None:
             return
         number = self.first_block + (offset - self.offset) // BLOCK
@@ -55,52 +55,15 @@ class RawArray(NamedTuple):
                 )
 
     def in_runs(self, start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
-        """The offset in the file and the length of runs of whole blocks, of at most `most` bytes each."""
+        """Cuts a range into runs of whole blocks of at most `most` bytes. Yields their file offsets and lengths."""
         step = max(BLOCK, most - most % BLOCK)
         return ((self.offset + at, min(step, stop - at)) for at in range(start, stop, step))
-
-
-class _BlockRead(NamedTuple):
-    """Whole blocks that go straight to their place, or without one are only verified."""
-
-    file: File
-    offset: int
-    length: int
-    into: memoryview | None
-    array: RawArray
-
-    def check(self, data: memoryview) -> None:
-        self.array.verify(self.offset, data)
-
-    def deliver(self, data: memoryview) -> None:
-        """They are in their place."""
-
-
-class _BufferedRead(NamedTuple):
-    """The blocks around some elements, which are then copied out."""
-
-    file: File
-    offset: int
-    length: int
-    array: RawArray
-    skip: int
-    """The bytes before the first element."""
-    dtype: torch.dtype
-    strides: Shape
-    target: torch.Tensor
-    into: None = None
-
-    def check(self, data: memoryview) -> None:
-        self.array.verify(self.offset, data)
-
-    def deliver(self, data: memoryview) -> None:
-        copy_elements(data[self.skip :], self.dtype, self.strides, self.target)
 
 
 class RawPart(NamedTuple):
     array: RawArray
     dtype: torch.dtype
-    """As it is stored. If `out` has another, the reads convert it."""
+    """The stored dtype. If `out` has another, the reads convert to that."""
     piece: ShardPiece
     run: tuple[int, int] | None
     """Where in the array all the wanted bytes start, and how many they are, if they are one run of whole blocks."""
@@ -124,6 +87,12 @@ def pieces_for(wanted: Wanted) -> list[ShardPiece]:
     ]
 
 
+def as_run(piece: ShardPiece, width: int) -> tuple[int, int] | None:
+    """Returns the start and the length of a piece's bytes, or None if other bytes lie between them."""
+    start, stop = _extent(piece.source, row_major_stride(piece.shape), width)
+    return (start, stop - start) if stop - start == math.prod(box_shape(piece.source)) * width else None
+
+
 def damage_in(arrays: Sequence[RawArray], limits: ReadLimits, progress: Progress, total: int) -> list[CheckpointError]:
     """Reads every byte of the arrays, and returns the first failure of each."""
     reads = [_BlockRead(a.file, *run, None, a) for a in arrays for run in a.in_runs(0, a.size, limits.buffer)]
@@ -136,24 +105,41 @@ def damage_in(arrays: Sequence[RawArray], limits: ReadLimits, progress: Progress
     return list(damage.values())
 
 
-def _extent(box: Box, strides: Shape, width: int) -> tuple[int, int]:
-    """The bytes from the start of a box's first element to the end of its last."""
-    first = sum([start * stride for (start, _), stride in zip(box, strides, strict=True)])
-    last = sum([(stop - 1) * stride for (_, stop), stride in zip(box, strides, strict=True)])
-    return first * width, (last + 1) * width
+class _BlockRead(NamedTuple):
+    """A read of whole blocks straight into their place. If they have no place, they are only verified."""
+
+    file: File
+    offset: int
+    length: int
+    into: memoryview | None
+    array: RawArray
+
+    def check(self, data: memoryview) -> None:
+        self.array.verify(self.offset, data)
+
+    def deliver(self, data: memoryview) -> None:
+        """Does nothing: the bytes were read straight into their place."""
 
 
-def as_run(piece: ShardPiece, width: int) -> tuple[int, int] | None:
-    """The start and the length of a piece's bytes, if there are no others between them."""
-    start, stop = _extent(piece.source, row_major_stride(piece.shape), width)
-    return (start, stop - start) if stop - start == math.prod(box_shape(piece.source)) * width else None
+class _BufferedRead(NamedTuple):
+    """A read of the blocks around some elements, which are then copied out of the buffer."""
 
+    file: File
+    offset: int
+    length: int
+    array: RawArray
+    skip: int
+    """The number of bytes that are read before the first element."""
+    dtype: torch.dtype
+    strides: Shape
+    target: torch.Tensor
+    into: None = None
 
-def _buffered(
-    array: RawArray, start: int, stop: int, dtype: torch.dtype, strides: Shape, target: torch.Tensor
-) -> _BufferedRead:
-    low, high = start - start % array.block, min(stop + -stop % array.block, array.size)
-    return _BufferedRead(array.file, array.offset + low, high - low, array, start - low, dtype, strides, target)
+    def check(self, data: memoryview) -> None:
+        self.array.verify(self.offset, data)
+
+    def deliver(self, data: memoryview) -> None:
+        copy_elements(data[self.skip :], self.dtype, self.strides, self.target)
 
 
 def _reads(
@@ -172,7 +158,7 @@ def _reads(
         return
     (first, last), step = box[dim], max(1, (limits.buffer - 2 * BLOCK) // (strides[dim] * width))
     begin, end = _extent((*box[:dim], (first, first + 1), *box[dim + 1 :]), strides, width)
-    if strides[dim] * width - (end - begin) > limits.gap + 2 * array.block:  # Such as some rows of each expert.
+    if strides[dim] * width - (end - begin) > limits.gap + 2 * array.block:  # The gaps are too wide to read across.
         step = 1
     elif read.length <= max(limits.buffer, 3 * BLOCK):
         yield read
@@ -184,7 +170,7 @@ def _reads(
 
 
 def _unbroken(array: RawArray, start: int, stop: int, flat: torch.Tensor, limits: ReadLimits) -> Iterator[Read]:
-    """One run of bytes. Only the blocks at its two ends, which hold other bytes too, need a buffer."""
+    """Yields the reads for one run of bytes. Only the blocks at its ends, which hold other bytes too, need a buffer."""
     width, memory = flat.element_size(), memory_of(flat)
     low = min(start + -start % array.block, stop)
     high = stop if stop == array.size else max(stop - stop % array.block, low)
@@ -195,3 +181,17 @@ def _unbroken(array: RawArray, start: int, stop: int, flat: torch.Tensor, limits
     for offset, length in array.in_runs(low, high, limits.request):
         at = offset - array.offset - start
         yield _BlockRead(array.file, offset, length, memory[at : at + length], array)
+
+
+def _buffered(
+    array: RawArray, start: int, stop: int, dtype: torch.dtype, strides: Shape, target: torch.Tensor
+) -> _BufferedRead:
+    low, high = start - start % array.block, min(stop + -stop % array.block, array.size)
+    return _BufferedRead(array.file, array.offset + low, high - low, array, start - low, dtype, strides, target)
+
+
+def _extent(box: Box, strides: Shape, width: int) -> tuple[int, int]:
+    """Returns the offsets at which a box's first element starts and its last one ends."""
+    first = sum([start * stride for (start, _), stride in zip(box, strides, strict=True)])
+    last = sum([(stop - 1) * stride for (_, stop), stride in zip(box, strides, strict=True)])
+    return first * width, (last + 1) * width

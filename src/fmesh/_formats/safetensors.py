@@ -1,4 +1,7 @@
-"""safetensors: the header of a file, which files of a Hugging Face folder are its weights, and those as a Source."""
+"""The safetensors format: a file's header, the files of a Hugging Face folder, and those files as a Source.
+
+A file starts with the length of its header in 8 bytes. The header is JSON that says where each tensor lies.
+"""
 
 import collections
 import functools
@@ -27,8 +30,24 @@ from fmesh._storage.spans import File, Range
 from fmesh._tensors.dtypes import FILE_CODES
 
 MAX_HEADER = 100_000_000
-"""safetensors' own limit."""
+"""The limit that safetensors itself sets on the size of a header."""
 LENGTH = struct.Struct("<Q")
+_DTYPES = {code: name for name, code in FILE_CODES.items()}
+_LFS_POINTER = b"version https://git-lfs"
+_JSON_SPACE = b" \t\r\n"
+_FIRST_READ = 4096
+SUFFIX = ".safetensors"
+MODEL, INDEX = "model.safetensors", "model.safetensors.index.json"
+_NUMBERED = re.compile(r"(.+)-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")
+_ADAPTER = "adapter_model.safetensors"
+_DIFFUSERS = "diffusion_pytorch_model.safetensors"
+USUAL_NAMES = (MODEL, INDEX, _ADAPTER, _DIFFUSERS, f"{_DIFFUSERS}.index.json")
+"""The names to ask for in a folder that cannot be listed."""
+_USUAL = re.compile(
+    r"(?P<stem>model|diffusion_pytorch_model)(?:-[0-9]+-of-[0-9]+)?(?P<variant>\.[\w-]+)?\.safetensors(?:\.index\.json)?"
+)
+"""The names that transformers and diffusers give. A variant, such as fp16 or non_ema, is read only on request."""
+_SAMPLE = 512
 
 
 def encode_header(
@@ -54,12 +73,6 @@ def encode_header(
     return LENGTH.pack(len(text)) + text
 
 
-_DTYPES = {code: name for name, code in FILE_CODES.items()}
-_LFS_POINTER = b"version https://git-lfs"
-_JSON_SPACE = b" \t\r\n"
-FIRST_READ = 4096
-
-
 class Entry(NamedTuple):
     form: ArrayForm
     array: RawArray
@@ -72,21 +85,15 @@ class Contents(NamedTuple):
 
 
 def looks_like_one(start: bytes) -> bool:
-    """For the first bytes of a file. In the Hugging Face cache its real name is only a hash."""
+    """Returns whether a safetensors file can start so. Its name is no guide: the Hugging Face cache uses hashes."""
     text = start[LENGTH.size :]
     return (bool(text) and text.lstrip(_JSON_SPACE)[:1] in (b"{", b"")) or start.startswith(_LFS_POINTER)
 
 
-def check_not_a_pointer(file: object, start: bytes) -> None:
-    if start.startswith(_LFS_POINTER):
-        raise CheckpointDamaged(
-            f"{file} is a Git LFS pointer, not the data that it stands for. Run `git lfs pull` in that repository."
-        )
-
-
 def read_contents(file: File) -> Contents:
-    start = read_range(file, 0, min(file.size, FIRST_READ))
-    check_not_a_pointer(file, start)
+    """Reads and checks the header of a file that another program may have written."""
+    start = read_range(file, 0, min(file.size, _FIRST_READ))
+    _check_not_a_pointer(file, start)
     if len(start) <= LENGTH.size:
         raise CheckpointDamaged(f"{file} is cut short: it has only {file.size} bytes.")
     (length,) = LENGTH.unpack_from(start)
@@ -110,17 +117,15 @@ def read_contents(file: File) -> Contents:
     return Contents(header, metadata, entries)
 
 
-def _form(code: str, dims: list[Any]) -> ArrayForm:
-    require(code in _DTYPES, f"it has the unknown dtype {brief(code)}")
-    shape = checked_shape(dims)
-    if code == "F4":
-        require(shape and not shape[-1] % 2, "it has float4 values that make no pairs")
-        shape = (*shape[:-1], shape[-1] // 2)
-    return ArrayForm("tensor", _DTYPES[code], shape)
+def _check_not_a_pointer(file: object, start: bytes) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise CheckpointDamaged(
+            f"{file} is a Git LFS pointer, not the data that it stands for. Run `git lfs pull` in that repository."
+        )
 
 
 def _entries(file: File, members: Mapping[str, Any], start: int) -> tuple[dict[str, Entry], int]:
-    """Also gives the size that the file must have."""
+    """Returns the entry of each tensor, and the size that the file must have."""
     forms: dict[tuple[Any, ...], ArrayForm] = {}
     entries, spans = {}, []
     for name, member in members.items():
@@ -138,20 +143,18 @@ def _entries(file: File, members: Mapping[str, Any], start: int) -> tuple[dict[s
     return entries, start + position
 
 
-SUFFIX = ".safetensors"
-MODEL, INDEX = "model.safetensors", "model.safetensors.index.json"
-NUMBERED = re.compile(r"(.+)-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")
-_ADAPTER = "adapter_model.safetensors"
-_DIFFUSERS = "diffusion_pytorch_model.safetensors"
-USUAL_NAMES = (MODEL, INDEX, _ADAPTER, _DIFFUSERS, f"{_DIFFUSERS}.index.json")
-"""What to ask for in a folder that cannot be listed."""
-_USUAL = re.compile(
-    r"(?P<stem>model|diffusion_pytorch_model)(?:-[0-9]+-of-[0-9]+)?(?P<variant>\.[\w-]+)?\.safetensors(?:\.index\.json)?"
-)
-"""What transformers and diffusers call their files. A variant, such as fp16 or non_ema, is read only on request."""
+def _form(code: str, dims: list[Any]) -> ArrayForm:
+    require(code in _DTYPES, f"it has the unknown dtype {brief(code)}")
+    shape = checked_shape(dims)
+    if code == "F4":
+        require(shape and not shape[-1] % 2, "it has float4 values that make no pairs")
+        shape = (*shape[:-1], shape[-1] // 2)
+    return ArrayForm("tensor", _DTYPES[code], shape)
 
 
 class Weights(NamedTuple):
+    """The files of a folder that hold one model's weights."""
+
     files: Sequence[str]
     index_name: str | None = None
     places: Mapping[str, str] = {}
@@ -159,8 +162,8 @@ class Weights(NamedTuple):
 
 
 def find_weights(storage: Storage, listed: Sequence[str]) -> Weights | None:
-    """`listed` are the names in the folder. None if it has no safetensors."""
-    # macOS leaves a `._` file beside each.
+    """Chooses among the names `listed` in a folder as `from_pretrained` does. Returns None if it has no safetensors."""
+    # macOS leaves a hidden `._` file beside each file that it copies.
     names = _without_variants([name for name in listed if not name.startswith(".")])
     files, indexes = ([name for name in names if name.endswith(end)] for end in (SUFFIX, f"{SUFFIX}.index.json"))
     if MODEL in files:
@@ -173,7 +176,7 @@ def find_weights(storage: Storage, listed: Sequence[str]) -> Weights | None:
 
 
 def _without_variants(names: Sequence[str]) -> list[str]:
-    """A variant stays if the folder has no plain weights of its name."""
+    """Leaves out each variant, such as fp16, beside which the folder has the plain weights."""
     usual = [found for name in names if (found := _USUAL.fullmatch(name))]
     plain = {found["stem"] for found in usual if not found["variant"]}
     variants = {found[0] for found in usual if found["variant"] and found["stem"] in plain}
@@ -182,7 +185,7 @@ def _without_variants(names: Sequence[str]) -> list[str]:
 
 def read_index(storage: Storage, index: str) -> Weights:
     raw = read_whole(storage, index, MAX_HEADER)
-    check_not_a_pointer(where(storage, index), raw)
+    _check_not_a_pointer(where(storage, index), raw)
     with json_text.reading(where(storage, index)):
         body = json_text.loads(raw)
         require(type(body) is dict and type(body.get("weight_map")) is dict, "it has no weight_map")
@@ -192,13 +195,13 @@ def read_index(storage: Storage, index: str) -> Weights:
 
 
 def _one_set(storage: Storage, files: Sequence[str]) -> Sequence[str]:
-    """Without an index: one file, or all the numbered files of one model."""
+    """Returns the files of a folder without an index. They must be one file, or all the numbered files of one model."""
     sets = collections.defaultdict(list)
     for name in files:
-        found = NUMBERED.fullmatch(name)
+        found = _NUMBERED.fullmatch(name)
         sets[(found[1], int(found[3])) if found else (name, 1)].append(int(found[2]) if found else 1)
     if any(name.startswith("shard-") for name in files):
-        raise not_consolidated(storage.location)
+        raise _not_consolidated(storage.location)
     if len(sets) > 1:
         raise CheckpointError(
             f"{storage.location} has no index, and several sets of weights: {some(files)}. Pass one file, or move the "
@@ -213,17 +216,16 @@ def _one_set(storage: Storage, files: Sequence[str]) -> Sequence[str]:
     return files
 
 
-def not_consolidated(place: object) -> CheckpointError:
+def _not_consolidated(place: object) -> CheckpointError:
     return CheckpointError(
         f"{place} has ranks' shards and not whole tensors, as torch's HuggingFaceStorageWriter leaves them with "
         "save_distributed=True. Join them first, as its enable_consolidation=True does."
     )
 
 
-_SAMPLE = 512
-
-
 class SafetensorsSource(InStorage, PlainOutline):
+    """A flat dict of whole tensors."""
+
     format = Format(
         "safetensors", "safetensors", "safetensors has no checksums, so only sizes and headers are checked."
     )
@@ -260,7 +262,7 @@ class SafetensorsSource(InStorage, PlainOutline):
 
     @functools.cached_property
     def identity(self) -> str:
-        """Two fine-tunes of one model have equal headers, so it takes in what tells their tensors apart."""
+        """A digest of the headers and of samples of the data, since two fine-tunes of one model have equal headers."""
         digest = self._digest.copy()
         if self.storage.is_object_store:  # The server's tags cover every byte, and a request for each tensor is dear.
             digest.update(ascii([self.stamps[name] for name in self._files]).encode())
@@ -280,7 +282,7 @@ class SafetensorsSource(InStorage, PlainOutline):
         """Does nothing: the files are watched from when they are opened."""
 
     def is_gone(self) -> bool:
-        """A folder that still has some weights or an index was replaced or damaged, and not deleted."""
+        """Returns False for a folder that still has weights or an index: it was replaced or damaged, not deleted."""
         if self.location != self.storage.location:
             return super().is_gone()
         try:
@@ -305,7 +307,7 @@ class SafetensorsSource(InStorage, PlainOutline):
 
 
 def _samples_of(array: RawArray) -> list[Range]:
-    """The start, the middle and the end of a tensor, or all of a small one."""
+    """Returns the ranges at the start, the middle and the end of a tensor, or all of a small one."""
     if array.size <= 3 * _SAMPLE:
         return [Range(array.file, array.offset, array.size)] if array.size else []
     last = array.size - _SAMPLE
@@ -319,7 +321,7 @@ def _check_whole(file: File, metadata: Mapping[str, Any]) -> None:
         corners = json_text.loads(metadata.get("DCP_SHARDING_INFO", "{}").encode()).values()
         is_shard = any(any(each["saved_offsets"]) for each in corners) or (corners and file.name.startswith("shard-"))
     if is_shard:
-        raise not_consolidated(file)
+        raise _not_consolidated(file)
 
 
 def _check_index(index: str, places: Mapping[str, str], entries: Mapping[str, Entry]) -> None:

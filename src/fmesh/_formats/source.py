@@ -1,4 +1,4 @@
-"""What a format must offer to be loaded from. To add one, implement `Source` and teach `opening` to recognise it."""
+"""`Source`, which a format implements to be loaded from, and `fill`, which reads from any source into tensors."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,15 +20,15 @@ from fmesh._tensors.memory import Data, bytes_of, host_buffer, memory_of, pinned
 from fmesh._tree.traversal import Path
 
 Progress: TypeAlias = Callable[[int, int], None]
-"""Takes the bytes just done and the total."""
+"""A callback that takes the number of bytes just done, and the total."""
 
 
 @attrs.frozen
 class Format:
     name: str
-    """For programs."""
+    """The name that the commands print as JSON."""
     title: str
-    """For people."""
+    """The phrase by which messages name the format."""
     caveat: str = ""
     """What `verify` cannot vouch for, as a sentence."""
 
@@ -41,12 +41,12 @@ class Read(Span, Protocol):
 
 
 class Part(Protocol):
-    """Some of a wanted box, and where it lies."""
+    """A part of a wanted box, and the place where it is stored."""
 
     def reads(self, out: torch.Tensor, limits: ReadLimits) -> Iterable[Read]:
-        """The reads that bring this part to its place in `out`, which is what `build.allocate` gives or is donated.
+        """Returns the reads that bring this part to its place in `out`, converted to the dtype of `out`.
 
-        If `out` has another dtype, they convert to it.
+        `out` is a tensor from `allocate`, or a donated one of the same shape.
         """
 
 
@@ -58,7 +58,7 @@ class LoadedPart(NamedTuple):
     target: Box
 
     def reads(self, out: torch.Tensor, limits: ReadLimits) -> Iterable[Read]:
-        """It needs none, and is copied now."""
+        """Copies the box at once, and so returns no reads."""
         if isinstance(self.data, torch.Tensor):
             out[slices(self.target)].copy_(self.data.detach()[slices(self.box)])
         else:
@@ -77,28 +77,28 @@ class Source(Outline, Protocol):
     def format(self) -> Format: ...
     @property
     def identity(self) -> str:
-        """Equal for copies of one checkpoint."""
+        """A string that is equal for copies of one checkpoint, and differs between checkpoints."""
 
     def locate(self, wanted: Sequence[Wanted]) -> list[Sequence[Part]]:
-        """The parts of each box. It checks that the files hold them, so callers allocate memory only after this."""
+        """Returns the parts of each box. It checks that the files hold them, so allocate memory only after this."""
 
     def check_data(self, progress: Progress) -> Iterator[CheckpointError]:
-        """Reads all the arrays' bytes, and goes on after damage."""
+        """Reads all the arrays' bytes and yields the damage, going on after each finding."""
 
     def watch(self) -> None:
-        """From now on, `check_unchanged` notices a change to the files."""
+        """Makes `check_unchanged` notice any change to the files from now on."""
 
     def check_unchanged(self) -> None:
         """Raises CheckpointNotFound if the checkpoint is gone, and a CheckpointError for any other change."""
 
 
 class InStorage:
-    """What the sources that lie in files share."""
+    """The base of the sources that lie in files. It notices when those files change."""
 
     def __init__(self, storage: Storage) -> None:
         self.storage, self.location = storage, storage.location
         self.stamps: dict[str, str | None] = {}
-        """Of each watched file when it was first seen, or None if it was missing."""
+        """The stamp that each watched file had when it was first seen, or None if it was missing."""
 
     @property
     def limits(self) -> ReadLimits:
@@ -108,7 +108,7 @@ class InStorage:
         self.stamps.update({name: self._stamp(name) for name in names if name not in self.stamps})
 
     def is_gone(self) -> bool:
-        """Whether no checkpoint is left here, given that a watched file is missing."""
+        """Returns whether no checkpoint is left here, given that a watched file is missing."""
         return not any(map(self.storage.exists, self.stamps))
 
     def check_unchanged(self) -> None:
@@ -123,7 +123,7 @@ class InStorage:
 
     @contextlib.contextmanager
     def blaming_changes(self) -> Iterator[None]:
-        """A read that fails because the files were deleted or replaced says so, since that is no damage."""
+        """Reports a read that failed because the files were deleted or replaced as such, since that is no damage."""
         try:
             yield
         except CheckpointError:
@@ -154,7 +154,7 @@ class PlainOutline:
 
 
 def opened_ends(outline: Outline, root: Node, prefix: Path = ()) -> Iterator[tuple[Path, Node | CheckpointError]]:
-    """The leaves and empty containers, with pickles opened. One that is refused must not hide the rest."""
+    """Yields the leaves and empty containers, with pickles opened. A refused pickle is yielded as its error."""
     for path, node in ends(root, prefix):
         if not isinstance(node, PickleNode):
             yield path, node
@@ -168,7 +168,7 @@ def opened_ends(outline: Outline, root: Node, prefix: Path = ()) -> Iterator[tup
 
 
 def about(path: Path, error: CheckpointError, context: str = "") -> CheckpointError:
-    """The same error, for the leaf at `path`."""
+    """Returns the same error for the leaf at `path`."""
     return type(error)(f"{context}{error}", path=path)
 
 
@@ -184,7 +184,7 @@ def whole_array(node: ArrayNode, path: Path, cast_to: torch.dtype | None = None)
 
 
 def _for_gpu(limits: ReadLimits) -> ReadLimits:
-    """Every byte then passes through a buffer, and a copy to the device is fast only if it is large and pinned."""
+    """Returns larger limits. Every byte for a GPU passes through a buffer, and only large copies are fast."""
     buffer = max(limits.buffer, _GPU_BUFFER)
     return attrs.evolve(
         limits, buffer=buffer, request=max(limits.request, buffer), budget=max(limits.budget, 4 * buffer)
@@ -194,7 +194,10 @@ def _for_gpu(limits: ReadLimits) -> ReadLimits:
 def fill(
     source: Source, wanted: Sequence[Wanted], parts: Sequence[Sequence[Part]], outs: Sequence[torch.Tensor]
 ) -> None:
-    """The three lists run side by side. The tensors are outside autograd, and share no memory."""
+    """Reads `parts[i]`, as located for `wanted[i]`, into `outs[i]`, all in one batch.
+
+    The tensors must be outside autograd, and share no memory.
+    """
     limits, allocate = source.limits, host_buffer
     if any(out.is_cuda for out in outs):
         limits, allocate = _for_gpu(limits), pinned_buffer
@@ -211,7 +214,7 @@ def fill(
 def run_reads(
     reads: Sequence[Read], limits: ReadLimits, paths: Sequence[Path] = (), allocate: Allocate = host_buffer
 ) -> None:
-    """`paths` say for errors which leaf each read is for."""
+    """Carries out the reads in one batch. `paths` has the leaf that each read is for, which errors name."""
 
     def failed(index: int, error: CheckpointError) -> NoReturn:
         raise (about(paths[index], error) if paths else error) from error.__cause__

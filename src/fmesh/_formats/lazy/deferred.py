@@ -14,6 +14,7 @@ from fmesh._tree.traversal import Path
 
 aten = torch.ops.aten
 _COMPARISONS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.isin, aten.bucketize, aten.searchsorted}
+_TO_READ = "To read it, call fmesh.load on it or on its tree."
 
 
 @attrs.frozen(eq=False)
@@ -26,32 +27,33 @@ class Stored:
 
 @attrs.frozen(eq=False)
 class Given:
-    """A real tensor."""
+    """A real tensor that an operation was given."""
 
     meta: torch.Tensor
     tensor: torch.Tensor
 
 
 @attrs.frozen(eq=False)
-class Operation:
+class OpCall:
     meta: torch.Tensor
     op: Any
     args: tuple[Any, ...]
-    """With expressions for its tensors, and so are `kwargs`."""
+    """The arguments, with an expression in the place of each tensor. The same holds for `kwargs`."""
     kwargs: Mapping[str, Any]
     output: int | None
-    """Which of the results it is, if the operation has several."""
+    """The number of the result that this stands for, if the operation has several."""
     default_dtype: torch.dtype
     """torch's default dtype when the call was made."""
     depth: int
     """The number of calls in the longest chain that ends with this one."""
 
 
-Expression: TypeAlias = Stored | Given | Operation
+Expression: TypeAlias = Stored | Given | OpCall
+"""The way in which a deferred tensor comes about. Its `meta` tensor stands for the result."""
 
 
 def map_arguments(f: Callable[[Any], Any], args: Iterable[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
-    """An operation's arguments may be lists, but go no deeper."""
+    """Applies `f` to each argument of an operation, and to each item of one that is a list. None nests deeper."""
 
     def each(value: Any) -> Any:
         return [f(item) for item in value] if isinstance(value, list | tuple) else f(value)
@@ -59,24 +61,24 @@ def map_arguments(f: Callable[[Any], Any], args: Iterable[Any], kwargs: Mapping[
     return tuple(map(each, args)), {name: each(value) for name, value in kwargs.items()}
 
 
-def flat_arguments(args: Iterable[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+def _flat_arguments(args: Iterable[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     found: list[Any] = []
     map_arguments(found.append, args, kwargs)
     return found
 
 
 def inputs_of(expression: Expression) -> list[Expression]:
-    if not isinstance(expression, Operation):
+    if not isinstance(expression, OpCall):
         return []
-    return [each for each in flat_arguments(expression.args, expression.kwargs) if isinstance(each, Expression)]
+    return [each for each in _flat_arguments(expression.args, expression.kwargs) if isinstance(each, Expression)]
 
 
 def depth_of(value: object) -> int:
-    return value.depth if isinstance(value, Operation) else 0
+    return value.depth if isinstance(value, OpCall) else 0
 
 
 def all_within(roots: Iterable[Expression]) -> list[Expression]:
-    """Each once, and after its inputs."""
+    """Returns the roots and every expression that they are made from, each once and after its inputs."""
     found: dict[Expression, None] = {}
     stack = list(roots)
     while stack:
@@ -86,9 +88,9 @@ def all_within(roots: Iterable[Expression]) -> list[Expression]:
     return sorted(found, key=depth_of)
 
 
-def promoted_dtype(call: Operation) -> torch.dtype | None:
-    """The floating dtype in which the call works on integers, if torch took that from its default dtype."""
-    given = flat_arguments(call.args, call.kwargs)
+def promoted_dtype(call: OpCall) -> torch.dtype | None:
+    """Returns the floating dtype in which the call works on integers, if torch took that from its default dtype."""
+    given = _flat_arguments(call.args, call.kwargs)
     tensors = [each.meta for each in given if isinstance(each, Expression)]
     if any(map(_is_inexact, tensors)) or any(isinstance(each, torch.dtype) for each in given):
         return None
@@ -100,13 +102,6 @@ def promoted_dtype(call: Operation) -> torch.dtype | None:
 
 def _is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
-
-
-_TO_READ = "To read it, call fmesh.load on it or on its tree."
-
-
-def _needs_values(what: object) -> CheckpointError:
-    return CheckpointError(f"a deferred tensor has no values yet, but {what} needs them. {_TO_READ}")
 
 
 class Deferred(dispatch.DatalessTensor):
@@ -132,15 +127,15 @@ class Deferred(dispatch.DatalessTensor):
             result = func(*meta_args, **meta_kwargs)
         except NotImplementedError as error:
             raise _needs_values(func) from error
-        depth = 1 + max(map(depth_of, flat_arguments(args, kwargs)))
+        depth = 1 + max(map(depth_of, _flat_arguments(args, kwargs)))
 
         def recorded(meta: torch.Tensor, output: int | None) -> Deferred:
-            return cls.of(Operation(meta, func, args, kwargs, output, torch.get_default_dtype(), depth))
+            return cls.of(OpCall(meta, func, args, kwargs, output, torch.get_default_dtype(), depth))
 
         if isinstance(result, torch.Tensor):
             return recorded(result, None)
         if not (isinstance(result, list | tuple) and all(isinstance(each, torch.Tensor) for each in result)):
-            return result  # It asked for no more than a shape.
+            return result  # The operation asked for no more than a shape.
         return type(result)([recorded(each, number) for number, each in enumerate(result)])
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -168,6 +163,10 @@ class Deferred(dispatch.DatalessTensor):
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise _needs_values("pickling")
+
+
+def _needs_values(what: object) -> CheckpointError:
+    return CheckpointError(f"a deferred tensor has no values yet, but {what} needs them. {_TO_READ}")
 
 
 def _check_can_defer(op: Any) -> None:

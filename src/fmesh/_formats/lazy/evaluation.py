@@ -1,4 +1,7 @@
-"""Fills a box of a deferred tensor: through moves straight from the files, and otherwise by computing it whole."""
+"""Fills a box of a deferred tensor, straight from the files where that can be done, and else by computing it whole.
+
+A *move* is an operation that only rearranges elements, so that a box of its result is made of boxes of its inputs.
+"""
 
 import collections
 import functools
@@ -13,7 +16,7 @@ from fmesh._core.text import name_path
 from fmesh._formats.lazy.deferred import (
     Expression,
     Given,
-    Operation,
+    OpCall,
     Stored,
     all_within,
     depth_of,
@@ -29,118 +32,9 @@ from fmesh._torch.dispatch import CAST, RESHAPES, by_name
 from fmesh._tree.traversal import Path
 
 aten = torch.ops.aten
-
-
-class Move(NamedTuple):
-    input: Expression
-    box: Box
-    place: Callable[[torch.Tensor], torch.Tensor]
-    """From the tensor for the result's box, the view of it that this box fills."""
-
-
-def _with(box: Box, dim: int, span: tuple[int, int]) -> Box:
-    return (*box[:dim], span, *box[dim + 1 :])
-
-
-def _same(call: Operation, given: dict[str, Any], box: Box) -> list[Move] | None:
-    return [Move(given["self"], box, lambda out: out)]
-
-
-def _permuted(call: Operation, given: dict[str, Any], box: Box) -> list[Move] | None:
-    dims = list(range(len(box)))
-    if "dims" in given:
-        dims = [dim % len(box) for dim in given["dims"]]
-    elif len(box) > 1:
-        first, second = given.get("dim0", 0), given.get("dim1", 1)
-        dims[first], dims[second] = dims[second], dims[first]
-    inverse = [dims.index(dim) for dim in range(len(box))]
-    return [Move(given["self"], tuple([box[dim] for dim in inverse]), lambda out: out.permute(inverse))]
-
-
-def _reshaped(call: Operation, given: dict[str, Any], box: Box) -> list[Move] | None:
-    """Only where it adds or drops dims of size 1."""
-    before, after = given["self"].meta.shape, call.meta.shape
-    if [size for size in before if size != 1] != [size for size in after if size != 1]:
-        return None
-    spans = iter([span for span, size in zip(box, after, strict=True) if size != 1])
-    inner = tuple([(0, 1) if size == 1 else next(spans) for size in before])
-    return [Move(given["self"], inner, lambda out: out.view([stop - start for start, stop in inner]))]
-
-
-def _shifted(given: dict[str, Any], box: Box, offset: int) -> list[Move]:
-    dim = given["dim"] % len(box)
-    return [Move(given["self"], _with(box, dim, (box[dim][0] + offset, box[dim][1] + offset)), lambda out: out)]
-
-
-def _sliced(call: Operation, given: dict[str, Any], box: Box) -> list[Move] | None:
-    dim = given["dim"] % len(box)
-    taken = range(given["self"].meta.shape[dim])[given["start"] : given["end"] : given["step"]]
-    return _shifted(given, box, taken.start) if taken.step == 1 else None
-
-
-def _split(call: Operation, given: dict[str, Any], box: Box) -> list[Move] | None:
-    number = call.output or 0
-    offset = sum(given["split_sizes"][:number]) if "split_sizes" in given else given["split_size"] * number
-    return _shifted(given, box, offset)
-
-
-def _selected(call: Operation, given: dict[str, Any], box: Box) -> list[Move] | None:
-    dim = given["dim"] % (len(box) + 1)
-    index = given.get("index", call.output) % given["self"].meta.shape[dim]
-    return [Move(given["self"], (*box[:dim], (index, index + 1), *box[dim:]), lambda out: out.unsqueeze(dim))]
-
-
-def _joined(call: Operation, given: dict[str, Any], box: Box) -> list[Move] | None:
-    dim, parts = given["dim"] % len(box), [each for each in given["tensors"] if each.meta.numel()]
-    (low, high), moves = box[dim], []
-    bounds = itertools.pairwise(itertools.accumulate([each.meta.shape[dim] for each in parts], initial=0))
-    for part, (start, stop) in zip(parts, bounds, strict=True):
-        if (first := max(low, start)) < (last := min(high, stop)):
-            place = functools.partial(torch.narrow, dim=dim, start=first - low, length=last - first)
-            moves.append(Move(part, _with(box, dim, (first - start, last - start)), place))
-    return moves
-
-
-def _stacked(call: Operation, given: dict[str, Any], box: Box) -> list[Move] | None:
-    dim = given["dim"] % len(box)
-    inner, (low, high) = (*box[:dim], *box[dim + 1 :]), box[dim]
-    parts = enumerate(given["tensors"][low:high])
-    return [Move(part, inner, functools.partial(torch.select, dim=dim, index=at)) for at, part in parts]
-
-
-_RULES = {
-    **dict.fromkeys([aten.alias.default, aten.detach.default, aten.clone.default, CAST], _same),
-    **dict.fromkeys([aten.permute.default, aten.transpose.int, aten.t.default], _permuted),
-    **dict.fromkeys(
-        [*RESHAPES, aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims], _reshaped
-    ),
-    aten.slice.Tensor: _sliced,
-    **dict.fromkeys([aten.split.Tensor, aten.split_with_sizes.default], _split),
-    **dict.fromkeys([aten.select.int, aten.unbind.int], _selected),
-    aten.cat.default: _joined,
-    aten.stack.default: _stacked,
-}
-
-
-def moves_of(call: Operation, box: Box) -> list[Move] | None:
-    """None for any other operation. The box must not be empty. An input may have another dtype than the result."""
-    rule = _RULES.get(call.op)
-    return None if rule is None else rule(call, by_name(call.op, call.args, dict(call.kwargs)), box)
-
-
-def is_move(expression: Expression) -> bool:
-    """Whether its elements come straight from its inputs. An empty result is computed, since it has no box."""
-    if not isinstance(expression, Operation) or not expression.meta.numel():
-        return False
-    return moves_of(expression, whole(expression.meta.shape)) is not None
-
-
 _NEED_NO_VALUES = {aten.new_zeros, aten.new_ones, aten.new_full, aten.zeros_like, aten.ones_like, aten.full_like}
-
-
 LastComputed: TypeAlias = dict[Expression, torch.Tensor]
-"""At most one result, which goes when the next is computed. The slices of one tensor usually come in a row."""
-
+"""A cache of the one result that was computed last. The slices of one tensor are usually wanted in a row."""
 _Step: TypeAlias = Generator["_Step", Any, Any]
 """Work that yields each step that it needs, and is sent that step's result."""
 
@@ -152,7 +46,7 @@ class LazyPart(NamedTuple):
     last: LastComputed
 
     def reads(self, out: torch.Tensor, limits: ReadLimits) -> Iterable[Read]:
-        """What has to be computed is computed now, so that only one such tensor is in memory at a time."""
+        """Computes at once what must be computed, so that only one such tensor is in memory, and returns the rest."""
         evaluation = _Evaluation(self.expression, limits, self.last)
         reads: list[Read] = []
         try:
@@ -167,7 +61,7 @@ class LazyPart(NamedTuple):
 
 
 def _run(first: _Step) -> None:
-    """The steps wait in a list, because a chain of operations may be far deeper than Python's stack."""
+    """Runs a step and those that it needs. They wait in a list, since a chain may be far deeper than Python's stack."""
     waiting, result = [first], None
     while waiting:
         try:
@@ -176,10 +70,6 @@ def _run(first: _Step) -> None:
         except StopIteration as finished:
             waiting.pop()
             result = finished.value
-
-
-def _converts_at_most_once(call: Operation, moves: Iterable[Move], out: torch.Tensor) -> bool:
-    return out.dtype == call.meta.dtype or all(move.input.meta.dtype == call.meta.dtype for move in moves)
 
 
 class _Kept:
@@ -192,7 +82,7 @@ class _Kept:
         self._done: set[Expression] = set()
         for user in reversed(all_within([root])):
             # A move has no result to keep, so each of its users reaches through to its inputs.
-            is_repeated = user in self._shared and is_move(user)
+            is_repeated = user in self._shared and _is_move(user)
             for each in inputs_of(user):
                 self._uses_left[each] += 1
                 if is_repeated or self._uses_left[each] > 1:
@@ -228,7 +118,7 @@ class _Evaluation:
             wanted = Wanted(expression.array, as_region(box), box_shape(box), out.device, expression.path)
             for part in expression.source.locate([wanted])[0]:
                 reads += part.reads(out, self._limits)
-        elif isinstance(expression, Given) or (moves := moves_of(expression, box)) is None:
+        elif isinstance(expression, Given) or (moves := _moves_of(expression, box)) is None:
             if expression not in self._last:
                 self._last.clear()
                 computed = yield self._whole(expression)
@@ -253,16 +143,16 @@ class _Evaluation:
             return expression.tensor
         if (found := self._kept.results.get(expression)) is not None:
             return found
-        if isinstance(expression, Operation) and expression.meta.numel() and not is_move(expression):
+        if isinstance(expression, OpCall) and expression.meta.numel() and not _is_move(expression):
             found = _computed(expression, (yield self._inputs(expression)))
-        else:  # In the real tensor's memory order, which decides how a product or a sum is rounded.
+        else:  # The strides must be the real tensor's, since they decide how a product or a sum is rounded.
             out = torch.empty_like(expression.meta, device="cpu")
             found = yield self._filled(expression, whole(out.shape), out)
         self._kept.add(expression, found)
         return found
 
-    def _inputs(self, call: Operation) -> _Step:
-        """The deepest comes first, so that the others do not wait in memory all the way down its chain."""
+    def _inputs(self, call: OpCall) -> _Step:
+        """Computes a call's inputs, the deepest first, so that the others do not wait in memory during its chain."""
         inputs = {}
         for each in sorted(inputs_of(call), key=depth_of, reverse=True):
             if call.op.overloadpacket in _NEED_NO_VALUES:
@@ -272,8 +162,8 @@ class _Evaluation:
         return inputs
 
 
-def _computed(call: Operation, inputs: dict[Expression, torch.Tensor]) -> torch.Tensor:
-    """Gives what the call would have given when it was made, whatever modes are on now."""
+def _computed(call: OpCall, inputs: dict[Expression, torch.Tensor]) -> torch.Tensor:
+    """Returns what the call would have given when it was made, whatever modes are on now."""
     args, kwargs = map_arguments(
         lambda each: inputs[each] if isinstance(each, Expression) else each, call.args, call.kwargs
     )
@@ -287,3 +177,113 @@ def _computed(call: Operation, inputs: dict[Expression, torch.Tensor]) -> torch.
     if (found.shape, found.dtype) != (call.meta.shape, call.meta.dtype):
         raise ValueError(f"{call.op} gave {found.dtype} {tuple(found.shape)}, and not what it gave on the meta device")
     return found
+
+
+class _Move(NamedTuple):
+    """A box of an operation's input, and its place in the result."""
+
+    input: Expression
+    box: Box
+    place: Callable[[torch.Tensor], torch.Tensor]
+    """A function that takes the tensor for the result's box, and returns the view of it that `box` fills."""
+
+
+def _moves_of(call: OpCall, box: Box) -> list[_Move] | None:
+    """Returns the inputs' boxes for a box that is not empty, or None if the call is no move. Dtypes may differ."""
+    rule = _RULES.get(call.op)
+    return None if rule is None else rule(call, by_name(call.op, call.args, dict(call.kwargs)), box)
+
+
+def _is_move(expression: Expression) -> bool:
+    """Returns whether the elements come straight from the inputs. An empty result has no box, so it is computed."""
+    if not isinstance(expression, OpCall) or not expression.meta.numel():
+        return False
+    return _moves_of(expression, whole(expression.meta.shape)) is not None
+
+
+def _converts_at_most_once(call: OpCall, moves: Iterable[_Move], out: torch.Tensor) -> bool:
+    return out.dtype == call.meta.dtype or all(move.input.meta.dtype == call.meta.dtype for move in moves)
+
+
+def _with(box: Box, dim: int, span: tuple[int, int]) -> Box:
+    return (*box[:dim], span, *box[dim + 1 :])
+
+
+def _same(call: OpCall, given: dict[str, Any], box: Box) -> list[_Move] | None:
+    return [_Move(given["self"], box, lambda out: out)]
+
+
+def _permuted(call: OpCall, given: dict[str, Any], box: Box) -> list[_Move] | None:
+    dims = list(range(len(box)))
+    if "dims" in given:
+        dims = [dim % len(box) for dim in given["dims"]]
+    elif len(box) > 1:
+        first, second = given.get("dim0", 0), given.get("dim1", 1)
+        dims[first], dims[second] = dims[second], dims[first]
+    inverse = [dims.index(dim) for dim in range(len(box))]
+    return [_Move(given["self"], tuple([box[dim] for dim in inverse]), lambda out: out.permute(inverse))]
+
+
+def _reshaped(call: OpCall, given: dict[str, Any], box: Box) -> list[_Move] | None:
+    """Returns None unless the reshape only adds or drops dims of size 1."""
+    before, after = given["self"].meta.shape, call.meta.shape
+    if [size for size in before if size != 1] != [size for size in after if size != 1]:
+        return None
+    spans = iter([span for span, size in zip(box, after, strict=True) if size != 1])
+    inner = tuple([(0, 1) if size == 1 else next(spans) for size in before])
+    return [_Move(given["self"], inner, lambda out: out.view([stop - start for start, stop in inner]))]
+
+
+def _shifted(given: dict[str, Any], box: Box, offset: int) -> list[_Move]:
+    dim = given["dim"] % len(box)
+    return [_Move(given["self"], _with(box, dim, (box[dim][0] + offset, box[dim][1] + offset)), lambda out: out)]
+
+
+def _sliced(call: OpCall, given: dict[str, Any], box: Box) -> list[_Move] | None:
+    dim = given["dim"] % len(box)
+    taken = range(given["self"].meta.shape[dim])[given["start"] : given["end"] : given["step"]]
+    return _shifted(given, box, taken.start) if taken.step == 1 else None
+
+
+def _split(call: OpCall, given: dict[str, Any], box: Box) -> list[_Move] | None:
+    number = call.output or 0
+    offset = sum(given["split_sizes"][:number]) if "split_sizes" in given else given["split_size"] * number
+    return _shifted(given, box, offset)
+
+
+def _selected(call: OpCall, given: dict[str, Any], box: Box) -> list[_Move] | None:
+    dim = given["dim"] % (len(box) + 1)
+    index = given.get("index", call.output) % given["self"].meta.shape[dim]
+    return [_Move(given["self"], (*box[:dim], (index, index + 1), *box[dim:]), lambda out: out.unsqueeze(dim))]
+
+
+def _joined(call: OpCall, given: dict[str, Any], box: Box) -> list[_Move] | None:
+    dim, parts = given["dim"] % len(box), [each for each in given["tensors"] if each.meta.numel()]
+    (low, high), moves = box[dim], []
+    bounds = itertools.pairwise(itertools.accumulate([each.meta.shape[dim] for each in parts], initial=0))
+    for part, (start, stop) in zip(parts, bounds, strict=True):
+        if (first := max(low, start)) < (last := min(high, stop)):
+            place = functools.partial(torch.narrow, dim=dim, start=first - low, length=last - first)
+            moves.append(_Move(part, _with(box, dim, (first - start, last - start)), place))
+    return moves
+
+
+def _stacked(call: OpCall, given: dict[str, Any], box: Box) -> list[_Move] | None:
+    dim = given["dim"] % len(box)
+    inner, (low, high) = (*box[:dim], *box[dim + 1 :]), box[dim]
+    parts = enumerate(given["tensors"][low:high])
+    return [_Move(part, inner, functools.partial(torch.select, dim=dim, index=at)) for at, part in parts]
+
+
+_RULES = {
+    **dict.fromkeys([aten.alias.default, aten.detach.default, aten.clone.default, CAST], _same),
+    **dict.fromkeys([aten.permute.default, aten.transpose.int, aten.t.default], _permuted),
+    **dict.fromkeys(
+        [*RESHAPES, aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims], _reshaped
+    ),
+    aten.slice.Tensor: _sliced,
+    **dict.fromkeys([aten.split.Tensor, aten.split_with_sizes.default], _split),
+    **dict.fromkeys([aten.select.int, aten.unbind.int], _selected),
+    aten.cat.default: _joined,
+    aten.stack.default: _stacked,
+}

@@ -13,7 +13,7 @@ from fmesh._formats.lazy.deferred import (
     Deferred,
     Expression,
     Given,
-    Operation,
+    OpCall,
     Stored,
     all_within,
     map_arguments,
@@ -35,7 +35,7 @@ _WITHOUT_FILES = ReadLimits(gap=0, request=1 << 20, parallel=1, buffer=1 << 20, 
 
 
 def _deferred_in(tree: object) -> Iterator[Deferred]:
-    """Looks into each container once, and leaves a cycle or too great a depth for the scan to report."""
+    """Yields a tree's deferred tensors. It leaves a cycle or too great a depth for the scan to report."""
     seen: dict[int, object] = {}
     level = [tree]
     for _ in range(MAX_DEPTH + 1):
@@ -54,7 +54,7 @@ def _digest(*facts: object) -> str:
 
 
 def _digests_of(expressions: Sequence[Expression]) -> dict[Expression, str]:
-    """Each is equal for expressions that were made alike. They come after their inputs."""
+    """Returns digests that are equal for expressions that were made alike. Each must be listed after its inputs."""
     digests: dict[Expression, str] = {}
 
     def described(value: object) -> object:
@@ -62,7 +62,7 @@ def _digests_of(expressions: Sequence[Expression]) -> dict[Expression, str]:
 
     for each in expressions:
         origin: object
-        if isinstance(each, Operation):
+        if isinstance(each, OpCall):
             args, kwargs = map_arguments(described, each.args, each.kwargs)
             origin = str(each.op), args, sorted(kwargs.items()), each.output, promoted_dtype(each)
         elif isinstance(each, Given):
@@ -86,7 +86,7 @@ class LazySource(PlainOutline):
     location = "a lazy tree"
 
     def __init__(self, tree: object) -> None:
-        """The scan sees an empty stand-in for each deferred tensor. One that occurs twice is a tie."""
+        """Scans the tree with an empty stand-in for each deferred tensor. One that occurs twice is a tie."""
         stand_ins: dict[Expression, torch.Tensor] = {}
         by_id = {}
         for tensor in _deferred_in(tree):
@@ -116,7 +116,7 @@ class LazySource(PlainOutline):
 
     @functools.cached_property
     def identity(self) -> str:
-        """Equal for trees that were made alike from the same files and the same values, in any order of keys."""
+        """A digest that is equal for trees made alike from the same files and values, in any order of keys."""
         made = _digests_of(self._expressions)
         facts, tied_paths = [], collections.defaultdict(list)
         for path, node in walk(self.root):
@@ -133,7 +133,7 @@ class LazySource(PlainOutline):
         return _digest(sorted(facts))
 
     def watch(self) -> None:
-        """Its origins have been watched since they were opened."""
+        """Does nothing: the sources of its tensors have been watched since they were opened."""
 
     def check_unchanged(self) -> None:
         for origin in self.origins:

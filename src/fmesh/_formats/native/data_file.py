@@ -1,4 +1,4 @@
-"""The ranks' data files, written and read. Each is a safetensors file: a header, the arrays, then their checksums."""
+"""A rank's data file, written and read. It is a safetensors file: a header, the arrays, then their checksums."""
 
 import functools
 import hashlib
@@ -29,44 +29,154 @@ from fmesh._storage.spans import File, Range
 from fmesh._tensors.dtypes import Element
 from fmesh._tensors.memory import Data, bytes_of, host_buffer
 
-TABLE = "@checksums"
-"""In version 2, the last entry of a data file."""
-
+_TABLE = "@checksums"
+"""The name of the table of checksums, which from version 2 on is the last entry of a data file."""
 _WORDS, _ROW, _FOLD_FROM = 512, 4096, 32 << 10
 _WORD = np.dtype("<u8")
+_BUFFER, _LONG_WRITE = 1 << 20, 32 << 20
 
 
-def header_checksum(header: bytes) -> str:
+def _header_checksum(header: bytes) -> str:
     return hashlib.sha256(header).hexdigest()[:32]
 
 
-def file_seed(header: bytes) -> int:
+def _file_seed(header: bytes) -> int:
     return xxh3_64_intdigest(header)
 
 
-def block_checksum(block: memoryview, seed: int, offset: int) -> int:
-    """The seed ties a block to its file and its place, so it fails even if its checksum has moved along with it."""
+def _block_checksum(block: memoryview, seed: int, offset: int) -> int:
+    """Ties a block to its file and its place, so that it fails even if its checksum has moved along with it."""
     return xxh3_64_intdigest(block, seed ^ offset)
 
 
-def encode_table(checksums: Sequence[int]) -> bytes:
+def _encode_table(checksums: Sequence[int]) -> bytes:
     return struct.pack(f"<{len(checksums)}Q", *checksums)
 
 
+class Item(NamedTuple):
+    """An array, or a rank's shard of one, to be written."""
+
+    name: str
+    element: Element
+    data: Data
+    observe: Callable[[memoryview], None] | None = None
+    """A callback that is given each block in turn, while that is in the processor's cache."""
+
+    @property
+    def shape(self) -> Shape:
+        return (len(self.data),) if isinstance(self.data, bytes) else self.data.shape
+
+
+def write(
+    storage: Storage,
+    generation: str,
+    rank: int,
+    items: Sequence[Item],
+    per_rank: dict[str, Node],
+    is_snapshot: bool,
+    replacing: Sequence[str],
+) -> FileRecord:
+    """Writes a rank's file from front to back. Arrays that are not dense in host memory are copied one at a time.
+
+    Args:
+        per_rank: this rank's value of each PerRank.
+        is_snapshot: whether the items are copies that no other thread changes.
+        replacing: the files whose permissions the new one gets, so that private data stays private.
+    """
+    shaped = [(item, shape) for item in items if 0 not in (shape := item.shape)]
+    if len({item.element.size for item in items}) > 1:
+        # The widest elements come first, so that each array is aligned without gaps, which safetensors forbids.
+        shaped.sort(key=lambda pair: -pair[0].element.alignment)
+    sizes = [math.prod(shape) * item.element.size for item, shape in shaped]
+    entries = [
+        (item.name, item.element.code, (*shape, *item.element.last_dim), size)
+        for (item, shape), size in zip(shaped, sizes, strict=True)
+    ]
+    table_length = TABLE_ITEM * sum([-(-size // BLOCK) for size in sizes])
+    if table_length:
+        entries.append((_TABLE, "U8", (table_length,), table_length))
+    metadata, version = {"generation": generation, "rank": str(rank)}, document.USUAL_VERSION
+    if per_rank:
+        own_values = document.encode(ContainerNode(DICT, per_rank))
+        metadata["per_rank"], version = json_text.dumps(own_values), document.version_needed(own_values)
+    header = encode_header(metadata, entries)
+    file_size = len(header) + sum(sizes) + table_length
+    with storage.create(data_file(generation, rank), file_size, replacing) as output:
+        output.write(header)
+        blocks = _Blocks(output, header)
+        for (item, _), size in zip(shaped, sizes, strict=True):
+            (blocks.add_unchanging if is_snapshot else blocks.add)(_bytes_of(item, size), item.observe)
+        blocks.flush()
+        output.write(_encode_table(blocks.table))
+    return FileRecord(file_size, _header_checksum(header), len(header), table_length, version)
+
+
+def _bytes_of(item: Item, size: int) -> memoryview:
+    data = bytes_of(item.data)
+    if len(data) != size:
+        raise CheckpointError(f"{item.name!r} was resized while it was being saved.")
+    return data
+
+
+class _Blocks:
+    """Copies each block to a buffer, and checksums and writes that copy.
+
+    Another thread may be changing the tensor, and what is checksummed must be what is written. The copy costs
+    little, since it leaves the block in the processor's cache for the other two steps.
+    """
+
+    def __init__(self, output: Output, header: bytes) -> None:
+        self._output, self._seed, self._offset = output, _file_seed(header), len(header)
+        self._buffer, self._used = host_buffer(_BUFFER), 0
+        self.table: list[int] = []
+
+    def add(self, data: memoryview, observe: Callable[[memoryview], None] | None) -> None:
+        for start in range(0, len(data), BLOCK):
+            block = data if len(data) <= BLOCK else data[start : start + BLOCK]
+            if self._used + len(block) > _BUFFER:
+                self.flush()
+            copy = self._buffer[self._used : self._used + len(block)]
+            copy[:] = block
+            self.table.append(_block_checksum(copy, self._seed, self._offset + self._used))
+            self._used += len(block)
+            if observe is not None:
+                observe(copy)
+
+    def add_unchanging(self, data: memoryview, observe: Callable[[memoryview], None] | None) -> None:
+        """Adds a snapshot's data uncopied, in few writes: after each, its thread may wait 5 ms for the GIL."""
+        if len(data) < _BUFFER:
+            self.add(data, observe)
+            return
+        self.flush()
+        for first in range(0, len(data), _LONG_WRITE):
+            run = data[first : first + _LONG_WRITE]
+            for start in range(0, len(run), BLOCK):
+                block = run[start : start + BLOCK]
+                self.table.append(_block_checksum(block, self._seed, self._offset + start))
+                if observe is not None:
+                    observe(block)
+            self._output.write(run)
+            self._offset += len(run)
+
+    def flush(self) -> None:
+        self._output.write(self._buffer[: self._used])
+        self._offset, self._used = self._offset + self._used, 0
+
+
 @attrs.frozen
-class Xxh3Checksums:
-    """Version 2."""
+class _Xxh3Checksums:
+    """The checksums of version 2 and later."""
 
     seed: int
     table: Sequence[int]
 
     def matches(self, number: int, offset: int, block: memoryview) -> bool:
-        return block_checksum(block, self.seed, offset) == self.table[number]
+        return _block_checksum(block, self.seed, offset) == self.table[number]
 
 
 @attrs.frozen
-class FoldedChecksums:
-    """Version 1: CRC-32 of a short block, and of a longer one's column sums, row sums and last partial row.
+class _FoldedChecksums:
+    """The checksums of version 1: CRC-32 of a short block, or of a long one's column sums, row sums and remainder.
 
     Regular damage to regular data can cancel in the sums, as when two pages of an identity matrix are swapped.
     """
@@ -82,24 +192,26 @@ class FoldedChecksums:
         return zlib.crc32(block[rows * _ROW :], zlib.crc32(across, zlib.crc32(columns))) == self.table[number]
 
 
-class DataFile:
+class _DataFile:
+    """The header and the checksums of one data file, decoded and checked against the manifest."""
+
     def __init__(self, file: File, manifest: Manifest, rank: int, header: bytes, table: bytes) -> None:
         """`header` is the start of the file up to its data, and `table` its end, which in version 1 is empty."""
         self.file, self._world_size, record = file, manifest.head.world_size, manifest.files[rank]
-        if header_checksum(header) != record.header_checksum:
+        if _header_checksum(header) != record.header_checksum:
             raise CheckpointDamaged(f"{file} {_why_foreign(header, manifest.head.generation, rank)}.")
         with json_text.reading(file):
             self._members: dict[str, Any] = json_text.loads(header[LENGTH.size :])
             self._metadata = self._members.pop("__metadata__")
-            checksums: FoldedChecksums | Xxh3Checksums
+            checksums: _FoldedChecksums | _Xxh3Checksums
             if isinstance(record, FileRecordV1):
-                checksums = FoldedChecksums(np.frombuffer(bytes.fromhex(self._metadata["checksums"]), ">u4").tolist())
+                checksums = _FoldedChecksums(np.frombuffer(bytes.fromhex(self._metadata["checksums"]), ">u4").tolist())
             else:
-                checksums = Xxh3Checksums(file_seed(header), np.frombuffer(table, _WORD).tolist())
-                self._members.pop(TABLE, None)
+                checksums = _Xxh3Checksums(_file_seed(header), np.frombuffer(table, _WORD).tolist())
+                self._members.pop(_TABLE, None)
             self.arrays = self._find_arrays(len(header), file.size - len(table), checksums)
 
-    def _find_arrays(self, start: int, stop: int, checksums: FoldedChecksums | Xxh3Checksums) -> dict[str, RawArray]:
+    def _find_arrays(self, start: int, stop: int, checksums: _FoldedChecksums | _Xxh3Checksums) -> dict[str, RawArray]:
         arrays, position, blocks = {}, 0, 0
         for name, member in self._members.items():
             begin, end = member["data_offsets"]
@@ -114,7 +226,7 @@ class DataFile:
         return arrays
 
     def array(self, name: str, code: str, shape: list[int], size: int) -> RawArray:
-        """The entry of this name, which must have this safetensors dtype, this shape and so many bytes."""
+        """Returns the array of this name. Raises unless it has this safetensors dtype, this shape and so many bytes."""
         array, member = self.arrays.get(name), self._members.get(name, {})
         if array is None or array.size != size or member.get("shape") != shape or member.get("dtype") != code:
             found = (
@@ -140,7 +252,7 @@ class DataFile:
 
 
 def _why_foreign(header: bytes, generation: str, rank: int) -> str:
-    """Why a header does not match the manifest."""
+    """Returns the end of a sentence that says why a header does not match the manifest."""
     try:
         metadata = json_text.loads(header[LENGTH.size :])["__metadata__"]
         if metadata["generation"] != generation:
@@ -153,12 +265,14 @@ def _why_foreign(header: bytes, generation: str, rank: int) -> str:
 
 
 class DataFiles:
+    """The data files of a checkpoint, which are opened when they are first needed, many at once."""
+
     def __init__(self, storage: Storage, manifest: Manifest) -> None:
         self._storage, self._manifest = storage, manifest
-        self._opened: dict[int, DataFile | CheckpointError] = {}
+        self._opened: dict[int, _DataFile | CheckpointError] = {}
 
-    def get(self, rank: int) -> DataFile:
-        """A file that cannot be opened raises the very same error each time."""
+    def get(self, rank: int) -> _DataFile:
+        """Returns a rank's file. One that cannot be opened raises the very same error each time."""
         if rank not in self._opened:
             self.open([rank])
         found = self._opened[rank]
@@ -167,7 +281,7 @@ class DataFiles:
         return found
 
     def open(self, ranks: Iterable[int]) -> None:
-        """Reads the headers and checksums of those that are not open yet. Failures are kept for `get`."""
+        """Reads the headers and checksums of these ranks' files, unless they are open. Failures are kept for `get`."""
         ranges: dict[int, list[Range]] = {}
         old_starts: dict[int, list[Range]] = {}
         for rank in sorted(set(ranks) - self._opened.keys()):
@@ -190,12 +304,12 @@ class DataFiles:
                 ranges[rank] = [Range(file, 0, LENGTH.size + length), Range(file, file.size, 0)]
         for rank, (header, checksums) in self._read(ranges).items():
             try:
-                self._opened[rank] = DataFile(ranges[rank][0].file, self._manifest, rank, header, checksums)
+                self._opened[rank] = _DataFile(ranges[rank][0].file, self._manifest, rank, header, checksums)
             except CheckpointError as error:
                 self._opened[rank] = error
 
     def _read(self, ranges: Mapping[int, list[Range]]) -> dict[int, list[bytes]]:
-        """The bytes of each rank's ranges, for the ranks where nothing failed."""
+        """Returns the bytes of each rank's ranges, for the ranks where nothing failed."""
         places = [(rank, n) for rank, each in ranges.items() for n, span in enumerate(each) if span.length]
         found = {rank: [b""] * len(each) for rank, each in ranges.items()}
 
@@ -211,12 +325,12 @@ class DataFiles:
 
 
 def lack_in(storage: Storage) -> str | None:
-    """A sentence on the first data file that is missing or short. In a bucket a file appears whole or not at all."""
+    """Returns a sentence on the first data file that is missing or short, if there is one. It reads no data."""
     head, sizes = read_head(storage)
     listed = generations.files_in(storage, head.generation)
     for rank, size in sizes.items():
         name = data_file(head.generation, rank)
-        if name in listed and storage.is_object_store:
+        if name in listed and storage.is_object_store:  # In a bucket a file appears whole or not at all.
             continue
         try:
             if (found := storage.size(name)) < size:
@@ -224,107 +338,3 @@ def lack_in(storage: Storage) -> str | None:
         except FileNotFoundError:
             return f"{where(storage, name)} is missing."
     return None
-
-
-_BUFFER, _LONG_WRITE = 1 << 20, 32 << 20
-
-
-class Item(NamedTuple):
-    """An array, or a rank's shard of one, to be written."""
-
-    name: str
-    element: Element
-    data: Data
-    observe: Callable[[memoryview], None] | None = None
-    """Is given each block in turn, while that is in the processor's cache."""
-
-    @property
-    def shape(self) -> Shape:
-        return (len(self.data),) if isinstance(self.data, bytes) else self.data.shape
-
-
-class _Blocks:
-    """Copies each block to a buffer, and checksums and writes that copy.
-
-    Another thread may be changing the tensor, and what is checksummed must be what is written. The copy costs
-    little, since it leaves the block in the processor's cache for the other two steps.
-    """
-
-    def __init__(self, output: Output, header: bytes) -> None:
-        self._output, self._seed, self._offset = output, file_seed(header), len(header)
-        self._buffer, self._used = host_buffer(_BUFFER), 0
-        self.table: list[int] = []
-
-    def add(self, data: memoryview, observe: Callable[[memoryview], None] | None) -> None:
-        for start in range(0, len(data), BLOCK):
-            block = data if len(data) <= BLOCK else data[start : start + BLOCK]
-            if self._used + len(block) > _BUFFER:
-                self.flush()
-            copy = self._buffer[self._used : self._used + len(block)]
-            copy[:] = block
-            self.table.append(block_checksum(copy, self._seed, self._offset + self._used))
-            self._used += len(block)
-            if observe is not None:
-                observe(copy)
-
-    def add_unchanging(self, data: memoryview, observe: Callable[[memoryview], None] | None) -> None:
-        """Without the copy, and in few writes. After each, a background thread may wait 5 ms for Python's lock."""
-        if len(data) < _BUFFER:
-            self.add(data, observe)
-            return
-        self.flush()
-        for first in range(0, len(data), _LONG_WRITE):
-            run = data[first : first + _LONG_WRITE]
-            for start in range(0, len(run), BLOCK):
-                block = run[start : start + BLOCK]
-                self.table.append(block_checksum(block, self._seed, self._offset + start))
-                if observe is not None:
-                    observe(block)
-            self._output.write(run)
-            self._offset += len(run)
-
-    def flush(self) -> None:
-        self._output.write(self._buffer[: self._used])
-        self._offset, self._used = self._offset + self._used, 0
-
-
-def write(
-    storage: Storage,
-    generation: str,
-    rank: int,
-    items: Sequence[Item],
-    per_rank: dict[str, Node],
-    is_snapshot: bool,
-    replacing: Sequence[str],
-) -> FileRecord:
-    """`per_rank` has this rank's value of each PerRank. Arrays that are not dense in host memory are copied in turn."""
-    shaped = [(item, shape) for item in items if 0 not in (shape := item.shape)]
-    if len({item.element.size for item in items}) > 1:
-        # The widest elements come first, so that each array is aligned without gaps, which safetensors forbids.
-        shaped.sort(key=lambda pair: -pair[0].element.alignment)
-    sizes = [math.prod(shape) * item.element.size for item, shape in shaped]
-    entries = [
-        (item.name, item.element.code, (*shape, *item.element.last_dim), size)
-        for (item, shape), size in zip(shaped, sizes, strict=True)
-    ]
-    table_length = TABLE_ITEM * sum([-(-size // BLOCK) for size in sizes])
-    if table_length:
-        entries.append((TABLE, "U8", (table_length,), table_length))
-    metadata, version = {"generation": generation, "rank": str(rank)}, document.USUAL_VERSION
-    if per_rank:
-        own_values = document.encode(ContainerNode(DICT, per_rank))
-        metadata["per_rank"], version = json_text.dumps(own_values), document.version_needed(own_values)
-    header = encode_header(metadata, entries)
-    file_size = len(header) + sum(sizes) + table_length
-    # If an earlier checkpoint in this place was kept private, so is the new data.
-    with storage.create(data_file(generation, rank), file_size, replacing) as output:
-        output.write(header)
-        blocks = _Blocks(output, header)
-        for (item, _), size in zip(shaped, sizes, strict=True):
-            if len(data := bytes_of(item.data)) != size:
-                raise CheckpointError(f"{item.name!r} was resized while it was being saved.")
-            (blocks.add_unchanging if is_snapshot else blocks.add)(data, item.observe)
-            del data  # It may be a copy, which must go before the next one is made.
-        blocks.flush()
-        output.write(encode_table(blocks.table))
-    return FileRecord(file_size, header_checksum(header), len(header), table_length, version)

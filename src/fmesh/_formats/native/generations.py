@@ -1,6 +1,7 @@
-"""The generations at a location: which can still be committed, and how one is removed.
+"""The generations at a location: which can still be committed, and how they and whole checkpoints are removed.
 
-While a writer can still commit, its *mark* lies beside its generation.
+While a writer can still commit, its *mark* lies beside its generation. A deletion leaves marks too, so that what
+remains after a kill can be told from a checkpoint whose manifest is lost.
 """
 
 import contextlib
@@ -17,11 +18,23 @@ from fmesh._storage.batch import read_whole
 from fmesh._storage.interface import Incomplete, Storage
 
 ABANDONED_AFTER = 24 * 60 * 60
-"""In seconds. A writer on another host cannot be asked whether it lives."""
+"""The seconds after which a writer is taken for dead. One on another host cannot be asked whether it lives."""
 _MAX_MARK = 4096
+_familiar: set[str] = set()
+"""The generations that this process has written, restored, or found damaged. A Series saves over no other unasked."""
+os.register_at_fork(after_in_child=_familiar.clear)  # A child may be the start of another job.
+
+
+def note_familiar(generation: str) -> None:
+    _familiar.add(generation)
+
+
+def is_familiar(generation: str) -> bool:
+    return generation in _familiar
 
 
 def names_in(storage: Storage, folder: str = "") -> Iterable[str]:
+    """Lists a folder. One that is missing, or is a file, counts as empty."""
     try:
         return storage.list(folder)
     except (FileNotFoundError, NotADirectoryError):
@@ -36,35 +49,30 @@ def found_in(storage: Storage) -> set[str]:
     return {found for name in names_in(storage) if (found := generation_of(name))}
 
 
+def marked_among(names: Iterable[str]) -> set[str]:
+    return {found for name in names if (found := generation_of(name)) and name == mark_file(found)}
+
+
 def mark(storage: Storage, generation: str) -> None:
-    """Says that this process is at work on it, until `writers.end`."""
+    """Records that this process is at work on the generation, until `writers.end`."""
     text = writers.begin(generation)
     with storage.create(mark_file(generation)) as output:
         output.write(text)
 
 
 def is_marked(storage: Storage, generation: str) -> bool:
-    """Files are deleted where this is false, so one look is not enough."""
+    """Returns whether a look or a listing shows the mark. Files are deleted if not, so one look is not enough."""
     return storage.exists(mark_file(generation)) or mark_file(generation) in names_in(storage)
 
 
 def lacks_manifest(storage: Storage) -> bool:
-    """Whether a look and a listing agree on that. A listing that shows no generation either proves nothing."""
+    """Returns whether a look and a listing both lack the manifest. The listing must show a generation to count."""
     names = list(names_in(storage))
     return any(map(generation_of, names)) and MANIFEST not in names and not storage.exists(MANIFEST)
 
 
-def left_by_dead_writers(storage: Storage) -> set[str]:
-    """One of these may be the manifest's, if its writer died right after the commit."""
-    return {each for each in marked_among(names_in(storage)) if is_given_up(storage, each)}
-
-
-def marked_among(names: Iterable[str]) -> set[str]:
-    return {found for name in names if (found := generation_of(name)) and name == mark_file(found)}
-
-
 def without_manifest(storage: Storage) -> str | None:
-    """In a location that has no manifest, a generation that was committed: it has data files, and no mark.
+    """Returns a committed generation of a location that has no manifest: one with data files and no mark.
 
     A save marks its generation before it writes, and a deletion before it removes the manifest.
     """
@@ -74,14 +82,19 @@ def without_manifest(storage: Storage) -> str | None:
     return None
 
 
-def is_given_up(storage: Storage, generation: str) -> bool:
-    """Whether its writer died on this host, or long ago."""
-    # The folder counts too, since it changes when the generation is committed.
-    return _writer_has_died(storage, generation) or is_abandoned(storage, [mark_file(generation), generation])
+def left_by_dead_writers(storage: Storage) -> set[str]:
+    """Returns the generations that dead writers marked. The manifest's is one, if its writer died after the commit."""
+    return {each for each in marked_among(names_in(storage)) if is_given_up(storage, each)}
 
 
 def cannot_commit(storage: Storage, generation: str) -> bool:
     return not is_marked(storage, generation) or is_given_up(storage, generation)
+
+
+def is_given_up(storage: Storage, generation: str) -> bool:
+    """Returns whether the generation's writer died on this host, or long ago."""
+    # The folder counts too, since it changes when the generation is committed.
+    return _writer_has_died(storage, generation) or is_abandoned(storage, [mark_file(generation), generation])
 
 
 def _writer_has_died(storage: Storage, generation: str) -> bool:
@@ -103,7 +116,7 @@ def is_abandoned(storage: Storage, files: Iterable[str], after: float = ABANDONE
 
 
 def remove(storage: Storage, generation: str) -> None:
-    """Only the files that fmesh writes, and their folder if it is then empty."""
+    """Deletes the files that fmesh writes for a generation, and their folder if it is then empty."""
     # Data that outlived its mark would pass for a checkpoint whose manifest is lost, so an empty listing is repeated.
     listed = names_in(storage, generation) or names_in(storage, generation)
     names = [name for name in listed if name == MANIFEST or DATA_FILE.fullmatch(name)]
@@ -112,25 +125,8 @@ def remove(storage: Storage, generation: str) -> None:
     storage.delete(mark_file(generation))
 
 
-def _holding(storage: Storage, action: Callable[[], None]) -> None:
-    """Then removes the folder, unless it has other files."""
-    hold = storage.hold()
-
-    def run() -> None:
-        hold.take()
-        action()
-
-    with_cleanup(run, hold.release)
-    _delete_if_empty(storage)
-
-
-def _delete_if_empty(storage: Storage) -> None:
-    parent, name = storage.split()
-    parent.delete_folder(name)
-
-
 def delete_checkpoint(storage: Storage) -> None:
-    """The manifest goes first. Before that the generations are marked, as those of an unfinished save are."""
+    """Marks the generations, then deletes the manifest and then the data, so a kill leaves it whole or gone."""
     doomed: set[str] = set()
 
     def delete() -> None:
@@ -138,7 +134,8 @@ def delete_checkpoint(storage: Storage) -> None:
         with contextlib.suppress(CheckpointDamaged, Incomplete):
             doomed.add(manifest.read_head(storage)[0].generation)
         for generation in doomed:
-            with contextlib.suppress(CheckpointError):  # It has a mark, or the disk is full, which deleting cures.
+            # This fails if there is a mark already, or if the disk is full, which deleting cures.
+            with contextlib.suppress(CheckpointError):
                 mark(storage, generation)
         storage.delete(MANIFEST, durably=True)
         for generation in doomed:
@@ -173,13 +170,18 @@ def sweep(storage: Storage) -> None:
         _holding(storage, remove_dead)
 
 
-_familiar: set[str] = set()
-os.register_at_fork(after_in_child=_familiar.clear)  # A child may be the start of another job.
+def _holding(storage: Storage, action: Callable[[], None]) -> None:
+    """Runs the action with a hold on the location, and then removes the folder unless it has other files."""
+    hold = storage.hold()
+
+    def run() -> None:
+        hold.take()
+        action()
+
+    with_cleanup(run, hold.release)
+    _delete_if_empty(storage)
 
 
-def note_familiar(generation: str) -> None:
-    _familiar.add(generation)
-
-
-def is_familiar(generation: str) -> bool:
-    return generation in _familiar
+def _delete_if_empty(storage: Storage) -> None:
+    parent, name = storage.split()
+    parent.delete_folder(name)

@@ -21,14 +21,17 @@ from fmesh._storage.batch import read_whole
 from fmesh._storage.interface import Storage, where
 from fmesh._storage.json_text import require
 
-FORMAT = "fmesh-checkpoint"
-VERSION = 3
-"""The newest that can be read."""
+_FORMAT = "fmesh-checkpoint"
+_VERSION = 3
+"""The newest version of the format that can be read."""
 MAX_BYTES = 256 << 20
 _TIMES = range(-62_135_596_800_000_000, 253_402_300_800_000_000)
 """The microseconds since 1970 that a datetime can hold: those of the years 1 to 9999."""
 _USUAL_TIMES = range(1 << 53)
-"""Readers of version 2 take any other time for damage."""
+"""The times that version 2 can hold. Its readers take any other for damage."""
+TABLE_ITEM = 8
+"""The size of one block's checksum."""
+_MANIFESTS_END = re.compile(rb'"checksum":\s*"[^"]*"\s*}\s*$')
 
 
 @message
@@ -37,9 +40,9 @@ class FileRecord:
     size: int
     header_checksum: str
     header_length: int
-    """With the 8 bytes that give its length."""
+    """The size of the header, with the 8 bytes that give its length."""
     table_length: int
-    """Of the block checksums at the file's end."""
+    """The size of the block checksums at the file's end."""
     version: int = document.USUAL_VERSION
     """The format version that the file's PerRank values need. The manifest stores only the highest."""
 
@@ -50,7 +53,7 @@ class FileRecordV1:
     header_checksum: str
 
 
-AnyFileRecord: TypeAlias = FileRecord | FileRecordV1
+_AnyFileRecord: TypeAlias = FileRecord | FileRecordV1
 
 
 def _as_pairs(metrics: Mapping[str, float] | Iterable[tuple[str, float]]) -> Sequence[tuple[str, float]]:
@@ -60,7 +63,7 @@ def _as_pairs(metrics: Mapping[str, float] | Iterable[tuple[str, float]]) -> Seq
 @message
 @attrs.frozen
 class Head:
-    """Who saved a checkpoint, and when."""
+    """The part of a manifest that says who saved the checkpoint, and when."""
 
     generation: str
     world_size: int
@@ -68,12 +71,12 @@ class Head:
     job: str | None = None
     """A random name of the job, which tells its parts from those of another."""
     time: int | None = None
-    """Of the commit, in microseconds since 1970."""
+    """The time of the commit, in microseconds since 1970."""
     metrics: Sequence[tuple[str, float]] = attrs.field(default=(), converter=_as_pairs)
-    """Names and numbers. They are no dict, because a message takes one with the key "$" for a tagged value."""
+    """The metrics as pairs, and not as a dict: a message takes a dict with the key "$" for a tagged value."""
 
     def is_of_another_part(self, job: str | None, savers: RankOrder, world_size: int) -> bool:
-        """Whether these ranks are a part of the job that saved it, but not the part that did."""
+        """Returns whether these ranks are a part of the job that saved it, but not the part that did."""
         return job is not None and job == self.job and savers != self.savers and len(savers) < world_size
 
 
@@ -81,20 +84,15 @@ class Head:
 class Manifest:
     version: int
     head: Head
-    files: Mapping[int, AnyFileRecord]
+    files: Mapping[int, _AnyFileRecord]
     root: Node
-
-
-def checksum(body: dict[str, Any]) -> str:
-    """Over the contents and not the bytes, so that indentation and line ends may change."""
-    return hashlib.sha256(json_text.dumps(body, sort_keys=True).encode()).hexdigest()
 
 
 def encode(head: Head, files: Mapping[int, FileRecord], root: Node) -> bytes:
     tree = document.encode(root)
     versions = [document.version_needed(tree), *(file.version for file in files.values())]
     body = {
-        "format": FORMAT,
+        "format": _FORMAT,
         "version": max(versions) if head.time is None or head.time in _USUAL_TIMES else 3,
         "generation": head.generation,
         "world_size": head.world_size,
@@ -108,7 +106,7 @@ def encode(head: Head, files: Mapping[int, FileRecord], root: Node) -> bytes:
         ],
         "tree": tree,
     }
-    text = json_text.dumps(body | {"checksum": checksum(body)}).encode() + b"\n"
+    text = json_text.dumps(body | {"checksum": _checksum(body)}).encode() + b"\n"
     if len(text) > MAX_BYTES:
         raise CheckpointError(
             f"a manifest may have {MAX_BYTES:,} bytes, but this tree needs {len(text):,}. "
@@ -117,27 +115,53 @@ def encode(head: Head, files: Mapping[int, FileRecord], root: Node) -> bytes:
     return text
 
 
+def _checksum(body: dict[str, Any]) -> str:
+    """Returns a checksum of the contents and not of the bytes, so that indentation and line ends may change."""
+    return hashlib.sha256(json_text.dumps(body, sort_keys=True).encode()).hexdigest()
+
+
+def read(storage: Storage, fetched: bytes | None = None) -> Manifest:
+    """Reads and decodes the manifest. `fetched` is its text, if another rank has read that."""
+    body = _read_body(storage, fetched)
+    with json_text.reading(where(storage, MANIFEST)):
+        head = _head(body)
+        return Manifest(body["version"], head, _files(body), document.decode(body["tree"], head.world_size))
+
+
+def read_head(storage: Storage) -> tuple[Head, dict[int, int]]:
+    """Returns the head and the size of each rank's data file, without the cost of decoding the tree."""
+    body = _read_body(storage)
+    with json_text.reading(where(storage, MANIFEST)):
+        return _head(body), {rank: record.size for rank, record in _files(body).items()}
+
+
+def is_cut_short(storage: Storage) -> bool:
+    """Returns whether a manifest that cannot be decoded may be the start of a good one."""
+    raw = read_whole(storage, MANIFEST, MAX_BYTES)
+    return raw[:1] in (b"", b"{") and not _MANIFESTS_END.search(raw[-256:])
+
+
 def _read_body(storage: Storage, fetched: bytes | None = None) -> dict[str, Any]:
-    """The manifest's JSON, of a known version and matching its checksum."""
+    """Returns the manifest's JSON, after checking its version and its checksum."""
     file, raw = where(storage, MANIFEST), fetched or read_whole(storage, MANIFEST, MAX_BYTES)
     with json_text.reading(file):
         body: dict[str, Any] = json_text.loads(raw)
-        require(type(body) is dict and body.get("format") == FORMAT, "it is not an fmesh manifest")
+        require(type(body) is dict and body.get("format") == _FORMAT, "it is not an fmesh manifest")
         version = body["version"]
         require(type(version) is int and version >= 1, f"{version!r} is not a format version")
-    if version > VERSION:
+    if version > _VERSION:
         raise CheckpointError(
-            f"{file} has format version {version}, and this fmesh reads up to version {VERSION}. "
+            f"{file} has format version {version}, and this fmesh reads up to version {_VERSION}. "
             "To open it, upgrade fmesh."
         )
     with json_text.reading(file):
-        require(body.pop("checksum") == checksum(body), "its contents do not match its checksum")
+        require(body.pop("checksum") == _checksum(body), "its contents do not match its checksum")
         require(GENERATION.fullmatch(body["generation"]), "it names a bad data directory")
     return body
 
 
 def _head(body: dict[str, Any]) -> Head:
-    """Version 1 has only the generation and the world size."""
+    """Decodes the head. In version 1 that has only the generation and the world size."""
     world_size, job, time = body["world_size"], body.get("job"), body.get("time")
     require(type(world_size) is int and 0 < world_size <= MAX_WORLD_SIZE, "its world size is out of range")
     savers = rank_order.from_state(body["savers"]) if "savers" in body else rank_order.first_ranks(world_size)
@@ -151,7 +175,7 @@ def _head(body: dict[str, Any]) -> Head:
     )
 
 
-def _files(body: dict[str, Any]) -> dict[int, AnyFileRecord]:
+def _files(body: dict[str, Any]) -> dict[int, _AnyFileRecord]:
     files = {}
     for rank, *fields in body["files"]:
         require(type(rank) is int and 0 <= rank < body["world_size"], "it lists a file of a rank outside the world")
@@ -159,14 +183,7 @@ def _files(body: dict[str, Any]) -> dict[int, AnyFileRecord]:
     return files
 
 
-def read_head(storage: Storage) -> tuple[Head, dict[int, int]]:
-    """Returns the head and the size of each rank's data file, without the cost of decoding the tree."""
-    body = _read_body(storage)
-    with json_text.reading(where(storage, MANIFEST)):
-        return _head(body), {rank: record.size for rank, record in _files(body).items()}
-
-
-def _file_record(version: int, fields: list[Any]) -> AnyFileRecord:
+def _file_record(version: int, fields: list[Any]) -> _AnyFileRecord:
     record = FileRecordV1(*fields) if version == 1 else FileRecord(*fields)
     require(type(record.size) is int and LENGTH.size <= record.size < 1 << 62, "it lists a file with a bad size")
     if isinstance(record, FileRecord):
@@ -175,23 +192,3 @@ def _file_record(version: int, fields: list[Any]) -> AnyFileRecord:
         require(type(table) is int and 0 <= table <= MAX_BYTES and not table % TABLE_ITEM, "it lists bad checksums")
         require(header + table <= record.size, "it lists a file that is smaller than its parts")
     return record
-
-
-def read(storage: Storage, fetched: bytes | None = None) -> Manifest:
-    """`fetched` is its text, if another rank has read that."""
-    body = _read_body(storage, fetched)
-    with json_text.reading(where(storage, MANIFEST)):
-        head = _head(body)
-        return Manifest(body["version"], head, _files(body), document.decode(body["tree"], head.world_size))
-
-
-TABLE_ITEM = 8
-
-
-_MANIFESTS_END = re.compile(rb'"checksum":\s*"[^"]*"\s*}\s*$')
-
-
-def is_cut_short(storage: Storage) -> bool:
-    """Whether a manifest that cannot be decoded may be the start of a good one."""
-    raw = read_whole(storage, MANIFEST, MAX_BYTES)
-    return raw[:1] in (b"", b"{") and not _MANIFESTS_END.search(raw[-256:])

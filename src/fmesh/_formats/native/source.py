@@ -37,7 +37,7 @@ def _expect(wanted: Wanted) -> list[_Expected]:
     for piece in pieces:
         shape, size = [*piece.shape, *form.element.last_dim], math.prod(piece.shape) * form.element.size
         is_everything = len(pieces) == 1 and piece.shape == wanted.shape
-        if not form.is_tensor:  # It is read whole, as bytes.
+        if not form.is_tensor:  # Such an array is read whole, as bytes.
             piece = ShardPiece(piece.rank, (size,), whole((size,)), whole((size,)))
         found.append(_Expected(piece, shape, size, is_everything))
     return found
@@ -69,7 +69,7 @@ class NativeSource(InStorage, PlainOutline):
             raise about(path, error, f"cannot read tensor {node.name!r}: ") from error
 
     def watch(self) -> None:
-        self.watch_files([MANIFEST])  # The data files have checksums.
+        self.watch_files([MANIFEST])  # A change to a data file shows in its checksums.
 
     def locate(self, wanted: Sequence[Wanted]) -> list[Sequence[Part]]:
         by_kind: dict[tuple[ArrayForm, int, Region], list[_Expected]] = {}

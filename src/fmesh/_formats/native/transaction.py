@@ -1,7 +1,7 @@
 """The leader's hold on a location during a save: a fresh generation, the commit, and the removal of what it replaces.
 
 Nothing here rests on a lock, since locks may be local to a host. Publishing the manifest is the commit, and a save may
-replace only the manifest that it first saw. A bucket's conditional put ensures that, or else `rivals` does.
+replace only the manifest that it first saw. A bucket's conditional put ensures that, or else `_shut_out` does.
 
 A generation is deleted only when it can never again be the manifest's: its writer could no longer commit, and a
 manifest has been published since. A conditional put ends the chances of all other writers for as long as the manifest
@@ -26,7 +26,13 @@ from fmesh._storage.interface import CannotDelete, CannotPublish, DraftRemoved, 
 _log = logging.getLogger("fmesh")
 _TRIES = 7
 _UNREADABLE = "unreadable"
-"""Stands for the generation of a manifest that is there, but does not open."""
+"""A stand-in for the generation of a manifest that is there, but does not open."""
+_CLAIM_LASTS = 10 * 60
+"""The seconds after which a claim in a bucket expires, well beyond the time for which a put is repeated."""
+
+
+class _Contended(CheckpointError):
+    """A rival was in the way. Nothing was committed, and another try may succeed."""
 
 
 def check_same_part(earlier: Head, now: Head, location: str) -> None:
@@ -38,7 +44,7 @@ def check_same_part(earlier: Head, now: Head, location: str) -> None:
 
 
 class Transaction:
-    """`begin`, then `commit` once the data files are durable, and always `end`."""
+    """One save to one location. Call `begin`, then `commit` once the data files are durable, and always `end`."""
 
     def __init__(self, storage: Storage, head: Head, patience: float) -> None:
         """`patience` is how many seconds a cache may hide another host's file."""
@@ -48,7 +54,7 @@ class Transaction:
         self._first_seen: str | None = None
         """On an object store, the stamp of the manifest that this save may replace."""
         self._earlier: str | None = None
-        """That manifest's generation."""
+        """The generation of the manifest that this save may replace."""
         self._is_marked = self._may_be_committed = False
 
     def begin(self, *, overwrite: bool) -> None:
@@ -75,7 +81,7 @@ class Transaction:
         generations.mark(storage, self.generation)
 
     def replaced_files(self) -> Sequence[str]:
-        """Those whose permissions the new data must not exceed. One data file stands for all."""
+        """Returns the files whose permissions the new data must not exceed. One data file stands for all."""
         if self._earlier is None or self._storage.is_object_store:
             return ()
         if self._earlier == _UNREADABLE:
@@ -86,7 +92,7 @@ class Transaction:
         return [MANIFEST, self._earlier, *[f"{self._earlier}/{name}" for name in files][:1]]
 
     def _current_generation(self) -> str | None:
-        """That of the checkpoint which is there now. It refuses another part's."""
+        """Returns the generation of the checkpoint that is there now. Raises if another part of this job saved it."""
         for _ in range(2):
             try:
                 if not self._storage.exists(MANIFEST):
@@ -125,18 +131,18 @@ class Transaction:
         if storage.is_object_store:
             self._check_still_there(ranks_with_files)
         if not storage.excludes_writers():
-            withdraw(storage, self.generation)
+            _withdraw(storage, self.generation)
         with contextlib.suppress(CheckpointError):
             storage.delete(mark_file(self.generation))
         self._remove(obsolete)
 
     def _publish_in_turn(self, text: bytes) -> None:
-        """Two savers may each stop the other. After pauses of random lengths, one of them gets through."""
+        """Publishes, with tries after pauses of random lengths, since two savers may each stop the other."""
         for tries_left in reversed(range(_TRIES)):
             try:
                 return self._publish(text)
-            except Contended as error:
-                withdraw(self._storage, self.generation)
+            except _Contended as error:
+                _withdraw(self._storage, self.generation)
                 self._check_unchanged()
                 if not tries_left:
                     raise CheckpointError(str(error)) from error.__cause__
@@ -144,15 +150,15 @@ class Transaction:
             time.sleep(random.SystemRandom().random() * self._patience / 2**tries_left)
 
     def _publish(self, text: bytes) -> None:
-        storage, draft = self._storage, claim_of(self.generation)
+        storage, draft = self._storage, _claim_of(self.generation)
         replace = (self._first_seen if storage.is_object_store else self._earlier) is not None
         try:
             with storage.publish(MANIFEST, draft=draft, replace=replace, over=self._first_seen) as output:
                 output.write(text)
                 if not storage.excludes_writers():
-                    is_listed = MANIFEST in shut_out(storage, self.generation, self._earlier)
+                    is_listed = MANIFEST in _shut_out(storage, self.generation, self._earlier)
                     if self._check_unchanged() is None and is_listed:
-                        raise Contended(f"{where(storage, MANIFEST)} is listed, but is not there. Try again.")
+                        raise _Contended(f"{where(storage, MANIFEST)} is listed, but is not there. Try again.")
                 self._may_be_committed = True
         except FileExistsError:
             self._may_be_committed = False
@@ -165,10 +171,10 @@ class Transaction:
             if (current := self._current_generation()) == self.generation:
                 return
             self._may_be_committed = current == _UNREADABLE and current != self._earlier
-            raise Contended(f"another job is saving to {storage.location} now. Choose another path.") from None
+            raise _Contended(f"another job is saving to {storage.location} now. Choose another path.") from None
 
     def _check_unchanged(self) -> str | None:
-        """Gives the current generation. A checkpoint that was deleted meanwhile is no obstacle: nothing is lost."""
+        """Returns the current generation, and raises if it is new. A deletion meanwhile is no obstacle."""
         if (current := self._current_generation()) not in (self._earlier, None):
             self._may_be_committed |= current == self.generation
             raise self._overtaken()
@@ -201,10 +207,13 @@ class Transaction:
                 )
 
     def _check_still_there(self, ranks: Sequence[int]) -> None:
-        """While a put is being repeated, another job can save, which removes these files, and then delete its own."""
+        """Raises if this save's files are gone.
+
+        While a put is being repeated, another job can save, which removes these files, and then delete its own.
+        """
         storage, names = self._storage, [file_names.data_file(self.generation, rank) for rank in ranks]
         if not storage.excludes_writers():
-            names.append(claim_of(self.generation))
+            names.append(_claim_of(self.generation))
         listed = generations.files_in(storage, self.generation)
         lost = next((name for name in names if name not in listed and not storage.exists(name)), None)
         if lost is None or (current := self._current_generation()) not in (self.generation, _UNREADABLE):
@@ -222,7 +231,7 @@ class Transaction:
         )
 
     def _remove(self, obsolete: Iterable[str]) -> None:
-        """Failures are left to a later save."""
+        """Removes generations, and leaves those that it cannot remove to a later save."""
         for generation in obsolete:
             try:
                 generations.remove(self._storage, generation)
@@ -234,30 +243,32 @@ class Transaction:
                 )
 
 
-_CLAIM_LASTS = 10 * 60
-"""In seconds. That is well beyond the time for which a put is repeated."""
-
-
-class Contended(CheckpointError):
-    """Nothing was committed, and another try may succeed."""
-
-
-def claim_of(generation: str) -> str:
+def _claim_of(generation: str) -> str:
     return f"{generation}/{MANIFEST}"
 
 
-def shut_out(storage: Storage, generation: str, committed: str | None) -> Sequence[str]:
-    """Call it once the draft is written. Returns the names in the location.
+def _shut_out(storage: Storage, generation: str, committed: str | None) -> Sequence[str]:
+    """Lets only one of two savers commit, where the storage has no conditional write, and perhaps no links or locks.
+
+    Each first makes its *claim*, a file in its generation, and only then looks for the claims of others. So of two
+    that overlap, at least one sees the other. Whoever gets past this checks that the manifest is the one it first saw.
+
+    On a disk the claim is the manifest's draft, which must be written by now. A saver deletes its rivals' drafts, so
+    their renames either have happened or fail. Nobody waits, and a killed saver is in nobody's way. In a bucket
+    nothing can stop another's put, so a saver gives way to a claim until that has expired.
 
     Args:
         committed: the generation that this save replaces. Its writer may not have tidied up, but is no rival.
+
+    Returns:
+        The names in the location.
     """
     if storage.is_object_store:
-        with storage.create(claim_of(generation)) as output:
+        with storage.create(_claim_of(generation)) as output:
             output.write(b"claim")
     listed = list(generations.names_in(storage))
     if mark_file(generation) not in listed:
-        raise Contended(
+        raise _Contended(
             f"the listing of {storage.location} lacks a file that this save wrote there, so it cannot tell whether "
             "another job is saving there too. Nothing was replaced."
         )
@@ -271,36 +282,36 @@ def shut_out(storage: Storage, generation: str, committed: str | None) -> Sequen
 
 def _disarm(storage: Storage, rival: str) -> None:
     try:
-        if storage.exists(claim_of(rival)):
-            storage.delete(claim_of(rival))
+        if storage.exists(_claim_of(rival)):
+            storage.delete(_claim_of(rival))
     except CheckpointError as error:
         if not generations.is_given_up(storage, rival):
             raise _in_the_way(storage, where(storage, mark_file(rival))) from error
 
 
 def _give_way(storage: Storage, generation: str, rival: str) -> None:
-    if not (storage.exists(claim_of(rival)) or MANIFEST in generations.names_in(storage, rival)):
+    if not (storage.exists(_claim_of(rival)) or MANIFEST in generations.names_in(storage, rival)):
         return
     if generations.is_given_up(storage, rival):
         return
     with contextlib.suppress(FileNotFoundError):
         # Both times are the server's, so the hosts' clocks do not matter.
-        if storage.modified(claim_of(generation)) - storage.modified(claim_of(rival)) > _CLAIM_LASTS:
+        if storage.modified(_claim_of(generation)) - storage.modified(_claim_of(rival)) > _CLAIM_LASTS:
             with contextlib.suppress(CheckpointError):  # If its writer was only frozen, this tells it that it has lost.
-                storage.delete(claim_of(rival))
+                storage.delete(_claim_of(rival))
             return
-    raise _in_the_way(storage, f"{where(storage, claim_of(rival))}, or wait for {_CLAIM_LASTS // 60} minutes")
+    raise _in_the_way(storage, f"{where(storage, _claim_of(rival))}, or wait for {_CLAIM_LASTS // 60} minutes")
 
 
-def _in_the_way(storage: Storage, what: str) -> Contended:
-    return Contended(
+def _in_the_way(storage: Storage, what: str) -> _Contended:
+    return _Contended(
         f"another job is saving to {storage.location} now. Nothing was replaced. Choose another path. If that job was "
         f"killed, remove {what}."
     )
 
 
-def withdraw(storage: Storage, generation: str) -> None:
-    """On a disk the draft is gone by itself."""
+def _withdraw(storage: Storage, generation: str) -> None:
+    """Deletes this saver's claim in a bucket. On a disk the draft is gone by itself."""
     if storage.is_object_store:
         with contextlib.suppress(CheckpointError):
-            storage.delete(claim_of(generation))
+            storage.delete(_claim_of(generation))
