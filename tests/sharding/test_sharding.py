@@ -19,11 +19,22 @@ MESH = make_mesh((3, 2), ("dp", "tp"))
 
 @pytest.mark.slow
 def test_placements_are_traced_into_a_full_graph():
-    for spec in (P(), P(None, "tp"), P(("dp", "tp")), P(("tp", "dp")), P((2, "tp"))):
-        sharding = NamedSharding(MESH, spec)
+    def fields(x, sharding):
+        # torch 2.12 cannot return a strided placement from a graph, so this returns what they hold.
+        splitting = [(axis, each) for axis, each in enumerate(sharding.placements) if not each.is_replicate()]
+        return x + 1, [(axis, each.dim, getattr(each, "split_factor", 1)) for axis, each in splitting]
+
+    cases = {
+        P(): [],
+        P(None, "tp"): [(1, 1, 1)],
+        P(("dp", "tp")): [(0, 0, 1), (1, 0, 1)],
+        P(("tp", "dp")): [(0, 0, 2), (1, 0, 1)],
+        P((3, "tp")): [(1, 0, 3)],
+    }
+    for spec, expected in cases.items():
         torch.compiler.reset()
-        traced = torch.compile(lambda x, sharding: (x + 1, sharding.placements), backend="eager", fullgraph=True)
-        assert traced(torch.ones(1), sharding)[1] == sharding.placements
+        traced = torch.compile(fields, backend="eager", fullgraph=True)
+        assert traced(torch.ones(1), NamedSharding(MESH, spec))[1] == expected
 
 
 def test_specs_have_one_form():
