@@ -17,7 +17,8 @@ from fmesh._job.verdicts import Vote
 from fmesh._mesh.rank_order import first_ranks
 from fmesh._outline import document
 from fmesh._outline.scan import scan_tree
-from fmesh._save.duties import Duties, SaveOptions, SavePlan
+from fmesh._save.driver import SaveOptions
+from fmesh._save.duties import Duties, SavePlan
 from fmesh._sharding.boxes import boxes_in
 from fmesh._sharding.holders import region_of
 from fmesh._sharding.pieces import pieces_of

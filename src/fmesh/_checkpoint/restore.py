@@ -11,10 +11,10 @@ from fmesh._core.inputs import as_flag, as_int
 from fmesh._core.text import name_ranks
 from fmesh._formats.lazy.source import deferred_for
 from fmesh._formats.opening import SourceLike, note_familiar, open_source, unless_replaced
-from fmesh._formats.source import Source, savers_text
+from fmesh._formats.source import Source
 from fmesh._job.timing import Stopwatch
 from fmesh._outline import values
-from fmesh._outline.nodes import ArrayNode, ContainerNode, Node, Outline, PerRankNode, PickleNode
+from fmesh._outline.nodes import ArrayNode, ContainerNode, Node, Outline, PerRankNode, PickleNode, savers_text
 from fmesh._plan.containers import plain_shell
 from fmesh._plan.like import LikeTensor, likes_in, read_like
 from fmesh._plan.match import plan_as_saved, plan_like, plan_with

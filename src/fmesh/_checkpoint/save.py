@@ -5,8 +5,7 @@ import concurrent.futures
 from fmesh._binding.calls import Callers, Team, team_of
 from fmesh._core.inputs import as_flag
 from fmesh._save.background import save_later, save_now
-from fmesh._save.driver import Request
-from fmesh._save.duties import SaveOptions
+from fmesh._save.driver import Request, SaveOptions
 from fmesh._storage import locations
 from fmesh._storage.locations import PathLike
 from fmesh._union.copies import OnMismatch, as_policy

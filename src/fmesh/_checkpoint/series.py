@@ -21,8 +21,7 @@ from fmesh._job import background
 from fmesh._job.messages import digest
 from fmesh._job.verdicts import Vote
 from fmesh._save.background import save_later, save_now
-from fmesh._save.driver import Request
-from fmesh._save.duties import SaveOptions
+from fmesh._save.driver import Request, SaveOptions
 from fmesh._storage import locations
 from fmesh._storage.interface import Storage
 from fmesh._storage.locations import PathLike

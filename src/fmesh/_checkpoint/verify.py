@@ -7,7 +7,7 @@ from fmesh._core.text import counted
 from fmesh._formats.opening import SourceLike, open_source, unless_replaced
 from fmesh._formats.source import Progress, Source, whole_array
 from fmesh._outline.nodes import ArrayNode, Node, PerRankNode, PickleNode, walk
-from fmesh._plan.placement import saved_shards
+from fmesh._outline.parts import saved_shards
 from fmesh._plan.plan import CPU, Wanted
 from fmesh._sharding.boxes import region_shape
 from fmesh._storage.interface import Incomplete

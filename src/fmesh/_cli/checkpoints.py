@@ -20,11 +20,11 @@ from fmesh._display import table
 from fmesh._display.describe import sharding_text
 from fmesh._formats.native.generations import names_in
 from fmesh._formats.opening import open_source
-from fmesh._formats.source import Progress, opened_ends, savers_text
+from fmesh._formats.source import Progress, opened_ends
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import mesh_text
 from fmesh._outline import values
-from fmesh._outline.nodes import ArrayNode, ContainerNode, PerRankNode, ValueNode
+from fmesh._outline.nodes import ArrayNode, ContainerNode, PerRankNode, ValueNode, savers_text
 from fmesh._sharding.spec import written
 from fmesh._storage import locations
 from fmesh._storage.interface import Storage

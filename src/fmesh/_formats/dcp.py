@@ -21,7 +21,6 @@ from fmesh._formats.source import (
     InStorage,
     LoadedPart,
     Part,
-    PlainOutline,
     Progress,
     Read,
     about,
@@ -247,7 +246,7 @@ def _digests_of(blobs: Sequence[Range], limits: ReadLimits) -> list[bytes]:
     return digests
 
 
-class TorchSource(InStorage, PlainOutline):
+class TorchSource(InStorage):
     format = Format("torch", "torch's distributed checkpoint", "torch's format has no checksum for its metadata.")
 
     def __init__(self, storage: Storage, first: str, fetched: bytes | None = None) -> None:

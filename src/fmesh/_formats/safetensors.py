@@ -17,7 +17,7 @@ from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.text import brief, some
 from fmesh._formats.file_names import GENERATION
 from fmesh._formats.raw_arrays import RawArray, RawPart, as_run, damage_in, pieces_for
-from fmesh._formats.source import Format, InStorage, Part, PlainOutline, Progress
+from fmesh._formats.source import Format, InStorage, Part, Progress
 from fmesh._outline.nodes import DICT, ArrayForm, ArrayNode, ContainerNode
 from fmesh._plan.plan import Wanted
 from fmesh._sharding.boxes import Region, Shape
@@ -223,7 +223,7 @@ def _not_consolidated(place: object) -> CheckpointError:
     )
 
 
-class SafetensorsSource(InStorage, PlainOutline):
+class SafetensorsSource(InStorage):
     """A flat dict of whole tensors."""
 
     format = Format(

@@ -1,5 +1,6 @@
 """`Source`, which a format implements to be loaded from, and `fill`, which reads from any source into tensors."""
 
+import abc
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, NoReturn, Protocol, TypeAlias
@@ -8,9 +9,7 @@ import attrs
 import torch
 
 from fmesh._core.errors import CheckpointError, CheckpointNotFound
-from fmesh._core.text import counted, name_ranks
-from fmesh._mesh.rank_order import RankOrder, first_ranks
-from fmesh._outline.nodes import ArrayNode, Keeps, Node, Outline, PerRankNode, PickleNode, SavedParts, ends
+from fmesh._outline.nodes import ArrayNode, Node, Outline, PickleNode, ends
 from fmesh._plan.plan import CPU, Wanted
 from fmesh._sharding.boxes import Box, as_region, slices, whole
 from fmesh._storage.batch import Allocate, read_spans
@@ -66,33 +65,33 @@ class LoadedPart(NamedTuple):
         return ()
 
 
-class Source(Outline, Protocol):
+class Source(Outline):
     """An outline, and the reads for any box of any array in it. It holds nothing open."""
 
-    @property
-    def location(self) -> str: ...
-    @property
-    def limits(self) -> ReadLimits: ...
-    @property
-    def format(self) -> Format: ...
-    @property
-    def identity(self) -> str:
-        """A string that is equal for copies of one checkpoint, and differs between checkpoints."""
+    format: Format
 
+    @property
+    @abc.abstractmethod
+    def limits(self) -> ReadLimits: ...
+
+    @abc.abstractmethod
     def locate(self, wanted: Sequence[Wanted]) -> list[Sequence[Part]]:
         """Returns the parts of each box. It checks that the files hold them, so allocate memory only after this."""
 
+    @abc.abstractmethod
     def check_data(self, progress: Progress) -> Iterator[CheckpointError]:
         """Reads all the arrays' bytes and yields the damage, going on after each finding."""
 
+    @abc.abstractmethod
     def watch(self) -> None:
         """Makes `check_unchanged` notice any change to the files from now on."""
 
+    @abc.abstractmethod
     def check_unchanged(self) -> None:
         """Raises CheckpointNotFound if the checkpoint is gone, and a CheckpointError for any other change."""
 
 
-class InStorage:
+class InStorage(Source):
     """The base of the sources that lie in files. It notices when those files change."""
 
     def __init__(self, storage: Storage) -> None:
@@ -137,22 +136,6 @@ class InStorage:
             return None
 
 
-class PlainOutline:
-    """The outline of a format that keeps the least of a tree. A format overrides whatever more it has."""
-
-    keeps = Keeps(ranks=False, key_types=False, empty_containers=False, ties=False)
-    savers = first_ranks(1)
-
-    def per_rank_values(self, node: PerRankNode, indices: Sequence[int], path: Path) -> list[Node]:
-        raise TypeError("this format holds no PerRank.")
-
-    def saved_parts(self, node: ArrayNode, rank: int, path: Path) -> SavedParts | None:
-        raise TypeError("this format holds no tensor in parts.")
-
-    def unpickled(self, node: PickleNode) -> Node:
-        raise TypeError("this format holds no pickles.")
-
-
 def opened_ends(outline: Outline, root: Node, prefix: Path = ()) -> Iterator[tuple[Path, Node | CheckpointError]]:
     """Yields the leaves and empty containers, with pickles opened. A refused pickle is yielded as its error."""
     for path, node in ends(root, prefix):
@@ -170,10 +153,6 @@ def opened_ends(outline: Outline, root: Node, prefix: Path = ()) -> Iterator[tup
 def about(path: Path, error: CheckpointError, context: str = "") -> CheckpointError:
     """Returns the same error for the leaf at `path`."""
     return type(error)(f"{context}{error}", path=path)
-
-
-def savers_text(savers: RankOrder) -> str:
-    return counted(len(savers), "rank") if savers.highest < len(savers) else name_ranks(savers.expand())
 
 
 _GPU_BUFFER = 32 << 20

@@ -1,6 +1,7 @@
 """Finds the objects in a tree, and asks each for its state, once."""
 
 import collections
+import concurrent.futures
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ from fmesh._core.text import brief, name_path, some
 from fmesh._objects.members import GeneratorMember, Group, Member, ModuleMember, is_object, tensors_in
 from fmesh._objects.optimizers import OptimizerMember, Scope, is_packed, name_parameters, scope_of
 from fmesh._outline import values
+from fmesh._outline.scan import States
 from fmesh._tensors.memory import bytes_of
 from fmesh._tensors.per_rank import PerRank
 from fmesh._tensors.shard import LocalShard
@@ -258,3 +260,16 @@ def merged(*objects: Stateful | Sequence[Stateful]) -> Stateful:
         if not is_object(each):
             raise TypeError(f"merged takes objects with state_dict and load_state_dict, but got {brief(each)}.")
     return Merged(given)
+
+
+def states_or_error(tree: object) -> Callable[[], States]:
+    """Asks the objects for their states before a call begins, since they may make collective calls of their own.
+
+    Returns a function that gives the states or raises the failure, so that the call can report that in its own way.
+    """
+    outcome: concurrent.futures.Future[States] = concurrent.futures.Future()
+    try:
+        outcome.set_result(states_in(tree))
+    except Exception as error:
+        outcome.set_exception(error)
+    return outcome.result

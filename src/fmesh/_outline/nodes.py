@@ -1,5 +1,9 @@
-"""A node's *form* says what it is. Nodes that are alike share one form, so what follows from it is worked out once."""
+"""An *outline* is a tree without its data, in typed nodes. Nodes compare by identity.
 
+A node's *form* says what it is. Nodes that are alike share one form, so what follows from it is worked out once.
+"""
+
+import abc
 import argparse
 import collections
 import enum
@@ -7,15 +11,16 @@ import functools
 import math
 import types
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Literal, Protocol, TypeAlias, TypeVar
+from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 import attrs
 import numpy as np
 import torch
 
+from fmesh._core.text import counted, name_ranks
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import mesh_text
-from fmesh._mesh.rank_order import RankOrder
+from fmesh._mesh.rank_order import RankOrder, first_ranks
 from fmesh._sharding.boxes import Shape
 from fmesh._sharding.spec import NamedSharding
 from fmesh._tensors.dtypes import TORCH_DTYPES, Element, element, numpy_dtype
@@ -255,23 +260,72 @@ class Keeps:
     """If not, a tied tensor is stored under each of its names."""
 
 
-class Outline(Protocol):
-    """All that planning needs of what was saved."""
+@attrs.frozen(kw_only=True)
+class Words:
+    """How messages speak of where a tree comes from, and the advice that makes sense there."""
+
+    source: str
+    save: str
+    saved: str
+    restore: str
+    into: str
+    how_to_rename: str
+    how_to_deal_values: str
+    how_to_dequantise: str
+
+
+STORED = Words(
+    source="the checkpoint",
+    save="save",
+    saved="saved",
+    restore="restore",
+    into="fmesh.restore_into",
+    how_to_rename='in a lazy tree, from fmesh.load(source, lazy=True): see "Lazy trees" in docs/pretrained.md',
+    how_to_deal_values="read them all with fmesh.load",
+    how_to_dequantise="in a lazy tree, as in `codes.float() * scale`: docs/pretrained.md has the recipe to dequantise, "
+    'under "Lazy trees"',
+)
+SENT = Words(
+    source="the source",
+    save="send",
+    saved="sent",
+    restore="receive",
+    into="fmesh.reshard_into",
+    how_to_rename="on the ranks that send it",
+    how_to_deal_values="send each under a key of its own",
+    how_to_dequantise="on the ranks that send them, as in `codes.float() * scale`",
+)
+
+
+class Outline(abc.ABC):
+    """All that planning needs to know of a tree that lies in files, or on other ranks.
+
+    The defaults are those of a format that keeps the least of a tree. A subclass overrides whatever more it has.
+    """
+
+    root: Node
+    location: str
+    keeps = Keeps(ranks=False, key_types=False, empty_containers=False, ties=False)
+    words = STORED
+    savers: RankOrder = first_ranks(1)
+    """The ranks that saved, ascending: all of a job, or a part."""
 
     @property
-    def root(self) -> Node: ...
-    @property
-    def keeps(self) -> Keeps: ...
-    @property
-    def savers(self) -> RankOrder:
-        """The ranks that saved, ascending: all of a job, or a part."""
+    @abc.abstractmethod
+    def identity(self) -> str:
+        """A name for the contents, which is equal for copies of one checkpoint and differs between checkpoints."""
 
-    def per_rank_values(self, node: PerRankNode, indices: Sequence[int], path: Path) -> list[Node]: ...
+    def per_rank_values(self, node: PerRankNode, indices: Sequence[int], path: Path) -> list[Node]:
+        """Returns the outlines of some values of a PerRank."""
+        raise TypeError(f"{self.location} holds no PerRank.")
 
     def saved_parts(self, node: ArrayNode, rank: int, path: Path) -> SavedParts | None:
-        """The shard that `rank` wrote of an array that is `in_parts`, or None if that shard is plain."""
+        """Returns the shard that `rank` wrote of an array that is `in_parts`, or None if that shard is plain."""
+        raise TypeError(f"{self.location} holds no tensor in parts.")
 
-    def unpickled(self, node: PickleNode) -> Node: ...
+    def unpickled(self, node: PickleNode) -> Node:
+        """Returns the outline of what a pickle holds."""
+        raise TypeError(f"{self.location} holds no pickle.")
 
 
 def form_for(rank: int, usual: F, others: Sequence[tuple[RankOrder, F]]) -> F:
@@ -353,3 +407,7 @@ class Names:
             name = f"{name}#{len(self._taken)}"
         self._taken.add(name)
         return name
+
+
+def savers_text(savers: RankOrder) -> str:
+    return counted(len(savers), "rank") if savers.highest < len(savers) else name_ranks(savers.expand())

@@ -25,6 +25,7 @@ from fmesh._outline.nodes import (
     CONTAINERS,
     DICT,
     FACTORIES,
+    STORED,
     ArrayForm,
     ArrayNode,
     ContainerForm,
@@ -34,6 +35,7 @@ from fmesh._outline.nodes import (
     PerRankForm,
     PerRankNode,
     ValueNode,
+    Words,
     child_name,
     is_attribute_name,
 )
@@ -98,13 +100,19 @@ class _Saver(NamedTuple):
     rank: int
     world_size: int
     savers: RankOrder
+    words: Words
 
 
 def scan_tree(
-    tree: object, rank: int, world_size: int, savers: RankOrder | None = None, states: States = _NO_STATES
+    tree: object,
+    rank: int,
+    world_size: int,
+    savers: RankOrder | None = None,
+    states: States = _NO_STATES,
+    words: Words = STORED,
 ) -> Scan:
-    """`savers` are the ranks that save, if not all do."""
-    saver = _Saver(rank, world_size, savers or rank_order.first_ranks(world_size))
+    """Returns the outline and the leaves of one rank's tree. `savers` are the ranks that save, if not all do."""
+    saver = _Saver(rank, world_size, savers or rank_order.first_ranks(world_size), words)
     return _Scanner(tree, saver, states, (), is_per_rank=False).scan()
 
 
@@ -155,7 +163,7 @@ class _Scanner:
 
     def __init__(self, tree: object, saver: _Saver, states: States, prefix: Path, *, is_per_rank: bool) -> None:
         self._tree, self._saver, self._states = tree, saver, states
-        self._rank, self._world_size, self._savers = saver
+        self._rank, self._world_size, self._savers, self._words = saver
         self._prefix, self._is_per_rank = prefix, is_per_rank
         self._reader = ShardReader()
         self._names = Names()
@@ -179,7 +187,7 @@ class _Scanner:
             raise
         except (ValueError, FmeshError) as error:
             advice = _WHAT_IT_HOLDS if isinstance(error, values.UnknownType) else ""
-            text = f"cannot save {name_path(path)}: {str(error).rstrip('.')}.{advice}"
+            text = f"cannot {self._words.save} {name_path(path)}: {str(error).rstrip('.')}.{advice}"
             raise CheckpointError(text, path=path) from error
         if depth >= MAX_DEPTH:
             raise too_deep(self._tree, path[len(self._prefix) :])
@@ -225,7 +233,7 @@ class _Scanner:
         found = self._kinds.get(key)
         if found is None:
             if local.dtype not in DTYPE_NAMES:
-                raise ValueError(f"a checkpoint cannot hold a tensor of dtype {local.dtype}")
+                raise ValueError(f"a tree of state cannot hold a tensor of dtype {local.dtype}")
             form = ArrayForm("parameter" if is_parameter else "tensor", DTYPE_NAMES[local.dtype], (), requires_grad)
             if placed is None:
                 found = attrs.evolve(form, shape=tuple(local.shape)), 0, False
@@ -255,7 +263,9 @@ class _Scanner:
                 "Call save on every rank, and pass the Backend"
             )
         if placed.rank != self._rank:
-            raise ValueError(f"rank {self._rank} can save only its own shards, but this one is rank {placed.rank}'s")
+            raise ValueError(
+                f"rank {self._rank} can {self._words.save} only its own shards, but this one is rank {placed.rank}'s"
+            )
         self._check_mesh(mesh, needs_rank=self._is_per_rank)
         return placed.sharding
 
@@ -264,7 +274,7 @@ class _Scanner:
         if len(self._savers) < self._world_size:
             check_within(mesh, self._rank, self._savers)
         if needs_rank and not holds(mesh, self._rank):
-            raise ValueError(f"a PerRank's meshes must hold the rank that saves it, but {mesh} lacks rank {self._rank}")
+            raise ValueError(f"a PerRank's meshes must hold the rank that has it, but {mesh} lacks rank {self._rank}")
 
     def _per_rank(self, leaf: PerRank[Any], path: Path, name: str | None) -> PerRankLeaf:
         if self._is_per_rank:

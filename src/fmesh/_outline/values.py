@@ -109,7 +109,7 @@ def _encode_other(value: Any) -> list[Any]:
         return ["spec", written(value)]
     if kind is NamedSharding:
         return ["sharding", mesh_to_json(value.mesh), written(value.spec)]
-    raise UnknownType(f"a checkpoint cannot hold a {kind.__module__}.{kind.__qualname__}".replace("builtins.", ""))
+    raise UnknownType(f"a tree of state cannot hold a {kind.__module__}.{kind.__qualname__}".replace("builtins.", ""))
 
 
 def _encode_moment(value: datetime.datetime | datetime.time) -> list[Any]:
@@ -175,7 +175,7 @@ def as_key(key: Any) -> Any:
     if type(key) is str or type(key) is int:
         return key
     if isinstance(key, frozenset):
-        raise ValueError("a checkpoint cannot hold a frozenset")  # Its text differs between ranks.
+        raise ValueError("a tree of state cannot hold a frozenset")  # Its text differs between ranks.
     return tuple(map(as_key, key)) if type(key) is tuple else decode_key(encode(key))
 
 

@@ -13,6 +13,7 @@ from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import mesh_text
 from fmesh._outline import values
 from fmesh._outline.nodes import ArrayNode, Node, Outline, SavedParts, form_for
+from fmesh._outline.parts import find_parts
 from fmesh._plan.like import TARGET, Like, LikeContainer, LikeInfo, LikeTensor, Template, unusable
 from fmesh._plan.plan import (
     CPU,
@@ -31,42 +32,13 @@ from fmesh._plan.plan import (
 )
 from fmesh._plan.scales import ScaleCheck
 from fmesh._restore.donations import is_expanded
-from fmesh._sharding.boxes import Region, Shape, as_region, boxes_in, region_shape, whole
-from fmesh._sharding.holders import held_region, region_of
-from fmesh._sharding.pieces import pieces_of
+from fmesh._sharding.boxes import Region, Shape, as_region, region_shape, whole
+from fmesh._sharding.holders import held_region
 from fmesh._sharding.spec import NamedSharding, P, written
 from fmesh._tensors.dtypes import CASTABLE, DTYPE_NAMES
 from fmesh._tensors.shard import LocalShard
 from fmesh._tensors.subclasses import Parts, Recipe, check_can_make, plain_tensors, tie_key
 from fmesh._tree.traversal import Path
-
-
-def only_as_saved(node: ArrayNode, path: Path) -> CheckpointError:
-    sharding = node.form.sharding
-    how = "whole" if sharding is None else f"as {sharding}"
-    return CheckpointError(
-        f"{name_path(path)} is a tensor subclass that is stored in parts, such as quantized blocks, so it comes back "
-        f"only as that class and in the same shards. It was saved {how}, so restore it that way. To go on "
-        "with other shards, start a whole optimizer afresh, or dequantise weights before you save them.",
-        path=path,
-    )
-
-
-def saved_shards(node: ArrayNode, wanted: Region) -> dict[int, Region]:
-    """The shards that have some of a region, by the rank that wrote each."""
-    shape, sharding = node.form.shape, node.form.sharding
-    ranks = {piece.rank for box, _ in boxes_in(wanted) for piece in pieces_of(shape, sharding, node.writer, box)}
-    return {rank: region_of(sharding, shape, rank) if sharding else as_region(whole(shape)) for rank in sorted(ranks)}
-
-
-def find_parts(outline: Outline, node: ArrayNode, wanted: Region, path: Path) -> SavedParts | None:
-    """None if all of the region is stored as plain elements."""
-    for rank, region in saved_shards(node, wanted).items():
-        if (parts := outline.saved_parts(node, rank, path)) is not None:
-            if region != wanted:
-                raise only_as_saved(node, path)
-            return parts
-    return None
 
 
 def part_misfit(like: torch.Tensor | Parts, saved: SavedParts | None) -> str | None:

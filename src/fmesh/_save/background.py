@@ -20,7 +20,7 @@ from fmesh._job.messages import message
 from fmesh._job.session import Session
 from fmesh._job.timing import Stopwatch
 from fmesh._job.verdicts import Vote
-from fmesh._objects.capture import states_in
+from fmesh._objects.capture import states_or_error
 from fmesh._outline.scan import States, scan_tree
 from fmesh._save.driver import Order, Request, check_one_kind, run_save
 from fmesh._save.snapshot import Snapshot
@@ -71,18 +71,6 @@ def earlier_error(unseen: Sequence[Failure], outcome: str) -> CheckpointError:
 _USERS_FRAME = 3
 
 
-def _states_or_error(tree: object) -> Callable[[], States]:
-    """Objects are asked for their state before the call begins, since they may make collective calls of their own.
-
-    A failure is kept for later, so that `save_async` reports it through its future, as it does on the other ranks.
-    """
-    try:
-        states = states_in(tree)
-    except Exception as error:
-        return functools.partial(_raise, error)
-    return lambda: states
-
-
 def _raise(error: Exception) -> NoReturn:
     raise error
 
@@ -107,7 +95,7 @@ def _order(
 def save_now(team: Team, tree: object, check: Callable[[], Request]) -> None:
     """For a public function to call. `check` checks its arguments, at a point where all ranks hear of a failure."""
     stopwatch, unseen = Stopwatch(), list[Failure]()
-    states = team.before("save", lambda: _states_or_error(tree))
+    states = team.before("save", lambda: states_or_error(tree))
     session = team.begin("save")
 
     def steps() -> None:
@@ -137,7 +125,7 @@ def save_later(
     """Like `save_now`. `series` is the location of the Series that the save belongs to."""
     stopwatch = Stopwatch()
     try:
-        states = team.before("save", lambda: _states_or_error(tree))
+        states = team.before("save", lambda: states_or_error(tree))
         session, waiting = team.begin("save"), team.queue.unfinished
         future, unseen = session.within(
             lambda: _start(team, session, lambda: _order(team, session, check, tree, states, stopwatch), series)

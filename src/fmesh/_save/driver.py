@@ -11,21 +11,56 @@ import torch
 from fmesh._core.cleanup import with_cleanup
 from fmesh._core.collector import without_collector
 from fmesh._core.errors import CheckpointError
-from fmesh._core.text import name_path, some
+from fmesh._core.text import name_ranks, some
 from fmesh._formats.file_names import mark_file, new_generation
 from fmesh._formats.native import data_file, generations
 from fmesh._formats.native.manifest import FileRecord, Head
 from fmesh._formats.native.transaction import Transaction
 from fmesh._job.failures import OutOfStep
+from fmesh._job.messages import message
 from fmesh._job.session import Session
 from fmesh._job.timing import Stopwatch, milliseconds_since
 from fmesh._job.verdicts import NO_WAY_ON, Vote
-from fmesh._outline.nodes import ArrayNode
+from fmesh._outline.nodes import (
+    STORED,
+    ArrayNode,
+)
 from fmesh._outline.scan import Scan
-from fmesh._save.duties import Duties, Go, Metrics, Report, SaveOptions, SavePlan
+from fmesh._save.duties import Duties, Instructions, Metrics, Report, SavePlan
 from fmesh._storage.interface import Storage, cache_patience, until_written
-from fmesh._union.copies import CURES, DRIFT, RULE, Difference, Finding, Fingerprint, MismatchPolicy, find_difference
-from fmesh._union.exchange import OutlineInbox, Proposal, Proposer, SendOutlines, SplitOff
+from fmesh._union.copies import (
+    Difference,
+    Fingerprint,
+    MismatchPolicy,
+    find_difference,
+    mismatch_error,
+)
+from fmesh._union.exchange import Proposal, TreePart, exchange_outlines
+from fmesh._union.union import Offer
+
+
+@message
+@attrs.frozen
+class SaveOptions:
+    overwrite: bool
+    on_mismatch: str
+    """The policy, in words."""
+    step: int | None = None
+    rewind: bool = False
+
+    def __str__(self) -> str:
+        own = f"overwrite={self.overwrite}" if self.step is None else f"step {self.step}, rewind={self.rewind}"
+        return f"{own}, on_mismatch={self.on_mismatch!r}"
+
+
+@message
+@attrs.frozen
+class Go:
+    location: str
+    generation: str
+    instructions: Instructions
+    replacing: Sequence[str]
+    """Files of the checkpoint that is overwritten. The new data files are no more open than these."""
 
 
 class Housekeeper(Protocol):
@@ -65,7 +100,7 @@ class Order:
     fingerprints: Mapping[ArrayNode, Fingerprint] = attrs.Factory(dict)
 
 
-class _Leader:
+class _Committer:
     """What the first rank decides. On the other ranks it stays idle."""
 
     _plan: SavePlan
@@ -73,7 +108,6 @@ class _Leader:
     def __init__(self, order: Order, session: Session) -> None:
         request = self._request = order.request
         self._stopwatch, self._timeout = order.stopwatch, session.peers.timeout
-        self._inbox = OutlineInbox(session.world_size)
         self._head = Head(
             generation=new_generation(),
             world_size=session.world_size,
@@ -82,11 +116,8 @@ class _Leader:
         )
         self.transaction = Transaction(request.storage, self._head, cache_patience(self._timeout))
 
-    def collect(self, proposals: Sequence[Vote[Proposal]]) -> SendOutlines | SplitOff | Go:
-        check_one_kind(proposals)
-        offers, request = self._inbox.take(proposals), self._request
-        if not isinstance(offers, dict):
-            return offers
+    def begin(self, offers: Mapping[str, Offer]) -> Go:
+        request = self._request
         self._plan = SavePlan(offers, self._head.savers, request.policy)
         keeper = request.housekeeper
         self.transaction.begin(overwrite=request.options.overwrite if keeper is None else keeper.check(self._head))
@@ -115,44 +146,38 @@ class _Leader:
         return None
 
 
-class _Member:
+class _RankWriter:
     """What every rank does."""
 
-    proposer: Proposer
     duties: Duties
 
     def __init__(self, order: Order, session: Session) -> None:
         self._order, self._rank, self._leader = order, session.rank, session.leader
         self._patience = cache_patience(session.peers.timeout)
 
-    def propose(self) -> Proposal:
-        self.proposer = Proposer(self._order.scan, self._order.request.options, self._rank, self._leader)
-        return self.proposer.first()
-
-    def write(self, go: Go) -> Report:
+    def write(self, go: Go, parts: Sequence[TreePart]) -> Report:
         order, request, start = self._order, self._order.request, time.monotonic()
         _check_shared(request.storage, go, self._leader, self._patience)
         generations.note_familiar(go.generation)
         duties = self.duties = without_collector(
-            Duties, self.proposer.parts, go.instructions, self._rank, request.policy, order.fingerprints
+            Duties, parts, go.instructions, self._rank, request.policy, order.fingerprints
         )
-        file = self._write_file(go.generation, go.replacing) if duties.items or duties.per_rank else None
+        file = self._write_file(go.generation, go.replacing) if duties.arrays or duties.inner_outlines else None
         report = duties.report(file, duties.copies.digests(order.device))
         return attrs.evolve(report, metrics=request.metrics, milliseconds=milliseconds_since(start) if file else 0)
 
     def _write_file(self, generation: str, replacing: Sequence[str]) -> FileRecord:
         order, storage, duties = self._order, self._order.request.storage, self.duties
-        items = duties.items
-        if feeders := duties.copies.feeders((item.data for item in items), order.device):
-            items = [
-                data_file.Item(name, element, data, feeders.pop(id(data), None)) for name, element, data, _ in items
-            ]
+        feeders = duties.copies.feeders((array.data for array in duties.arrays), order.device)
+        items = [
+            data_file.Item(name, form.element, data, feeders.pop(id(data), None))
+            for name, form, data, _ in duties.arrays
+        ]
 
         def write() -> FileRecord:
             duties.copies.restart_feeders()
-            return data_file.write(
-                storage, generation, self._rank, items, duties.per_rank, order.is_snapshot, replacing
-            )
+            outlines = duties.inner_outlines
+            return data_file.write(storage, generation, self._rank, items, outlines, order.is_snapshot, replacing)
 
         try:
             file = until_written(write)
@@ -186,32 +211,29 @@ def _check_shared(storage: Storage, go: Go, leader: int, patience: float) -> Non
     )
 
 
-def _mismatch(found: Finding) -> CheckpointError:
-    text = f"{RULE}, but {found}. {DRIFT} {CURES}"
-    if found.group.size:
-        text = (
-            "inside a PerRank, all the ranks in a tensor's mesh must save it with the same path, shape and ties, "
-            f"but those with rank {found.ranks[0]} do not for {some(list(map(name_path, found.paths)))}."
-        )
-    return CheckpointError(text, path=found.paths[0], ranks=found.ranks)
-
-
-def run_save(session: Session, order: Order) -> None:
-    member, leader = _Member(order, session), _Leader(order, session)
-
-    def collect(proposals: Sequence[Vote[Proposal]]) -> SendOutlines | SplitOff | Go:
-        return without_collector(leader.collect, proposals)
-
-    def write_and_commit() -> Difference | None:
-        answer = session.step(lambda: without_collector(member.propose), collect)
-        while not isinstance(answer, Go):
-            answer = session.step(functools.partial(member.proposer.answer, answer), collect)
-        return session.step(functools.partial(member.write, answer), leader.commit)
-
-    if (difference := with_cleanup(write_and_commit, leader.transaction.end)) is not None:
-        member.duties.copies.refuse(session, difference, _mismatch)
-
-
 def check_one_kind(votes: Sequence[Vote[Any]]) -> None:
     if odd := [rank for ranks, sent in votes if type(sent) is not type(votes[0].message) for rank in ranks]:
         raise CheckpointError("all ranks must make the same call, but some called save and some save_async.", ranks=odd)
+
+
+def _check_same_call(votes: Sequence[Vote[Proposal]]) -> None:
+    check_one_kind(votes)
+    if odd := [rank for ranks, sent in votes if sent.options != votes[0].message.options for rank in ranks]:
+        by_text: dict[str, list[int]] = {}
+        for ranks, sent in votes:
+            by_text.setdefault(str(sent.options), []).extend(ranks)
+        found = some([f"{name_ranks(ranks)} passed {text}" for text, ranks in by_text.items()], 4, "; ")
+        what = "overwrite" if votes[0].message.options.step is None else "step, rewind"
+        raise CheckpointError(f"all ranks must pass the same {what} and on_mismatch, but {found}.", ranks=odd)
+
+
+def run_save(session: Session, order: Order) -> None:
+    """Takes the steps of a save: the exchange of outlines, then one in which all write and the leader commits."""
+    writer, committer = _RankWriter(order, session), _Committer(order, session)
+
+    def write_and_commit() -> Difference | None:
+        go, parts = exchange_outlines(session, order.scan, committer.begin, order.request.options, _check_same_call)
+        return session.step(functools.partial(writer.write, go, parts), committer.commit)
+
+    if (difference := with_cleanup(write_and_commit, committer.transaction.end)) is not None:
+        writer.duties.copies.refuse(session, difference, functools.partial(mismatch_error, STORED))

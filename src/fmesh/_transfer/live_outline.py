@@ -25,6 +25,7 @@ from fmesh._outline.nodes import (
     ContainerNode,
     Keeps,
     Node,
+    Outline,
     PerRankNode,
     PickleNode,
     SavedParts,
@@ -151,7 +152,7 @@ class _InnerTrees:
         return Scan(root, leaves) if self._children else None
 
 
-class LiveOutline:
+class LiveOutline(Outline):
     """Making one is collective."""
 
     keeps = Keeps(ranks=True, key_types=True, empty_containers=True, ties=True)
@@ -174,9 +175,12 @@ class LiveOutline:
             union, root = unite(session, scan, recent, _INNER_POLICY)
             self._inner |= root.children if isinstance(root, ContainerNode) else {}
             inner = self._take(union, scan, session.rank, _INNER_POLICY, inner.users_paths)
-        self.identity = " ".join([each.token for each in self._unions])
         self.has_copies = any(each.shared_by for each in self._unions)
         """It is the same on all ranks."""
+
+    @property
+    def identity(self) -> str:
+        return " ".join([each.token for each in self._unions])
 
     def _take(
         self, union: Union, scan: Scan | None, rank: int, policy: MismatchPolicy, users_paths: Mapping[Node, Path]

@@ -34,7 +34,7 @@ from fmesh._outline.nodes import (
     walk,
 )
 from fmesh._outline.scan import Scan, ValueLeaf
-from fmesh._save.duties import SaveOptions
+from fmesh._save.driver import SaveOptions
 from fmesh._sharding.holders import same_replica
 from fmesh._sharding.spec import NamedSharding
 from fmesh._tensors.dtypes import DTYPE_NAMES

@@ -1,4 +1,9 @@
-"""Where ranks that save one path may differ."""
+"""Compares what several ranks are taken to hold alike. `save`, `reshard`, `device_put` and a series' metrics use it.
+
+Leaves that the same ranks hold in the same way form a group, and a rank reports one digest for each group. So the
+leader receives groups times ranks, never tensors times ranks. Only after a difference are single leaves named.
+A `MismatchPolicy` says where the user allows copies to differ.
+"""
 
 import collections
 import math
@@ -18,6 +23,7 @@ from fmesh._job.messages import digest, message
 from fmesh._job.session import Session
 from fmesh._job.verdicts import Vote
 from fmesh._outline import values
+from fmesh._outline.nodes import Words
 from fmesh._sharding.holders import cuts
 from fmesh._sharding.spec import NamedSharding
 from fmesh._tensors.fingerprints import fingerprints, start_fingerprint
@@ -28,7 +34,6 @@ from fmesh._tree.traversal import Path
 
 OnMismatch: TypeAlias = Literal["error", "first"] | Mapping[Any, str]
 
-RULE = "ranks that save one path must save the same thing"
 CURES = (
     "If it is meant to differ, wrap it in fmesh.PerRank(value, over=...) or give each its own key; "
     "to keep the lowest rank's, pass on_mismatch={'the.whole.path': 'first'}, the same with re.compile('a part'), or "
@@ -249,3 +254,18 @@ def _finding(difference: Difference, ours: Mapping[str, Testimony], theirs: Mapp
     both = {**ours, **theirs}
     odd = [key for key in both if messages.encode(ours.get(key)) != messages.encode(theirs.get(key))] or list(ours)
     return Finding(difference.group, difference.witnesses, [path_from_json(both[key].path) for key in odd])
+
+
+def same_path_rule(words: Words) -> str:
+    return f"ranks that {words.save} one path must {words.save} the same thing"
+
+
+def mismatch_error(words: Words, found: Finding) -> CheckpointError:
+    """Returns the error for leaves of a tree whose copies differ."""
+    text = f"{same_path_rule(words)}, but {found}. {DRIFT} {CURES}"
+    if found.group.size:
+        text = (
+            f"inside a PerRank, all the ranks in a tensor's mesh must {words.save} it with the same path, shape and "
+            f"ties, but those with rank {found.ranks[0]} do not for {some(list(map(name_path, found.paths)))}."
+        )
+    return CheckpointError(text, path=found.paths[0], ranks=found.ranks)

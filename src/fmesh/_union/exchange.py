@@ -1,17 +1,22 @@
-"""TODO"""
+"""How the leader learns the outlines of all ranks. A save and a reshard both begin with `exchange_outlines`.
+
+Outlines go by digest, and each distinct one is sent once, so no message grows as tensors times ranks. Where all ranks
+have one tree that takes one step, and for pipeline stages two. Where ranks also have keys of their own, every outline
+differs. The leader then reads one of each family, and the others split off the keys that it has not seen.
+"""
 
 import functools
 import heapq
 import zlib
-from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import attrs
 from xxhash import xxh3_64_intdigest
 
-from fmesh._core.errors import CheckpointError
-from fmesh._core.text import name_ranks, some
+from fmesh._core.collector import without_collector
 from fmesh._job.messages import digest, message
+from fmesh._job.session import Session
 from fmesh._job.verdicts import Vote
 from fmesh._mesh.rank_order import Strided
 from fmesh._outline import document
@@ -59,6 +64,8 @@ class SplitOff:
     known_keys: Sequence[int]
 
 
+D = TypeVar("D")
+
 _FAMILY_SAMPLE = 4
 _SOME_RANK = Strided(0, ())  # Rank 0 puts in the ranks that made the offer.
 
@@ -84,12 +91,17 @@ class TreePart:
 
 
 class Proposer:
+    """One rank's side of the exchange."""
+
     def __init__(self, scan: Scan, options: Any, rank: int, leader: int = 0) -> None:
         self._options, self._rank, self._leader = options, rank, leader
         self.parts = [TreePart(scan.root, scan.leaves)]
-        # A few keys of a rank's own are unlikely to be among the names with the lowest hashes.
+
+    @functools.cached_property
+    def _family(self) -> str:
+        """A few keys of a rank's own are unlikely to be among the names with the lowest hashes."""
         hashes = [xxh3_64_intdigest(name.encode()) for name in self.parts[0].array_names()]
-        self._family = digest(heapq.nsmallest(_FAMILY_SAMPLE, hashes))
+        return digest(heapq.nsmallest(_FAMILY_SAMPLE, hashes))
 
     def first(self) -> Proposal:
         return self._proposal(self.parts if self._rank == self._leader else [])
@@ -153,6 +165,8 @@ FEW_OUTLINES = 16
 
 
 class OutlineInbox:
+    """The leader's side of the exchange."""
+
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
         self._outlines: dict[str, tuple[Node, frozenset[Node]]] = {}
@@ -160,7 +174,6 @@ class OutlineInbox:
 
     def take(self, votes: Sequence[Vote[Proposal]]) -> SendOutlines | SplitOff | dict[str, Offer]:
         """What to ask for next, or once nothing is lacking the offers by digest, ordered by lowest rank."""
-        _check_options(votes)
         ranks: dict[str, list[Sequence[int]]] = {}
         for senders, proposal in votes:
             for key, outline in proposal.outlines.items():
@@ -191,11 +204,35 @@ class OutlineInbox:
         return SplitOff(sorted({key for root, _ in self._outlines.values() for key in key_hashes(root)}))
 
 
-def _check_options(votes: Sequence[Vote[Proposal]]) -> None:
-    if odd := [rank for ranks, sent in votes if sent.options != votes[0].message.options for rank in ranks]:
-        by_text: dict[str, list[int]] = {}
-        for ranks, sent in votes:
-            by_text.setdefault(str(sent.options), []).extend(ranks)
-        found = some([f"{name_ranks(ranks)} passed {text}" for text, ranks in by_text.items()], 4, "; ")
-        what = "overwrite" if votes[0].message.options.step is None else "step, rewind"
-        raise CheckpointError(f"all ranks must pass the same {what} and on_mismatch, but {found}.", ranks=odd)
+def exchange_outlines(
+    session: Session,
+    scan: Scan | None,
+    decide: Callable[[Mapping[str, Offer]], D],
+    options: object = None,
+    check_votes: Callable[[Sequence[Vote[Any]]], None] = lambda votes: None,
+) -> tuple[D, Sequence[TreePart]]:
+    """Takes steps until the leader has all the offers. Returns its decision, and the parts that this rank offered.
+
+    `scan` is None on a rank that has nothing. `options` travel in each Proposal, for the leader's `check_votes`.
+    """
+    inbox = OutlineInbox(session.world_size)
+    proposer = None if scan is None else Proposer(scan, options, session.rank, session.leader)
+
+    def propose(request: SendOutlines | SplitOff | None) -> Proposal | None:
+        if proposer is None:
+            return None
+        return proposer.first() if request is None else proposer.answer(request)
+
+    def collect(votes: Sequence[Vote[Proposal | None]]) -> SendOutlines | SplitOff | D:
+        check_votes(votes)
+        offers = inbox.take([Vote(ranks, proposal) for ranks, proposal in votes if proposal is not None])
+        return decide(offers) if isinstance(offers, dict) else offers
+
+    request = None
+    while True:
+        answer = session.step(
+            functools.partial(without_collector, propose, request), lambda votes: without_collector(collect, votes)
+        )
+        if not isinstance(answer, SendOutlines | SplitOff):
+            return answer, proposer.parts if proposer else []
+        request = answer

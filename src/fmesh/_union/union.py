@@ -1,7 +1,7 @@
-"""The union of the ranks' trees, and who holds each leaf. Nothing here acts.
+"""The union of the ranks' trees: who holds each leaf, which leaves are tied, and the name and writer of each array.
 
 Ranks with equal trees make one *offer*, so the work follows the number of distinct trees and not of ranks. A rank may
-be in two offers, each with a part of its tree, if they meet only in mappings.
+be in two offers, each with a part of its tree, if they meet only in mappings. Nothing here acts.
 """
 
 import itertools
@@ -19,6 +19,7 @@ from fmesh._mesh.queries import mesh_text
 from fmesh._mesh.rank_order import RankOrder
 from fmesh._outline.nodes import (
     ALL_RANKS,
+    STORED,
     ArrayForm,
     ArrayNode,
     ContainerForm,
@@ -30,6 +31,7 @@ from fmesh._outline.nodes import (
     PerRankNode,
     PickleNode,
     RankSet,
+    Words,
     child_name,
     describe,
     leaf_nodes,
@@ -38,7 +40,7 @@ from fmesh._outline.nodes import (
 from fmesh._sharding.holders import cuts
 from fmesh._sharding.spec import packing
 from fmesh._tree.traversal import Path
-from fmesh._union.copies import CURES, RULE, MismatchPolicy
+from fmesh._union.copies import CURES, MismatchPolicy, same_path_rule
 from fmesh._union.writers import choose_holder, writing_rank
 
 OfferNumbers: TypeAlias = tuple[int, ...]
@@ -104,9 +106,11 @@ def _alike(first: Node, second: Node) -> bool:
 
 
 class Union:
-    def __init__(self, offers: Sequence[Offer], savers: RankOrder, policy: MismatchPolicy) -> None:
+    """The offers, walked side by side. Making one raises if they cannot be one tree."""
+
+    def __init__(self, offers: Sequence[Offer], savers: RankOrder, policy: MismatchPolicy, words: Words) -> None:
         """`offers` are ordered by lowest rank. Where the policy lets them differ, that rank's subtree wins."""
-        self.offers, self.policy = offers, policy
+        self.offers, self.policy, self._words = offers, policy, words
         self.leaves: list[UnionLeaf] = []
         self.leaf_of: dict[Node, UnionLeaf] = {}
         """For each offered node that has data and did not lose."""
@@ -173,8 +177,8 @@ class Union:
     def _mismatch(self, path: Path, first: Offered, odd: Offered) -> CheckpointError:
         ours, theirs = (self.offers[each.offer].ranks for each in (first, odd))
         return CheckpointError(
-            f"{RULE}, but {name_path(path)} is {describe(first.node)} on {name_ranks(ours)} and "
-            f"{describe(odd.node)} on {name_ranks(theirs)}. {CURES}",
+            f"{same_path_rule(self._words)}, but {name_path(path)} is {describe(first.node)} on {name_ranks(ours)} "
+            f"and {describe(odd.node)} on {name_ranks(theirs)}. {CURES}",
             path=path,
             ranks=[*ours, *theirs],
         )
@@ -182,7 +186,8 @@ class Union:
     def _add_leaf(self, found: list[Offered], path: Path, name: str | None, saved_by: RankSet) -> UnionLeaf:
         held = [each for each in found if each.node not in self.offers[each.offer].outside]
         if not held:
-            raise CheckpointError(f"cannot save {name_path(path)}: only ranks outside its mesh passed it.", path=path)
+            text = f"cannot {self._words.save} {name_path(path)}: only ranks outside its mesh passed it."
+            raise CheckpointError(text, path=path)
         forms: dict[Form, list[int]] = {}
         for offer, node in found:
             forms.setdefault(_form(node), []).append(offer)
@@ -201,8 +206,8 @@ class Union:
         present = self.ranks(offers)
         if len(present) < self._saver_count and (absent := absent_from_copies(mesh, present.expand())):
             raise CheckpointError(
-                f"every rank in a mesh must save what lies on it, but {name_ranks(present.expand())} passed "
-                f"{name_path(path)} on {mesh_text(mesh)}, and {name_ranks(absent)} did not.",
+                f"every rank in a mesh must {self._words.save} what lies on it, but {name_ranks(present.expand())} "
+                f"passed {name_path(path)} on {mesh_text(mesh)}, and {name_ranks(absent)} did not.",
                 path=path,
                 ranks=absent,
             )
@@ -217,16 +222,16 @@ def _finish(part: UnionLeaf | _Branch, make_node: Callable[[UnionLeaf], Node]) -
 
 
 @attrs.define(eq=False)
-class _Tie:
+class _TiedLeaves:
     leaves: list[UnionLeaf]
     names: dict[int, str]
     """What each offer calls the one array behind these leaves."""
 
     @classmethod
-    def of(cls, leaf: UnionLeaf) -> "_Tie":
+    def of(cls, leaf: UnionLeaf) -> "_TiedLeaves":
         return cls([leaf], {offer: node.name for offer, node in leaf.held if isinstance(node, ArrayNode)})
 
-    def can_join(self, other: "_Tie", union: Union) -> bool:
+    def can_join(self, other: "_TiedLeaves", union: Union) -> bool:
         if any(self.names.get(offer, name) != name for offer, name in other.names.items()):
             return False
         # A rank that has them in two offers keeps them apart too.
@@ -238,9 +243,13 @@ class _Tie:
         return must_agree or min(self.names) == min(other.names)
 
 
-def find_ties(union: Union) -> dict[UnionLeaf, UnionLeaf]:
-    """For each leaf that is tied to an earlier one, the earliest."""
-    ties: dict[UnionLeaf, _Tie] = {}
+def _find_ties(union: Union) -> dict[UnionLeaf, UnionLeaf]:
+    """Maps each leaf that is tied to an earlier one to the earliest.
+
+    Leaves are tied if some offer ties them and none that has both keeps them apart. One offer's word is not enough:
+    on one rank alone, empty shards may only look tied.
+    """
+    ties: dict[UnionLeaf, _TiedLeaves] = {}
     for offer in union.offers:
         firsts: dict[str, UnionLeaf] = {}
         for node in leaf_nodes(offer.root):
@@ -248,20 +257,24 @@ def find_ties(union: Union) -> dict[UnionLeaf, UnionLeaf]:
                 continue
             if (first := firsts.setdefault(node.name, leaf)) is leaf:
                 continue
-            kept, added = (ties.get(each) or _Tie.of(each) for each in (first, leaf))
+            kept, added = (ties.get(each) or _TiedLeaves.of(each) for each in (first, leaf))
             if kept is not added and kept.can_join(added, union):
                 kept.leaves += added.leaves
                 kept.names |= added.names
                 ties.update(dict.fromkeys([first, *added.leaves], kept))
-    earliest: dict[_Tie, UnionLeaf] = {}
+    earliest: dict[_TiedLeaves, UnionLeaf] = {}
     found = {leaf: earliest.setdefault(ties[leaf], leaf) for leaf in union.leaves if leaf in ties}
     return {leaf: first for leaf, first in found.items() if first is not leaf}
 
 
 class MergedTree:
-    def __init__(self, offers: Sequence[Offer], savers: RankOrder, policy: MismatchPolicy) -> None:
-        self.union = Union(offers, savers, policy)
-        self.ties = find_ties(self.union)
+    """A Union in which each array has its name and its writer."""
+
+    def __init__(
+        self, offers: Sequence[Offer], savers: RankOrder, policy: MismatchPolicy, words: Words = STORED
+    ) -> None:
+        self.union = Union(offers, savers, policy, words)
+        self.ties = _find_ties(self.union)
         self.nodes: dict[UnionLeaf, ArrayNode | PerRankNode] = {}
         """For each leaf that is no plain value."""
         self.array_bytes = 0

@@ -20,7 +20,7 @@ from fmesh._formats.lazy.deferred import (
     promoted_dtype,
 )
 from fmesh._formats.lazy.evaluation import LastComputed, LazyPart
-from fmesh._formats.source import Format, LoadedPart, Part, PlainOutline, Progress, Source
+from fmesh._formats.source import Format, LoadedPart, Part, Progress, Source
 from fmesh._outline.nodes import ArrayNode, ContainerNode, ValueNode, walk
 from fmesh._outline.scan import ArrayLeaf, PerRankLeaf, scan_tree
 from fmesh._plan.plan import Wanted
@@ -81,7 +81,7 @@ def _refusal(path: Path, cause: object) -> CheckpointError:
     )
 
 
-class LazySource(PlainOutline):
+class LazySource(Source):
     format = Format("lazy", "a lazy tree")
     location = "a lazy tree"
 
