@@ -27,35 +27,35 @@ from fmesh._tensors.staging import BufferPool
 T = TypeVar("T")
 
 Callers: TypeAlias = Backend | BoundMesh[Any]
-"""Who makes a checkpoint call: all the job, or the ranks of a mesh."""
+"""The ranks that make a checkpoint call: the whole job, or the ranks of a mesh."""
 
 
 def bind_meshes(
     backend: Backend, session: Session, collect: Callable[[], Iterable[Claim]], agree: Agree | None = None
 ) -> None:
-    """Steps that agree on the claims that `collect` gives, then make the groups that any rank lacks."""
+    """Agrees on the claims that `collect` returns, then makes the groups that any rank lacks, as steps of `session`."""
     backend._bind(session, collect, agree or session.step)
 
 
 def begin_call(backend: Backend, verb: str) -> Session:
-    """For a call of the whole job that raises BindError."""
+    """Starts a collective call of the whole job, whose failures are raised as BindError."""
     backend._check_may_call(verb, BindError)
     return Session(backend._sequence, verb, BindError)
 
 
 def call_to_bind(backend: Backend, verb: str, collect: Callable[[], Iterable[Claim]]) -> None:
-    """A whole collective call that only binds."""
+    """Makes a complete collective call that does nothing but bind meshes."""
     session = begin_call(backend, verb)
     session.carry_out(lambda: bind_meshes(backend, session, collect))
 
 
 def own_mesh(backend: Backend) -> Mesh[Any]:
-    """All ranks, along the axis whose group is for fmesh's own transfers."""
+    """Returns the mesh of all ranks along the axis whose group is reserved for fmesh's own transfers."""
     return make_mesh((backend.world_size,), (OWN_AXIS,))
 
 
 def kept_by(backend: Backend, cls: type[T]) -> T:
-    """The Backend's one instance of a class, which it lets go of when it closes."""
+    """Returns the Backend's one instance of `cls`, which is made on first use and dropped when the Backend closes."""
     if cls not in backend._kept:
         backend._kept[cls] = cls()
     kept: T = backend._kept[cls]
@@ -101,7 +101,7 @@ class Team:
         return Session(self._sequence, verb, CheckpointError)
 
     def before(self, verb: str, action: Callable[[], T]) -> T:
-        """Runs what precedes a call, and may itself make collective calls. If it raises, that call fails on all."""
+        """Runs `action`, which may make collective calls. If it raises, the call `verb` fails on every rank."""
         try:
             return action()
         except Exception as error:
