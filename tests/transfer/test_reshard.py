@@ -92,10 +92,10 @@ def random_case(rng, backend):
             if rank in holders:
                 tree["model"][name] = tensor
             taken = set()
-            for wanted, wanters in demands:
-                if taken.isdisjoint(wanters):
-                    taken.update(wanters)
-                    if rank in wanters:
+            for wanted, receivers in demands:
+                if taken.isdisjoint(receivers):
+                    taken.update(receivers)
+                    if rank in receivers:
                         like["model"][name] = TensorInfo(shape, wanted_dtype, wanted)
                         missing = held(whole, wanted, rank) & ~(
                             held(whole, sharding, rank) if rank in holders else torch.tensor(False)

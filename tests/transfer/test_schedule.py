@@ -13,7 +13,7 @@ from fmesh._job import messages
 from fmesh._job.verdicts import Vote
 from fmesh._mesh.rank_order import listed
 from fmesh._transfer import schedule
-from fmesh._transfer.routes import Seats, Supply, Wishes, plan_traffic
+from fmesh._transfer.routes import RankShards, Supply, WantedShards, plan_traffic
 from fmesh._transfer.schedule import Limits, schedule_for
 
 WORLD, SHAPE = 4096, (260, 24)
@@ -37,12 +37,12 @@ CASES = {
 
 
 def traffic_of(source, targets, count, shape=SHAPE):
-    supplies = [Supply(shape, "float32", (Seats(listed(sorted(source.mesh.universe.ranks)), source),))] * count
-    wishes = [
-        Vote(sorted(each.mesh.universe.ranks), Wishes(range(count), ["bfloat16"] * count, [0] * count, [each]))
+    supplies = [Supply(shape, "float32", (RankShards(listed(sorted(source.mesh.universe.ranks)), source),))] * count
+    wanted = [
+        Vote(sorted(each.mesh.universe.ranks), WantedShards(range(count), ["bfloat16"] * count, [0] * count, [each]))
         for each in targets
     ]
-    return plan_traffic(supplies, wishes)
+    return plan_traffic(supplies, wanted)
 
 
 def shard_of(sharding, rank, numbers):
@@ -61,8 +61,8 @@ def cut(array, box):
 def test_at_4096_ranks(case, monkeypatch):
     (source, targets), count = CASES[case], 2
     traffic = messages.decode(messages.encode(traffic_of(source, targets, count)))
-    links = schedule._links(traffic)
-    monkeypatch.setattr(schedule, "_links", lambda traffic: links)  # Each rank would work out these same tables.
+    flows = schedule._flows(traffic)
+    monkeypatch.setattr(schedule, "_flows", lambda traffic: flows)  # Each rank would work out these same tables.
     numbers = np.arange(math.prod(SHAPE)).reshape(SHAPE)
     target_of = {rank: each for each in targets for rank in each.mesh.universe.ranks}
     schedules = [schedule_for(traffic, rank, LIMITS) for rank in ALL]
@@ -102,7 +102,7 @@ def test_at_4096_ranks(case, monkeypatch):
     by_shard = collections.defaultdict(list)
     for rank in source.mesh.universe.ranks:
         by_shard[held[rank][0, 0]].append(sent[rank])
-    if "overlapping" in case:  # The holders that are wanters too also serve their own replica.
+    if "overlapping" in case:  # The holders that are receivers too also serve their own replica.
         assert all(max(loads) <= 2.5 * np.mean(loads) for loads in by_shard.values())
     else:
         largest = max(message.nbytes for own in schedules for work in own.rounds for message in work.sends)

@@ -22,7 +22,7 @@ from fmesh._formats.native.transaction import check_same_part
 from fmesh._job.verdicts import Vote
 from fmesh._save.duties import Metrics
 from fmesh._storage.interface import CannotDelete, Storage, where
-from fmesh._union.copies import Digests, Group, find_difference
+from fmesh._union.copies import CopyGroup, Digests, find_difference
 
 
 def _count(value: object, what: str) -> int:
@@ -203,7 +203,10 @@ class StepKeeper:
         """Each as its lowest rank passed it. A last save before pre-emption must not cost a step its good loss."""
         passed = [Vote(ranks, dict(metrics)) for ranks, metrics in votes]
         compared: list[Vote[Digests]] = [
-            Vote(ranks, [(Group(name), _as_text(value)) for name, value in metrics.items() if self._may_rank_by(name)])
+            Vote(
+                ranks,
+                [(CopyGroup(name), _as_text(value)) for name, value in metrics.items() if self._may_rank_by(name)],
+            )
             for ranks, metrics in passed
         ]
         if (difference := find_difference(compared)) is not None:

@@ -21,7 +21,7 @@ from fmesh._job import background
 from fmesh._job.messages import digest
 from fmesh._job.verdicts import Vote
 from fmesh._save.background import save_later, save_now
-from fmesh._save.driver import Request, SaveOptions
+from fmesh._save.driver import SaveOptions, SaveRequest
 from fmesh._storage import locations
 from fmesh._storage.interface import Storage
 from fmesh._storage.locations import PathLike
@@ -178,12 +178,14 @@ class Series:
         team.before("save", lambda: team.queue.wait_for(root.location))
         return root
 
-    def _request(self, root: Storage, step: object, metrics: object, rewind: object, on_mismatch: object) -> Request:
+    def _request(
+        self, root: Storage, step: object, metrics: object, rewind: object, on_mismatch: object
+    ) -> SaveRequest:
         number, policy = as_int(step, "the step"), as_policy(on_mismatch)
         if not 0 <= number < _MAX_STEP:
             raise CheckpointError(f"a step must be from 0 to 2**63 - 1, but got {brief(number)}.")
         options = SaveOptions(True, str(policy), number, as_flag(rewind, "rewind"))
         keeper = StepKeeper(root, number, self.keep, options.rewind)
-        return Request(
+        return SaveRequest(
             root.below(series_root.folder_of(number)), policy, options, [*_as_metrics(metrics).items()], keeper
         )

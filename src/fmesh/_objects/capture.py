@@ -12,8 +12,8 @@ import torch
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import brief, name_path, some
-from fmesh._objects.members import GeneratorMember, Group, Member, ModuleMember, is_object, tensors_in
-from fmesh._objects.optimizers import OptimizerMember, Scope, is_packed, name_parameters, scope_of
+from fmesh._objects.members import GeneratorMember, Member, ModuleMember, ObjectGroup, is_object, share_of, tensors_in
+from fmesh._objects.optimizers import NameScope, OptimizerMember, is_packed, name_parameters, scope_of
 from fmesh._outline import values
 from fmesh._outline.scan import States
 from fmesh._tensors.memory import bytes_of
@@ -27,7 +27,7 @@ from fmesh._tree.traversal import MAX_DEPTH, Path, flatten
 T = TypeVar("T")
 
 
-class Found(NamedTuple):
+class FoundObject(NamedTuple):
     given: object
     path: Path
     members: Sequence[Member]
@@ -45,7 +45,7 @@ def about_object(path: Path, given: object, failing: str, action: Callable[[], T
 
 
 def _members(given: Any) -> list[Member]:
-    if isinstance(given, Group):
+    if isinstance(given, ObjectGroup):
         found = [member for each in given.objects for member in _members(each)]
         if odd := [member.given for member in found if not isinstance(member.state, Mapping)]:
             raise ValueError(f"only objects whose state is a mapping can be merged, not a {type(odd[0]).__name__}")
@@ -61,7 +61,7 @@ def _members(given: Any) -> list[Member]:
 
 class _Search:
     def __init__(self) -> None:
-        self.found: dict[int, Found] = {}
+        self.found: dict[int, FoundObject] = {}
         self.loose: dict[Path, dict[int, list[str]]] = collections.defaultdict(dict)
         """The parameters that lie in each container of the tree itself."""
         self.failures: list[CheckpointError] = []
@@ -84,7 +84,7 @@ class _Search:
             except CheckpointError as error:  # The other ranks may be waiting in a collective of the next object.
                 self.failures.append(error)
                 members = []
-            self.found[id(given)] = Found(given, path, members)
+            self.found[id(given)] = FoundObject(given, path, members)
             for member in members:
                 self.visit(member.state, path, depth + 1)
         elif (kind := saved_kind_of(given)) is not None:
@@ -112,8 +112,8 @@ class _Search:
         """Whether the tree has the memory of a tensor, as a state dict has that of a parameter."""
         return self._storages.issuperset(storages_in(tensor))
 
-    def scopes(self) -> list[Scope]:
-        scopes = [Scope(path, names) for path, names in self.loose.items()]
+    def scopes(self) -> list[NameScope]:
+        scopes = [NameScope(path, names) for path, names in self.loose.items()]
         for _, path, members in self.found.values():
             found = [(inner, module) for member in members for inner, module in member.modules.items()]
             joint = scope_of(path, [module for _, module in found])
@@ -123,7 +123,7 @@ class _Search:
         return scopes
 
 
-def find_objects(tree: object) -> Mapping[int, Found]:
+def find_objects(tree: object) -> Mapping[int, FoundObject]:
     """By the object's id. Optimizers are named last: FSDP2 reshards a module when it is asked for its state."""
     search, scopes = _Search(), None
     search.visit(tree, (), 0)
@@ -138,7 +138,7 @@ def find_objects(tree: object) -> Mapping[int, Found]:
 
 
 def _name(
-    optimizers: Sequence[OptimizerMember], scopes: Sequence[Scope], is_in_tree: Callable[[torch.Tensor], bool]
+    optimizers: Sequence[OptimizerMember], scopes: Sequence[NameScope], is_in_tree: Callable[[torch.Tensor], bool]
 ) -> None:
     owners = collections.Counter(key for each in optimizers for key in set(map(id, each.parameters())))
     names = name_parameters([each.given for each in optimizers], scopes, is_in_tree)
@@ -209,19 +209,25 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
-def _share(state: Mapping[Any, Any], own: Mapping[Any, Any], others: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
-    """All but what only the others have."""
-    found = {}
-    for key, value in state.items():
-        theirs = [other[key] for other in others if key in other]
-        if key in own and theirs and all(isinstance(each, Mapping) for each in (value, own[key], *theirs)):
-            found[key] = _share(value, own[key], theirs)
-        elif key in own or not theirs:
-            found[key] = copy.deepcopy(value) if theirs and not tensors_in(value) else value
-    return found
+def _shares(state: object, live: Sequence[object]) -> list[Any]:
+    """Divides a merged state among its objects. No two get the same plain value, since either might change it."""
+    handed_out: set[int] = set()
+
+    def unshared(value: object) -> object:
+        is_shared = id(value) in handed_out
+        handed_out.add(id(value))
+        return copy.deepcopy(value) if is_shared and not tensors_in(value) else value
+
+    def children(value: object) -> Mapping[Any, object] | None:
+        return value if isinstance(value, Mapping) else None
+
+    def rebuild(_: object, kept: dict[Any, object]) -> object:
+        return {key: unshared(value) for key, value in kept.items()}
+
+    return [share_of(state, own, [*live[:at], *live[at + 1 :]], children, rebuild) for at, own in enumerate(live)]
 
 
-class Merged(Group):
+class Merged(ObjectGroup):
     def state_dict(self) -> Any:
         return states_in(self)[id(self)]
 
@@ -235,8 +241,8 @@ class Merged(Group):
         extra = [key for key in state if not any(key in each for each in states)]
         if extra and all(member.is_closed for member in members):
             raise CheckpointError(f"the state has {some(list(map(repr, extra)))}, which none of these objects has.")
-        for member, own in sorted(zip(members, states, strict=True), key=lambda pair: pair[0].order):
-            share = _share(state, own, [each for each in states if each is not own])
+        loads = zip(members, states, _shares(state, states), strict=True)
+        for member, own, share in sorted(loads, key=lambda load: load[0].order):
             if member.is_closed:
                 share = collections.OrderedDict({key: share[key] for key in own})
                 modules.set_versions(share, modules.versions_of(state))

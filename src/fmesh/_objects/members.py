@@ -8,7 +8,7 @@ import inspect
 import itertools
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import torch
@@ -22,6 +22,8 @@ from fmesh._torch import modules
 from fmesh._torch.modules import WRAPPER_NAMES
 from fmesh._tree.containers import saved_kind_of
 from fmesh._tree.traversal import leaves, leaves_with_path
+
+T = TypeVar("T")
 
 OWN_MODULE = "fmesh_own_module"
 """Set in the root's entry of a state's `_metadata`. It says that a `module` in its names is not DDP's."""
@@ -129,11 +131,36 @@ def wrapped_tensors(given: object, tensors: Sequence[torch.Tensor]) -> list[torc
     return [each for each in tensors if memory_key(each) in keys and kept.isdisjoint(storages_in(each))]
 
 
-class Group:
+class ObjectGroup:
     """What `merged` makes."""
 
     def __init__(self, objects: Sequence[Any]) -> None:
         self.objects = tuple(objects)
+
+
+def share_of(
+    whole: T,
+    own: object,
+    others: Sequence[object],
+    children: Callable[[T], Mapping[Any, T] | None],
+    rebuild: Callable[[T, dict[Any, T]], T],
+) -> T:
+    """Returns what one of several merged objects gets of `whole`: all but the keys that only the others have.
+
+    `own` and `others` are the objects' live states, in which anything but a mapping is a leaf. `children` returns a
+    level of `whole`, or None for a leaf, and `rebuild` makes that level anew from the children that are kept.
+    """
+    mappings = [each for each in others if isinstance(each, Mapping)]
+    if not (mappings and isinstance(own, Mapping)) or (level := children(whole)) is None:
+        return whole
+    kept = {}
+    for key, child in level.items():
+        theirs = [each[key] for each in mappings if key in each]
+        if key in own:
+            kept[key] = share_of(child, own[key], theirs, children, rebuild)
+        elif not theirs:
+            kept[key] = child
+    return rebuild(whole, kept)
 
 
 def is_object(given: object) -> bool:

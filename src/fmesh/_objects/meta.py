@@ -8,7 +8,7 @@ import torch
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path, some
-from fmesh._objects.capture import Found
+from fmesh._objects.capture import FoundObject
 from fmesh._objects.members import name_cleaner, tensors_in, weights_of
 from fmesh._tensors.subclasses import memory_key, plain_in, storages_of, with_plain
 from fmesh._tensors.views import laid_over
@@ -59,7 +59,7 @@ def _meta_tensors(root: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor, bo
         yield from ((f"{prefix}.{name}".lstrip("."), each, is_state) for name, each, is_state in found if each.is_meta)
 
 
-def find_on_meta(tree: object, objects: Mapping[int, Found]) -> list[OnMeta]:
+def find_on_meta(tree: object, objects: Mapping[int, FoundObject]) -> list[OnMeta]:
     """Raises for a tensor that no state can fill."""
     found: list[OnMeta] = []
     stuck: list[Path] = []
@@ -82,7 +82,7 @@ def find_on_meta(tree: object, objects: Mapping[int, Found]) -> list[OnMeta]:
     return found + _others_on_meta(tree, objects)
 
 
-def _others_on_meta(tree: object, objects: Mapping[int, Found]) -> list[OnMeta]:
+def _others_on_meta(tree: object, objects: Mapping[int, FoundObject]) -> list[OnMeta]:
     """Parameters in the tree itself, which an optimizer may hold, and the tensors of objects that are no modules."""
     found: list[tuple[Path, torch.Tensor]]
     found = [(path, leaf) for path, leaf in leaves_with_path(tree) if isinstance(leaf, torch.nn.Parameter)]

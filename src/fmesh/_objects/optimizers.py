@@ -18,7 +18,7 @@ from fmesh._torch.modules import loads_as_torch_does
 from fmesh._tree.traversal import Path, leaves_with_path, map_leaves
 
 
-class Named(NamedTuple):
+class NamedParameter(NamedTuple):
     """What one of an optimizer's parameters is called."""
 
     parameter: torch.Tensor
@@ -29,7 +29,7 @@ class Named(NamedTuple):
     """Where it lies in the tree, if it does."""
 
 
-class Scope(NamedTuple):
+class NameScope(NamedTuple):
     """A module, the modules of a `merged`, or a container with parameters of its own."""
 
     path: tuple[Any, ...]
@@ -37,18 +37,18 @@ class Scope(NamedTuple):
     """By the parameter's id."""
 
 
-def scope_of(path: tuple[Any, ...], modules: Iterable[torch.nn.Module]) -> Scope:
+def scope_of(path: tuple[Any, ...], modules: Iterable[torch.nn.Module]) -> NameScope:
     names = collections.defaultdict(list)
     for module in modules:
         clean = name_cleaner(module)
         for name, parameter in module.named_parameters(remove_duplicate=False):
             names[id(parameter)].append(clean(name))
-    return Scope(path, dict(names))
+    return NameScope(path, dict(names))
 
 
 def name_parameters(
-    optimizers: Sequence[Any], scopes: Sequence[Scope], is_in_tree: Callable[[torch.Tensor], bool]
-) -> dict[int, Named]:
+    optimizers: Sequence[Any], scopes: Sequence[NameScope], is_in_tree: Callable[[torch.Tensor], bool]
+) -> dict[int, NamedParameter]:
     """By id. Those of one scope have the names that they have there. Those of several also say which it is.
 
     Where a parameter is in several scopes the largest counts, so that the order of the tree does not. One in no scope
@@ -65,9 +65,9 @@ def name_parameters(
     for key, scope in homes.items():
         if scope is not None:
             first, *others = (dotted((*scope.path[shared:], name)) for name in scope.names[key])
-            found[key] = Named(parameters[key], first, others, (*scope.path, scope.names[key][0]))
+            found[key] = NamedParameter(parameters[key], first, others, (*scope.path, scope.names[key][0]))
         elif key in given:
-            found[key] = Named(parameters[key], without_wrappers(given[key]))
+            found[key] = NamedParameter(parameters[key], without_wrappers(given[key]))
     if foreign := [str(tuple(each.shape)) for key, each in parameters.items() if key not in found]:
         raise ValueError(
             "an optimizer's state goes by parameter name, so the modules that have its parameters must be in the same "
@@ -212,12 +212,12 @@ class OptimizerMember(Member):
 
     order = 1
     is_closed = True
-    named: Sequence[Named] = ()
+    named: Sequence[NamedParameter] = ()
 
     def parameters(self) -> list[torch.Tensor]:
         return [each for group in self.given.param_groups for each in group["params"]]
 
-    def take_names(self, names: Mapping[int, Named]) -> None:
+    def take_names(self, names: Mapping[int, NamedParameter]) -> None:
         packed: Any = self.state
         self.named = [names[id(each)] for each in self.parameters()]
         self.groups = [[names[id(each)].name for each in group["params"]] for group in self.given.param_groups]

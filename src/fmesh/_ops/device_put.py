@@ -30,7 +30,7 @@ from fmesh._torch.dispatch import is_simulating_ranks
 from fmesh._torch.dtensor import DTensorMaker, check_can_place
 from fmesh._tree.containers import kind_of
 from fmesh._tree.traversal import Path, broadcast, flatten, leaves_with_path, unflatten
-from fmesh._union.copies import Copies, Finding, Group
+from fmesh._union.copies import Copies, CopyGroup, Finding
 
 K = TypeVar("K")
 Whole: TypeAlias = torch.Tensor | np.ndarray[Any, Any]
@@ -179,7 +179,7 @@ class _Putter:
     def add_inputs(self, copies: Copies) -> None:
         """Each whole input and its ties, to be compared with those of the other ranks in its copy of the mesh."""
         rank = self._backend.rank
-        groups: dict[_Variety, Group] = {}
+        groups: dict[_Variety, CopyGroup] = {}
         tied: dict[int, list[_LocalPart]] = {}
         for block in self._blocks.values():
             tied.setdefault(id(block.data), []).append(block)
@@ -187,7 +187,7 @@ class _Putter:
             if (mesh := first.kind.sharding.mesh).size == 1 or self._regions[first.kind] is None:
                 continue
             if first.kind not in groups:
-                groups[first.kind] = Group(digest([mesh, rank_in_copy(mesh, rank, 0)]))
+                groups[first.kind] = CopyGroup(digest([mesh, rank_in_copy(mesh, rank, 0)]))
             group, paths = groups[first.kind], sorted([each.path for each in (first, *others)], key=repr)
             if (data := _comparable(first.whole)) is None:
                 copies.add_value(group, paths[0], "no data")

@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path, some
-from fmesh._objects.capture import Found
+from fmesh._objects.capture import FoundObject
 from fmesh._objects.members import GeneratorMember, Member, with_names
 from fmesh._objects.optimizers import OptimizerMember
 from fmesh._outline.nodes import (
@@ -82,7 +82,7 @@ class TargetMatcher(Matcher):
         outline: Outline,
         template: Template,
         skips: Selection,
-        objects: Mapping[int, Found],
+        objects: Mapping[int, FoundObject],
         parameters: Mapping[int, LikeTensor],
         *,
         cast: bool,

@@ -3,14 +3,14 @@
 import functools
 from collections.abc import Hashable, Iterator, Mapping
 
-from fmesh._objects.capture import Found
+from fmesh._objects.capture import FoundObject
 from fmesh._objects.members import Member
 from fmesh._plan.like import Like, LikeObject, LikePerRank, LikeTensor, by_key
 from fmesh._plan.placement import tie_of
 
 
 class TargetMemory:
-    def __init__(self, root: Like, objects: Mapping[int, Found]) -> None:
+    def __init__(self, root: Like, objects: Mapping[int, FoundObject]) -> None:
         members = [member for found in objects.values() for member in found.members]
         self._objects = objects
         self._weights = {id(tensor) for member in members for tensor in member.weights}

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path, some
 from fmesh._objects.members import bare
-from fmesh._objects.optimizers import OTHER, Named, OptimizerMember, group_options, stride_for
+from fmesh._objects.optimizers import OTHER, NamedParameter, OptimizerMember, group_options, stride_for
 from fmesh._outline.nodes import DICT, ArrayNode, ContainerNode, Node, leaf_nodes, walk
 from fmesh._plan.containers import not_saved, plain_shell
 from fmesh._plan.like import Like, LikeTensor, by_key, unusable
@@ -83,7 +83,7 @@ class OptimizerMatcher:
         options = {} if path in skips else children_of(outline, children_of(outline, entry).get("options"))
         return {key: value_of(outline, node) for key, node in options.items() if path + (key,) not in skips} or None
 
-    def _entry(self, named: Named, live: Mapping[Any, Like], node: Node, path: Path) -> Result:
+    def _entry(self, named: NamedParameter, live: Mapping[Any, Like], node: Node, path: Path) -> Result:
         matcher, parameter = self._matcher, self._parameters[id(named.parameter)]
         saved = children_of(matcher.outline, node)
         state, shape = saved.get("state", ContainerNode(DICT, {})), value_of(matcher.outline, saved.get("shape"))
@@ -119,7 +119,7 @@ class SavedParameters:
                 found[bare(path[-1])].append((path[:-1], node))
         return found
 
-    def find(self, named: Named) -> Sequence[ArrayNode]:
+    def find(self, named: NamedParameter) -> Sequence[ArrayNode]:
         """The one at its path, or else all of its name and shape."""
         name = bare(named.path[-1] if named.path else named.name)
         found = [pair for pair in self._by_name.get(name, ()) if pair[1].form.shape == named.parameter.shape]
@@ -129,7 +129,7 @@ class SavedParameters:
 def place_state(
     placement: Placement,
     saved: SavedParameters,
-    named: Named,
+    named: NamedParameter,
     parameter: LikeTensor,
     state: Node,
     node: ArrayNode,
@@ -157,7 +157,7 @@ def place_state(
     return placement.at(place, node, path)
 
 
-def _was_split(saved: SavedParameters, named: Named, state: Node) -> bool:
+def _was_split(saved: SavedParameters, named: NamedParameter, state: Node) -> bool:
     """Whether the parameter was sharded when it was saved."""
     if any(isinstance(each, ArrayNode) and is_split(each) for each in leaf_nodes(state)):
         return True

@@ -22,7 +22,7 @@ from fmesh._job.timing import Stopwatch
 from fmesh._job.verdicts import Vote
 from fmesh._objects.capture import states_or_error
 from fmesh._outline.scan import States, scan_tree
-from fmesh._save.driver import Order, Request, check_one_kind, run_save
+from fmesh._save.driver import RankSave, SaveRequest, check_one_kind, run_save
 from fmesh._save.snapshot import Snapshot
 from fmesh._tensors.staging import KEPT_SETS
 
@@ -78,21 +78,21 @@ def _raise(error: Exception) -> NoReturn:
 def _order(
     team: Team,
     session: Session,
-    check: Callable[[], Request],
+    check: Callable[[], SaveRequest],
     tree: object,
     states: Callable[[], States],
     watch: Stopwatch,
-) -> Order:
+) -> RankSave:
     request = check()
     session.set_location(request.storage.location)
     if session.peers.is_one_process and session.world_size > 1:
         raise CheckpointError("save needs every rank's shards, but the fake backend runs only one rank.")
     scan = without_collector(scan_tree, tree, session.rank, session.world_size, session.ranks, states())
     watch.lap("scan")
-    return Order(request, scan, team.job_id, watch, team.device)
+    return RankSave(request, scan, team.job_id, watch, team.device)
 
 
-def save_now(team: Team, tree: object, check: Callable[[], Request]) -> None:
+def save_now(team: Team, tree: object, check: Callable[[], SaveRequest]) -> None:
     """For a public function to call. `check` checks its arguments, at a point where all ranks hear of a failure."""
     stopwatch, unseen = Stopwatch(), list[Failure]()
     states = team.before("save", lambda: states_or_error(tree))
@@ -120,7 +120,7 @@ def save_now(team: Team, tree: object, check: Callable[[], Request]) -> None:
 
 
 def save_later(
-    team: Team, tree: object, check: Callable[[], Request], *, series: str | None = None
+    team: Team, tree: object, check: Callable[[], SaveRequest], *, series: str | None = None
 ) -> concurrent.futures.Future[None]:
     """Like `save_now`. `series` is the location of the Series that the save belongs to."""
     stopwatch = Stopwatch()
@@ -147,11 +147,11 @@ def save_later(
 class _Copied:
     """A save that has its snapshot."""
 
-    def __init__(self, team: Team, session: Session, order: Order) -> None:
+    def __init__(self, team: Team, session: Session, order: RankSave) -> None:
         self._session, self.locations = session, [order.request.storage.location]
         self._snapshot = without_collector(Snapshot, order.scan, team, session.rank, order.request.policy)
         self._order = functools.partial(
-            Order, order.request, job_id=order.job_id, stopwatch=order.stopwatch, device=order.device
+            RankSave, order.request, job_id=order.job_id, stopwatch=order.stopwatch, device=order.device
         )
         order.stopwatch.lap("copy")
 
@@ -187,7 +187,7 @@ class _Refused:
 
 
 def _start(
-    team: Team, session: Session, make_order: Callable[[], Order], series: str | None
+    team: Team, session: Session, make_order: Callable[[], RankSave], series: str | None
 ) -> tuple[concurrent.futures.Future[None], Sequence[Failure]]:
     """Also gives the earlier failures to raise."""
     save: _Copied | _Refused

@@ -55,7 +55,7 @@ class SaveOptions:
 
 @message
 @attrs.frozen
-class Go:
+class StartWriting:
     location: str
     generation: str
     instructions: Instructions
@@ -77,7 +77,7 @@ class Housekeeper(Protocol):
 
 
 @attrs.frozen
-class Request:
+class SaveRequest:
     """The arguments of a save, checked."""
 
     storage: Storage
@@ -88,10 +88,10 @@ class Request:
 
 
 @attrs.frozen
-class Order:
+class RankSave:
     """What a rank was asked to save."""
 
-    request: Request
+    request: SaveRequest
     scan: Scan
     job_id: str | None
     stopwatch: Stopwatch
@@ -105,7 +105,7 @@ class _Committer:
 
     _plan: SavePlan
 
-    def __init__(self, order: Order, session: Session) -> None:
+    def __init__(self, order: RankSave, session: Session) -> None:
         request = self._request = order.request
         self._stopwatch, self._timeout = order.stopwatch, session.peers.timeout
         self._head = Head(
@@ -116,14 +116,14 @@ class _Committer:
         )
         self.transaction = Transaction(request.storage, self._head, cache_patience(self._timeout))
 
-    def begin(self, offers: Mapping[str, Offer]) -> Go:
+    def begin(self, offers: Mapping[str, Offer]) -> StartWriting:
         request = self._request
         self._plan = SavePlan(offers, self._head.savers, request.policy)
         keeper = request.housekeeper
         self.transaction.begin(overwrite=request.options.overwrite if keeper is None else keeper.check(self._head))
         self._stopwatch.lap("agree")
         replacing = self.transaction.replaced_files()
-        return Go(request.storage.location, self._head.generation, self._plan.instructions(), replacing)
+        return StartWriting(request.storage.location, self._head.generation, self._plan.instructions(), replacing)
 
     def commit(self, reports: Sequence[Vote[Report]]) -> Difference | None:
         self._stopwatch.lap("write")
@@ -151,11 +151,11 @@ class _RankWriter:
 
     duties: Duties
 
-    def __init__(self, order: Order, session: Session) -> None:
+    def __init__(self, order: RankSave, session: Session) -> None:
         self._order, self._rank, self._leader = order, session.rank, session.leader
         self._patience = cache_patience(session.peers.timeout)
 
-    def write(self, go: Go, parts: Sequence[TreePart]) -> Report:
+    def write(self, go: StartWriting, parts: Sequence[TreePart]) -> Report:
         order, request, start = self._order, self._order.request, time.monotonic()
         _check_shared(request.storage, go, self._leader, self._patience)
         generations.note_familiar(go.generation)
@@ -190,7 +190,7 @@ class _RankWriter:
         return file
 
 
-def _check_shared(storage: Storage, go: Go, leader: int, patience: float) -> None:
+def _check_shared(storage: Storage, go: StartWriting, leader: int, patience: float) -> None:
     """The generation's name is new and random, so seeing its mark proves that this is the leader's location."""
     location = storage.location
     if storage.appears(mark_file(go.generation), patience):
@@ -227,7 +227,7 @@ def _check_same_call(votes: Sequence[Vote[Proposal]]) -> None:
         raise CheckpointError(f"all ranks must pass the same {what} and on_mismatch, but {found}.", ranks=odd)
 
 
-def run_save(session: Session, order: Order) -> None:
+def run_save(session: Session, order: RankSave) -> None:
     """Takes the steps of a save: the exchange of outlines, then one in which all write and the leader commits."""
     writer, committer = _RankWriter(order, session), _Committer(order, session)
 

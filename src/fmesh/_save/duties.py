@@ -30,7 +30,7 @@ from fmesh._outline.scan import ArrayLeaf, PerRankLeaf
 from fmesh._sharding.holders import shard_index
 from fmesh._tree.traversal import Path
 from fmesh._union import writers
-from fmesh._union.copies import Digests, Fingerprint, Group, MismatchPolicy, has_copies
+from fmesh._union.copies import CopyGroup, Digests, Fingerprint, MismatchPolicy, has_copies
 from fmesh._union.exchange import TreePart
 from fmesh._union.union import MergedTree, Offer, OfferNumbers, UnionLeaf
 from fmesh._union.writers import ArrayRole, Contribution, shard_identity
@@ -232,16 +232,16 @@ class Duties(Contribution):
                 if holders.ranks[0] == self._rank:
                     self._values.setdefault(part.digest, []).append(leaf.node.encoded)
                 if must_agree and len(holders.ranks) > 1:
-                    self.copies.add_value(Group(f"values {holders.number}"), leaf.path, leaf.node.encoded)
+                    self.copies.add_value(CopyGroup(f"values {holders.number}"), leaf.path, leaf.node.encoded)
 
     def _role(self, form: ArrayForm, path: Path, holders: _Holders, leaf_number: int | None) -> ArrayRole:
         """An array has a `leaf_number` if its holders have it on different meshes."""
         rank, must_agree, sharding, groups = self._rank, self._policy.must_agree(path), form.sharding, []
         answers = writers.answers_for_array(rank, form, path, must_agree=must_agree)
         if must_agree and leaf_number is not None:
-            groups.append(Group(digest([leaf_number, shard_index(sharding, rank) if sharding else 0])))
+            groups.append(CopyGroup(digest([leaf_number, shard_index(sharding, rank) if sharding else 0])))
         elif must_agree and has_copies(sharding, len(holders.ranks)):
-            groups.append(Group(digest([holders.number, shard_identity(sharding, rank)])))
+            groups.append(CopyGroup(digest([holders.number, shard_identity(sharding, rank)])))
         holder = writers.choose_holder(holders.ranks, form, path, must_agree=must_agree)
         if sharding is None:
             return ArrayRole(holder == rank, groups)

@@ -45,7 +45,7 @@ from fmesh._transfer.old_uniting import Union, unite
 from fmesh._transfer.routes import Supply
 from fmesh._tree.selection import Selection
 from fmesh._tree.traversal import Path
-from fmesh._union.copies import Copies, Group, MismatchPolicy
+from fmesh._union.copies import Copies, CopyGroup, MismatchPolicy
 
 _ELSEWHERE = "the tensor at"
 """Tags the value that stands for a leaf of a PerRank which is offered apart from it.
@@ -188,7 +188,7 @@ class LiveOutline(Outline):
         first, inner = sum([len(each.supplies) for each in self._unions]), _InnerTrees(rank, policy)
         self._unions.append(union)
         self._policies[union] = policy
-        groups: dict[tuple[str, int], Group] = {}
+        groups: dict[tuple[str, int], CopyGroup] = {}
         for leaf in () if scan is None else scan.leaves:
             node = union.nodes.get(leaf.path)  # It may be another rank's, where the policy lets them differ.
             if type(leaf) is PerRankLeaf and isinstance(node, PerRankNode):
@@ -202,7 +202,7 @@ class LiveOutline(Outline):
                 if (holders := union.shared_by.get(node)) is not None:
                     if (group := groups.get(key := (holders, id(form)))) is None:
                         shard = 0 if form.sharding is None else shard_index(form.sharding, rank)
-                        group = groups[key] = Group(digest([first, holders, shard]))
+                        group = groups[key] = CopyGroup(digest([first, holders, shard]))
                     self.copies.add_array(group, path, leaf.data)
         return inner
 

@@ -39,7 +39,7 @@ from fmesh._sharding.holders import same_replica
 from fmesh._sharding.spec import NamedSharding
 from fmesh._tensors.dtypes import DTYPE_NAMES
 from fmesh._transfer.old_recent import Recent
-from fmesh._transfer.routes import Seating, Seats, Supply
+from fmesh._transfer.routes import RankShards, ShardTable, Supply
 from fmesh._tree.traversal import Path
 from fmesh._union.copies import CURES, MismatchPolicy, has_copies
 from fmesh._union.exchange import OutlineInbox, Proposal, Proposer, SendOutlines, SplitOff, TreePart
@@ -102,7 +102,7 @@ class Union:
                     self.shared_by[node] = name
                 self._add(node, numbers.setdefault(node.name, len(numbers)), holders)
 
-    def _add(self, node: ArrayNode, number: int, holders: tuple[Seats, ...]) -> None:
+    def _add(self, node: ArrayNode, number: int, holders: tuple[RankShards, ...]) -> None:
         self.number_of[node], form = number, node.form
         if number < len(self.supplies):
             shape, dtype, earlier = self.supplies[number]
@@ -120,24 +120,26 @@ class Union:
 
 
 @functools.lru_cache(maxsize=256)
-def _holders(ranks: RankOrder, form: ArrayForm, others: tuple[tuple[RankOrder, ArrayForm], ...]) -> tuple[Seats, ...]:
+def _holders(
+    ranks: RankOrder, form: ArrayForm, others: tuple[tuple[RankOrder, ArrayForm], ...]
+) -> tuple[RankShards, ...]:
     if others:
         elsewhere = {rank for theirs, _ in others for rank in theirs.expand()}
         usual = [rank for rank in ranks.expand() if rank not in elsewhere]
         others = ((rank_order.listed(usual), form), *others) if usual else others
-    return tuple([Seats(theirs, each.sharding) for theirs, each in others or [(ranks, form)]])
+    return tuple([RankShards(theirs, each.sharding) for theirs, each in others or [(ranks, form)]])
 
 
 @functools.lru_cache(maxsize=256)
-def _one_replica(sharding: NamedSharding | None, rank: int) -> tuple[Seats, ...]:
+def _one_replica(sharding: NamedSharding | None, rank: int) -> tuple[RankShards, ...]:
     """That of this rank."""
     ranks = [rank] if sharding is None else [r for r in sharding.mesh.ranks(rank) if same_replica(sharding, r, rank)]
-    return (Seats(rank_order.listed(sorted(ranks)), sharding),)
+    return (RankShards(rank_order.listed(sorted(ranks)), sharding),)
 
 
 @functools.lru_cache(maxsize=256)
-def _name_if_shared(holders: tuple[Seats, ...]) -> str | None:
-    return digest(holders) if has_copies(holders[0].sharding, len(Seating(holders).shard_of)) else None
+def _name_if_shared(holders: tuple[RankShards, ...]) -> str | None:
+    return digest(holders) if has_copies(holders[0].sharding, len(ShardTable(holders).shard_of)) else None
 
 
 class _Leader:

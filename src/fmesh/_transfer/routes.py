@@ -27,21 +27,21 @@ from fmesh._tensors.dtypes import TORCH_DTYPES
 
 @message
 @attrs.frozen(cache_hash=True)
-class Seats:
+class RankShards:
     """Each of these ranks that lies in the mesh has its shard, or wants it: without a sharding, the whole array."""
 
     ranks: RankOrder
     sharding: NamedSharding | None
 
 
-Spread: TypeAlias = Sequence[Seats]
+Distribution: TypeAlias = Sequence[RankShards]
 """Its shardings may lie on different meshes, but cut the array alike."""
 
 
 @message
 @attrs.frozen
 class Demand:
-    wanters: int
+    receivers: int
     """A place in the Traffic's `spreads`."""
     dtype: str
     slot: int
@@ -63,7 +63,7 @@ class Route:
 @message
 @attrs.frozen
 class Traffic:
-    spreads: Sequence[Spread]
+    distributions: Sequence[Distribution]
     routes: Sequence[Route]
 
 
@@ -72,12 +72,12 @@ class Supply(NamedTuple):
 
     shape: Shape
     dtype: str
-    holders: tuple[Seats, ...]
+    holders: tuple[RankShards, ...]
 
 
 @message
 @attrs.frozen
-class Wishes:
+class WantedShards:
     """What a rank wants. The first three lists run side by side."""
 
     arrays: Sequence[int]
@@ -91,60 +91,64 @@ def _cutting(sharding: NamedSharding | None) -> Hashable:
     return ((), ()) if sharding is None else (cuts(sharding), packing(sharding.spec))
 
 
-def _alike_but_for_meshes(votes: Sequence[Vote[Wishes]]) -> list[list[Vote[Wishes]]]:
+def _alike_but_for_meshes(votes: Sequence[Vote[WantedShards]]) -> list[list[Vote[WantedShards]]]:
     """Hundreds of inference engines may want the same, each on a mesh of its own."""
-    groups: dict[Hashable, list[Vote[Wishes]]] = {}
+    groups: dict[Hashable, list[Vote[WantedShards]]] = {}
     for vote in votes:
-        wishes = vote.message
-        key = tuple(wishes.arrays), tuple(wishes.dtypes), tuple(wishes.places), tuple(map(_cutting, wishes.shardings))
+        wanted = vote.message
+        key = tuple(wanted.arrays), tuple(wanted.dtypes), tuple(wanted.places), tuple(map(_cutting, wanted.shardings))
         groups.setdefault(key, []).append(vote)
     return list(groups.values())
 
 
-def plan_traffic(supplies: Sequence[Supply], votes: Sequence[Vote[Wishes]]) -> Traffic:
+def plan_traffic(supplies: Sequence[Supply], votes: Sequence[Vote[WantedShards]]) -> Traffic:
     groups = _alike_but_for_meshes(votes)
     # For each array and each way to want it, the groups that do, each with its place in their shardings.
     asked: dict[int, dict[tuple[int, str, Hashable], list[tuple[int, int]]]] = {}
     for number, (first, *_) in enumerate(groups):
-        wishes, slots = first.message, collections.Counter[int]()
-        cuttings = list(map(_cutting, wishes.shardings))
-        for array, dtype, place in zip(wishes.arrays, wishes.dtypes, wishes.places, strict=True):
+        wanted, slots = first.message, collections.Counter[int]()
+        cuttings = list(map(_cutting, wanted.shardings))
+        for array, dtype, place in zip(wanted.arrays, wanted.dtypes, wanted.places, strict=True):
             asked.setdefault(array, {}).setdefault((slots[array], dtype, cuttings[place]), []).append((number, place))
             slots[array] += 1
 
-    spreads: dict[tuple[Seats, ...], int] = {}
-    wanters: dict[tuple[tuple[int, int], ...], int] = {}
+    distributions: dict[tuple[RankShards, ...], int] = {}
+    receivers: dict[tuple[tuple[int, int], ...], int] = {}
 
-    def spread_of(askers: tuple[tuple[int, int], ...]) -> int:
-        if askers not in wanters:
-            seats = [
-                Seats(rank_order.listed(ranks), wishes.shardings[place])
+    def distribution_of(askers: tuple[tuple[int, int], ...]) -> int:
+        if askers not in receivers:
+            shards = [
+                RankShards(rank_order.listed(ranks), wanted.shardings[place])
                 for number, place in askers
-                for ranks, wishes in groups[number]
+                for ranks, wanted in groups[number]
             ]
-            wanters[askers] = spreads.setdefault(tuple(seats), len(spreads))
-        return wanters[askers]
+            receivers[askers] = distributions.setdefault(tuple(shards), len(distributions))
+        return receivers[askers]
 
     routes: dict[tuple[Shape, str, int, tuple[Demand, ...]], list[int]] = {}
     for array in sorted(asked):
         shape, held_as, holders = supplies[array]
-        demands = [Demand(spread_of(tuple(askers)), dtype, slot) for (slot, dtype, _), askers in asked[array].items()]
+        demands = [
+            Demand(distribution_of(tuple(askers)), dtype, slot) for (slot, dtype, _), askers in asked[array].items()
+        ]
         ordered = [each for each in demands if each.dtype == held_as] + [
             each for each in demands if each.dtype != held_as
         ]
-        routes.setdefault((shape, held_as, spreads.setdefault(holders, len(spreads)), tuple(ordered)), []).append(array)
-    return Traffic(list(spreads), [Route(arrays, *key) for key, arrays in routes.items()])
+        routes.setdefault(
+            (shape, held_as, distributions.setdefault(holders, len(distributions)), tuple(ordered)), []
+        ).append(array)
+    return Traffic(list(distributions), [Route(arrays, *key) for key, arrays in routes.items()])
 
 
-class Seating:
+class ShardTable:
     """A Spread as tables."""
 
-    def __init__(self, spread: Spread) -> None:
-        self.sharding = spread[0].sharding
+    def __init__(self, distribution: Distribution) -> None:
+        self.sharding = distribution[0].sharding
         self.shard_of: dict[int, int] = {}
-        for seats in spread:
-            sharding = seats.sharding
-            for rank in seats.ranks.expand():
+        for shards in distribution:
+            sharding = shards.sharding
+            for rank in shards.ranks.expand():
                 if sharding is None or holds(sharding.mesh, rank):
                     self.shard_of.setdefault(rank, 0 if sharding is None else shard_index(sharding, rank))
         self.ranks_at: dict[int, list[int]] = {}
@@ -157,12 +161,12 @@ class Seating:
 class Pairing:
     """Who of some wanters is a holder too. It does not depend on the arrays' shape."""
 
-    def __init__(self, holders: Seating, wanters: Seating) -> None:
-        self.holders, self.wanters = holders, wanters
+    def __init__(self, holders: ShardTable, receivers: ShardTable) -> None:
+        self.holders, self.receivers = holders, receivers
         self.insiders: dict[tuple[int, int], list[int]] = collections.defaultdict(list)
         """By the shard that they want, and the replica that they ask."""
         self.outsiders: dict[int, list[int]] = collections.defaultdict(list)
-        for shard, ranks in wanters.ranks_at.items():
+        for shard, ranks in receivers.ranks_at.items():
             for rank in ranks:
                 if rank in holders.shard_of:
                     self.insiders[shard, holders.replica_of[rank] % holders.replicas].append(rank)
@@ -179,17 +183,17 @@ class Piece(NamedTuple):
     target: Box
 
 
-class Link:
+class Flow:
     """One demand on one route.
 
     The outsiders that ask for a shard are numbered, and number n asks replica (n + turn) modulo their count.
     """
 
-    def __init__(self, route: Route, demand: Demand, pairing: Pairing, before: Sequence["Link"]) -> None:
+    def __init__(self, route: Route, demand: Demand, pairing: Pairing, before: Sequence["Flow"]) -> None:
         self.demand, self._pairing = demand, pairing
-        self._holders, self._wanters = pairing.holders, pairing.wanters
-        self._have, self._want = (Grid(tuple(route.shape), each.sharding) for each in (self._holders, self._wanters))
-        self._before = [link for link in before if link.demand.dtype in (route.dtype, demand.dtype)]
+        self._holders, self._receivers = pairing.holders, pairing.receivers
+        self._have, self._want = (Grid(tuple(route.shape), each.sharding) for each in (self._holders, self._receivers))
+        self._before = [flow for flow in before if flow.demand.dtype in (route.dtype, demand.dtype)]
         self.dtype = min(demand.dtype, route.dtype, key=lambda name: TORCH_DTYPES[name].itemsize)
         """What travels: a cast that narrows comes before sending, and one that widens after."""
         self._pieces: dict[tuple[int, int], list[Piece]] = {}
@@ -222,7 +226,7 @@ class Link:
         return math.prod(map(len, self._want.chunks_meeting(self._have.region(0)))) * self._pairing.most_outsiders
 
     def wanted_by(self, rank: int) -> Region | None:
-        shard = self._wanters.shard_of.get(rank)
+        shard = self._receivers.shard_of.get(rank)
         return None if shard is None else self._want.region(shard)
 
     def own_pieces(self, rank: int) -> list[Piece]:
@@ -263,9 +267,9 @@ class Link:
             covered: list[Region] = []
             if (held := self._holders.shard_of.get(rank)) is not None:
                 covered.append(self._have.region(held))
-            for link in self._before:
-                if (earlier := link.wanted_by(rank)) is not None:
-                    yield from [(link.demand, piece) for piece in _common(earlier, wanted, covered)]
+            for flow in self._before:
+                if (earlier := flow.wanted_by(rank)) is not None:
+                    yield from [(flow.demand, piece) for piece in _common(earlier, wanted, covered)]
                     covered.append(earlier)
 
     def _shards_of_others(self, rank: int) -> list[int]:
@@ -276,7 +280,7 @@ class Link:
         """An outsider's number among all that ask for a shard."""
         if self._holders.replicas == 1:
             return 0
-        wanted, place = self._wanters.shard_of[rank], 0
+        wanted, place = self._receivers.shard_of[rank], 0
         along = self._want.chunks_meeting(self._have.region(shard))
         for chunks, own in zip(along, self._want.chunks_of(wanted), strict=True):
             place = place * len(chunks) + bisect.bisect_left(chunks, own)
@@ -284,8 +288,8 @@ class Link:
 
     def _missing(self, shard: int, rank: int) -> list[Piece]:
         if (shard, rank) not in self._pieces:
-            earlier = [region for link in self._before if (region := link.wanted_by(rank)) is not None]
-            wanted = self._want.region(self._wanters.shard_of[rank])
+            earlier = [region for flow in self._before if (region := flow.wanted_by(rank)) is not None]
+            wanted = self._want.region(self._receivers.shard_of[rank])
             self._pieces[shard, rank] = _common(self._have.region(shard), wanted, earlier)
         return self._pieces[shard, rank]
 

@@ -14,7 +14,7 @@ import attrs
 
 from fmesh._sharding.boxes import Box, box_shape, row_major_range
 from fmesh._tensors.dtypes import TORCH_DTYPES
-from fmesh._transfer.routes import Link, Pairing, Piece, Seating, Traffic
+from fmesh._transfer.routes import Flow, Pairing, Piece, ShardTable, Traffic
 
 
 @attrs.frozen
@@ -77,58 +77,58 @@ class _Batch(NamedTuple):
 
 
 def schedule_for(traffic: Traffic, rank: int, limits: Limits) -> Schedule:
-    links = _links(traffic)
-    turns = [0] * len(traffic.spreads)
+    flows = _flows(traffic)
+    turns = [0] * len(traffic.distributions)
     rounds = []
-    for number, batches in enumerate(_in_rounds(traffic, links, limits)):
+    for number, batches in enumerate(_in_rounds(traffic, flows, limits)):
         copies: list[Copy] = []
         sent: dict[int, list[Block]] = {}
         received: dict[int, list[Block]] = {}
         for batch in batches:
             holders = traffic.routes[batch.route].holders
-            for link in links[batch.route]:
-                copies += [Copy(batch.arrays, link.demand.slot, each) for each in _part(link.own_pieces(rank), batch)]
-                for peer, pieces in link.sends(rank, turns[holders]):
+            for flow in flows[batch.route]:
+                copies += [Copy(batch.arrays, flow.demand.slot, each) for each in _part(flow.own_pieces(rank), batch)]
+                for peer, pieces in flow.sends(rank, turns[holders]):
                     sent.setdefault(peer, []).extend(
-                        [_block(batch, link, each.source) for each in _part(pieces, batch)]
+                        [_block(batch, flow, each.source) for each in _part(pieces, batch)]
                     )
-                for peer, pieces in link.receives(rank, turns[holders]):
-                    blocks = [_block(batch, link, each.target) for each in _part(pieces, batch)]
+                for peer, pieces in flow.receives(rank, turns[holders]):
+                    blocks = [_block(batch, flow, each.target) for each in _part(pieces, batch)]
                     received.setdefault(peer, []).extend(blocks)
-                turns[holders] += link.turns_taken
+                turns[holders] += flow.turns_taken
         sends, receives = (list(_messages(blocks, limits)) for blocks in (sent, received))
         if copies or sends or receives:
             rounds.append(Round(number, copies, sends, receives))
     refills = [
-        Copy(route.arrays, link.demand.slot, piece, earlier.slot)
-        for route, found in zip(traffic.routes, links, strict=True)
-        for link in found[1:]
-        for earlier, piece in link.refills(rank)
+        Copy(route.arrays, flow.demand.slot, piece, earlier.slot)
+        for route, found in zip(traffic.routes, flows, strict=True)
+        for flow in found[1:]
+        for earlier, piece in flow.refills(rank)
     ]
     return Schedule(rounds, refills)
 
 
-def _links(traffic: Traffic) -> list[list[Link]]:
+def _flows(traffic: Traffic) -> list[list[Flow]]:
     """For each route, one for each demand."""
-    seatings = list(map(Seating, traffic.spreads))
-    pairing = functools.cache(lambda holders, wanters: Pairing(seatings[holders], seatings[wanters]))
-    found: list[list[Link]] = []
+    tables = list(map(ShardTable, traffic.distributions))
+    pairing = functools.cache(lambda holders, receivers: Pairing(tables[holders], tables[receivers]))
+    found: list[list[Flow]] = []
     for route in traffic.routes:
         found.append([])
         for demand in route.demands:
-            found[-1].append(Link(route, demand, pairing(route.holders, demand.wanters), found[-1]))
+            found[-1].append(Flow(route, demand, pairing(route.holders, demand.receivers), found[-1]))
     return found
 
 
-def _in_rounds(traffic: Traffic, links: Sequence[Sequence[Link]], limits: Limits) -> list[list[_Batch]]:
+def _in_rounds(traffic: Traffic, flows: Sequence[Sequence[Flow]], limits: Limits) -> list[list[_Batch]]:
     rounds: list[list[_Batch]] = [[]]
     used = 0
-    for number, (route, found) in enumerate(zip(traffic.routes, links, strict=True)):
-        if not (load := sum(link.load for link in found)):
+    for number, (route, found) in enumerate(zip(traffic.routes, flows, strict=True)):
+        if not (load := sum(flow.load for flow in found)):
             continue
         parts = -(-load // limits.round)
         # Each batch has a turn of its own, so small batches let the replicas share the work.
-        count = max(1, min(limits.round // load, limits.alone // max(link.largest_piece for link in found)))
+        count = max(1, min(limits.round // load, limits.alone // max(flow.largest_piece for flow in found)))
         for start in range(0, len(route.arrays), count):
             arrays = route.arrays[start : start + count]
             size = -(-load * len(arrays) // parts)
@@ -152,9 +152,9 @@ def _part(pieces: Iterable[Piece], batch: _Batch) -> Iterable[Piece]:
     return found
 
 
-def _block(batch: _Batch, link: Link, box: Box) -> Block:
-    nbytes = len(batch.arrays) * math.prod(box_shape(box)) * TORCH_DTYPES[link.dtype].itemsize
-    return Block(batch.arrays, link.demand.slot, box, link.dtype, nbytes)
+def _block(batch: _Batch, flow: Flow, box: Box) -> Block:
+    nbytes = len(batch.arrays) * math.prod(box_shape(box)) * TORCH_DTYPES[flow.dtype].itemsize
+    return Block(batch.arrays, flow.demand.slot, box, flow.dtype, nbytes)
 
 
 def _messages(by_peer: dict[int, list[Block]], limits: Limits) -> Iterator[Message]:

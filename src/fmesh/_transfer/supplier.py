@@ -36,7 +36,7 @@ from fmesh._transfer.mover import Mover, Tensors
 from fmesh._transfer.old_overlaps import Use, check_apart
 from fmesh._transfer.old_recent import Recent
 from fmesh._transfer.old_uniting import Union
-from fmesh._transfer.routes import Traffic, Wishes, plan_traffic
+from fmesh._transfer.routes import Traffic, WantedShards, plan_traffic
 from fmesh._transfer.schedule import Limits, Schedule, schedule_for
 from fmesh._tree.selection import Selection
 from fmesh._union.copies import CURES, DRIFT, Finding, MismatchPolicy
@@ -63,7 +63,7 @@ class Wanting:
     """From each rank, once it has matched its `like`."""
 
     planned: Planned
-    wishes: Wishes
+    wanted_shards: WantedShards
     known: Sequence[str]
 
 
@@ -183,7 +183,7 @@ class Resharding:
         )
         uncovered = () if order.partial else plan.uncovered
         planned = agreement.planned(outline, paths, uncovered, order.skips, binds=bool(plan.meshes), allocates=False)
-        return Wanting(planned, self._wishes(), self._memory.schedules.tokens())
+        return Wanting(planned, self._wanted_shards(), self._memory.schedules.tokens())
 
     def _check_donations(self) -> None:
         wanted, rank = self.plan.wanted, self._session.rank
@@ -201,23 +201,23 @@ class Resharding:
             uses.append(Use(tensor, leaf.path, False, (number, regions[id(form)])))
         check_apart(uses)
 
-    def _wishes(self) -> Wishes:
+    def _wanted_shards(self) -> WantedShards:
         wanted = self.plan.wanted
         shardings: dict[NamedSharding | None, int] = {}
         # Hashing a mesh for each tensor would be slow.
         distinct = {id(each.sharding): each.sharding for each in wanted}
         places = {key: shardings.setdefault(sharding, len(shardings)) for key, sharding in distinct.items()}
         dtypes = [DTYPE_NAMES[each.cast_to or each.array.form.read_as] for each in wanted]
-        return Wishes(self._numbers, dtypes, [places[id(each.sharding)] for each in wanted], list(shardings))
+        return WantedShards(self._numbers, dtypes, [places[id(each.sharding)] for each in wanted], list(shardings))
 
     def _route(self, votes: Sequence[Vote[Wanting]]) -> Routed:
         """On the leader."""
         agreement.check_plans([Vote(ranks, sent.planned) for ranks, sent in votes], self._outline.root, LIKE)
-        wishes = [Vote(list(ranks), sent.wishes) for ranks, sent in votes]
-        token, binds = digest([self._outline.identity, wishes]), any(sent.planned.binds for _, sent in votes)
+        wanted_shards = [Vote(list(ranks), sent.wanted_shards) for ranks, sent in votes]
+        token, binds = digest([self._outline.identity, wanted_shards]), any(sent.planned.binds for _, sent in votes)
         if all(token in sent.known for _, sent in votes):
             return Routed(token, None, binds)
-        return Routed(token, without_collector(plan_traffic, self._outline.supplies(), wishes), binds)
+        return Routed(token, without_collector(plan_traffic, self._outline.supplies(), wanted_shards), binds)
 
     def _prepare(self, token: str, traffic: Traffic, mover: Mover) -> None:
         schedule = without_collector(schedule_for, traffic, self._session.rank, LIMITS)

@@ -84,7 +84,7 @@ DRIFT = (
 
 @message
 @attrs.frozen
-class Group:
+class CopyGroup:
     """Leaves that several ranks hold alike."""
 
     id: str
@@ -92,7 +92,7 @@ class Group:
     """If it is not 0, so many ranks must have the group."""
 
 
-Digests: TypeAlias = Sequence[tuple[Group, str]]
+Digests: TypeAlias = Sequence[tuple[CopyGroup, str]]
 """What a rank reports: one digest for each of its groups."""
 
 
@@ -101,7 +101,7 @@ Digests: TypeAlias = Sequence[tuple[Group, str]]
 class Difference:
     """From the leader: a group is not the same on all its ranks."""
 
-    group: Group
+    group: CopyGroup
     witnesses: Sequence[int]
     """Two ranks whose digests differ, or one that has the group while others lack it."""
 
@@ -119,7 +119,7 @@ class Testimony:
 class Finding:
     """What a Difference comes down to, for the error's text."""
 
-    group: Group
+    group: CopyGroup
     ranks: Sequence[int]
     paths: Sequence[Path]
 
@@ -161,17 +161,17 @@ class Copies:
     """One rank's groups. Adding touches no data; `digests` does."""
 
     def __init__(self) -> None:
-        self._arrays: list[tuple[Group, Path, Data | Parts]] = []
-        self._contents: dict[Group, dict[Path, Any]] = {}
-        self._fed: list[tuple[Group, Path, xxh3_64]] = []
+        self._arrays: list[tuple[CopyGroup, Path, Data | Parts]] = []
+        self._contents: dict[CopyGroup, dict[Path, Any]] = {}
+        self._fed: list[tuple[CopyGroup, Path, xxh3_64]] = []
 
-    def add_array(self, group: Group, path: Path, data: Data | Parts | Fingerprint) -> None:
+    def add_array(self, group: CopyGroup, path: Path, data: Data | Parts | Fingerprint) -> None:
         if isinstance(data, Fingerprint):
             self.add_value(group, path, data.value)
         else:
             self._arrays.append((group, path, data))
 
-    def add_value(self, group: Group, path: Path, value: Any) -> None:
+    def add_value(self, group: CopyGroup, path: Path, value: Any) -> None:
         self._contents.setdefault(group, {})[path] = value
 
     def feeders(self, read: Iterable[Data], device: torch.device) -> dict[int, Callable[[memoryview], None]]:
@@ -198,7 +198,7 @@ class Copies:
             self.add_array(group, path, found)
         return [(group, digest(self._in_order(group))) for group in self._contents]
 
-    def _in_order(self, group: Group) -> list[tuple[str, Any]]:
+    def _in_order(self, group: CopyGroup) -> list[tuple[str, Any]]:
         """Ranks may have their keys in different orders."""
         return sorted([(repr(path), value) for path, value in self._contents[group].items()], key=lambda pair: pair[0])
 
@@ -237,8 +237,8 @@ class Copies:
 
 def find_difference(votes: Iterable[Vote[Digests]]) -> Difference | None:
     """On the leader."""
-    firsts: dict[Group, tuple[int, str]] = {}
-    counts: collections.Counter[Group] = collections.Counter()
+    firsts: dict[CopyGroup, tuple[int, str]] = {}
+    counts: collections.Counter[CopyGroup] = collections.Counter()
     for ranks, digests in votes:
         for group, found in digests:
             rank, expected = firsts.setdefault(group, (ranks[0], found))

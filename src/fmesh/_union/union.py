@@ -105,7 +105,7 @@ def _alike(first: Node, second: Node) -> bool:
     return _form(first) == _form(second)
 
 
-class Union:
+class TreeUnion:
     """The offers, walked side by side. Making one raises if they cannot be one tree."""
 
     def __init__(self, offers: Sequence[Offer], savers: RankOrder, policy: MismatchPolicy, words: Words) -> None:
@@ -231,7 +231,7 @@ class _TiedLeaves:
     def of(cls, leaf: UnionLeaf) -> "_TiedLeaves":
         return cls([leaf], {offer: node.name for offer, node in leaf.held if isinstance(node, ArrayNode)})
 
-    def can_join(self, other: "_TiedLeaves", union: Union) -> bool:
+    def can_join(self, other: "_TiedLeaves", union: TreeUnion) -> bool:
         if any(self.names.get(offer, name) != name for offer, name in other.names.items()):
             return False
         # A rank that has them in two offers keeps them apart too.
@@ -243,7 +243,7 @@ class _TiedLeaves:
         return must_agree or min(self.names) == min(other.names)
 
 
-def _find_ties(union: Union) -> dict[UnionLeaf, UnionLeaf]:
+def _find_ties(union: TreeUnion) -> dict[UnionLeaf, UnionLeaf]:
     """Maps each leaf that is tied to an earlier one to the earliest.
 
     Leaves are tied if some offer ties them and none that has both keeps them apart. One offer's word is not enough:
@@ -273,7 +273,7 @@ class MergedTree:
     def __init__(
         self, offers: Sequence[Offer], savers: RankOrder, policy: MismatchPolicy, words: Words = STORED
     ) -> None:
-        self.union = Union(offers, savers, policy, words)
+        self.union = TreeUnion(offers, savers, policy, words)
         self.ties = _find_ties(self.union)
         self.nodes: dict[UnionLeaf, ArrayNode | PerRankNode] = {}
         """For each leaf that is no plain value."""

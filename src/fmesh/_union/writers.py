@@ -33,7 +33,7 @@ from fmesh._tensors.dtypes import DTYPE_NAMES
 from fmesh._tensors.memory import Data
 from fmesh._tensors.subclasses import Parts
 from fmesh._tree.traversal import Path
-from fmesh._union.copies import Copies, Fingerprint, Group, MismatchPolicy, has_copies
+from fmesh._union.copies import Copies, CopyGroup, Fingerprint, MismatchPolicy, has_copies
 
 LARGE = 1 << 20
 """Arrays of so many bytes are spread over their holders. Smaller ones stay together, so readers open few files."""
@@ -85,7 +85,7 @@ def writing_rank(holder: int, form: ArrayForm, path: Path, *, must_agree: bool) 
 
 class ArrayRole(NamedTuple):
     writes: bool
-    groups: Sequence[Group]
+    groups: Sequence[CopyGroup]
 
 
 def shard_identity(sharding: NamedSharding | None, rank: int) -> list[Any]:
@@ -120,7 +120,7 @@ class Contribution:
         """This rank's value of each PerRank that it writes, and the parts of each such tensor, by name."""
         self.copies = Copies()
 
-    def compare(self, group: Group, path: Path, node: ArrayNode, data: Data | Parts) -> None:
+    def compare(self, group: CopyGroup, path: Path, node: ArrayNode, data: Data | Parts) -> None:
         self.copies.add_array(group, path, self._fingerprints.get(node, data))
 
     def add_array(self, name: str, form: ArrayForm, data: Data | Parts, path: Path) -> None:
@@ -154,7 +154,7 @@ class Contribution:
             if sharding not in roles:
                 roles[sharding] = self._inner_role(sharding, name, writers)
                 if twins > 1 and not _twins_share_out(sharding, over, rank, twins):
-                    equal = Group(digest([place, shard_identity(sharding, rank)]))
+                    equal = CopyGroup(digest([place, shard_identity(sharding, rank)]))
                     roles[sharding] = ArrayRole(roles[sharding].writes, [equal, *roles[sharding].groups])
             identity = [
                 paths[node.name],
@@ -176,7 +176,7 @@ class Contribution:
             compared: dict[Node, Node] = {node: ArrayNode(node.form, stored) for node, stored in names.items()}
             free = [each.node for each in leaf.inner.leaves if not self._policy.must_agree(each.path)]
             outline = map_leaf_nodes(leaf.inner.root, compared | dict.fromkeys(free, ValueNode(None)))
-            self.copies.add_value(Group(digest(place)), leaf.path, document.encode(outline))
+            self.copies.add_value(CopyGroup(digest(place)), leaf.path, document.encode(outline))
         if rank in writers:
             nodes = {node: ArrayNode(node.form, stored, rank, in_parts=node.in_parts) for node, stored in names.items()}
             self.inner_outlines[name] = map_leaf_nodes(leaf.inner.root, nodes)
@@ -185,5 +185,5 @@ class Contribution:
         if sharding is None:
             return ArrayRole(self._rank in writers, [])
         rank, mesh = self._rank, sharding.mesh
-        complete = Group(digest([name, mesh, rank_in_copy(mesh, rank, 0)]), mesh.size)
+        complete = CopyGroup(digest([name, mesh, rank_in_copy(mesh, rank, 0)]), mesh.size)
         return ArrayRole(any(same_replica(sharding, writer, rank) for writer in writers), [complete])
