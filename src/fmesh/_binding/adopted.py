@@ -14,7 +14,7 @@ from fmesh._torch.bridge import Bridge, root_of
 
 
 def groups_by_axis(device_mesh: DeviceMesh, device_type: str, rank: int) -> dict[Mesh[Any], ProcessGroup]:
-    """The checked group of each axis of this mesh, of its root and of the root's flattened meshes."""
+    """Checks and returns the group of each axis of this mesh, of its root and of the root's flattened meshes."""
     if meshes.is_ours(device_mesh):
         raise BindError("adopt takes a DeviceMesh that torch made, but this one is fmesh's. Pass it to bind.")
     if device_mesh.device_type != device_type:

@@ -1,4 +1,4 @@
-"""The one mutable object: it owns the process groups of the meshes bound to it."""
+"""The Backend, which owns the process groups of the meshes bound to it and is fmesh's one mutable object."""
 
 import functools
 import itertools
@@ -39,7 +39,7 @@ from fmesh._torch.bridge import root_of
 from fmesh._torch.meshes import MeshReader
 from fmesh._torch.version import check_version
 
-# The job's serial starts again with each job. This one keeps the meshes of one process apart.
+# This counter tells apart the Backends of one process. `Job.serial` cannot, since it starts again with each job.
 _process_serials = itertools.count()
 _CLOSING_AFTER_ERROR = 5.0
 IN_CALLBACK = (
@@ -50,7 +50,7 @@ IN_CALLBACK = (
 Agree: TypeAlias = Callable[
     [Callable[[], claims.BindRequest], Callable[[Sequence[Vote[claims.BindRequest]]], claims.Needs]], claims.Needs
 ]
-"""Takes the first step of a bind, as `Session.step` does. A caller's own may check more in that step."""
+"""A function that takes the first step of a bind, as `Session.step` does. It may check more in that step."""
 
 
 def _checked_options(options: object, device_type: str) -> dict[str, GroupOptions]:
@@ -187,7 +187,7 @@ class Backend(Live):
                 raise unseen[0]
 
     def _retire(self) -> bool:
-        """The part of closing that never waits for a collective. False if it was done before."""
+        """Does the part of closing that never waits for a collective. Returns False if there is nothing to close."""
         if self._closed or self._is_inherited:
             return False
         if any(queue.is_own_thread for _, queue in self._teams.values()):
@@ -196,7 +196,7 @@ class Backend(Live):
             sequence.note_unwinding(sys.exception())
         for sequence, queue in self._teams.values():
             queue.stop()
-            sequence.note_unwinding(None)  # Its traceback would keep the program's frames alive.
+            sequence.note_unwinding(None)  # The exception's traceback would keep the program's frames alive.
         self._closed = True
         self._buffers.free()
         self._kept.clear()
@@ -238,7 +238,7 @@ class Backend(Live):
             )
 
     def _team(self, ranks: RankOrder) -> tuple[CallSequence, BackgroundQueue]:
-        """Each set of ranks has its own order of calls, and of background saves."""
+        """Returns the sequence of calls and the queue of background saves that belong to this set of ranks."""
         if ranks not in self._teams:
             sequence = CallSequence(self._job.peers(ranks, self._timeout))
             self._teams.setdefault(ranks, (sequence, BackgroundQueue(sequence)))
@@ -254,7 +254,7 @@ class Backend(Live):
         return self._sequence.is_inherited and not self._sequence.peers.is_one_process
 
     def _bind(self, session: Session, collect: Callable[[], Iterable[claims.Claim]], agree: Agree) -> None:
-        """Collective: agrees on the claims that `collect` gives, then makes the groups that any rank lacks."""
+        """Agrees with all ranks on the claims that `collect` returns, then makes the groups that any rank lacks."""
         meshes: list[Mesh[Any]] = []
         axes: dict[Mesh[Any], None] = {}
 
@@ -296,7 +296,7 @@ class Backend(Live):
         self._unused_options.note(needs.new, list(filter(self._is_adopted, meshes)))
 
     def _new_on_nccl(self, axes: Iterable[Mesh[Any]]) -> list[Mesh[Any]]:
-        """The axes whose ranks are not yet known to have a GPU each. Ranks on gloo may share one."""
+        """Returns the NCCL axes whose ranks are not yet known to have a GPU each. Ranks on gloo may share one."""
         if self.device.type != "cuda" or self._sequence.peers.is_one_process or cuda.may_share_gpus():
             return []
         new = [axis for axis in axes if axis.size > 1 and axis not in self._gpus_checked]
@@ -307,7 +307,7 @@ class Backend(Live):
         return adopted is not None and adopted.serves(mesh)
 
     def _has_bound(self, mesh: Mesh[Any]) -> bool:
-        """Whether this rank has all its groups in the mesh."""
+        """Returns whether this rank has a group for every axis of the mesh, or is outside the mesh."""
         axes = axes_of(mesh) if holds(mesh, self.rank) else []
         return self._is_adopted(mesh) or all(map(self._pool.serves, axes))
 
@@ -325,7 +325,10 @@ class Backend(Live):
         return bridge.make(mesh, [self._group(axis, adopted) for axis in axes])
 
     def _owner(self) -> str:
-        """Inductor's disk cache keys on the owner and stores group names, so the owner covers their sources."""
+        """Returns the string that sets this Backend's DeviceMeshes apart from all others.
+
+        Inductor's disk cache is keyed on it and stores group names, so it covers all that those names depend on.
+        """
         naming = zlib.crc32(repr((self._pool.settings, self._job.backends, self.world_size, self._adoptions)).encode())
         return f"{self._job.prefix}/{self._process_serial}/{naming:08x}/rank-{self.rank}"
 

@@ -81,7 +81,7 @@ class BoundMesh(Live, Opaque, HasMesh, Generic[A]):
 
     __iter__ = None
 
-    if not TYPE_CHECKING:  # mypy would take this as leave to read any attribute.
+    if not TYPE_CHECKING:  # If mypy saw this method, it would accept any attribute name.
 
         def __getattr__(self, name: str) -> NoReturn:
             hint = " torch takes its `.device_mesh`." if hasattr(DeviceMesh, name) else ""
@@ -100,10 +100,10 @@ class BoundMesh(Live, Opaque, HasMesh, Generic[A]):
 
 
 def bound_mesh(mesh: Mesh[A], backend: Backend) -> BoundMesh[A]:
-    """For a mesh that the ranks have just agreed on."""
+    """Wraps a mesh that the ranks have just agreed to bind."""
     return BoundMesh(mesh, backend, _adopted=backend._is_adopted(mesh))
 
 
 def device_mesh_for(mesh: Mesh[Any], backend: Backend) -> DeviceMesh:
-    """Like `device_mesh`, but also for an outsider, whose DTensors are empty as they are in torch."""
+    """Returns the mesh's DeviceMesh, even on a rank outside the mesh, whose DTensors are empty as they are in torch."""
     return backend._device_mesh(mesh, backend._is_adopted(mesh))

@@ -1,4 +1,4 @@
-"""The DeviceMeshes of a Backend. A universe's are built when one is first asked for, from all that is bound."""
+"""The DeviceMeshes of a Backend. They are built lazily, one universe at a time, from the meshes bound so far."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ class Bridges:
         """The meshes that any rank has bound."""
 
     def note(self, meshes: Sequence[Mesh[Any]]) -> None:
-        """Of meshes that have just been bound."""
+        """Records meshes that any rank has just bound, and passes them on to the bridge of their universe."""
         found: dict[Universe, _News] = {}
         for mesh in meshes:
             self._known.add(mesh)
@@ -46,7 +46,7 @@ class Bridges:
                 self._waiting.setdefault(universe, []).append(news)
 
     def is_new(self, mesh: Mesh[Any]) -> bool:
-        """Also if another rank has bound it on groups that it adopted, which left this one without."""
+        """Returns whether no rank has bound the mesh, or others did so on adopted groups that this rank lacks."""
         if mesh not in self._known:
             return True
         return holds(mesh, self._rank) and not self._axes.issuperset(axes_of(mesh))

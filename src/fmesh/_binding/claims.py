@@ -1,4 +1,4 @@
-"""What the ranks must agree on before any group is made. Nothing here acts.
+"""What the ranks must agree on before any group is made. These functions have no side effects.
 
 A *claim* is something that a rank does with a mesh. Every rank in its copy of that mesh must make the same claim.
 """
@@ -29,7 +29,7 @@ class Binds:
 class Action:
     mesh: Mesh[Any]
     what: str
-    """Completes "rank 3 ...", and says all that must be equal."""
+    """The words that complete "rank 3 ..." in an error. They include everything that the ranks must agree on."""
 
 
 Claim: TypeAlias = Binds | Action
@@ -54,23 +54,23 @@ class BindRequest:
 @message
 @attrs.frozen
 class Needs:
-    """From rank 0: the union of the requests."""
+    """The union of all ranks' requests, which rank 0 sends back."""
 
     groups: Sequence[Mesh[Any]]
-    """Slices, each of whose axes lacks a group on some rank."""
+    """Slices of meshes, in which every axis lacks a group on some rank."""
     on_nccl: Sequence[Mesh[Any]]
-    """Single axes, whose GPUs some rank wants checked."""
+    """The one-axis meshes whose GPUs some rank wants checked."""
     new: Sequence[Mesh[Any]]
-    """All ranks hear of these, so that torch finds the same axes on each."""
+    """The newly bound meshes. Every rank learns of them, so that torch finds the same axes on each."""
 
 
 def in_order(claims: Iterable[Claim]) -> list[Claim]:
-    """An order that is the same on every rank, with Binds first."""
+    """Sorts claims into an order that is the same on every rank, with Binds first."""
     return sorted(claims, key=lambda claim: (claim.what if isinstance(claim, Action) else "", sort_key(claim.mesh)))
 
 
 def slices_with(axes: Container[Mesh[Any]], meshes: Iterable[Mesh[Any]]) -> list[Mesh[Any]]:
-    """Of each mesh that has any of these axes, the slice with just those. That is less to send than each axis."""
+    """Slices each mesh down to those of its axes that are in `axes`. A slice is less to send than each of its axes."""
     found = [(mesh, tuple([name for name in mesh.axis_names if mesh[name] in axes])) for mesh in meshes]
     return [mesh[names] for mesh, names in found if names]
 
@@ -85,7 +85,7 @@ def check_fits(mesh: Mesh[Any], world_size: int) -> None:
 
 
 def absent_from_copies(mesh: Mesh[Any], ranks: Iterable[int]) -> list[int]:
-    """The ranks that are not among `ranks`, though another rank in their copy is."""
+    """Returns the ranks that are not among `ranks`, though another rank in their copy of the mesh is."""
     present = set(ranks)
     copies = [copy for copy in mesh.copies() if any(rank in present for rank in copy)]
     return [rank for copy in copies for rank in copy if rank not in present]
@@ -139,7 +139,7 @@ def decide(votes: Sequence[Vote[BindRequest]]) -> Needs:
 
 
 def check_gpus_differ(axes: Sequence[Mesh[Any]], gpus: Sequence[Vote[str]]) -> None:
-    """NCCL would refuse such a group only at its first collective, or hang there."""
+    """Raises if two ranks of a group share a GPU. NCCL would fail only at the first collective, or hang there."""
     for ranks, gpu in gpus:
         for axis in axes if len(ranks) > 1 else ():
             groups: dict[int, list[int]] = {}
@@ -155,7 +155,7 @@ def check_gpus_differ(axes: Sequence[Mesh[Any]], gpus: Sequence[Vote[str]]) -> N
 
 
 def check_within(mesh: Mesh[Any], rank: int, team: RankOrder) -> None:
-    """For a call by a part of the job: the copy of the mesh that holds `rank` must lie in that part."""
+    """Raises unless the copy of the mesh that holds `rank` lies within `team`, the ranks that make the call."""
     if holds(mesh, rank) and (others := [each for each in mesh.ranks(rank) if each not in team]):
         raise BindError(
             f"in a call by {name_ranks(team.expand())} alone, every mesh must lie within them, but {mesh_text(mesh)} "

@@ -1,4 +1,4 @@
-"""`host_mesh`."""
+"""`host_mesh`, which arranges the job's ranks by the hosts and switches that they run on."""
 
 import os
 import socket
@@ -14,7 +14,7 @@ from fmesh._mesh.mesh import Mesh, make_mesh
 
 
 def _path_to_host(location: object) -> list[str]:
-    """A host's own name is one part, whatever dots it has."""
+    """Returns the switches above this host, and then the host. A plain host name is not split at its dots."""
     if location is None:
         location = os.environ.get("SLURM_TOPOLOGY_ADDR", "").strip()
         if not location:
@@ -27,7 +27,7 @@ def _path_to_host(location: object) -> list[str]:
 
 
 def _in_order(hosts: Sequence[Vote[Sequence[str]]], depth: int = 0) -> Iterator[Vote[Sequence[str]]]:
-    """Those under one switch together. Switches, and the hosts under each, go by their lowest rank."""
+    """Yields the hosts, keeping those under one switch together. At each level the lowest rank comes first."""
     below: dict[str | None, list[Vote[Sequence[str]]]] = {}
     for host in hosts:
         below.setdefault(host.message[depth] if depth < len(host.message) else None, []).append(host)
@@ -36,7 +36,7 @@ def _in_order(hosts: Sequence[Vote[Sequence[str]]], depth: int = 0) -> Iterator[
 
 
 def arrange(hosts: Sequence[Vote[Sequence[str]]]) -> Mesh[Any]:
-    """`hosts` has the ranks at each path, ordered by lowest rank."""
+    """Builds the (host, local) mesh. `hosts` holds each host's ranks and path, ordered by lowest rank."""
     by_size: dict[int, list[str]] = {}
     for ranks, path in hosts:
         by_size.setdefault(len(ranks), []).append(".".join(path))

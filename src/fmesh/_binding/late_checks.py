@@ -7,14 +7,14 @@ from typing import TypeAlias
 from fmesh._job import exit_code
 
 Check: TypeAlias = Callable[[], Exception | None]
-"""It waits for its result, and gives the error of a call that was refused."""
+"""A function that waits for a result from the device, and returns the call's error if the call was refused."""
 
 _with_unread: set["LateChecks"] = set()
-"""These are kept alive, so that a Backend which is dropped does not take its checks along."""
+"""This set keeps unread checks alive, so that they are still read at exit if their Backend is dropped."""
 
 
 class LateChecks:
-    """A Backend's. Each series of calls has a key, and at most one check that nobody has read."""
+    """The unread checks of one Backend. Each series of calls has a key, and at most one unread check."""
 
     def __init__(self) -> None:
         self._unread: dict[Hashable, Check] = {}
@@ -29,7 +29,7 @@ class LateChecks:
             raise error
 
     def take_errors(self) -> list[Exception]:
-        """For when no further call may come. The caller must raise them."""
+        """Reads all remaining checks, when no further call may come. The caller must raise the errors."""
         checks, self._unread = self._unread, {}
         _with_unread.discard(self)
         return [error for check in checks.values() if (error := check()) is not None]

@@ -4,7 +4,7 @@ from typing import Any, NoReturn, Self
 
 
 class Live:
-    """It refuses to be pickled, and a copy is the value itself."""
+    """The base of values that hold process groups. They cannot be pickled, and copying returns the same object."""
 
     __slots__ = ()
 

@@ -48,7 +48,7 @@ class GroupOptions(Opaque):
 
 
 class UnusedOptions:
-    """Warns of options that do nothing. A later bind may have their axis, so only a near miss shows before closing."""
+    """Warns of options that have no effect. A later bind may use them, so only likely typos warn before closing."""
 
     def __init__(self, axes: Iterable[str]) -> None:
         self._given = frozenset(axes)

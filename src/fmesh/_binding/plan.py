@@ -1,4 +1,4 @@
-"""Which groups a set of axes needs, and which c10d calls each rank makes for them. Nothing here acts."""
+"""Pure functions that decide which groups a set of axes needs, and which c10d calls each rank makes for them."""
 
 import hashlib
 import itertools
@@ -25,7 +25,7 @@ class Partition:
     order: RankOrder
 
     def group_of(self, rank: int) -> tuple[int, int] | None:
-        """The number of the group that holds `rank`, and the rank's place in it."""
+        """Returns the number of the group that holds `rank`, and the rank's place in that group."""
         position = self.order.position(rank)
         return None if position is None else divmod(position, self.size)
 
@@ -42,7 +42,7 @@ def everyone(world_size: int, group_size: int) -> Partition:
 
 
 def partition_of(axis: Mesh[Any], world_size: int) -> Partition:
-    """The groups of a one-axis mesh. All axes of size 1 share one partition, whichever ranks they cover."""
+    """Returns the groups of a one-axis mesh. All axes of size 1 share one partition, whichever ranks they cover."""
     if axis.size == 1:
         return everyone(world_size, 1)
     order = ranks_of(axis)
@@ -61,7 +61,7 @@ class Recipe:
 
     backend: str
     seconds: float | None = None
-    """None for the job's timeout."""
+    """The groups' timeout, or None for the job's."""
     options_of: str = ""
     """The axis whose `pg_options` apply."""
     dedicated_to: str = ""
@@ -69,14 +69,14 @@ class Recipe:
 
 @attrs.frozen(cache_hash=True)
 class GroupKey:
-    """Axes with equal keys share their groups."""
+    """The identity of a set of groups. Axes with equal keys share their groups."""
 
     partition: Partition
     recipe: Recipe
 
     @property
     def digest(self) -> str:
-        """A part of the groups' names. The fields are of plain builtin types, so every rank has the same repr."""
+        """A hash for the groups' names. The fields are of plain builtin types, so every rank has the same repr."""
         fields = self.partition.size, self.partition.order.state(), attrs.astuple(self.recipe, recurse=False)
         return hashlib.blake2b(repr(fields).encode(), digest_size=8).hexdigest()
 
@@ -94,11 +94,11 @@ class GroupCall:
 
 
 def plan_calls(keys: Iterable[GroupKey], rank: int, *, prefix: str, eager: bool) -> list[GroupCall]:
-    """The calls of one rank, given the groups that any rank lacks.
+    """Returns the calls that `rank` must make, given the groups that any rank lacks.
 
-    Under eager NCCL a new group is a split of the world's communicator, which every rank must enter in the
-    same order. An outsider enters it by naming a group without itself. It must not do so for a gloo group:
-    torch 2.11 and 2.13 would split although no member does.
+    Under eager NCCL a new group is a split of the world's communicator, which every rank must enter in the same order.
+    A rank outside the group enters it by naming a group without itself. It must not do so for a gloo group: torch 2.11
+    and 2.13 would split although no member does.
     """
     calls = []
     for digest, key in sorted({key.digest: key for key in keys}.items()):
@@ -111,7 +111,7 @@ def plan_calls(keys: Iterable[GroupKey], rank: int, *, prefix: str, eager: bool)
 
 
 def default_backend(device_type: str, job: Mapping[str, str]) -> tuple[str, bool]:
-    """The backend for new groups, given the job's by device type, and whether the default group has it."""
+    """Returns the backend for new groups, and whether the default group has it. `job` maps devices to backends."""
     if device_type == "cpu":
         return job.get("cpu", "gloo"), "cpu" in job
     if job.get("cuda", "gloo") == "gloo":

@@ -32,10 +32,9 @@ def check_backend(axis: str, backend: str, device_type: str) -> None:
 
 
 class GroupPool:
-    """An `axis` is a one-axis mesh. Once an axis has a group it keeps it."""
+    """The groups of one Backend. Here an `axis` is a one-axis mesh, and once it has a group it keeps that group."""
 
     def __init__(self, job: Job, options: Mapping[str, GroupOptions], timeout: timedelta) -> None:
-        """`timeout` is the Backend's."""
         self._job, self._options, self._timeout = job, options, timeout
         device_type = job.device.type
         backend, default_serves = default_backend(device_type, job.backends)
@@ -46,11 +45,11 @@ class GroupPool:
         )
         self._recipes[OWN_AXIS] = Recipe(backend, dedicated_to=OWN_AXIS)
         self._keys: dict[Mesh[Any], GroupKey] = {}
-        # Every rank records the same keys, with None where it is an outsider, so all skip the same splits.
+        # Every rank records the same keys, with None for groups that it is not in, so all skip the same splits.
         self._made: dict[GroupKey, ProcessGroup | None] = {}
         self._owned: list[ProcessGroup] = []
         self._counted: list[ProcessGroup] = []
-        """One without a backend for each group that other ranks have made without this one."""
+        """An empty stand-in for each group made without this rank, which keeps torch's count equal on all ranks."""
         self._labels: dict[ProcessGroup, dict[str, None]] = {}
         """The names of the axes that share each group that we made."""
         self._adopted: dict[tuple[int, ...], ProcessGroup] = {}
@@ -80,7 +79,7 @@ class GroupPool:
         return "nccl" in self._key(axis).recipe.backend
 
     def is_like_ours(self, group: ProcessGroup) -> bool:
-        """Whether a group has the backend that an axis without options would get."""
+        """Returns whether a group has the backend that an axis without options would get."""
         kind = self._job.device.type
         return groups.backends_of(group).get(kind) == groups.parse_backend(self._plain.backend).get(kind)
 
@@ -88,7 +87,7 @@ class GroupPool:
         self._adopted.setdefault(tuple(dist.get_process_group_ranks(group)), group)
 
     def adopted_for(self, axis: Mesh[Any]) -> ProcessGroup | None:
-        """The adopted group that would start to serve this axis."""
+        """Returns the adopted group that would serve this axis, unless the axis already has a group."""
         if not self._adopted or (key := self._key(axis)) in self._serving or key.recipe != self._plain:
             return None
         return self._adopted.get(axis.ranks(self._job.rank))
@@ -98,7 +97,7 @@ class GroupPool:
         return key not in self._serving and key not in self._made and self.adopted_for(axis) is None
 
     def make(self, meshes: Iterable[Mesh[Any]]) -> None:
-        """The groups of all their axes. Collective: every rank passes the same meshes."""
+        """Makes the groups of all axes of these meshes. Every rank must call it with the same meshes."""
         names = {self._key(axis): plain_names(axis)[0] for mesh in meshes for axis in axes_of(mesh)}
         device, own = groups.eager_device(), groups.device_to_name(self._job.device)
         with groups.gloo_connecting(lazily=self._job.has_lazy_gloo):
@@ -128,14 +127,17 @@ class GroupPool:
         return self._timeout if recipe.dedicated_to == OWN_AXIS else self._job.timeout
 
     def settle(self, axis: Mesh[Any]) -> None:
-        """Fixes the group of an axis that the ranks have agreed on."""
+        """Chooses, for good, the group of an axis that the ranks have agreed on."""
         key = self._key(axis)
         group = self.adopted_for(axis) or self._made.get(key)
         if group is not None:
             self._serving.setdefault(key, group)
 
     def offer(self, axis: Mesh[Any]) -> BoundAxis | None:
-        """For an axis that any rank has bound. Its groups were made on all the ranks that it has, unless adopted."""
+        """Returns this rank's group for an axis that any rank has bound, and adds the axis to the group's label.
+
+        Groups are made on all their ranks, so the result is None only if other ranks adopted theirs.
+        """
         key = self._key(axis)
         if (group := self._serving.get(key) or self._made.get(key)) is None:
             return None
@@ -161,6 +163,6 @@ class GroupPool:
         self._serving.clear()
         while self._counted:
             groups.forget(self._counted.pop())
-        # Newest first is the same order on every rank.
+        # Every rank destroys the newest group first, so all go in the same order.
         while self._owned:
             groups.destroy_group(self._owned.pop())

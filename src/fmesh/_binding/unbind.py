@@ -29,7 +29,7 @@ _HIDING_DEPTH = 16
 
 
 def map_state(f: Callable[[Path, Any], Any], tree: object) -> Any:
-    """`tree.map_with_path` that also goes inside PerRank, and puts the path in fmesh's own errors."""
+    """Works like `tree.map_with_path`, but also goes inside PerRank, and adds the path to fmesh's own errors."""
     return _map_below(f, tree, tree, (), 0)
 
 
@@ -50,7 +50,7 @@ def _map_below(f: Callable[[Path, Any], Any], root: object, subtree: object, pre
 
 
 def _hides_live_value(leaf: object) -> bool:
-    """Whether an object that is no tree holds, within a few references, something that binding would replace."""
+    """Returns whether a leaf holds, within a few references, something that binding would replace."""
     level, seen = [leaf], {id(leaf)}
     for _ in range(_HIDING_DEPTH):
         found = {id(each): each for each in gc.get_referents(*level) if id(each) not in seen}

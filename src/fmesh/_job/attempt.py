@@ -1,6 +1,7 @@
 """Tells one attempt of an elastic job from the earlier ones, whose keys are still in torchrun's store.
 
-No variable does: TORCHELASTIC_RESTART_COUNT differs between hosts, and stays the same when hosts join or leave.
+No environment variable can: TORCHELASTIC_RESTART_COUNT differs between hosts, and stays the same when hosts join or
+leave.
 """
 
 import os
@@ -17,11 +18,11 @@ _STARTED, _ABANDONED = "started", "abandoned"
 
 
 def agree_on_attempt(store: Store, rank: int, world_size: int, timeout: timedelta) -> int:
-    """Collective. A number that every rank gets, and that no earlier attempt used, wherever it was killed."""
+    """Returns the same number on every rank. No earlier attempt has used it, wherever that attempt was killed."""
     shared: Any = PrefixStore("fmesh/attempts", store)
     if rank == 0:
         number = int(shared.add("count", 1))
-        # Also for attempts before the last, whose rank 0 may have been killed right here.
+        # All earlier attempts are closed, not only the last, since a rank 0 may have been killed in this loop.
         for earlier in range(number):
             shared.compare_set(f"{earlier}/outcome", "", _ABANDONED)
             shared.set(f"{earlier + 1}/open", "1")
@@ -43,7 +44,7 @@ def agree_on_attempt(store: Store, rank: int, world_size: int, timeout: timedelt
 
 
 def namespace(store: Store, rank: int, world_size: int, timeout: timedelta) -> str:
-    """The prefix of our keys. Under torchrun, a process's first call waits for the other ranks."""
+    """Returns the prefix of fmesh's keys. Under torchrun, a process's first call waits for the other ranks."""
     if world_size == 1 or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return "fmesh"
     if (rank, world_size) not in _numbers:

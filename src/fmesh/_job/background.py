@@ -32,7 +32,7 @@ class FailedWork:
 
 
 class _Flag:
-    """Like an Event, but a signal handler may wait for it while the code that it interrupted is waiting too."""
+    """An Event that a signal handler may wait for while the code that it interrupted is waiting too."""
 
     def __init__(self) -> None:
         self.is_set = False
@@ -50,7 +50,7 @@ class _Flag:
 
 
 class _Work(concurrent.futures.Future[None]):
-    """It cannot be cancelled, since that would leave the other ranks waiting."""
+    """The future of one piece of work. It cannot be cancelled, since that would leave the other ranks waiting."""
 
     def __init__(self, call: int, locations: Sequence[str], on_interrupt: Callable[[], None]) -> None:
         super().__init__()
@@ -60,9 +60,9 @@ class _Work(concurrent.futures.Future[None]):
         self.called_back = _Flag()
         self.failure: BaseException | None = None
         self.is_seen = False
-        """Whether the program has been told how it ended."""
+        """Whether the program has been told how the work ended."""
         self.is_settled = False
-        """Whether the ranks have agreed that some rank's program has."""
+        """Whether the ranks have agreed that the program on some rank was told of the failure."""
 
     def wait_for(self, flag: _Flag, seconds: float | None = None) -> None:
         if os.getpid() != self._pid and not self.done():
@@ -85,7 +85,7 @@ class _Work(concurrent.futures.Future[None]):
 
 
 class _ThreadWork(threading.local):
-    """For each thread: a future's callback runs on the worker, and must not wait for what is queued behind it."""
+    """The work that one thread has started. A callback on the worker must not wait for what is queued behind it."""
 
     def __init__(self) -> None:
         self.work: list[_Work] = []
@@ -98,7 +98,7 @@ class _ThreadWork(threading.local):
 _started = _ThreadWork()
 _queues: weakref.WeakSet["BackgroundQueue"] = weakref.WeakSet()
 _with_failures: set["BackgroundQueue"] = set()
-"""These are kept alive, so that a Backend which is dropped does not take its failures along."""
+"""This set keeps failed queues alive, so that failures are still reported at exit if their Backend is dropped."""
 
 
 def _wait_until_ended(all_work: Iterable[_Work]) -> None:
@@ -107,7 +107,7 @@ def _wait_until_ended(all_work: Iterable[_Work]) -> None:
 
 
 def wait_for(location: str) -> None:
-    """Waits for what this thread has started there, in any queue."""
+    """Waits for the work that this thread has started at `location`, in any queue."""
     _wait_until_ended(_started.unfinished_at([location]))
 
 
@@ -138,7 +138,7 @@ class BackgroundQueue:
     def start(
         self, locations: Sequence[str], run: Callable[[], None], call: int = _NO_CALL
     ) -> concurrent.futures.Future[None]:
-        """`call` is the number of the collective call that the work finishes."""
+        """Queues `run`. `call` is the number of the collective call that the work finishes."""
         work, earlier = _Work(call, locations, self._on_interrupt), _started.unfinished_at(locations)
 
         def finish() -> None:
@@ -151,7 +151,7 @@ class BackgroundQueue:
                 failure = work.failure = error
                 self._failed.append(work)
                 _with_failures.add(self)
-                _log.error("save_async failed: %s", error)  # It may be long until anybody looks.
+                _log.error("save_async failed: %s", error)  # The program may not look at the future for a long time.
             work.ended.set()
             try:
                 if failure is None:
@@ -172,39 +172,39 @@ class BackgroundQueue:
         return work
 
     def wait_for(self, location: str) -> None:
-        """Waits for this queue's work there, whichever thread started it. Not for the queue's own thread."""
+        """Waits for this queue's work at `location`, from any thread. The queue's own thread must not call it."""
         wait_for(location)
         _wait_until_ended([work for work in self._queued if location in work.locations])
 
     def failures(self, location: str | None = None) -> list[FailedWork]:
-        """Those that the ranks have not settled, at this location or at all."""
+        """Returns the failures that the ranks have not settled, at `location` or, if that is None, anywhere."""
         self._failed = [work for work in self._failed if not work.is_settled]
         found = [work for work in self._failed if location is None or location in work.locations]
         for work in () if self.is_own_thread else found:
-            work.wait_for(work.called_back)  # A callback may be about to look.
+            work.wait_for(work.called_back)  # A callback may be about to see the failure.
         return [FailedWork(work.call, Failure.of(work.failure), work.is_seen) for work in found if work.failure]
 
     def settle(self, calls: Sequence[int]) -> None:
-        """That includes work which has failed on other ranks, and is about to here."""
+        """Marks these calls as reported, including work that has failed on other ranks and is about to fail here."""
         for work in (*self._queued, *self._failed):
             work.is_settled |= work.call in calls
 
     def note_failure(self, location: str | None, failure: BaseException) -> None:
-        """For work that this rank failed to start. The others' has then failed, and all must come to settle it."""
+        """Records work that this rank failed to start. It fails on the other ranks too, and all must settle it."""
         work = _Work(_NO_CALL, [] if location is None else [location], self._on_interrupt)
         work.failure, work.is_seen = CheckpointError(str(failure)), True
         work.called_back.set()
         self._failed.append(work)
 
     def take_unseen(self) -> list[BaseException]:
-        """The failures that this rank's program has not seen. The caller must raise them."""
+        """Returns the failures that this rank's program has not seen. The caller must raise them."""
         unseen = [work for work in self._failed if not (work.is_seen or work.is_settled)]
         for work in unseen:
             work.is_seen = True
         return [work.failure for work in unseen if work.failure]
 
     def drain(self) -> None:
-        """Waits for all the work, and for its callbacks. Not for the queue's own thread."""
+        """Waits for all the work and its callbacks. The queue's own thread must not call it."""
         while waiting := [work for work in self._queued if not work.called_back.is_set]:
             waiting[-1].wait_for(waiting[-1].called_back)
 

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 FROZEN = "it does not answer, so the process that hosts it is likely frozen"
 SLACK = 2.0
-"""In seconds: how much later than its own timeout a store may answer before it counts as frozen."""
+"""How many seconds after its own timeout a store may answer before it counts as frozen."""
 
 
 def _innermost(store: Store) -> Store:
@@ -27,14 +27,14 @@ def _innermost(store: Store) -> Store:
 
 
 class Client:
-    """For use on a connection's thread."""
+    """A client of the store. Only its connection's thread may use it."""
 
     def __init__(self, store: Store, *, is_own: bool) -> None:
         self.store: Any = store
         self._is_own = is_own
 
     def get(self, key: str, seconds: float) -> str | None:
-        """The key's value once it is set, or None after so many seconds."""
+        """Returns the key's value once it is set, or None after `seconds`."""
         timeout = timedelta(seconds=max(seconds, 0.002))
         try:
             if self._is_own:
@@ -48,8 +48,8 @@ class Client:
 
 
 def connect(store: Any) -> Client:
-    """A store within this process is its own clone, and one written in Python may have none."""
-    socket.socket().close()  # Out of descriptors, this fails at once. torch would keep trying until its timeout.
+    """Clones the store. An in-process store is its own clone, and one written in Python may not support cloning."""
+    socket.socket().close()  # This fails at once if descriptors have run out. torch would retry until its timeout.
     try:
         clone = store.clone()
     except RuntimeError:
@@ -63,7 +63,7 @@ class _Connection:
     def __init__(self) -> None:
         self.helper = Helper("fmesh-store")
         self.client: Client | None = None
-        weakref.finalize(self, self.helper.stop).atexit = False  # For a Backend that is dropped without `close`.
+        weakref.finalize(self, self.helper.stop).atexit = False  # A Backend may be dropped without `close`.
 
     def close(self) -> None:
         self.helper.start(self._drop_client)
@@ -74,7 +74,7 @@ class _Connection:
 
 
 class Connections:
-    """Made when first needed, and reused. There is a second only while two calls are waiting at once."""
+    """A pool of connections, made on demand. A second one is made only when two calls are waiting at once."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -82,7 +82,7 @@ class Connections:
         self._all: list[_Connection] = []
 
     def run(self, action: Callable[[Client], T], deadline: float, check: Callable[[], None] = lambda: None) -> T:
-        """`action` must itself give up waiting at the deadline."""
+        """Runs `action` on a connection's thread and returns its result. `action` must stop waiting at the deadline."""
         try:
             return self._start(action, may_connect=True).result(deadline + SLACK, check)
         except Unanswered:
@@ -118,7 +118,7 @@ class Connections:
         return connection.helper.start(serve)
 
     def close(self) -> None:
-        """Gives what was posted a moment to get through."""
+        """Closes all connections, after giving posted actions a moment to finish."""
         connections, deadline = list(self._all), time.monotonic() + SLACK
         self._all.clear()
         for connection in connections:

@@ -36,7 +36,7 @@ def check_device_type(device_type: object) -> str:
 
 
 def cuda_index(chosen: int | None, local_rank: str | None, count: int, world_size: int) -> int:
-    """The user's choice, else the local rank. A launcher that shows each process one GPU leaves no choice."""
+    """Returns the GPU that the user chose, or else the local rank. If only one GPU is visible, that one is used."""
     if chosen is not None:
         return chosen
     if count == 1 or (local_rank is None and world_size == 1):

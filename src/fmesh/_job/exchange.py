@@ -17,8 +17,8 @@ from fmesh._mesh.rank_order import RankOrder
 
 _PIECE = 4 << 20  # A TCPStore drops a request of more than 8 MiB.
 _SHORT = 1024  # A shorter ballot is cheaper to send again than to look up.
-_LONG = "long"  # In place of a verdict that is stored in pieces.
-_SHORT_WAIT = 10.0  # In seconds, for a key that is there already or that every rank is about to set.
+_LONG = "long"  # This marker stands in for a verdict that is stored in pieces.
+_SHORT_WAIT = 10.0  # This many seconds suffice for a key that is there already or that every rank is about to set.
 
 
 def _digest(text: str) -> str:
@@ -47,7 +47,7 @@ class PollKeys:
         return client.get(self._key("full"), seconds) is not None
 
     def read_log(self, client: Client) -> tuple[list[int], Ballots]:
-        """The absent ranks, and the ballots that have arrived whole."""
+        """Returns the absent ranks, and the ballots that have arrived whole."""
         pieces: dict[str, dict[int, str]] = {}
         senders: dict[str, set[int]] = {}
         for line in client.store.get(self._key("log")).decode().split("\n")[:-1]:
@@ -68,9 +68,9 @@ class PollKeys:
         return client.get(self._key(_LONG), _SHORT_WAIT) if found == _LONG else found
 
     def publish(self, client: Client, verdict: str) -> str:
-        """The verdict that stands, which is this one if it is the first."""
+        """Stores the verdict unless another was stored first, and returns the one that stands."""
         stored = verdict
-        if len(verdict) > _PIECE:  # Only the leader's can be.
+        if len(verdict) > _PIECE:  # Only the leader's verdict can be this long.
             stored = _LONG
             self.used.append(key := self._key(_LONG))
             for start in range(0, len(verdict), _PIECE):
@@ -80,7 +80,7 @@ class PollKeys:
         return self.verdict(client, _SHORT_WAIT) or verdict
 
     def interrupt(self, client: Client, verdict: str) -> bool:
-        """Publishes without being the judge, and wakes the judge. Returns whether this verdict stands."""
+        """Publishes a verdict before the leader has decided, and wakes the leader. Returns whether it stands."""
         stands = self.publish(client, verdict) == verdict
         if stands:
             client.store.set(self._key("full"), "1")
@@ -91,7 +91,7 @@ class PollKeys:
 
 
 class _DeathWatch:
-    """Ends a poll once an absent rank has stopped beating. Of the ranks that suspect a death, the first watches."""
+    """Ends a poll once an absent rank's heartbeat stops. Only the first rank to suspect a death watches."""
 
     def __init__(self, connections: Connections, keys: PollKeys, poll: Poll, leader: int, prefix: str) -> None:
         self._connections, self._keys, self._poll_keys = connections, keys, poll
@@ -100,7 +100,7 @@ class _DeathWatch:
         self._next_look = 0.0
 
     def check(self) -> None:
-        """Is called now and then during the poll's wait."""
+        """Looks at the heartbeats if a death is suspected. It is called periodically during the poll's wait."""
         self._poll_keys.check()
         if time.monotonic() >= self._next_look and self._poll_keys.suspects_a_death():
             watches = self._connections.run(self._look, time.monotonic() + liveness.SILENCE)
@@ -136,7 +136,7 @@ class StorePeers:
         self._keys: dict[int, list[PollKeys]] = {}
 
     def _name(self, call: int) -> str:
-        """Each set of ranks numbers its own calls."""
+        """Returns the prefix of a call's keys. It names the set of ranks, since each set numbers its own calls."""
         return f"{self._prefix}{call}"
 
     def _poll_keys(self, call: int, step: int) -> PollKeys:
@@ -165,7 +165,10 @@ class StorePeers:
         return self._connections.run(lambda client: keys.publish(client, verdict), time.monotonic() + self._seconds)
 
     def _give_up(self, client: Client, keys: PollKeys, poll: Poll) -> str:
-        """One rank reads the log to name the absent. If none is absent, the leader may be deciding right now."""
+        """Returns the verdict after a timeout, for which one rank reads the log and names the absent ranks.
+
+        If no rank is absent, the leader may be deciding right now, so it gets a little more time.
+        """
         if keys.is_first_to(client, "gave up"):
             absent, ballots = keys.read_log(client)
             if absent or self._leads:
@@ -196,7 +199,7 @@ class StorePeers:
             client.store.set(f"{self._name(call)}/empty", "1")
 
     def leave(self, call: int, *, all_came: bool) -> None:
-        """The leader may host the store, so it stays until the others have their verdict, then frees the keys."""
+        """Leaves a call. The leader may host the store, so it waits for the others and then deletes the keys."""
         used, seconds = [key for keys in self._keys.pop(call, ()) for key in keys.used], min(self._seconds, _SHORT_WAIT)
 
         def tidy(client: Client) -> None:

@@ -21,7 +21,7 @@ def check_at_exit(find: FindUnseen) -> None:
 
 @functools.cache
 def _register(find: FindUnseen, pid: int) -> None:
-    """Once in each process. Unlike `atexit`, this also runs in a process that `multiprocessing` has forked."""
+    """Registers the check once per process. Unlike `atexit`, this works in a child that `multiprocessing` forked."""
     multiprocessing.util.Finalize(None, _check, (find,), exitpriority=_LAST)
 
 
@@ -44,6 +44,6 @@ def _check(find: FindUnseen) -> None:
 
 def _is_forked_child() -> bool:
     process = multiprocessing.current_process()
-    if type(process) is multiprocessing.Process:  # It was started in the default way.
+    if type(process) is multiprocessing.Process:  # The process was started with the default start method.
         return multiprocessing.get_start_method() != "spawn"
     return multiprocessing.parent_process() is not None and not isinstance(process, SpawnProcess)

@@ -10,7 +10,7 @@ from fmesh._core.text import name_ranks, sentence, some
 from fmesh._job.messages import message
 
 _KINDS = {kind.__name__: kind for kind in (CheckpointDamaged, CheckpointNotFound)}
-"""Errors that callers tell apart. Any other takes the type that its call raises."""
+"""The error types that callers tell apart. Any other error arrives as the usual error type of its call."""
 
 
 class OutOfStep(FmeshError):
@@ -42,7 +42,7 @@ class Failure:
 
 
 def path_to_json(path: Sequence[Any]) -> list[Any]:
-    """A key that JSON cannot hold travels as its text."""
+    """Converts a path to JSON. A key that JSON cannot hold becomes its text."""
     return [
         path_to_json(key) if type(key) is tuple else key if isinstance(key, str | int | float | None) else str(key)
         for key in path
@@ -54,7 +54,7 @@ def path_from_json(keys: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def combined(verb: str, failures: Sequence[tuple[Sequence[int], Failure]]) -> Failure:
-    """One failure for those of several ranks. It has their kind only if all have the same."""
+    """Merges the failures of several ranks into one, which keeps their kind only if all have the same."""
     by_text: dict[str, list[int]] = {}
     for ranks, failure in failures:
         by_text.setdefault(failure.text, []).extend(ranks)

@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _OTHER_SIZES = (
-    "SLURM_STEP_NUM_TASKS",  # srun. SLURM_NTASKS is also set for a batch script, which is one process.
+    "SLURM_STEP_NUM_TASKS",  # srun sets this. SLURM_NTASKS is also set for a batch script, which is one process.
     "OMPI_COMM_WORLD_SIZE",  # Open MPI
     "PMI_SIZE",  # MPICH and Intel MPI
     "MV2_COMM_WORLD_SIZE",  # MVAPICH
@@ -37,7 +37,7 @@ _OTHER_SIZES = (
     "FLUX_JOB_SIZE",
 )
 _OTHER_RANKS = ("PMI_RANK", "PMIX_RANK", "PALS_RANKID")
-"""Some launchers give no size. Then the error of the other processes ends the job."""
+"""Some launchers set only a rank. Process 0 then notices nothing, but the errors of the others end the job."""
 
 _lock = threading.RLock()
 _fake_serials = itertools.count(1)
@@ -49,7 +49,7 @@ _started_for_cuda: set[ProcessGroup] = set()
 
 
 def _unlock_in_child() -> None:
-    """Another thread may have held it at the fork."""
+    """Replaces the lock in a forked child, since another thread may have held it at the fork."""
     global _lock
     _lock = threading.RLock()
 
@@ -58,7 +58,7 @@ os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 def _other_launcher() -> str | None:
-    """What shows that a launcher which does not set torch's variables has started several processes."""
+    """Describes the evidence, if any, that a launcher other than torch's has started several processes."""
     for name in (*_OTHER_SIZES, *_OTHER_RANKS):
         if (value := os.environ.get(name, "")).isdecimal():
             if name in _OTHER_SIZES and int(value) > 1:
@@ -77,7 +77,7 @@ def _connect(timeout: timedelta) -> tuple[Store, int, int]:
         try:
             server = loopback.host_store(timeout)
             _stores[values] = next(dist.rendezvous("env://", timeout=timeout))
-            del server  # The job's store now keeps it running.
+            del server  # The job's store now keeps the server running.
         except (RuntimeError, ValueError) as error:
             found = ", ".join(f"{name}={value}" for name, value in zip(_LAUNCH_VARIABLES, values, strict=True))
             raise BindError(f"could not join the job that the environment describes ({found}): {error}") from error
@@ -97,7 +97,7 @@ def _connect(timeout: timedelta) -> tuple[Store, int, int]:
 
 
 def _within(timeout: timedelta, what: str, device: torch.device, call: Callable[[], T]) -> T:
-    """A call into torch that uses the job's store, and so would ignore Ctrl-C and a frozen host."""
+    """Runs `call` on a helper thread, since torch ignores Ctrl-C and a frozen host while it waits on the store."""
 
     def on_device() -> T:
         if device.type == "cuda":
@@ -114,13 +114,13 @@ def _within(timeout: timedelta, what: str, device: torch.device, call: Callable[
 
 
 def _next_serial(store: Store, counter: str, rank: int, world_size: int, timeout: timedelta) -> tuple[Store, int]:
-    """Our part of the store, and a number that counts this rank's calls."""
+    """Returns fmesh's part of the store, and how many times this rank has now asked for `counter`."""
     own = PrefixStore(namespace(store, rank, world_size, timeout), store)
     return own, own.add(f"{counter}/{rank}", 1)
 
 
 def _register(store: Store, rank: int, world_size: int, timeout: timedelta) -> tuple[Store, int, str]:
-    """Our part of the store, the number of this Backend, and a name for the job that no other job has."""
+    """Returns fmesh's part of the store, the number of this Backend, and an id that no other job has."""
     own, serial = _next_serial(store, "backends", rank, world_size, timeout)
     return own, serial, own.compare_set("id", "", secrets.token_hex(8)).decode()
 
@@ -184,7 +184,7 @@ class Job:
         return StorePeers(connections, self.rank, self.world_size, ranks, timeout)
 
     def call(self, timeout: timedelta, what: str, call: Callable[[], T]) -> T:
-        """For a call into torch that may wait for other ranks. It ends with the timeout, and on Ctrl-C."""
+        """Makes a call into torch that may wait for other ranks, so that the timeout or Ctrl-C can end the wait."""
         # The threaded backend keeps each rank's groups in that rank's thread.
         is_local = self.is_fake or self.world_size == 1 or "threaded" in self.backends.values()
         return call() if is_local else _within(timeout, what, self.device, call)

@@ -1,4 +1,4 @@
-"""Signs of life during a background save, by which a job that is failing tells a dead rank from a slow one."""
+"""Heartbeats during a background save, by which a job that is failing tells a dead rank from a slow one."""
 
 import contextlib
 import threading
@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from torch.distributed import DistError
 
 BEAT = 1.5
-"""In seconds: how often a rank with an open background save tells the store that it lives."""
+"""The seconds between the heartbeats that a rank sends to the store while a background save is open."""
 SILENCE = 6.0
-"""In seconds: how long it must have missed that to count as dead."""
+"""The seconds without a heartbeat after which a rank counts as dead."""
 
 
 @contextlib.contextmanager
 def beating(beat: Callable[[], None]) -> Iterator[None]:
-    """Calls `beat` now and then, on a thread of its own. A short save never gets that far."""
+    """Calls `beat` periodically on a thread of its own. A short save ends before the first beat."""
     ended = threading.Event()
 
     def run() -> None:
@@ -33,7 +33,7 @@ def beating(beat: Callable[[], None]) -> Iterator[None]:
 
 
 def tells_of_a_lost_rank(error: BaseException) -> bool:
-    """Whether this error, or one that led to it, comes from a collective. gloo's have no class of their own."""
+    """Returns whether this error or a cause of it comes from a collective. gloo's errors have no class of their own."""
     chain = [error]
     while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None and cause not in chain:
         chain.append(cause)

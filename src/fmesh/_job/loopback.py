@@ -13,7 +13,7 @@ from torch.distributed import TCPStore
 
 
 def _is_loopback(host: str) -> bool:
-    """No name is looked up. On Debian a host's own name gives a loopback address, though other hosts use it too."""
+    """Decides without a DNS lookup: on Debian a host's own name resolves to loopback, though other hosts use it too."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -29,13 +29,14 @@ def _listen(host: str, port: int) -> socket.socket | None:
 
 
 def host_store(timeout: timedelta) -> TCPStore | None:
-    """Starts the server if this process is to host it on loopback. While that lives, torch's rendezvous shares it."""
+    """Starts the store's server if this process is to host it on loopback. torch's rendezvous then shares it."""
     host, port, world_size = (os.environ[name] for name in ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE"))
     is_ours = int(os.environ["RANK"]) == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     is_one_host = (os.environ.get("LOCAL_WORLD_SIZE") or world_size) == world_size
     if not (is_ours and is_one_host and _is_loopback(host) and 0 < int(port) < 1 << 16):
         return None
-    if (listener := _listen(host, int(port))) is None:  # torch shares this process's server there, or says why not.
+    # If the port is taken, torch either shares this process's server on it or reports the error.
+    if (listener := _listen(host, int(port))) is None:
         return None
     return TCPStore(
         host,

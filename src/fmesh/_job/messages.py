@@ -51,7 +51,7 @@ _decoder = json.JSONDecoder(object_hook=_from_json)
 
 
 def encode(value: object) -> str:
-    """ASCII without line breaks."""
+    """Returns a message as ASCII text without line breaks."""
     return _encoder.encode(value)
 
 
@@ -60,5 +60,5 @@ def decode(text: str) -> Any:
 
 
 def digest(value: object) -> str:
-    """Of anything that a message can hold."""
+    """Returns a short hash of anything that a message can hold."""
     return xxh3_128_hexdigest(encode(value).encode())[:24]

@@ -28,15 +28,15 @@ class Poll:
     step: int
     ballot: str
     judge: Callable[[Ballots], str]
-    """Gives the verdict, on the leader."""
+    """The leader calls this to turn the ballots into the verdict."""
     give_up: Callable[[list[int], Ballots], str]
-    """Gives the verdict after the timeout, from the absent ranks and the ballots of the others."""
+    """This makes the verdict after a timeout, from the absent ranks and the ballots of the others."""
     check: Callable[[], None]
-    """Is called now and then during the wait, and may raise."""
+    """This is called periodically during the wait, and may raise to end it."""
     suspects_a_death: Callable[[], bool]
-    """Whether to give up on absent ranks that show no sign of life."""
+    """This says whether to give up on absent ranks that send no heartbeat."""
     give_up_on_dead: Callable[[list[int]], str]
-    """Gives the verdict then."""
+    """This makes the verdict from the ranks that were found dead."""
 
 
 class Peers(Protocol):
@@ -46,7 +46,7 @@ class Peers(Protocol):
     def world_size(self) -> int: ...
     @property
     def ranks(self) -> RankOrder:
-        """Those that make the calls, ascending: all of the job, or a part. The first is the *leader*."""
+        """The ranks that make the calls, ascending: all of the job, or a part. The first is the *leader*."""
 
     @property
     def timeout(self) -> timedelta: ...
@@ -54,7 +54,7 @@ class Peers(Protocol):
     def is_one_process(self) -> bool: ...
 
     def exchange(self, poll: Poll) -> str:
-        """The verdict. It is written once, so a rank that arrives late reads the same as the others."""
+        """Sends this rank's ballot and returns the verdict. That is written once, so a late rank reads the same."""
 
     def withdraw(self, call: int, step: int, verdict: str) -> None:
         """Ends a call for all ranks with this verdict, at this step or the next. It does not wait."""
@@ -63,10 +63,10 @@ class Peers(Protocol):
         """Gives this verdict to the first call from this one on that has none. It does not wait."""
 
     def leave(self, call: int, *, all_came: bool) -> None:
-        """Says that this rank has the last verdict of a call."""
+        """Tells the other ranks that this one has received the last verdict of a call."""
 
     def beat(self) -> None:
-        """Says that this rank lives."""
+        """Sends a heartbeat, which shows that this rank is alive."""
 
     def close(self) -> None: ...
 
@@ -86,16 +86,16 @@ class OneProcess:
         return poll.judge([(ranks, poll.ballot)])
 
     def withdraw(self, call: int, step: int, verdict: str) -> None:
-        """Nobody is waiting."""
+        """Does nothing, since no other rank is waiting."""
 
     def halt(self, call: int, verdict: str) -> None:
-        """Nobody is waiting."""
+        """Does nothing, since no other rank is waiting."""
 
     def leave(self, call: int, *, all_came: bool) -> None:
-        """Nobody is waiting."""
+        """Does nothing, since no other rank is waiting."""
 
     def beat(self) -> None:
-        """Nobody is waiting."""
+        """Does nothing, since no other rank is watching."""
 
     def close(self) -> None:
-        """It holds nothing."""
+        """Does nothing, since there is no connection."""

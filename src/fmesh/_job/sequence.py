@@ -23,11 +23,11 @@ class CallSequence:
         """The call that each thread is in."""
 
     def next_number(self) -> int:
-        self._interrupts = 0  # The program has chosen to go on.
+        self._interrupts = 0  # A new call means that the program has chosen to go on after Ctrl-C.
         return next(self._numbers)
 
     def stop_after(self, number: int, why: Failure) -> None:
-        """The ranks are out of step from this call on."""
+        """Refuses every call after this one, because the ranks are out of step."""
         self._out_of_step[number] = why
 
     def refusal_of(self, number: int) -> Failure | None:
@@ -42,7 +42,7 @@ class CallSequence:
         self._interrupts = self.interrupts + 1
 
     def note_unwinding(self, error: BaseException | None) -> None:
-        """For the exception on whose way out the Backend closes. A KeyboardInterrupt may have been noted already."""
+        """Records the exception that is closing the Backend, without counting a KeyboardInterrupt twice."""
         self._unwinding = error
         self._interrupts = max(self._interrupts, isinstance(error, KeyboardInterrupt))
 

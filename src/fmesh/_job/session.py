@@ -20,7 +20,7 @@ M = TypeVar("M")
 D = TypeVar("D")
 
 _WAIT_AFTER_INTERRUPT = 1.0
-"""In seconds: how long a background call still waits for the other ranks after Ctrl-C."""
+"""How many seconds a background call still waits for the other ranks after Ctrl-C."""
 
 _waiting: set["Session"] = set()
 os.register_at_fork(after_in_child=_waiting.clear)
@@ -28,9 +28,9 @@ _exiting = threading.Event()
 
 
 class Session:
-    """Making one takes the call's place in the sequence, and nothing can fail before that.
+    """One rank's part in a collective call. Making it takes the call's place in the sequence, so do that first.
 
-    However the call then ends on this rank, the others hear of it: `carry_out` and `within` see to that.
+    However the call then ends on this rank, `carry_out` and `within` make sure that the other ranks hear of it.
     """
 
     def __init__(self, sequence: CallSequence, verb: str, error: type[FmeshError]) -> None:
@@ -42,15 +42,15 @@ class Session:
         self._steps_done = 0
         self._is_over = False
         self._queued_at = 0
-        """The step before which the call may have waited behind others."""
+        """The number of the first step that may have been queued behind other calls."""
         self._is_in_background = False
 
     def set_location(self, location: str) -> None:
-        """By this, a rank that comes after the timeout can tell whether it was late or is at another call."""
+        """Names the call's location, so that a rank which arrives after the timeout can tell if it is the same call."""
         self._call = CallName(self._call.verb, location)
 
     def move_to_background(self) -> None:
-        """The steps that remain will run behind the team's earlier background work, while each rank beats."""
+        """Notes that the remaining steps will run in the background, queued behind the team's earlier work."""
         self._queued_at, self._is_in_background = self._steps_done, True
 
     def carry_out(self, body: Callable[[], D]) -> D:
@@ -97,12 +97,12 @@ class Session:
             self.peers.withdraw(self.number, self._steps_done, verdict)
 
     def refuse(self, reason: str) -> NoReturn:
-        """Raises here at once, and on the other ranks when they come."""
+        """Raises an error on this rank at once, and on the other ranks when they arrive."""
         self.withdraw(error := self._error(reason, ranks=[self.rank]))
         raise error
 
     def refuse_for_good(self, reason: str) -> NoReturn:
-        """For a call that the other ranks may make at another place in their sequence, or never."""
+        """Refuses this call and all later ones, since the other ranks may make it at another point, or never."""
         cause = OutOfStep(f"{reason} {verdicts.NO_WAY_ON}", ranks=[self.rank])
         if not self.peers.is_one_process:
             self._sequence.stop_after(self.number, Failure.of(cause))
@@ -110,7 +110,7 @@ class Session:
         raise Failure.of(cause).as_error(self._error)
 
     def step(self, prepare: Callable[[], M], decide: Callable[[Sequence[Vote[M]]], D]) -> D:
-        """Runs `prepare` on every rank and `decide` on the leader, and returns the decision. Both give messages."""
+        """Runs `prepare` on every rank and `decide` on the leader, and returns the decision. Both return messages."""
         self._check_may_go_on()
         causes: list[Exception] = []
         try:
@@ -143,7 +143,7 @@ class Session:
         return verdict
 
     def run(self, action: Callable[[], None]) -> None:
-        """A step with nothing to decide."""
+        """Runs `action` on every rank, as a step with nothing to decide."""
         self.step(action, lambda votes: None)
 
     def fail(self, error: Exception) -> NoReturn:
@@ -167,7 +167,7 @@ class Session:
 
     def _exchange(self, ballot: str, judge: Callable[[Ballots], str]) -> str:
         sequence, start = self._sequence, time.monotonic()
-        fatal_interrupts = 2 if self._steps_done else 1  # A call that all ranks have entered outlasts one.
+        fatal_interrupts = 2 if self._steps_done else 1  # A call that all ranks have entered survives one Ctrl-C.
 
         def give_up(absent: list[int], ballots: Ballots) -> str:
             votes = _decoded(ballots)
@@ -179,7 +179,7 @@ class Session:
                 raise _Impatient
 
         def suspects_a_death() -> bool:
-            # A rank that has not entered the call does not beat, so only a broken collective speaks against it.
+            # A rank sends no heartbeat before it enters the call, so until then only a broken collective is evidence.
             error = sequence.unwinding
             if not (self._is_in_background and isinstance(error, Exception)):
                 return False
@@ -221,7 +221,7 @@ class Session:
 
 
 class _Impatient(Exception):
-    """Ends a wait."""
+    """Ends the wait for other ranks after Ctrl-C."""
 
 
 def _decoded(ballots: Ballots) -> list[Vote[Ballot]]:
@@ -230,7 +230,7 @@ def _decoded(ballots: Ballots) -> list[Vote[Ballot]]:
 
 @threads.before_exit
 def _withdraw_from_all() -> None:
-    """This wakes the threads that wait in the store, so that they are done before the interpreter is."""
+    """Wakes the threads that wait in the store, so that they end before the interpreter does."""
     _exiting.set()
     for session in list(_waiting):
         with contextlib.suppress(Exception):

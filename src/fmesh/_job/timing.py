@@ -21,7 +21,7 @@ class Stopwatch:
         self._last = now
 
     def log(self, what: str, size: int, work: str, milliseconds: Iterable[tuple[Sequence[int], int]]) -> None:
-        """`milliseconds` are what the ranks spent on `work`, such as "writing"."""
+        """Logs the phases and the slowest rank. `milliseconds` are the ranks' times for `work`, such as "writing"."""
         ranks, longest = max(milliseconds, key=lambda pair: pair[1])
         phases = ", ".join(f"{phase} {seconds:.3f} s" for phase, seconds in self._seconds.items())
         total = sum(self._seconds.values())

@@ -1,4 +1,4 @@
-"""What a step's ballots add up to when something is wrong. Nothing here acts."""
+"""Pure functions that turn a step's ballots into a verdict when something is wrong."""
 
 import posixpath
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ class Ballot:
 @message
 @attrs.frozen
 class GivenUp:
-    """The verdict of a step that not all ranks finished. One that comes later compares its own call with `calls`."""
+    """The verdict of a step that not all ranks finished. A rank that arrives later compares its call with `calls`."""
 
     failure: Failure
     calls: Sequence[CallName]
@@ -77,7 +77,10 @@ def find_failure(votes: Sequence[Vote[Ballot]], *, is_one_process: bool) -> Fail
 
 
 def with_locations_checked(failure: Failure, votes: Sequence[Vote[Ballot]]) -> Failure:
-    """A call that fails while its ranks name different places may be two calls. Hosts may mount one place apart."""
+    """Marks a failure as out of step if the ranks named different locations, since they may be at different calls.
+
+    Only the last part of each path is compared, because hosts may mount the same folder in different places.
+    """
     places = {posixpath.basename(location) for _, ballot in votes if (location := ballot.call.location) is not None}
     if failure.is_out_of_step or len(places) < 2:
         return failure
