@@ -1,1 +1,1 @@
-"""What every package uses: errors, phrases for messages, argument checks, the base of values, threads. No torch."""
+"""Torch-free helpers for every package: errors, phrases for messages, argument checks, values and threads."""

@@ -8,9 +8,9 @@ T = TypeVar("T")
 
 
 def with_cleanup(action: Callable[[], T], cleanup: Callable[[], None]) -> T:
-    """`action()`, then `cleanup()` whatever happens. Cleaning up twice must be harmless.
+    """Runs `action`, and then `cleanup` whatever happens. Cleaning up twice must be harmless.
 
-    A KeyboardInterrupt can strike inside a `finally` or an `__exit__` too, so after any exception it runs once more.
+    A KeyboardInterrupt can strike inside a `finally` or an `__exit__` too, so an interrupted cleanup runs again.
     """
     try:
         result = action()

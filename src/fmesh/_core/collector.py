@@ -12,11 +12,11 @@ T = TypeVar("T")
 
 
 def without_collector(call: Callable[P, T], /, *args: P.args, **options: P.kwargs) -> T:
-    """For stretches of our own code that wait for no other rank.
+    """Runs `call` with the collector paused. `call` must be fmesh's own code, and must wait for no other rank.
 
-    Growing the heap by a quarter starts a full collection, which with torch imported takes several times as
-    long as a walk over 100,000 leaves. Only the main thread pauses, so that a background save cannot undo a
-    `gc.disable()` of the program's own.
+    Growing the heap by a quarter starts a full collection, which with torch imported takes several times as long as a
+    walk over 100,000 leaves. Only the main thread pauses, so that a background save cannot undo a `gc.disable()` of the
+    program's own.
     """
     if not gc.isenabled() or threading.current_thread() is not threading.main_thread():
         return call(*args, **options)

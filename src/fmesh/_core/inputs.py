@@ -22,7 +22,7 @@ Ints: TypeAlias = Iterable[SupportsIndex] | Array
 
 
 def _unwrap(value: object, what: str) -> object:
-    """Python's own form of an array, a tensor or a numpy scalar."""
+    """Converts an array, a tensor or a numpy scalar to Python lists and numbers."""
     if getattr(value, "is_meta", False):
         raise LayoutError(
             f"{what} must have values, but got a tensor on the meta device. "
@@ -48,7 +48,7 @@ def as_flag(value: object, what: str) -> bool:
 
 
 def as_items(value: object, what: str, example: str) -> tuple[Any, ...]:
-    """The items of an ordered collection. A string or a set is never what the caller meant."""
+    """Returns the items of an ordered collection. A string or a set is never what the caller meant."""
     if type(value) is tuple:
         return value
     plain = _unwrap(value, what)
@@ -64,11 +64,11 @@ def as_ints(value: object, what: str) -> tuple[int, ...]:
 
 
 plain_str: Callable[[str], str] = str.__str__
-"""The characters of a str subclass. `str()` of a `(str, Enum)` member gives its Python name instead."""
+"""Converts a str subclass to a plain str. `str()` of a `(str, Enum)` member would give its Python name instead."""
 
 
 def as_name(name: object) -> Any:
-    """An axis name. Enum members stay, so that `axis_names` holds the type that its annotation promises."""
+    """Checks an axis name. Enum members are kept, so that `axis_names` holds the type that its annotation promises."""
     if not isinstance(name, str):
         raise TypeError(f"an axis name must be a str, but got {brief(name)} ({type(name).__name__}).")
     if not name:
@@ -92,7 +92,7 @@ def as_names(value: object) -> tuple[Any, ...]:
 
 
 def as_sizes(value: object, count: int, total: int | None) -> tuple[int, ...]:
-    """Sizes for `count` axes. With a `total`, they must multiply to it, and one may be -1."""
+    """Checks the sizes of `count` axes. If `total` is given, they must multiply to it, and one may be -1."""
     sizes = as_ints(value, "the axis sizes")
     if len(sizes) != count:
         raise LayoutError(f"each axis needs one size and one name, but got sizes {brief(sizes)} for {count} names.")

@@ -10,7 +10,7 @@ _MOST_CHOICES = 200
 
 
 def rank_list(ranks: Iterable[int]) -> str:
-    """Ranks in the order given, as runs, capped in length: `0-2, 5`."""
+    """Formats ranks as runs in the order given, such as `0-2, 5`, and cuts a long list short."""
     runs: list[list[int]] = []
     for rank in ranks:
         if runs and rank == runs[-1][1] + 1:
@@ -23,7 +23,7 @@ def rank_list(ranks: Iterable[int]) -> str:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 3` or `ranks 0-2`."""
+    """Formats ranks as `rank 3` or `ranks 0-2`."""
     ordered = sorted(ranks)
     return f"rank{'' if len(ordered) == 1 else 's'} {rank_list(ordered)}"
 
@@ -37,7 +37,7 @@ def sentence(text: str) -> str:
 
 
 def some(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:
-    """The first few items, and a count of the rest."""
+    """Joins the first few items, and counts the rest."""
     rest = len(items) - most
     return separator.join(items[:most]) + (f" and {rest} more" if rest > 0 else "")
 
@@ -69,7 +69,7 @@ def brief(value: object, most: int = 80) -> str:
 
 
 def printable(text: str) -> str:
-    """Text that cannot steer a terminal: control characters become escapes."""
+    """Escapes control characters, so that the text cannot steer a terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode("ascii") for c in text)

@@ -46,7 +46,7 @@ class Task(Generic[T]):
         self._outcomes.put(outcome)
 
     def result(self, deadline: float = math.inf, check: Callable[[], None] = lambda: None) -> T:
-        """`deadline` is on the monotonic clock. `check` is called while waiting, and may raise."""
+        """Waits for the result until `deadline` on the monotonic clock. It calls `check` meanwhile, which may raise."""
         while True:
             try:
                 outcome = self._outcomes.get(timeout=SLICE)
@@ -84,7 +84,7 @@ class Helper:
             task.run()
 
     def stop(self) -> None:
-        """The thread ends once its tasks have."""
+        """Makes the thread end once it has run the tasks that are already queued."""
         self._tasks.put(None)
 
     def join(self, deadline: float | None = None) -> None:
@@ -104,7 +104,7 @@ def call_within(seconds: float, call: Callable[[], T]) -> T:
 
 
 def before_exit(wake: Callable[[], None]) -> Callable[[], None]:
-    """Registers a function that makes waiting tasks end."""
+    """Registers a function that is called at exit to make waiting tasks end."""
     _wakers.append(wake)
     return wake
 

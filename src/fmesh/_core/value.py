@@ -1,4 +1,4 @@
-"""What fmesh's own values share: they are leaves of a tree, and they pickle with a version."""
+"""The base classes of fmesh's own values, which are leaves of a tree and are pickled with a version."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ class Value(Opaque):
     __slots__ = ()
 
     def _fields(self) -> tuple[Any, ...]:
-        """What to pickle. `weights_only` refuses range, slice, frozenset and enum members."""
+        """Returns the fields to pickle, without ranges, slices, frozensets or enums, which `weights_only` refuses."""
         raise NotImplementedError
 
     def _load(self, *fields: Any) -> None:

@@ -1,1 +1,1 @@
-"""Meshes as values, and the rank arithmetic behind them. No torch."""
+"""Meshes as values, and the rank arithmetic behind them. This package does not import torch."""

@@ -12,7 +12,7 @@ from fmesh._mesh.universe import Universe
 
 _VERSION = 1
 _universes: weakref.WeakValueDictionary[str, Universe] = weakref.WeakValueDictionary()
-"""Those in messages, by their JSON. A message often has many meshes of one, which may list thousands of ranks."""
+"""The universes seen in messages, by their JSON. Many meshes share one, which may list thousands of ranks."""
 
 
 def mesh_to_json(mesh: Mesh[Any]) -> list[Any]:
@@ -22,7 +22,7 @@ def mesh_to_json(mesh: Mesh[Any]) -> list[Any]:
 
 
 def mesh_from_json(data: Any) -> Mesh[Any]:
-    """Checks everything. Bad data raises a ValueError, a TypeError or an FmeshError."""
+    """Decodes a mesh and checks all of it. Bad data raises a ValueError, a TypeError or an FmeshError."""
     version, sizes, strides, names, (root_sizes, root_names, ranks, name) = data
     if type(version) is not int or version != _VERSION:
         raise ValueError(f"a mesh has the unknown version {version!r}")
@@ -40,7 +40,7 @@ def mesh_to_message(mesh: Mesh[Any]) -> list[Any]:
 
 
 def mesh_from_message(sizes: list[list[int]], strides: list[list[int]], names: list[str], root: str) -> Mesh[Any]:
-    """Only for what `mesh_to_message` gave in this job: the axes are not checked again."""
+    """Decodes what `mesh_to_message` returned in this job. It trusts the axes, and does not check them again."""
     if (universe := _universes.get(root)) is None:
         universe = object.__new__(Universe)
         universe._load(*json.loads(root))

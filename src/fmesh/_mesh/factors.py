@@ -8,7 +8,7 @@ Factors: TypeAlias = tuple[tuple[int, int], ...]
 
 
 def merge(factors: Iterable[tuple[int, int]]) -> Factors:
-    """The one shortest spelling of the same offsets in the same order."""
+    """Returns the unique shortest factors that give the same offsets in the same order."""
     merged: list[tuple[int, int]] = []
     for size, stride in factors:
         if size == 1:
@@ -20,12 +20,12 @@ def merge(factors: Iterable[tuple[int, int]]) -> Factors:
 
 
 def row_major(sizes: Sequence[int]) -> list[Factors]:
-    """One axis for each size, major first. An axis of size 1 has a factor too."""
+    """Returns the factors of one axis for each size, major first. An axis of size 1 gets a factor too."""
     return [((size, math.prod(sizes[index + 1 :])),) for index, size in enumerate(sizes)]
 
 
 def offsets(factors: Iterable[tuple[int, int]], start: int = 0) -> list[int]:
-    """Every offset, row-major."""
+    """Returns every offset that the factors reach from `start`, in row-major order."""
     found = [start]
     for size, stride in factors:
         bases, found = found, []
@@ -43,7 +43,7 @@ def offset_at(factors: Sequence[tuple[int, int]], index: int) -> int:
 
 
 def index_of(factors: Iterable[tuple[int, int]], position: int) -> int:
-    """The index along these factors of a position in a space that they tile."""
+    """Returns the index along these factors of a position in a space that their copies tile."""
     index = 0
     for size, stride in factors:
         index = index * size + position // stride % size
@@ -51,12 +51,12 @@ def index_of(factors: Iterable[tuple[int, int]], position: int) -> int:
 
 
 def origin(factors: Sequence[tuple[int, int]], position: int) -> int:
-    """The first position of the copy of these factors that holds `position`."""
+    """Returns the first position of the copy of these factors that holds `position`."""
     return position - offset_at(factors, index_of(factors, position))
 
 
 def complement(factors: Iterable[tuple[int, int]], span: int) -> Factors:
-    """Factors over the first position of each copy of these, ascending, in `span` positions that they tile."""
+    """Returns factors that step through the first position of each copy of `factors` within `span`, ascending."""
     gaps = []
     for stride, size in sorted([(stride, size) for size, stride in factors], reverse=True):
         gaps.append((span // (size * stride), size * stride))
@@ -65,10 +65,10 @@ def complement(factors: Iterable[tuple[int, int]], span: int) -> Factors:
 
 
 def compose(outer: Factors, inner: Iterable[tuple[int, int]]) -> Factors | None:
-    """Factors for `outer` taken at the offsets of `inner`, or None where inner cuts across a factor.
+    """Returns the factors of `outer` taken at the offsets of `inner`, or None if `inner` cuts across a factor.
 
-    `outer` is merged, and each inner factor stays within it. The result is exact for inner factors that
-    tile, because no digit of an outer factor can then carry into the next.
+    `outer` must be merged, and each inner factor must stay within it. The result is exact for inner factors that tile,
+    because no digit of an outer factor can then carry into the next.
     """
     composed: list[tuple[int, int]] = []
     for size, stride in inner:

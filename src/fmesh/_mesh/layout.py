@@ -18,7 +18,7 @@ _EXAMPLE = "((2,), (3, 4))"
 
 
 def _as_rows(value: object, what: str) -> list[tuple[int, ...]]:
-    """Exactly two levels of nesting, with ints at the bottom."""
+    """Checks that `value` has exactly two levels of nesting, with ints at the bottom."""
     rows = [as_items(row, f"each axis in {what}", "(3, 4)") for row in as_items(value, what, _EXAMPLE)]
     return [tuple(as_int(item, f"each factor in {what} (a tuple of tuples)") for item in row) for row in rows]
 
@@ -84,7 +84,7 @@ class Layout(Value):
 
     @property
     def _flat(self) -> Factors:
-        """All axes as one."""
+        """The factors of all axes, merged into one axis."""
         return algebra.merge(itertools.chain.from_iterable(map(zip, self.sizes, self.strides)))
 
     @property
@@ -143,7 +143,7 @@ class Layout(Value):
         return Layout._of([algebra.complement(self._flat, span)])
 
 
-# The slots' own setters: the cheapest way past `frozen`, for results that are valid by construction.
+# The slots' own setters are the cheapest way past `frozen`. They are for results that are valid by construction.
 set_sizes = vars(Layout)["sizes"].__set__
 set_strides = vars(Layout)["strides"].__set__
 

@@ -56,7 +56,7 @@ class Mesh(Value, Generic[A]):
             raise LayoutError(f"copies of a mesh must tile its universe, but {layout} does not tile {universe}.")
         self._set(layout=layout, axis_names=names, universe=universe)
 
-    # Meshes are keys all through a bind. attrs' `__hash__` and `__eq__` take three Python calls where these take one.
+    # A bind uses meshes as dict keys throughout. attrs' `__hash__` and `__eq__` would take three Python calls, not one.
     def __hash__(self) -> int:
         return hash((self.layout.sizes, self.layout.strides, self.axis_names, self.universe.id))
 
@@ -263,7 +263,7 @@ class Mesh(Value, Generic[A]):
         return position
 
     def _in_ranks(self, factors: algebra.Factors) -> algebra.Factors | None:
-        """Factors over positions as factors over ranks, where the universe is regular enough."""
+        """Converts factors over positions to factors over ranks, or returns None if the universe is too irregular."""
         order = self.universe._order
         return algebra.compose(order.factors, factors) if isinstance(order, Strided) else None
 
@@ -289,7 +289,7 @@ class Mesh(Value, Generic[A]):
         return [self._index(name) for name in as_names(axes)]
 
     def _text(self) -> str:
-        """`(dp=2, tp=4)`, with whatever else tells this mesh from others of that shape."""
+        """Formats the mesh as `(dp=2, tp=4)`, with whatever else tells it from others of that shape."""
         universe, root = self.universe, self.root
         own = axes_text(self.axis_names, self.axis_sizes)
         if self == root:
@@ -312,7 +312,7 @@ _set_universe = vars(Mesh)["universe"].__set__
 
 
 def assemble(layout: Layout, names: tuple[Any, ...], universe: Universe) -> Mesh[Any]:
-    """A mesh of parts that are known to fit. It checks nothing."""
+    """Builds a mesh from parts that are known to fit, without checking them."""
     mesh: Mesh[Any] = _new(Mesh)
     _set_layout(mesh, layout)
     _set_names(mesh, names)

@@ -1,4 +1,4 @@
-"""What other packages may ask of a mesh beyond its public methods, which are few because each is kept for good."""
+"""Queries on meshes for fmesh's other packages. They are not methods, since a public method must be kept for good."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,38 +12,38 @@ from fmesh._mesh.universe import Universe
 
 
 def ranks_of(mesh: Mesh[Any]) -> RankOrder:
-    """The ranks of all copies, in the universe's order."""
+    """Returns the ranks of all copies of the mesh, in the universe's order."""
     return mesh.universe._order
 
 
 def holds(mesh: Mesh[Any], rank: int) -> bool:
-    """Whether `rank` lies in any copy."""
+    """Returns whether `rank` lies in any copy of the mesh."""
     return rank in mesh.universe._order
 
 
 def position_of(mesh: Mesh[Any], rank: int) -> int:
-    """The place of `rank` in the universe. A rank outside it is a LayoutError."""
+    """Returns the place of `rank` in the universe. A rank outside it raises a LayoutError."""
     return mesh._position(rank)
 
 
 def flat_index(mesh: Mesh[Any], rank: int) -> int:
-    """The row-major place of `rank` in its copy."""
+    """Returns the row-major place of `rank` in its copy of the mesh."""
     return algebra.index_of(mesh.layout._flat, mesh._position(rank))
 
 
 def rank_in_copy(mesh: Mesh[Any], peer: int, index: int) -> int:
-    """`mesh.ranks(peer)[index]`, at a cost that does not grow with the mesh."""
+    """Returns `mesh.ranks(peer)[index]`, at a cost that does not grow with the mesh."""
     flat = mesh.layout._flat
     return mesh.universe._order[algebra.origin(flat, mesh._position(peer)) + algebra.offset_at(flat, index)]
 
 
 def axis_number(mesh: Mesh[Any], axis: object) -> int:
-    """The place of an axis among `axis_names`. An unknown name is an AxisError."""
+    """Returns the place of an axis among `axis_names`. An unknown name raises an AxisError."""
     return mesh._index(axis)
 
 
 def plain_names(mesh: Mesh[Any]) -> tuple[str, ...]:
-    """The axis names as plain strings, where `axis_names` may hold enum members."""
+    """Returns the axis names as plain strings, whereas `axis_names` may hold enum members."""
     return mesh._plain_names
 
 
@@ -53,12 +53,12 @@ def sort_key(mesh: Mesh[Any]) -> tuple[Any, ...]:
 
 
 def mesh_text(mesh: Mesh[Any]) -> str:
-    """How messages name a mesh: `(dp=2, tp=4)`."""
+    """Formats a mesh for a message, as in `(dp=2, tp=4)`."""
     return mesh._text()
 
 
 def axes_of(mesh: Mesh[Any]) -> list[Mesh[Any]]:
-    """Each axis as a mesh."""
+    """Returns each axis as a one-axis mesh."""
     return list(map(mesh.__getitem__, mesh.axis_names))
 
 
@@ -67,17 +67,17 @@ def axis_factors(mesh: Mesh[Any]) -> list[Factors]:
 
 
 def flat_factors(layout: Layout) -> Factors:
-    """All axes as one."""
+    """Returns the factors of all axes, merged into one axis."""
     return layout._flat
 
 
 def copy_factors(mesh: Mesh[Any]) -> Factors:
-    """Factors over the first position of each copy."""
+    """Returns factors that step through the first position of each copy of the mesh."""
     return algebra.complement(mesh.layout._flat, len(mesh.universe._order))
 
 
 def in_ranks(mesh: Mesh[Any], factors: Factors) -> Factors | None:
-    """Factors over positions as factors over ranks, or None if the universe is too irregular."""
+    """Converts factors over positions to factors over ranks, or returns None if the universe is too irregular."""
     return mesh._in_ranks(factors)
 
 

@@ -18,7 +18,7 @@ from fmesh._mesh.factors import Factors
 
 @attrs.frozen
 class Strided:
-    """`start` plus the offsets of merged factors. Strides may be negative, and never interleave."""
+    """Ranks that are `start` plus the offsets of merged factors. Strides may be negative, and never interleave."""
 
     start: int
     factors: Factors
@@ -114,7 +114,7 @@ RankOrder: TypeAlias = Strided | Listed
 
 
 def _nested(factors: Factors) -> bool:
-    """Whether each stride clears everything that the finer factors reach."""
+    """Returns whether each stride is larger than everything that the finer factors reach."""
     reach = 0
     for stride, size in sorted([(abs(stride), size) for size, stride in factors]):
         if stride <= reach:
@@ -124,18 +124,18 @@ def _nested(factors: Factors) -> bool:
 
 
 def strided(start: int, factors: Iterable[tuple[int, int]]) -> RankOrder:
-    """The canonical order for distinct ranks given as a pattern."""
+    """Returns the canonical order for distinct ranks that are given as a pattern."""
     merged = algebra.merge(factors)
     return Strided(start, merged) if _nested(merged) else Listed(tuple(algebra.offsets(merged, start)))
 
 
 def first_ranks(count: int) -> RankOrder:
-    """0, 1, 2 and so on."""
+    """Returns the ranks from 0 to `count - 1`."""
     return strided(0, [(count, 1)])
 
 
 def listed(ranks: Sequence[int]) -> RankOrder:
-    """The canonical order for a list of distinct ranks: equal lists give equal values."""
+    """Returns the canonical order for a list of distinct ranks, so that equal lists give equal values."""
     factors: list[tuple[int, int]] = []
     heads = ranks
     while len(heads) > 1:
@@ -166,7 +166,7 @@ def _from_list(ranks: tuple[int, ...]) -> RankOrder:
 
 
 def from_user(ranks: object) -> tuple[RankOrder, tuple[int, ...]]:
-    """The order and the shape of a range, a flat or nested list, an array or a tensor."""
+    """Returns the order and the shape of ranks given as a range, a flat or nested list, an array or a tensor."""
     if isinstance(ranks, range) and ranks:
         check_world_size(max(abs(ranks[0]), abs(ranks[-1])) + 1)
         return _checked(strided(ranks.start, [(len(ranks), ranks.step)])), (len(ranks),)
@@ -188,7 +188,7 @@ def _is_row(item: object) -> bool:
 
 
 def from_state(state: object) -> RankOrder:
-    """The inverse of `state()`, for input that may be damaged."""
+    """Rebuilds an order from what `state()` returned, and checks it, since stored data may be damaged."""
     match state:
         case ("listed", ranks):
             return _from_list(as_ints(ranks, "the ranks"))

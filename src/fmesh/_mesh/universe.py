@@ -92,7 +92,7 @@ class Universe(Value):
         return head if len(order) <= 8 else f"{head}, ... #{self.id[:6]}"
 
     def _details(self) -> str:
-        """What tells this universe from the default one of its shape."""
+        """Formats whatever tells this universe from the default one of its shape."""
         is_default = self._order == rank_order.strided(0, [(len(self._order), 1)])
         ranks = "" if is_default else f", ranks=[{self._ranks_text()}]"
         return ranks + (f", universe={self.name!r}" if self.name else "")

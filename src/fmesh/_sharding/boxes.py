@@ -12,7 +12,7 @@ Shape: TypeAlias = tuple[int, ...]
 Box: TypeAlias = tuple[tuple[int, int], ...]
 """A part of a tensor: (start, stop) for each dim."""
 Region: TypeAlias = tuple[tuple[tuple[int, int], ...], ...]
-"""What a rank holds of a tensor: for each dim its runs, laid end to end. Only a packed dim has more than one."""
+"""The part of a tensor that a rank holds: each dim's runs, laid end to end. Only a packed dim has several runs."""
 
 
 def whole(shape: Iterable[int]) -> Box:
@@ -32,7 +32,7 @@ def region_shape(region: Region) -> Shape:
 
 
 def boxes_in(region: Region) -> list[tuple[Box, Box]]:
-    """Each box of a region, and where it lies among them all."""
+    """Returns each box of a region, paired with its place in the shard that lays them end to end."""
     places = []
     for runs in region:
         stops = itertools.accumulate([stop - start for start, stop in runs], initial=0)
@@ -45,13 +45,13 @@ def slices(box: Box) -> tuple[slice, ...]:
 
 
 def overlap(first: Box, second: Box) -> Box | None:
-    """The elements in both boxes, or None if there are none."""
+    """Returns the box of the elements that are in both boxes, or None if there are none."""
     both = tuple([(max(a, c), min(b, d)) for (a, b), (c, d) in zip(first, second, strict=True)])
     return both if all(start < stop for start, stop in both) else None
 
 
 def outside_of(box: Box, hole: Box) -> list[Box]:
-    """Boxes that tile what is left of `box` without `hole`, which lies within it."""
+    """Returns boxes that tile what is left of `box` without `hole`, which must lie within it."""
     found = []
     for dim, ((start, stop), (low, high)) in enumerate(zip(box, hole, strict=True)):
         found += [(*hole[:dim], run, *box[dim + 1 :]) for run in ((start, low), (high, stop)) if run[0] < run[1]]
@@ -59,7 +59,7 @@ def outside_of(box: Box, hole: Box) -> list[Box]:
 
 
 def row_major_range(box: Box, first: int, last: int) -> list[Box]:
-    """Boxes that tile the elements of `box` from number `first` up to `last`, counted row-major."""
+    """Returns boxes that tile the elements of `box` from number `first` up to `last`, counted row-major."""
     if first >= last or not box:
         return [box] if first < last else []
     (start, _), rest = box[0], box[1:]
@@ -76,12 +76,12 @@ def row_major_range(box: Box, first: int, last: int) -> list[Box]:
 
 
 def relative(box: Box, within: Box) -> Box:
-    """`box` counted from the corner of `within`."""
+    """Returns `box` in coordinates that start at the corner of `within`."""
     return tuple([(start - origin, stop - origin) for (start, stop), (origin, _) in zip(box, within, strict=True)])
 
 
 def moved_into(box: Box, place: Box) -> Box:
-    """The inverse of `relative`."""
+    """Undoes `relative`: returns `box`, which is counted from the corner of `place`, in the outer coordinates."""
     return tuple([(start + origin, stop + origin) for (start, stop), (origin, _) in zip(box, place, strict=True)])
 
 
@@ -97,6 +97,6 @@ def as_shape(shape: object) -> Shape:
 
 
 def chunk(start: int, stop: int, count: int, index: int) -> tuple[int, int]:
-    """`torch.chunk`'s piece number `index` of `count`. The last pieces may be short or empty."""
+    """Returns piece `index` of `count`, as `torch.chunk` cuts them. The last pieces may be short or empty."""
     step = -((start - stop) // count)
     return min(start + index * step, stop), min(start + (index + 1) * step, stop)

@@ -32,7 +32,7 @@ class _DimChunks:
         return tuple(runs)
 
     def meeting(self, runs: Runs) -> list[int]:
-        """The chunks that have some of these runs, ascending."""
+        """Returns the numbers of the chunks that overlap these runs, ascending."""
         steps = zip(self.counts, row_major_stride(self.counts), strict=True)
         axes = [(count, ((count, stride),)) for count, stride in steps]
         parts = [chunk(0, self.size, self.packing, part) for part in range(self.packing)]
@@ -44,7 +44,7 @@ class _DimChunks:
 
 
 class Grid:
-    """Shards are numbered as `holders.shard_index` does, and shard 0 is a largest one."""
+    """The shards of one tensor. They are numbered as in `holders.shard_index`, and none is larger than shard 0."""
 
     def __init__(self, shape: Shape, sharding: NamedSharding | None) -> None:
         counts, packed = (cuts(sharding), packing(sharding.spec)) if sharding else ((), ())
@@ -64,7 +64,7 @@ class Grid:
         return tuple(map(_DimChunks.runs, self._cuts, self.chunks_of(shard)))
 
     def chunks_meeting(self, region: Region) -> list[list[int]]:
-        """For each dim. The shards that have some of the region are their product."""
+        """Returns each dim's chunks that overlap the region. Their product is the shards that overlap it."""
         for key in enumerate(region):
             if key not in self._meeting:
                 self._meeting[key] = self._cuts[key[0]].meeting(key[1])

@@ -21,13 +21,13 @@ def region_of(sharding: NamedSharding, shape: Sequence[int], rank: int) -> Regio
 
 
 def held_region(sharding: NamedSharding, shape: Sequence[int], rank: int) -> Region | None:
-    """What `rank` holds, or None if it is outside the mesh."""
+    """Returns the region that `rank` holds, or None if it is outside the mesh."""
     sharding._check_ndim(shape)
     return sharding._region(shape, rank) if holds(sharding.mesh, rank) else None
 
 
 def cuts(sharding: NamedSharding) -> tuple[tuple[int, ...], ...]:
-    """Into how many chunks each dim is cut, axis by axis. With equal packing, equal cuts make equal shards."""
+    """Returns how many chunks each axis cuts each dim into. With equal packing, equal cuts make equal shards."""
     found = [tuple(size for size, _ in axes if size > 1) for axes in sharding._splits]
     while found and not found[-1]:
         found.pop()
@@ -35,22 +35,22 @@ def cuts(sharding: NamedSharding) -> tuple[tuple[int, ...], ...]:
 
 
 def split_factors(sharding: NamedSharding) -> Factors:
-    """Factors over the positions of one replica, in the order of their shards."""
+    """Returns factors that step through the positions of one replica, in the order of their shards."""
     return sharding._split_factors
 
 
 def shard_index(sharding: NamedSharding, rank: int) -> int:
-    """Which shard `rank` holds, counted row-major over the cuts."""
+    """Returns the number of the shard that `rank` holds, counted row-major over the cuts."""
     return algebra.index_of(sharding._split_factors, position_of(sharding.mesh, rank))
 
 
 def replica_index(sharding: NamedSharding, rank: int) -> int:
-    """Which of the replicas in its copy of the mesh `rank` belongs to."""
+    """Returns the number of the replica that `rank` belongs to, within its copy of the mesh."""
     return algebra.index_of(sharding._replica_factors, position_of(sharding.mesh, rank))
 
 
 def same_replica(sharding: NamedSharding, other: int, rank: int) -> bool:
-    """Whether `other` is in the replica of `rank`, which must be in the mesh."""
+    """Returns whether `other` is in the same replica as `rank`, which must be in the mesh."""
     mesh, factors = sharding.mesh, sharding._split_factors
     if not holds(mesh, other):
         return False

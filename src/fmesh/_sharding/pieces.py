@@ -21,13 +21,13 @@ class ShardPiece:
     source: Box
     """The part of that shard to take."""
     target: Box
-    """Where it goes in the wanted box."""
+    """The place of that part in the wanted box."""
 
 
 def pieces_of(shape: Shape, sharding: NamedSharding | None, holder: int, wanted: Box) -> Iterator[ShardPiece]:
-    """Pieces that tile `wanted` exactly, from the replica of `holder`. Without a sharding it has the whole tensor.
+    """Yields pieces that tile `wanted` exactly, from the replica that `holder` belongs to.
 
-    The cost follows their number, not the size of the mesh.
+    Without a sharding, `holder` has the whole tensor. The cost grows with the number of pieces, not with the mesh.
     """
     if not all(start < stop for start, stop in wanted):
         return
@@ -51,14 +51,14 @@ class _Run(NamedTuple):
     """A piece along one dim."""
 
     offset: int
-    """What it adds to the holder's position."""
+    """This run's share of the holder's position in the universe."""
     size: int
     source: tuple[int, int]
     target: tuple[int, int]
 
 
 def _runs(size: int, low: int, high: int, axes: Sequence[tuple[int, Factors]], factor: int) -> list[_Run]:
-    """The runs of one dim that make up `low` up to `high`."""
+    """Returns the runs of one dim that make up the range from `low` to `high`."""
     parts, runs = [chunk(0, size, factor, part) for part in range(factor)], []
     for number, (first, last) in enumerate(parts):
         for offset, (start, stop) in chunks_within(first, last, low, high, axes) if first < high and low < last else ():
@@ -74,7 +74,7 @@ def _runs(size: int, low: int, high: int, axes: Sequence[tuple[int, Factors]], f
 def chunks_within(
     first: int, last: int, low: int, high: int, axes: Sequence[tuple[int, Factors]]
 ) -> list[tuple[int, tuple[int, int]]]:
-    """The (position offset, span) of each nested chunk of `first` up to `last` that meets `low` up to `high`."""
+    """Chunks `first:last` by each axis in turn. Returns the position offset and span of chunks that meet `low:high`."""
     found = [(0, (first, last))]
     for count, factors in axes:
         finer = []

@@ -29,7 +29,7 @@ def _is_int(item: object) -> bool:
 
 
 def _read_partition(given: object) -> tuple[int, tuple[str, ...]]:
-    """The packing factor and the axes of one dim."""
+    """Returns the packing factor and the axes of one dim."""
     listed = (given,) if isinstance(given, str) else () if given is None else given
     items = as_items(listed, "each partition that is not an axis name or None", "('tp', 'dp')")
     if not any(map(_is_int, items)):
@@ -59,7 +59,7 @@ class P(Value):
     partitions: tuple[tuple[str, ...], ...]
     """The axes of each dim as a tuple, without trailing empty ones."""
     _packing: tuple[int, ...]
-    """The factor of each of those dims, or nothing if none is packed."""
+    """The packing factor of each dim in `partitions`, or an empty tuple if none is packed."""
 
     def __init__(self, *partitions: str | tuple[str | int, ...] | list[str] | list[str | int] | None) -> None:
         self._load(*partitions)
@@ -86,12 +86,12 @@ class P(Value):
 
 
 def written(spec: P) -> Written:
-    """`P(*written(spec)) == spec`. Use this and not `partitions` to store a spec or to tell two apart."""
+    """Returns the arguments that rebuild `spec`. Store and compare these, since `partitions` omits the packing."""
     return spec._fields()
 
 
 def packing(spec: P) -> tuple[int, ...]:
-    """The packing factor of each dim in `partitions`, or nothing if none is packed."""
+    """Returns the packing factor of each dim in `partitions`, or an empty tuple if none is packed."""
     return spec._packing
 
 
@@ -161,7 +161,7 @@ class NamedSharding(Value, Generic[A]):
 
     @functools.cached_property
     def _splits(self) -> tuple[tuple[tuple[int, Factors], ...], ...]:
-        """For each dim in the spec, the size and the factors of each axis that splits it."""
+        """The size and the factors of each axis that splits a dim, for each dim in the spec."""
         mesh = self.mesh
         by_name = dict(zip(mesh.axis_names, zip(mesh.axis_sizes, axis_factors(mesh), strict=True), strict=True))
         return tuple(tuple(by_name[axis] for axis in axes) for axes in self.spec.partitions)

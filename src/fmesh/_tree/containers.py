@@ -25,7 +25,7 @@ class Kind(enum.Enum):
     NAMEDTUPLE = enum.auto()
     FIELDS = enum.auto()
     NAMESPACE = enum.auto()
-    """Only checkpoints look inside one. To `fmesh.tree` it is a leaf."""
+    """Only checkpoints look inside a namespace. To `fmesh.tree` it is a leaf."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -45,13 +45,13 @@ def _kind_of(cls: type) -> Kind | None:
 
 
 def kind_of(node: object) -> Kind | None:
-    """The kind of container that `node` is, or None for a leaf."""
+    """Returns the kind of container that `node` is, or None for a leaf."""
     cls: Any = type(node)
     return _kind_of(cls)
 
 
 def saved_kind_of(node: object) -> Kind | None:
-    """The kind of container that a checkpoint takes `node` for."""
+    """Returns the kind of container that `node` is in a checkpoint, which also looks inside namespaces."""
     kind = kind_of(node)
     return Kind.NAMESPACE if kind is None and isinstance(node, _NAMESPACES) else kind
 
@@ -62,7 +62,7 @@ def _field_names(node: Any) -> list[str]:
 
 
 def entries(node: Any, kind: Kind) -> tuple[Collection[Any], Collection[Any]]:
-    """The keys and the children of a container, in its own order."""
+    """Returns the keys and the children of a container, in its own order."""
     if kind is Kind.MAPPING:
         return node.keys(), node.values()
     if kind is Kind.SEQUENCE:
@@ -85,10 +85,10 @@ class Shell:
     attributes: dict[str, Any] | None = attrs.field(default=None, eq=False)
     """Instance attributes that are not children, such as a state dict's `_metadata`."""
     mirrored: Collection[str] | None = attrs.field(default=(), eq=False)
-    """Keys of a mapping that are attributes too. None if the mapping is its own `__dict__`."""
+    """The keys of a mapping that are attributes too, or None if the mapping is its own `__dict__`."""
 
     def fill(self, children: Sequence[Any]) -> Any:
-        """A new container of the same class. No `__init__` runs: it may reject or rework the children."""
+        """Builds a container of the same class. Its `__init__` is not run, since that may reject or alter children."""
         cls = self.cls
         if cls is dict:
             return dict(zip(self.keys, children, strict=True))
@@ -149,7 +149,7 @@ def shell_of(node: Any, kind: Kind, keys: Collection[Any]) -> Shell:
 
 
 def place_of(node: Any, kind: Kind, key: Any) -> int | None:
-    """Where `key` is among the children. Tuples and lists also take negative indices."""
+    """Returns the place of `key` among the children, or None. Tuples and lists also take negative indices."""
     keys = list(entries(node, kind)[0])
     if kind in (Kind.SEQUENCE, Kind.NAMEDTUPLE) and type(key) is int:
         return key % len(keys) if -len(keys) <= key < len(keys) else None

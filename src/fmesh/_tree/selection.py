@@ -20,7 +20,7 @@ def _prefixes(text: str) -> Iterable[str]:
 
 
 class Selection:
-    """Some written paths, to be matched against those of a tree."""
+    """A set of paths as the user wrote them, to be matched against the paths of a tree."""
 
     def __init__(self, entries: Iterable[Written] = ()) -> None:
         self.entries = frozenset(entries)
@@ -31,7 +31,7 @@ class Selection:
         return bool(self.entries)
 
     def matching(self, path: Path) -> frozenset[Written]:
-        """The entries that name `path`, or the start of its last key, and the patterns that occur in it."""
+        """Returns the entries that name `path` or the start of its last key, and the patterns that occur in it."""
         if not (self.entries and path):
             return frozenset()
         lasts = _prefixes(path[-1]) if isinstance(path[-1], str) else path[-1:]
@@ -40,7 +40,7 @@ class Selection:
         return self.entries.intersection([*spellings, *map(dotted, spellings), *patterns])
 
     def covers(self, path: Path) -> bool:
-        """Whether `path` or a container above it is named."""
+        """Returns whether an entry names `path` or a container above it."""
         return any(self.matching(path[:length]) for length in range(len(path), 0, -1))
 
     def __contains__(self, path: Path) -> bool:
@@ -50,13 +50,13 @@ class Selection:
         return dotted(path) in self._texts
 
     def reaches_into(self, path: Path) -> bool:
-        """Whether an entry may go on below `path`."""
+        """Returns whether an entry may name something below `path`."""
         prefix = f"{dotted(path)}." if path else ""
         return bool(self._patterns) or any(text.startswith(prefix) for text in self._texts)
 
 
 def as_selection(entries: Iterable[Any], rule: str) -> Selection:
-    """`rule` starts the message for an entry that is no path."""
+    """Checks the entries and makes a Selection of them. `rule` starts the error for an entry that is not a path."""
     given = list(entries)
     for each in given:
         is_pattern = isinstance(each, re.Pattern) and isinstance(each.pattern, str)

@@ -1,7 +1,7 @@
 """The traversals behind `fmesh.tree`.
 
-None is a recursive closure. Such a closure refers to itself, so it would keep the tree's tensors alive until the
-next garbage collection, which training loops often put off.
+None of them is a recursive closure. Such a closure refers to itself, so it would keep the tree's tensors alive until
+the next garbage collection, which training loops often put off.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,11 +21,11 @@ MAX_DEPTH = 100
 Path: TypeAlias = tuple[Any, ...]
 IsLeaf: TypeAlias = Callable[[Any], bool]
 Leaves = TypeVar("Leaves", covariant=True, default=Any)
-"""The tensors of a flat mapping. Of any other tree a checker knows nothing."""
+"""The type of a flat mapping's tensors. A type checker knows nothing about the leaves of any other tree."""
 
 
 def too_deep(root: object, path: Path) -> TreeError:
-    """The error for a walk that passed the depth limit. Cycles are found here, so walks pay nothing."""
+    """Returns the error for a walk that passed the depth limit. Cycles are found here, so walks need not check."""
     seen: dict[int, int] = {}
     node = root
     for depth, key in enumerate(path):
@@ -53,7 +53,7 @@ class Structure(Opaque):
         return f"Structure({self.num_leaves} leaves)"
 
 
-Structure.__module__ = "fmesh._tree"  # As stored pickles name it.
+Structure.__module__ = "fmesh._tree"  # Stored pickles use this name.
 
 
 def _flatten(
@@ -187,7 +187,7 @@ class _Tensor(Protocol[Leaves]):
 
 
 class _AnyTree(Protocol[Leaves]):
-    """Every object, with `Leaves` as Any. Beside `object` itself, mypy would learn nothing from the rest of a union."""
+    """Matches every object and infers `Leaves` as Any. With plain `object`, mypy would ignore the rest of the union."""
 
     def __reduce__(self) -> str | tuple[Leaves, ...]: ...
 
@@ -208,7 +208,7 @@ def map_leaves(f: Callable[..., Any], tree: object, *rest: object, is_leaf: IsLe
 
 
 def broadcast(prefix: object, tree: object) -> list[tuple[Path, Any, Any]]:
-    """Each leaf of `tree`, in order, with its path and with the leaf of `prefix` that lies at or above it."""
+    """Returns each leaf of `tree` in order, with its path and with the leaf of `prefix` that lies at or above it."""
     found: list[tuple[Path, Any, Any]] = []
     _broadcast(prefix, tree, (), tree, found)
     return found
