@@ -1,1 +1,1 @@
-"""Named bytes. Nothing else in fmesh calls the file system. No torch."""
+"""Files in directories and object stores. No other package calls the file system, and this one does not use torch."""

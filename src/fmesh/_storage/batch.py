@@ -15,7 +15,7 @@ from fmesh._storage.interface import ReadLimits, Storage, not_all_there, where
 from fmesh._storage.spans import File, ReadRequest, Span, aligned, merge_spans
 
 Allocate: TypeAlias = Callable[[int], memoryview]
-"""A function that gives a buffer of so many bytes."""
+"""A function that returns a buffer of the given number of bytes."""
 _Failures: TypeAlias = dict[int, CheckpointError]
 """The error of each span that failed, by the span's index."""
 
@@ -40,7 +40,7 @@ class _BufferedRequest(NamedTuple):
     pieces: list[memoryview]
     """Consecutive places for the request's bytes."""
     arrivals: list[tuple[int, Span, memoryview]]
-    """Those of the pieces that are not gaps, each with its span and that span's index."""
+    """The pieces that are not gaps, each with its span and that span's index."""
 
 
 def _lay_out(request: ReadRequest, spans: Sequence[Span], buffer: memoryview) -> _BufferedRequest:
@@ -124,7 +124,7 @@ def read_spans(
     failed: Callable[[int, CheckpointError], None] = _raise,
     allocate: Allocate = plain_buffer,
 ) -> None:
-    """Calls `arrived` or `failed` with the index of each span. Bytes in a buffer are good only during that call."""
+    """Calls `arrived` or `failed` with the index of each span. Bytes in a buffer are valid only during that call."""
     requests = collections.deque(merge_spans(spans, limits))
     if not requests:
         return
@@ -164,12 +164,12 @@ def read_spans(
     finally:
         for helper in helpers:
             helper.stop()
-        for helper in helpers:  # None may still write to the caller's memory afterwards.
+        for helper in helpers:  # No helper may write to the caller's memory after this returns.
             helper.join()
 
 
 def find_file(storage: Storage, name: str) -> File:
-    """A file that a checkpoint refers to, with the size that it has now."""
+    """Returns a file that a checkpoint refers to, with the size that it has now."""
     try:
         return File(storage, name, storage.size(name))
     except FileNotFoundError:
@@ -177,7 +177,7 @@ def find_file(storage: Storage, name: str) -> File:
 
 
 def read_whole(storage: Storage, name: str, limit: int) -> bytes:
-    """A file that is replaced all at once, such as a manifest. The bytes come from one read, so of one version."""
+    """Reads a file that may be replaced at any time, such as a manifest, in one request so that no versions mix."""
     size = find_file(storage, name).size
     while size <= limit:
         buffer = bytearray(size)

@@ -1,4 +1,4 @@
-"""What fmesh needs of a place that holds files. A directory can give it, and so can a prefix in an object store."""
+"""The interface to a place that holds files, which a directory and a prefix in an object store both provide."""
 
 import contextlib
 import re
@@ -29,7 +29,7 @@ class ReadLimits:
     buffer: int
     """The size of a buffer for bytes that cannot go straight to their place."""
     budget: int
-    """All such buffers together. A single range that is larger is read alone."""
+    """The total size of all such buffers. A single range that is larger is read alone."""
 
 
 class CannotPublish(CheckpointError):
@@ -41,7 +41,7 @@ class Denied(CheckpointError):
 
 
 class CannotDelete(Denied):
-    """They lack the right to delete. The storage has warned of that, so whoever only tidies up need say no more."""
+    """The credentials may not delete. The storage has already warned, so a caller that only tidies up can ignore it."""
 
 
 class Interrupted(CheckpointError):
@@ -53,7 +53,7 @@ class DraftRemoved(CheckpointError):
 
 
 class MaybeStale(CheckpointError):
-    """A failure that a host gets, among other causes, while it remembers a file that another has replaced."""
+    """A failure whose cause may be that this host has cached a file which another host has since replaced."""
 
 
 class Incomplete(MaybeStale):
@@ -64,70 +64,70 @@ class Output(Protocol):
     """A file that is being written from front to back."""
 
     def write(self, data: bytes | memoryview) -> None:
-        """Appends. The caller may reuse the memory as soon as this returns."""
+        """Appends the bytes. The caller may reuse the memory as soon as this returns."""
 
 
 class Hold(Protocol):
     """One writer's hold on a location."""
 
     def take(self) -> None:
-        """Readies the location. It refuses if it can tell that another writer is there, which it may be unable to."""
+        """Prepares the location for writing, and raises if it detects another writer. It cannot always detect one."""
 
     def release(self) -> None:
-        """Also removes the location if it is new and still empty. It may be called at any point, and repeatedly."""
+        """Lets go, and removes the location if it is new and empty. It may be called at any point, and repeatedly."""
 
 
 class Storage(Protocol):
     """The files under one location. Names are relative to it, with "/" between folders.
 
-    A folder comes into being with its first file. Reading follows links, but no name may lead out of the location.
-    A name that is not there raises FileNotFoundError. Any other
-    failure is a CheckpointError that names the file and the cause. `read` is called from several threads at once.
+    A folder comes into being with its first file. Reading follows links, but no name may lead out of the location. A
+    name that is not there raises FileNotFoundError. Any other failure is a CheckpointError that names the file and the
+    cause. `read` is called from several threads at once.
     """
 
     @property
     def location(self) -> str:
-        """The same for all spellings of one place, and fit to print."""
+        """The canonical path or URL, which is the same for all spellings of one place and is safe to print."""
 
     @property
     def is_object_store(self) -> bool:
-        """Then it has no folders and no caches, and each request is slow and has a price."""
+        """Whether this is an object store, which has no folders or caches, and where requests are slow and priced."""
 
     def excludes_writers(self) -> bool:
-        """Whether `publish` can be relied on to check `over`. Finding out may write a file and remove it."""
+        """Returns whether `publish` can be relied on to check `over`. Finding out may write a file and remove it."""
 
     @property
     def limits(self) -> ReadLimits:
-        """They may change as the storage learns how slow it is. A batch follows `parallel` as it goes."""
+        """The limits for reading, which may change as the storage learns how slow it is, even during a batch."""
 
     def split(self) -> tuple["Storage", str]:
-        """The storage one level up, and this one's name in it."""
+        """Returns the storage one level up, and this one's name in it."""
 
     def below(self, folder: str) -> "Storage":
-        """The storage in one of this one's folders. If that is a link, its location lies elsewhere."""
+        """Returns the storage for one of this one's folders. If that folder is a link, its location lies elsewhere."""
 
     def list(self, folder: str = "") -> Sequence[str]:
-        """The files and folders directly in a folder, sorted. A file raises NotADirectoryError."""
+        """Returns the names directly in a folder, sorted. If `folder` is a file, it raises NotADirectoryError."""
 
     def exists(self, name: str) -> bool:
-        """Whether the file is there now, past any cache that can be got past."""
+        """Returns whether the file is there now, bypassing caches where that is possible."""
 
     def appears(self, name: str, seconds: float) -> bool:
-        """Whether a file that another host has just made shows here. It may wait so long for a cache to expire."""
+        """Returns whether a file that another host has just made shows here. It may wait `seconds` for a cache."""
 
     def size(self, name: str) -> int: ...
 
     def modified(self, name: str) -> float:
-        """When a file last changed, in seconds since 1970."""
+        """Returns when the file last changed, in seconds since 1970."""
 
     def stamp(self, name: str) -> str:
-        """Changes when the file is written to or replaced."""
+        """Returns a string that changes when the file is written to or replaced."""
 
     def read(self, name: str, offset: int, buffers: Sequence[memoryview]) -> int:
         """Fills the buffers, one after another, from `offset` on or until the file ends. Returns the file's size."""
 
     def create(self, name: str, size: int = 0, replacing: Sequence[str] = ()) -> AbstractContextManager[Output]:
-        """A new file, which is durable once the block ends. After an exception a part of it may remain.
+        """Writes a new file, which is durable once the block ends. After an exception a part of it may remain.
 
         Args:
             size: about how large it will be, if that is known. An object store must know for one beyond 150 GB.
@@ -144,7 +144,7 @@ class Storage(Protocol):
         size: int = 0,
         replacing: Sequence[str] = (),
     ) -> AbstractContextManager[Output]:
-        """A file that appears under `name`, whole and durable, when the block ends. After an exception in it, none.
+        """Writes a file that appears under `name`, whole and durable, only if the block ends without an exception.
 
         Args:
             draft: an unused name that the storage may write to first. A killed process can leave it behind.
@@ -160,27 +160,27 @@ class Storage(Protocol):
         """Removes a file or an empty folder. A name that is not there is no error.
 
         Args:
-            durably: so that no loss of power brings it back.
+            durably: whether to make sure that no loss of power brings it back.
         """
 
     def delete_all(self, names: Sequence[str]) -> None:
-        """Files, in few requests."""
+        """Removes several files, in as few requests as possible."""
 
     def delete_folder(self, folder: str) -> None:
-        """Removes it if it is empty. It never removes a file, and a folder that stays is no error."""
+        """Removes the folder if it is empty. It never removes a file, and a folder that stays is no error."""
 
     def hold(self) -> Hold: ...
 
 
 def until_written(write: Callable[[], T]) -> T:
-    """For a function that makes one large file, through `create` or `publish`. Only its writer still has the bytes."""
+    """Repeats `write`, which makes one large file, while its upload is interrupted. Only it still has the bytes."""
     while True:
         with contextlib.suppress(Interrupted):
             return write()
 
 
 def cache_patience(timeout: timedelta) -> float:
-    """How many seconds a rank waits to see what another sees, before it concludes that the file is not there."""
+    """Returns how many seconds a rank waits to see a file that another rank sees, before it takes it for missing."""
     return min(8.0, timeout.total_seconds() / 2)
 
 
@@ -194,7 +194,7 @@ def is_step(storage: Storage) -> bool:
 
 
 def not_all_there(storage: Storage, text: str) -> CheckpointError:
-    """For a missing or short file. In a step it is no CheckpointDamaged, from which a run would fall back."""
+    """Returns the error for a missing or short file. In a step it is not damage, which would make a run fall back."""
     return incomplete(text) if is_step(storage) else CheckpointDamaged(text)
 
 
@@ -206,5 +206,5 @@ def incomplete(text: str) -> Incomplete:
 
 
 def where(storage: Storage, name: str) -> str:
-    """How messages name a file."""
+    """Returns the full path or URL by which messages name a file."""
     return f"{storage.location.rstrip('/')}/{name}"

@@ -18,7 +18,7 @@ def dumps(value: object, *, sort_keys: bool = False) -> str:
 
 
 def loads(raw: bytes) -> Any:
-    """Takes UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    """Parses UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     return json.loads(raw)
 
 

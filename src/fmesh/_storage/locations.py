@@ -1,4 +1,4 @@
-"""From a path as people write it to the storage there."""
+"""Turns a path or URL, as the user wrote it, into the Storage at that place."""
 
 import os
 import re
@@ -33,10 +33,9 @@ def as_text(path: object) -> str:
 
 
 def storage_at(path: object, timeout: timedelta | None = None) -> Storage:
-    """Links are followed now, so that a later chdir or a moved `latest` link changes nothing.
+    """Returns the storage at a path or URL. `timeout` is how long the other ranks of the call wait for this one.
 
-    Args:
-        timeout: how long the other ranks of the call wait for this one.
+    Links are followed now, so that a later chdir or a moved `latest` link changes nothing.
     """
     text = as_text(path)
     if local := _FILE_URL.fullmatch(text.strip()):
@@ -56,7 +55,7 @@ def storage_at(path: object, timeout: timedelta | None = None) -> Storage:
 
 
 def check_links(path: str) -> None:
-    """A link that leads nowhere, as to a disk that is not mounted, does not prove that nothing is there."""
+    """Refuses a path through a broken link. Its disk may only be unmounted, so the data may well exist."""
     given = Path(path)
     if link := next(
         (each for each in (given, *given.parents) if os.path.islink(each) and not os.path.exists(each)), None
@@ -67,7 +66,7 @@ def check_links(path: str) -> None:
 
 
 def _in_bucket(scheme: str, rest: str, timeout: timedelta | None) -> Storage:
-    """Messages leave the URL out, since a wrong one may hold a secret."""
+    """Checks a URL and returns its storage. The errors leave the URL out, since a wrong one may hold a secret."""
     if scheme not in _SCHEMES:
         raise CheckpointError(
             f"the path must be on a mounted file system, or start with s3://, gs:// or az://, but it starts with {scheme}://."

@@ -1,4 +1,4 @@
-"""Reads and listings whose answers are known to come from the store, and not from a gateway before it.
+"""Reads and listings that check that the answer came from the store, and not from a gateway in front of it.
 
 obstore takes a gateway's page with status 200 for an object, and on S3 and GCS for a listing without keys. An answer
 that cannot be the store's raises an AttemptError.
@@ -26,7 +26,7 @@ def _get(store: Any, key: str, **options: object) -> Any:
 
 
 def head(store: Any, key: str) -> dict[str, Any]:
-    """obstore's facts about an object, with its `attributes`."""
+    """Returns obstore's metadata of an object, together with its `attributes`."""
     try:
         answer = _get(store, key, head=True)
     except Exception as error:
@@ -42,7 +42,7 @@ def stamp_of(meta: dict[str, Any]) -> str:
 
 
 def fetch(store: Any, key: str, offset: int, buffers: Sequence[memoryview]) -> int:
-    """Gives the object's size."""
+    """Fills the buffers from `offset` on, and returns the size of the whole object."""
     answer = _get(store, key, range=(offset, offset + sum(map(len, buffers))))
     size = int(answer.meta["size"])
     _scatter(answer.stream(_STREAMED), buffers)
@@ -50,7 +50,7 @@ def fetch(store: Any, key: str, offset: int, buffers: Sequence[memoryview]) -> i
 
 
 def holds(store: Any, key: str, data: bytes, tag: str | None = None) -> bool:
-    """Whether the object has these bytes. The ETag of their put spares reading them, where the server keeps to it."""
+    """Returns whether the object has these bytes. If its ETag is `tag`, that of their put, they need not be read."""
     try:
         found = head(store, key)
         if found["size"] != len(data):
@@ -78,15 +78,15 @@ _PAGE = 1000
 
 @attrs.frozen
 class Lister:
-    """Its methods raise an AttemptError if the answers cannot all be true."""
+    """Lists folders, and raises an AttemptError if the store's answers contradict each other."""
 
     _ask: Callable[[Callable[[Any], list[str]]], list[str]]
-    """Makes one request, with its retries. It raises an AttemptError for an answer that will not change."""
+    """This makes one request, with its retries. It raises an AttemptError for an answer that will not change."""
     _probed: Callable[[], contextlib.AbstractContextManager[str]]
-    """Puts a file into some folder for the length of the block, and gives that folder."""
+    """This puts a file into some folder for the length of the block, and yields that folder."""
 
     def keys_in(self, folder: str) -> list[str]:
-        """The files and folders directly in a folder, on the word of one listing."""
+        """Returns the files and folders directly in a folder, trusting a single listing."""
         return self._ask(lambda store: delimited_keys(store, folder))
 
     def proved_keys_in(self, folder: str) -> list[str]:
@@ -101,7 +101,7 @@ class Lister:
         return keys
 
     def _check_end(self, folder: str, keys: list[str]) -> None:
-        """A listing that ends with a full page may have had a gateway's page for its next."""
+        """Checks that a listing which ends with a full page is complete: its next page may have been a gateway's."""
         depth, known = keys[0].count("/") + 1, set(keys)
 
         def later_keys(store: Any) -> list[str]:
@@ -114,7 +114,7 @@ class Lister:
             raise AttemptError(Failed(Cause.GARBLED))
 
     def _witnesses(self, folder: str) -> list[str]:
-        """Some keys of a real listing from around the folder, or none if listings proved real in another way."""
+        """Proves that listings work. Returns keys from around the folder, or none if it found another proof."""
         parts = folder.split("/")
         for above in ("/".join(parts[:depth]) for depth in reversed(range(len(parts)))):
             try:
@@ -143,6 +143,6 @@ def delimited_keys(store: Any, folder: str) -> list[str]:
 
 
 def _pages(store: Any, folder: str, after: str | None) -> Iterator[list[str]]:
-    """The keys at any depth below a folder. Each page is requested only when it is asked for."""
+    """Yields pages of the keys at any depth below a folder. Each page is requested only when it is needed."""
     for page in store.list(folder, offset=after, chunk_size=_PAGE):
         yield [meta["path"] for meta in page]

@@ -21,26 +21,26 @@ T = TypeVar("T")
 _WITHOUT_BACKEND = timedelta(seconds=90)
 _MOST_PATIENCE, _LONGEST_PAUSE, _LONGEST_SILENCE = 240.0, 2.0, 30.0
 _GARBLED_PATIENCE = 3.0
-"""A page with status 200 is mostly a wrong endpoint or a proxy's sign-in, and neither passes."""
+"""A page with status 200 is retried only briefly, since it mostly means a wrong endpoint or a proxy's login."""
 _FIRST_PAUSE, _FAILING_FAST = 0.05, 1.0
 _MOST_RESTARTS = 5
 
-_jitter = random.Random()  # The global one is the program's state.
+_jitter = random.Random()  # The global generator's state belongs to the program.
 _connections: dict[tuple[Any, ...], "BucketConnection"] = {}
 _users: list[int] = []
-"""The process that has used obstore, if one has."""
+"""The id of the process that has used obstore, if one has."""
 
 
 @attrs.define
 class BucketConnection:
-    """What the calls of one process share. Each of its three stores of obstore's has other timeouts and retries."""
+    """The state that all calls of one process share. Its three obstore stores differ in timeouts and retries."""
 
     store: Any
-    """It makes one attempt, so that the retries are ours and Ctrl-C ends them."""
+    """The usual store. It makes one attempt, so that fmesh does the retrying and Ctrl-C can end it."""
     sender: Any
-    """The same without a timeout for silence, for a long put."""
+    """The store for a long put. It makes one attempt too, but has no timeout for silence."""
     uploader: Any
-    """For a put in parts. It retries by itself, since only it still has the parts."""
+    """The store for a put in parts. It retries by itself, since only it still has the parts."""
     ports: frozenset[int]
     honours_conditions: bool | None = None
     has_warned_of_deletes: bool = False
@@ -56,7 +56,8 @@ def _connect(scheme: str, bucket: str, patience: float, silence: float) -> Bucke
     settings = s3_settings() if scheme == "s3" else {}
     endpoint, users = settings.get("endpoint", ""), users_options(scheme, settings.pop("ca_bundle", None))
     ours: dict[str, Any] = {"timeout": timedelta(hours=1), "connect_timeout": timedelta(seconds=silence)}
-    ours["allow_http"] = scheme == "gs" or endpoint.startswith("http://")  # For GCS that is obstore's own default.
+    # For GCS, allowing HTTP is obstore's own default.
+    ours["allow_http"] = scheme == "gs" or endpoint.startswith("http://")
     pauses = {"init_backoff": min(0.1, patience / 64), "max_backoff": min(_LONGEST_PAUSE, patience / 32)}
     retrying: dict[str, Any] = {"backoff": {name: timedelta(seconds=seconds) for name, seconds in pauses.items()}}
     # After obstore has given up on a part, it may take as long again over cancelling the upload.
@@ -85,16 +86,17 @@ def _try(action: Callable[[Any], T], store: Any) -> T | Failed:
     except CheckpointError:
         raise
     except BaseException as error:
-        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # Rust's.
+        # A panic in Rust is raised as this.
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
             raise
         return failure_of(error)
 
 
 class BucketClient:
-    """For one call of fmesh. It connects when it is first used."""
+    """The client of a bucket for one call of fmesh. It connects when it is first used."""
 
     def __init__(self, scheme: str, bucket: str, timeout: timedelta | None) -> None:
-        """It gives up in time for the other ranks, which wait for `timeout`, to hear why."""
+        """Sets the limits so that it gives up in time for the other ranks, which wait `timeout`, to hear why."""
         self.scheme, self.bucket = scheme, bucket
         seconds = (timeout or _WITHOUT_BACKEND).total_seconds()
         self._patience, self._silence = min(_MOST_PATIENCE, 0.6 * seconds), min(_LONGEST_SILENCE, 0.2 * seconds)
@@ -110,7 +112,7 @@ class BucketClient:
 
     @property
     def connection(self) -> BucketConnection:
-        if _users and _users[0] != os.getpid():  # Its threads did not survive the fork, so it would hang.
+        if _users and _users[0] != os.getpid():  # obstore's threads do not survive a fork, so it would hang.
             raise CheckpointError(
                 "a forked child cannot use an object store once its parent has. Use it in the parent, or start the "
                 "child with multiprocessing's 'spawn' or 'forkserver'."
@@ -124,7 +126,7 @@ class BucketClient:
         return self._connection
 
     def attempt(self, action: Callable[[Any], T], *, repeats: bool = True) -> T | Failed:
-        """Retries while the trouble may pass. After giving up it waits for nothing for a moment, to clean up fast."""
+        """Runs `action`, retrying transient failures. Just after giving up it fails fast, so that cleanup is quick."""
         store, start, pause = self.connection.store, time.monotonic(), _FIRST_PAUSE
         if self._gave_up is not None and start < self._gave_up[0] + _FAILING_FAST:
             if self._gave_up[1].cause in (Cause.SILENT, Cause.UNREACHABLE):
@@ -150,7 +152,7 @@ class BucketClient:
         return failed
 
     def put(self, key: str, data: bytes, mode: object = "overwrite") -> dict[str, Any]:
-        """One try at one request, as part of an action."""
+        """Makes one attempt at a put. It is meant to be called inside an action of `attempt`."""
         connection = self.connection
         options = {"mode": mode, "use_multipart": False}
         if len(data) < LEAST_WATCHED:
@@ -162,11 +164,14 @@ class BucketClient:
         return dict(with_cleanup(lambda: sending.wait(self.watch(len(data))), sending.cancel))
 
     def watch(self, under_way: int, *, in_parts: bool = False) -> Silence:
-        """Two such silences use up the patience. obstore repeats a part, and then the request that cancels them all."""
+        """Returns the watch for one upload. It allows a silence of half the patience, so that two use it up.
+
+        For an upload in parts it waits longer, since obstore retries a part and then the request that cancels them all.
+        """
         return Silence(0.5 * self._patience, self.connection.ports, under_way, 1.6 * self._patience if in_parts else 0)
 
     def may_start_again(self, key: str, failed: Failed) -> bool:
-        """Whether to send a file anew after its upload in parts has failed. obstore cannot take one up again."""
+        """Returns whether to send a file anew after its upload in parts has failed. obstore cannot resume one."""
         earlier = self._interruptions.setdefault(key, [])
         is_exhausted = failed.was_repeated and failed.cause not in (Cause.STALLED, Cause.GARBLED)
         is_silent_again = failed.cause is Cause.SILENT and Cause.SILENT in earlier

@@ -18,7 +18,7 @@ _AZURE_EXPIRY = re.compile(r"expired|expiry|specified time frame")
 
 
 class Cause(enum.Enum):
-    """Each value is how a message says it."""
+    """Why a request failed. Each value is the wording for an error message."""
 
     UNREACHABLE = "the server cannot be reached, or drops the connection"
     SILENT = "the server does not answer"
@@ -96,7 +96,7 @@ _BY_WORD = {
     "HttpError": Cause.UNREACHABLE,
     "InvalidRangeRequest": Cause.REFUSED,
 }
-"""For a request without a status. The first word that the dump has decides."""
+"""The causes of a failure without an HTTP status. The first of these words that occurs in the dump decides."""
 _BY_KIND = {
     "GenericError": Cause.GARBLED,  # An answer came, with status 200, and could not be parsed.
     "FileNotFoundError": Cause.MISSING,

@@ -18,13 +18,13 @@ from fmesh._core.errors import CheckpointError
 
 _KEYS = ("access_key_id", "secret_access_key", "session_token")
 _PUBLIC_ENDPOINT = re.compile(r"https://s3(\.[a-z]+(-[a-z]+)+-[0-9]+)?\.amazonaws\.com")
-"""obstore makes this one by itself, from the region."""
+"""The endpoint that obstore derives from the region by itself, and so need not be given."""
 _LIFE = datetime.timedelta(minutes=8)
 """botocore renews a token at least ten minutes before it expires, so one that it hands out lasts this long."""
 
 
 def _variable(*names: str) -> str | None:
-    """Without the line break that a value from a file often ends in."""
+    """Returns the first of these variables that is set, without the line break that values from files often have."""
     return next(filter(None, [os.environ.get(name, "").strip() for name in names]), None)
 
 
@@ -33,7 +33,7 @@ def _is_public() -> bool:
 
 
 def s3_settings() -> dict[str, Any]:
-    """Arguments for obstore's S3Store, which reads the rest of the variables itself, and perhaps a `ca_bundle`."""
+    """Returns arguments for obstore's S3Store, which reads the other variables itself, and perhaps a `ca_bundle`."""
     settings: dict[str, Any] = {
         "region": _variable("AWS_REGION", "AWS_DEFAULT_REGION"),
         "endpoint": _variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
@@ -59,7 +59,7 @@ def s3_settings() -> dict[str, Any]:
 
 
 def _in_profile(profile: str | None) -> list[str]:
-    """The settings that AWS's config file has for the connection. They hold even where the keys are variables."""
+    """Returns the connection settings that AWS's config file sets. They apply even if the keys come from variables."""
     config = configparser.RawConfigParser(strict=False)
     with contextlib.suppress(configparser.Error, UnicodeError):
         config.read(os.path.expanduser(_variable("AWS_CONFIG_FILE") or "~/.aws/config"))
@@ -86,7 +86,7 @@ def _from_botocore() -> dict[str, Any]:
         if credentials is not None:
             credentials.get_frozen_credentials()  # An SSO session that has ended fails here.
     except Exception as error:
-        # The text of others, such as a credential process's output, may hold a secret.
+        # The text of any other error, such as a credential process's output, may hold a secret.
         is_safe = type(error).__name__ in ("ProfileNotFound", "UnauthorizedSSOTokenError", "SSOTokenLoadError")
         cause = str(error).rstrip(".") if is_safe else f"{type(error).__name__}. Try `aws sts get-caller-identity`"
     else:
@@ -126,7 +126,7 @@ def client_variables() -> list[tuple[str, str]]:
 
 
 def users_options(scheme: str, ca_bundle: str | None) -> dict[str, str | bytes]:
-    """`ca_bundle` is the file of certificate authorities that AWS's own settings name, if they do."""
+    """Returns the HTTP options that the environment sets. `ca_bundle` is the CA file from AWS's own settings."""
     prefix = _PREFIXES.get(scheme, "AZURE_")
     given = {name.removeprefix(prefix).lower(): value for name, value in os.environ.items() if name.startswith(prefix)}
     options: dict[str, str | bytes] = {
@@ -144,5 +144,5 @@ def users_options(scheme: str, ca_bundle: str | None) -> dict[str, str | bytes]:
 
 
 def server_ports(settings: Iterable[str]) -> frozenset[int]:
-    """Those to which the client may connect: the web's, Azurite's, and any that an endpoint or a proxy names."""
+    """Returns the ports that the client may use: the web's, Azurite's, and any that an endpoint or a proxy names."""
     return frozenset([80, 443, 10_000, *(int(port) for text in settings for port in _PORT.findall(text))])

@@ -36,13 +36,13 @@ _OUTAGES = (Cause.SILENT, Cause.UNREACHABLE, Cause.THROTTLED, Cause.SERVER_ERROR
 
 
 class _NoHold:
-    """There are no locks. The condition on the commit takes their place."""
+    """The hold on an object store, which has no locks. The condition on the commit takes their place."""
 
     def __init__(self, tidy: Callable[[], None]) -> None:
         self._tidy = tidy
 
     def take(self) -> None:
-        """There is no folder to make either."""
+        """Does nothing, since there is no lock to take and no folder to make."""
 
     def release(self) -> None:
         """Only tidies up, since nothing was taken."""
@@ -62,7 +62,7 @@ class ObjectStore:
         return "/".join([*self._folders, *filter(None, [name])])
 
     def _request(self, verb: str, name: str, action: Callable[[Any, str], T]) -> T:
-        """A file that is not there raises FileNotFoundError."""
+        """Runs `action` on a file's key, with retries. A file that is not there raises FileNotFoundError."""
         key = self._key(name)
         found = self._client.attempt(lambda store: action(store, key))
         if not isinstance(found, Failed):
@@ -83,7 +83,7 @@ class ObjectStore:
         def ask(action: Callable[[Any], T]) -> T:
             if not isinstance(found := self._client.attempt(action), Failed):
                 return found
-            if found.may_pass:  # It has had its retries, so the look as a whole gets no more.
+            if found.may_pass:  # This request has had its retries, so the listing as a whole gets no more.
                 raise self._client.error("list", where(self, folder).rstrip("/"), found)
             raise AttemptError(found)
 
@@ -99,7 +99,7 @@ class ObjectStore:
 
     @contextlib.contextmanager
     def _probed(self) -> Iterator[str]:
-        """In a bucket that seems empty, the only listing that can prove itself is that of a file put there for it."""
+        """Puts a file there for the length of the block. In a bucket that seems empty, only that can test listings."""
         try:
             self._put(_PROBE, b"probe")
         except Denied:
@@ -191,11 +191,11 @@ class ObjectStore:
             raise
         if unsent is not None:
             put(unsent)
-        elif self._client.is_azure:  # Its last answer has no body, so a gateway's page can pass for it.
+        elif self._client.is_azure:  # Azure's last answer has no body, so a gateway's page can pass for it.
             self._check_arrived(name, token, Failed(Cause.GARBLED))
 
     def _check_arrived(self, name: str, token: str, failed: Failed) -> None:
-        """If the reply to an upload's last request was lost, the repeat fails although the file is there."""
+        """Raises unless a failed upload did arrive. If only the last reply was lost, the retry fails all the same."""
         client, key = self._client, self._key(name)
         found = client.attempt(lambda store: head(store, key), repeats=failed.cause not in _OUTAGES)
         if not isinstance(found, Failed) and found["attributes"].get(_TOKEN) == token:
@@ -203,7 +203,7 @@ class ObjectStore:
         if client.may_start_again(key, failed):
             raise Interrupted(str(client.error("write", where(self, name), failed))) from None
         if failed.cause is Cause.SILENT and isinstance(found, Failed) and found.may_pass:
-            failed = found  # It tells an outage from a silence.
+            failed = found  # This second failure tells an outage from a stalled upload.
         raise client.error("write", where(self, name), client.ended_in(failed)) from None
 
     def _put(self, name: str, data: bytes) -> None:
@@ -221,17 +221,18 @@ class ObjectStore:
         self._request("write", name, lambda *_: self._put_and_check(name, data, "overwrite"))
 
     def _put_and_check(self, name: str, data: bytes, mode: object) -> None:
-        """Earlier files are deleted on the word of this put, and a gateway's page with an ETag passes for success."""
+        """Puts a file and checks it. A gateway's page can pass for success, and older files are deleted after this."""
         if not self._holds(name, data, self._client.put(self._key(name), data, mode)["e_tag"]):
             raise AttemptError(Failed(Cause.GARBLED))
 
     def _put_if(self, name: str, over: str | None, data: bytes) -> None:
-        """Only if the file still has the stamp `over`, or for None is not there."""
+        """Puts the file only if it still has the stamp `over`, or, if that is None, only if it is not there."""
         mode = "create" if over is None else json.loads(over)
         has_conditions = self.excludes_writers()
 
         def put(store: Any) -> Failed | None:
-            if not has_conditions and self._stamp_or_none(name) != over:  # A look before each try is the best there is.
+            # Without conditional puts, looking before each try is the best there is.
+            if not has_conditions and self._stamp_or_none(name) != over:
                 return Failed(Cause.CONDITION)
             try:
                 self._put_and_check(name, data, mode if has_conditions else "overwrite")
@@ -262,7 +263,7 @@ class ObjectStore:
         return connection.honours_conditions
 
     def _probe(self) -> bool:
-        """Tries writes that must be refused. It repeats one that is not, since another job may delete its own probe."""
+        """Tries puts that must be refused. One that succeeds is retried, as another job may have deleted the probe."""
         key = self._key(_PROBE)
 
         def is_refused(mode: object) -> bool:
@@ -296,7 +297,7 @@ class ObjectStore:
         check_gone(self._client, keys)
 
     def delete_folder(self, folder: str) -> None:
-        """Only Azure has folders, in accounts with a hierarchical namespace. In others a file may have that name."""
+        """Removes a folder on Azure, which has them in hierarchical accounts. In others the name may be a file's."""
         with contextlib.suppress(CheckpointError):
             if self._client.is_azure and (key := self._key(folder)) and not self.exists(folder):
                 self._client.attempt(lambda store: store.delete(key))
@@ -306,7 +307,7 @@ class ObjectStore:
 
 
 _AT_ONCE = 10
-"""On GCS and Azure. obstore makes no more requests at once to GCS."""
+"""How many keys are deleted at once on GCS and Azure. obstore sends GCS no more requests at a time than this."""
 
 
 def right_to_delete(client: BucketClient) -> str:
@@ -324,7 +325,7 @@ def delete_keys(client: BucketClient, keys: Sequence[str]) -> None:
 
 
 def check_gone(client: BucketClient, keys: Sequence[str]) -> None:
-    """GCS's answer to a delete has no body, so a gateway's page passes for it."""
+    """Raises if a deleted key is still listed on GCS, where a gateway's page can pass for the answer to a delete."""
     for folder in {key.rpartition("/")[0] for key in keys} if client.scheme == "gs" else ():
         if left := _listed(client, folder).intersection(keys):
             raise still_there(client, min(left))
@@ -341,7 +342,7 @@ def _listed(client: BucketClient, folder: str) -> set[str]:
 
 
 def _delete_together(client: BucketClient, keys: Sequence[str], *, repeats: bool = True) -> bool:
-    """False if it stopped at a key that is missing, or that may be deleted at another try."""
+    """Deletes keys in one call. Returns False if it stopped at a missing key, or at one that a retry may delete."""
     failed, place = client.attempt(lambda store: store.delete(keys), repeats=repeats), client.url_of(keys[0])
     if not isinstance(failed, Failed):
         return True

@@ -24,7 +24,7 @@ import attrs
 from fmesh._storage.object_failures import AttemptError, Cause, Failed, failure_of
 
 LEAST_WATCHED = 32 << 10
-"""In bytes. A smaller upload is as brief as any request, and a connection that has sent less carries no upload."""
+"""An upload of fewer bytes is as brief as any request, and a connection that has sent fewer carries no upload."""
 _TCP_INFO = 11
 _BYTE_COUNTS = struct.Struct("120xQQ")
 """`tcpi_bytes_acked` and `tcpi_bytes_received` in Linux's `struct tcp_info`."""
@@ -34,7 +34,7 @@ _LOOKS = 8
 
 
 def _byte_counts(ports: frozenset[int]) -> Iterator[tuple[int, int, int]]:
-    """Each of this process's connections to these ports, with the bytes that it has delivered and received.
+    """Yields each of this process's connections to these ports, with the bytes that it has delivered and received.
 
     It calls libc, since a Python socket would take the descriptor for its own, and might close it.
     """
@@ -50,7 +50,7 @@ def _byte_counts(ports: frozenset[int]) -> Iterator[tuple[int, int, int]]:
 
 
 def _is_one_way(before: tuple[int, int], now: tuple[int, int]) -> bool:
-    """A slow request or answer moves bytes one way. Whole exchanges between two looks are retries, or a logger's."""
+    """Returns whether bytes moved one way only, as in a slow transfer. Whole exchanges are retries, or a logger's."""
     return (before[0] != now[0]) != (before[1] != now[1])
 
 
@@ -59,12 +59,12 @@ class Silence:
     """Watches one wait for an upload. It looks at nothing until the wait has grown long."""
 
     _limit: float
-    """In seconds."""
+    """The seconds of silence that are allowed."""
     _ports: frozenset[int]
     _under_way: int
     """The most bytes that the wait can be for."""
     _repeating: float
-    """For how many seconds obstore may repeat failed requests. After that, quick exchanges are other connections'."""
+    """The seconds for which obstore may retry. After that, quick exchanges are taken to be unrelated traffic."""
     _moved: float = attrs.Factory(time.monotonic)
     _exchanged: float = 0.0
     _looked: float = attrs.Factory(time.monotonic)
@@ -89,7 +89,7 @@ class Silence:
             raise AttemptError(Failed(Cause.SILENT))
 
     def _counts(self) -> dict[int, tuple[int, int]] | None:
-        """None where they cannot be had, as on macOS, or in a sandbox whose kernel leaves them at zero."""
+        """Returns each connection's byte counts, or None where the kernel keeps none, as on macOS or in a sandbox."""
         with contextlib.suppress(OSError):
             if sys.platform == "linux":
                 found = list(_byte_counts(self._ports))
@@ -101,14 +101,14 @@ class Silence:
 T = TypeVar("T")
 
 SMALLEST_PART, LARGEST_PART, MOST_PARTS = 16 << 20, 4000 << 20, 10_000
-"""The largest is Azure's. S3 and GCS take 5 GiB."""
+"""Azure sets the limit on the largest part. S3 and GCS would take 5 GiB."""
 PARTS_AT_ONCE = 4
 _PIECE, _PIECES_WAITING = 2 << 20, 4
 _LOOK_UP, _CANCELLING = 0.05, 2.0
 
 
 def part_size(size: int) -> int:
-    """All parts of a file are equal, as R2 demands, so they grow with its size. A tenth of the count is to spare."""
+    """Returns the part size for a file. R2 demands equal parts, so it is chosen up front, with a tenth to spare."""
     least = -(-size // (MOST_PARTS * 9 // 10))
     return min(LARGEST_PART, max(SMALLEST_PART, least + -least % (1 << 20)))
 
@@ -135,7 +135,7 @@ class Sending(Generic[T]):
         return call.result()
 
     def cancel(self) -> None:
-        """A call that was only left behind could finish much later, over what has been written there since."""
+        """Cancels the call. If it were only abandoned, it could finish much later and overwrite a newer file."""
         self._is_cancelled = True
         concurrent.futures.wait([self.outcome], _CANCELLING)
 
@@ -181,7 +181,7 @@ class Upload:
                 self._sent = Sending(lambda: self._send(self._pieces()))
 
     def finish(self) -> bytes | None:
-        """The whole file if it is still to be sent. Otherwise it waits for the upload."""
+        """Returns the whole file if it was only collected. Otherwise it waits for the upload and returns None."""
         if self._sent is None:
             return b"".join(self._collected)
         self._hand_over(b"", self._sent)
@@ -189,7 +189,7 @@ class Upload:
         return None
 
     def abort(self, seconds: float) -> None:
-        """It waits so long for the server to be told, which then frees the parts."""
+        """Cancels the upload, and waits up to `seconds` for the server to be told, so that it frees the parts."""
         if self._sent is not None and not self._sent.outcome.done():
             self._is_aborted = True
             with contextlib.suppress(queue.Full):
@@ -206,7 +206,7 @@ class Upload:
         sent.outcome.result()
 
     async def _pieces(self) -> AsyncIterator[bytes]:
-        """It may block, since its event loop serves this upload alone."""
+        """Yields the pieces as they are written. It may block, since its event loop serves this upload alone."""
         while self._collected:
             yield self._collected.pop(0)
         while (piece := self._waiting.get()) and not self._is_aborted:

@@ -16,7 +16,7 @@ from fmesh._storage.interface import CannotPublish, DraftRemoved, Hold, Output, 
 from fmesh._storage.posix_files import failing_to, make_folder, open_new, sync_directory
 from fmesh._storage.posix_hold import DirectoryHold
 
-_MOST_BUFFERS = 1024  # For one `preadv`.
+_MOST_BUFFERS = 1024  # One `preadv` takes at most this many buffers.
 _WRITEBACK = 16 << 20
 _WHEN_WAITING = ReadLimits(gap=64 << 10, request=16 << 20, parallel=16, buffer=2 << 20, budget=10 << 20)
 _WHEN_CACHED = attrs.evolve(_WHEN_WAITING, request=4 << 20, parallel=1)
@@ -24,7 +24,7 @@ _THIS_THREAD: int | None = getattr(resource, "RUSAGE_THREAD", None)
 
 
 def _waits_so_far() -> int:
-    """How often this thread has had to wait for something. Only Linux tells."""
+    """Returns how often this thread has had to wait for something. Only Linux counts that."""
     return 0 if _THIS_THREAD is None else resource.getrusage(_THIS_THREAD).ru_nvcsw
 
 
@@ -85,14 +85,14 @@ class Directory:
     is_object_store = False
 
     def __init__(self, path: Path) -> None:
-        """`path` is absolute and free of links."""
+        """`path` must be absolute and free of links."""
         self._path = path
         self._has_waited = _THIS_THREAD is None
         self.location = str(path)
 
     @property
     def limits(self) -> ReadLimits:
-        """Threads hide the wait for a disk or a server. While all comes from the page cache, they only cost."""
+        """Reads are parallel only after one has had to wait. Threads just add cost while the page cache serves all."""
         return _WHEN_WAITING if self._has_waited else _WHEN_CACHED
 
     def excludes_writers(self) -> bool:
@@ -155,7 +155,7 @@ class Directory:
 
     @contextlib.contextmanager
     def _opened(self, name: str) -> Iterator[tuple[int, int]]:
-        """A descriptor for reading a regular file, and the file's size."""
+        """Opens a regular file for reading, and yields its descriptor and its size."""
         file = self._path / name
         with failing_to("read", file, FileNotFoundError):
             descriptor = self._open(name)
@@ -219,7 +219,7 @@ class Directory:
                 os.unlink(unfinished)
 
     def move(self, name: str, new_name: str) -> None:
-        """Puts a whole file under another name, at once and durably, in the place of any that is there."""
+        """Renames a file atomically and durably, replacing any file of the new name."""
         with failing_to("write", self._path / new_name):
             _put_in_place(self._path / name, self._path / new_name, replace=True)
             sync_directory((self._path / new_name).parent)

@@ -13,7 +13,7 @@ _PAUSE = 0.25
 
 
 def _refresh(path: Path) -> None:
-    """Changes nothing, so readers may do it."""
+    """Makes the file system look the name up afresh. It changes nothing, so readers may call it."""
     with contextlib.suppress(OSError):
         # When a directory is opened, NFS checks whether it has changed, and if so forgets its entries.
         os.close(os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY))
@@ -40,7 +40,7 @@ def exists_now(path: Path) -> bool:
 
 
 def appears(path: Path, seconds: float) -> bool:
-    """Whether a file that another host has just made shows here within so many seconds. For writers."""
+    """Returns whether a file that another host has just made shows here within `seconds`. Only writers may call it."""
     deadline = time.monotonic() + seconds
     while not exists_now(path):
         missing = [folder for folder in path.parents if not os.path.lexists(folder)]
@@ -51,7 +51,7 @@ def appears(path: Path, seconds: float) -> bool:
 
 
 def _is_truly_missing(folder: Path) -> bool:
-    """Making a folder always asks the server, and if it is there after all, that corrects the cache.
+    """Tests for a folder by making and removing it. That always asks the server, and corrects a stale cache.
 
     Mounts of object stores let a folder be made twice, but refuse to remove one that has something in it.
     """

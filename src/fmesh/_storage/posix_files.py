@@ -33,14 +33,15 @@ def sync_directory(directory: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS):  # Some network file systems cannot.
+        # Some network file systems cannot sync a directory.
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS):
             raise
     finally:
         os.close(descriptor)
 
 
 def make_folder(folder: Path) -> bool:
-    """Whether it is new. Its entry in its parent is durable before this returns."""
+    """Makes a folder and its parents durably, and returns whether it is new."""
     try:
         os.mkdir(folder)
     except FileNotFoundError:
@@ -61,7 +62,7 @@ _NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 def open_new(file: Path, replacing: Iterable[Path]) -> int:
-    """A descriptor for writing a new file, which has the access of the most private of those that it will replace.
+    """Opens a new file for writing, with the permissions of the most private of the files that it will replace.
 
     A folder among them counts too, since it may be all that kept its files private.
     """
@@ -95,7 +96,7 @@ def _copy_owners(descriptor: int, old: os.stat_result) -> None:
 
 
 def _copy_acl(descriptor: int, old: Path) -> None:
-    """Beside an access control list, the group's bits of a mode are the most that anyone on the list may do."""
+    """Copies the access control list. With one, a mode's group bits are only the most that its entries may do."""
     if sys.platform != "linux":
         return
     try:

@@ -21,7 +21,7 @@ _no_fork = threading.RLock()
 
 
 def _close_in_child() -> None:
-    """A forked child, such as a data loader's worker, would keep the lock after the saver has died."""
+    """Closes the lock files in a forked child, such as a data loader's worker, which could outlive the saver."""
     global _no_fork
     _no_fork = threading.RLock()
     for hold in list(_open):
@@ -38,7 +38,7 @@ def _open_lock_file(name: str, flags: int) -> int:
 
 
 class DirectoryHold:
-    """The kernel frees the lock when its holder dies, so it is never stale."""
+    """A lock on a directory. The kernel frees it when its holder dies, so it is never stale."""
 
     def __init__(self, directory: Path) -> None:
         self._directory, self._file = directory, directory / LOCK
@@ -54,7 +54,7 @@ class DirectoryHold:
             )
         with failing_to("make", self._directory):
             self._is_new = make_folder(self._directory)
-        with contextlib.suppress(OSError):  # Where no lock can be had, the save goes on without.
+        with contextlib.suppress(OSError):  # Where no lock can be had, the save goes on without one.
             while not self._try_lock():
                 self._close()
 

@@ -1,4 +1,4 @@
-"""Ranges of files, and how they are merged into few requests. Nothing here reads."""
+"""Ranges of files, and the pure functions that merge them into few requests."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -34,14 +34,14 @@ class Span(Protocol):
     def length(self) -> int: ...
     @property
     def into(self) -> memoryview | None:
-        """Its place in memory, if it has one. If not, it arrives in a buffer."""
+        """The memory that the span is read into, or None if it should arrive in a buffer."""
 
     def check(self, data: memoryview) -> None:
         """Raises a CheckpointError for bad bytes. Any thread may call it."""
 
 
 class Range(NamedTuple):
-    """A span and nothing more."""
+    """The simplest span: a range of a file without a checksum."""
 
     file: File
     offset: int
@@ -49,7 +49,7 @@ class Range(NamedTuple):
     into: memoryview | None = None
 
     def check(self, data: memoryview) -> None:
-        """It has no checksum."""
+        """Does nothing, since there is no checksum."""
 
 
 @attrs.define(eq=False)
@@ -70,7 +70,7 @@ def aligned(count: int) -> int:
 
 
 def merge_spans(spans: Sequence[Span], limits: ReadLimits) -> list[ReadRequest]:
-    """Requests that cover each span once. Only a request for a single span can exceed the limits."""
+    """Returns requests that cover each span once. Only a request for a single span can exceed the limits."""
     by_file: dict[File, list[tuple[int, int]]] = {}
     for index, span in enumerate(spans):
         by_file.setdefault(span.file, []).append((span.offset, index))
@@ -85,7 +85,7 @@ def merge_spans(spans: Sequence[Span], limits: ReadLimits) -> list[ReadRequest]:
 def _merge_once(
     file: File, indices: list[int], spans: Sequence[Span], limits: ReadLimits, requests: list[ReadRequest]
 ) -> list[int]:
-    """Adds to `requests`. A request delivers each byte to one place, so spans that overlap it are returned."""
+    """Adds requests for these spans. A request puts each byte in one place, so overlapping spans are returned."""
     overlapping: list[int] = []
     request: ReadRequest | None = None
     for index in indices:

@@ -12,7 +12,7 @@ _running: set[str] = set()
 
 
 def _host() -> list[str]:
-    """Equal for processes that can see each other's ids."""
+    """Returns an identity of this host, which is equal for processes that can see each other's ids."""
     found = [socket.gethostname()]
     with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
         found += [boot.read().strip(), os.readlink("/proc/self/ns/pid")]
@@ -20,7 +20,7 @@ def _host() -> list[str]:
 
 
 def begin(work: str) -> bytes:
-    """A mark for a piece of work, which counts as running until `end` or the end of this process."""
+    """Returns a mark for a piece of work, which counts as running until `end` or the end of this process."""
     _running.add(work)
     return json.dumps({"host": _host(), "pid": os.getpid()}).encode()
 
@@ -30,7 +30,7 @@ def end(work: str) -> None:
 
 
 def new_name() -> str:
-    """A name for a piece of work that says who does it, in hex digits. Unlike a mark, it is never half written."""
+    """Returns a name for a piece of work that encodes its host and process. Unlike a mark, it is never half written."""
     return f"{_host_digest()}{os.getpid():08x}{secrets.token_hex(4)}"
 
 
@@ -39,13 +39,13 @@ def _host_digest() -> str:
 
 
 def name_has_ended(work: str) -> bool:
-    """For one from `new_name`. True only if that is certain."""
+    """Returns True only if the work with this name from `new_name` has certainly ended."""
     found = re.fullmatch(_host_digest() + r"([0-9a-f]{8})[0-9a-f]{8}", work)
     return found is not None and _has_ended_here(int(found[1], 16), work)
 
 
 def has_ended(mark: bytes, work: str) -> bool:
-    """True only if that is certain."""
+    """Returns True only if the work with this mark from `begin` has certainly ended."""
     try:
         writer = json.loads(mark)
         return writer["host"] == _host() and _has_ended_here(writer["pid"], work)
