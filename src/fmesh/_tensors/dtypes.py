@@ -37,7 +37,7 @@ FILE_CODES = SAFETENSORS_CODES | {
     "float8_e8m0fnu": "F8_E8M0",
     "float4_e2m1fn_x2": "F4",
 }
-"""All that safetensors 0.8 knows, for other people's files. It counts each of a pair of float4 in the last dim."""
+"""All the codes of safetensors 0.8, for other people's files. Its last dim counts both halves of a float4 pair."""
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in (*SAFETENSORS_CODES, *_PAIRS, *_RAW)}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
@@ -49,7 +49,7 @@ _NUMPY = re.compile(r"[<>|][biufcSUmM][1-9]\d{0,7}(\[\d{0,9}[A-Za-z]{1,2}\])?")
 
 
 def numpy_dtype(text: str) -> np.dtype[np.generic]:
-    """A dtype whose elements are plain bytes. Objects and records are not."""
+    """Parses a numpy dtype whose elements are plain bytes. Objects and records are refused."""
     if not _NUMPY.fullmatch(text):
         raise ValueError(f"the numpy dtype {text!r} does not hold plain numbers, times or text")
     return np.dtype(text)
@@ -68,7 +68,7 @@ class Element:
 
 @functools.lru_cache(maxsize=256)
 def element(dtype: str) -> Element:
-    """For torch's name of a dtype, or numpy's `dtype.str`."""
+    """Returns how a dtype is laid out in a file. `dtype` is torch's name, or numpy's `dtype.str`."""
     if dtype in TORCH_DTYPES:
         name, size = dtype, TORCH_DTYPES[dtype].itemsize
     else:

@@ -16,26 +16,26 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from fmesh._tensors.memory import Data, bytes_of
 
 _ROW = 16 << 10
-"""On a GPU, each row of so many bytes becomes one sum."""
+"""On a GPU, each row of this many bytes becomes one sum."""
 _RUN = 16 << 20
-"""So many bytes are summed at once, which takes three times that in temporary memory."""
+"""This many bytes are summed at once, which takes three times as much temporary memory."""
 _WORTH_SENDING = 1 << 20
-"""A smaller array in host memory is summed there."""
+"""An array in host memory with fewer bytes than this is summed there."""
 
 
 def fingerprints(arrays: Sequence[Data], device: torch.device) -> list[int]:
-    """`device` is the Backend's. Its type decides the method, so that it is the same on all ranks."""
+    """Returns each array's fingerprint. The type of the Backend's `device` picks the method, so all ranks agree."""
     if device.type == "cpu":
         return [xxh3_64_intdigest(bytes_of(each)) for each in arrays]
     sums = [row_sums(each, _place_to_sum(each, device)) for each in arrays]
     if remote := [each for each in sums if not each.is_cpu]:
-        fetched = iter(torch.cat(remote).cpu().split(list(map(len, remote))))  # The only wait for the device.
+        fetched = iter(torch.cat(remote).cpu().split(list(map(len, remote))))  # This is the only wait for the device.
         sums = [each if each.is_cpu else next(fetched) for each in sums]
     return [xxh3_64_intdigest(bytes_of(each)) for each in sums]
 
 
 def start_fingerprint(device: torch.device) -> xxh3_64 | None:
-    """A hash that gives the same once it is fed an array's bytes in order. A GPU's method has no such form."""
+    """Returns a hash that computes a fingerprint piece by piece, or None for a GPU, whose method cannot."""
     return xxh3_64() if device.type == "cpu" else None
 
 
@@ -46,7 +46,7 @@ def _place_to_sum(array: Data, device: torch.device) -> torch.device:
 
 @functools.cache
 def weights() -> np.ndarray[Any, Any]:
-    """An odd factor for each 32-bit word of a row.
+    """Returns an odd factor for each 32-bit word of a row.
 
     Two flipped signs would cancel if two factors were equal or opposite in their low 33 bits. None of these are.
     """
@@ -54,9 +54,9 @@ def weights() -> np.ndarray[Any, Any]:
 
 
 def row_sums(array: Data, device: torch.device) -> torch.Tensor:
-    """The weighted sum of each row's words, modulo 2**64. It is the same on any device.
+    """Returns the weighted sum of each row's words, modulo 2**64, which is the same on any device.
 
-    A change in one word always changes it, and any other does unless by a chance of at most 2**-32.
+    Changing one word always changes the sum. Any other change is missed with a chance of at most 2**-32.
     """
     factors = _weights_on(device)
     sums = [factors[:0]]
@@ -76,7 +76,7 @@ def _weights_on(device: torch.device) -> torch.Tensor:
 
 
 def _runs(array: Any) -> Iterator[Any]:
-    """Consecutive views of a tensor or a numpy array. The cuts depend on its shape and dtype alone."""
+    """Yields consecutive views of a tensor or a numpy array. The cuts depend on its shape and dtype alone."""
     size = math.prod(array.shape) * array.dtype.itemsize
     if size <= _RUN or not array.ndim:
         yield from [array] if size else []

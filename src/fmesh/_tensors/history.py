@@ -16,7 +16,7 @@ def would_lose_gradients(tensor: torch.Tensor) -> bool:
 
 
 def paths_with_history(tree: object, states: Mapping[int, object], path: Path = ()) -> Iterator[Path]:
-    """For a tree that has been scanned, and so is finite."""
+    """Yields the path of each tensor that would lose gradients. The tree must have been scanned for cycles."""
     tree = states.get(id(tree), tree)
     if isinstance(tree, torch.Tensor):
         yield from [path] if would_lose_gradients(tree) else []

@@ -26,7 +26,7 @@ class _AnyLength(ctypes.Array[ctypes.c_ubyte]):
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's memory is its elements, row-major, on the host."""
+    """Returns whether the tensor's memory is exactly its elements, row-major, on the host."""
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
@@ -38,7 +38,7 @@ def has_no_memory(tensor: torch.Tensor) -> bool:
 
 
 def is_checkpointable(tensor: torch.Tensor) -> bool:
-    """From torch 2.14 on, these attributes tell torch's checkpoint that a plain tensor is a part of a larger one."""
+    """Returns whether a plain tensor has the attributes that, from torch 2.14 on, make it a part of a larger one."""
     return hasattr(tensor, "global_shape") and hasattr(tensor, "global_offsets")
 
 
@@ -67,14 +67,14 @@ def check_plain(tensor: torch.Tensor) -> None:
 
 
 def memory_of(tensor: torch.Tensor) -> memoryview:
-    """A writable view of a dense tensor. `numpy()` would forbid resizing its storage for good."""
+    """Returns a writable view of a dense tensor's bytes. `numpy()` would forbid resizing its storage for good."""
     array = _AnyLength.from_address(tensor.data_ptr())
     array.owner = tensor
     return memoryview(array).cast("B")[: tensor.nbytes]
 
 
 def host_buffer(size: int) -> memoryview:
-    """Bytes whose pages are not touched until they are used."""
+    """Returns a buffer whose pages are not touched until they are used."""
     return memory_of(torch.empty(size, dtype=torch.uint8, device="cpu"))
 
 

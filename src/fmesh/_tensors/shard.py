@@ -76,12 +76,12 @@ class LocalShard(Value):
 def trusted_shard(
     data: torch.Tensor, sharding: NamedSharding, shape: Shape, rank: int, stride: Shape | None = None
 ) -> LocalShard:
-    """A LocalShard of parts that are known to fit, without the constructor's checks."""
+    """Builds a LocalShard from parts that are known to fit, without the constructor's checks."""
     shard = object.__new__(LocalShard)
     shard._set(data=data, sharding=sharding, shape=shape, rank=rank, _stride=stride)
     return shard
 
 
 def global_stride(shard: LocalShard) -> Shape | None:
-    """The stride of the whole tensor, or None if it is row-major."""
+    """Returns the stride of the whole tensor, or None if it is row-major."""
     return shard._stride

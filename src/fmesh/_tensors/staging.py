@@ -13,7 +13,7 @@ from fmesh._torch import cuda
 
 KEPT_SETS = 2
 _PAGE, _ALIGNMENT = 4096, 64
-_MADV_WIPEONFORK = 18  # Python has no name for it.
+_MADV_WIPEONFORK = 18  # Python has no name for this constant.
 
 
 def _round_up(count: int, unit: int) -> int:
@@ -21,20 +21,20 @@ def _round_up(count: int, unit: int) -> int:
 
 
 def _own_pages(size: int) -> torch.Tensor:
-    """Memory of which a forked child, such as a data loader's worker, gets no copy.
+    """Allocates memory that is not copied to a forked child, such as a data loader's worker.
 
     Linux copies pinned pages at the fork, and others once they are reused. The child sees zeros instead. MADV_DONTFORK
     would leave it a hole, which it might fill with other memory, and then unmap along with this tensor.
     """
     pages = mmap.mmap(-1, max(size, _PAGE), flags=mmap.MAP_PRIVATE)
     if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # It came with Linux 4.14.
+        with contextlib.suppress(OSError):  # Linux has this flag only since 4.14.
             pages.madvise(_MADV_WIPEONFORK)
     return torch.frombuffer(pages, dtype=torch.uint8)[:size]
 
 
 def _unpin(unpin: Callable[[], None], memory: torch.Tensor, pid: int) -> None:
-    """Taking `memory` keeps it allocated until it is unpinned. A forked child must not call CUDA."""
+    """Unpins the memory, except in a forked child, which must not call CUDA. Taking `memory` keeps it alive."""
     if os.getpid() == pid:
         unpin()
 
@@ -44,13 +44,13 @@ class BufferSet:
 
     def __init__(self, size: int, *, pinned: bool) -> None:
         self.size, self.is_pinned = _round_up(size, _PAGE), pinned
-        with torch.inference_mode(False):  # Or it could be reused only in that mode.
+        with torch.inference_mode(False):  # An inference tensor could be reused only in that mode.
             self._memory = _own_pages(self.size)
         if pinned and size:
             weakref.finalize(self, _unpin, cuda.pin(self._memory), self._memory, os.getpid()).atexit = False
 
     def copy(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Dense host copies. Those from a GPU are all started before any is waited for."""
+        """Returns dense host copies of the tensors. All copies from a GPU are started before any is waited for."""
         copies, used = [], 0
         with torch.no_grad():
             for tensor in tensors:
@@ -70,11 +70,11 @@ class BufferPool:
 
     def __init__(self, most: int) -> None:
         self._idle: list[BufferSet | None] = [None] * most
-        """An entry for each set that may be kept and is not lent. The last is the one that was used last."""
+        """One entry for each set that may be kept and is not lent, or None if it is unallocated. The newest is last."""
         self._lent: set[BufferSet] = set()
 
     def lend(self, tensors: Sequence[torch.Tensor]) -> BufferSet:
-        """A set with room for these tensors."""
+        """Returns a set with room for these tensors."""
         size = sum([_round_up(tensor.nbytes, _ALIGNMENT) for tensor in tensors])
         pinned = any(tensor.is_cuda for tensor in tensors)
         try:
@@ -83,7 +83,7 @@ class BufferPool:
             # Pinning takes about as long as a copy into pageable memory, so it pays only for a set that is kept.
             return BufferSet(size, pinned=False)
         if found is None or found.size < size or (pinned and not found.is_pinned):
-            del found  # Its memory is freed before more is taken.
+            del found  # The old memory is freed before more is taken.
             try:
                 found = BufferSet(size, pinned=pinned)
             except BaseException:

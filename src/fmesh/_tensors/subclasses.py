@@ -27,7 +27,7 @@ class Parts(NamedTuple):
     tensors: Mapping[str, torch.Tensor]
     """The plain tensors inside, by their dotted attribute names."""
     nbytes: int
-    """What the tensor would take if it were plain."""
+    """The bytes that the tensor would take if it were plain."""
 
 
 def _can_flatten(tensor: object) -> bool:
@@ -40,7 +40,7 @@ def _is_subclass(tensor: torch.Tensor) -> bool:
 
 
 def _as_wrapper(tensor: Any) -> tuple[str, Any] | None:
-    """The attribute that a wrapper holds its tensor in, and its context."""
+    """Returns the attribute that holds a wrapper's tensor, and its context, or None if this is no wrapper."""
     names, context = tensor.__tensor_flatten__()
     may_have_caches = len(names) > 1 and any(_is_alike(getattr(tensor, name), tensor) for name in names)
     # What `detach` drops is a cache and not state, as a float8 weight's scale is.
@@ -53,13 +53,13 @@ def _as_wrapper(tensor: Any) -> tuple[str, Any] | None:
 
 
 def _shows_its_tensor(tensor: Any, name: str, context: Any) -> bool:
-    """A number in the context may be a scale. So this makes a small one with that context, and reads its values."""
+    """Tests on a small probe that the subclass shows its tensor unchanged. A number in the context may be a scale."""
     try:
         shape = (2,) * tensor.ndim
         inner = torch.full(shape, 3, dtype=tensor.dtype, device="cpu")
         probe = type(tensor).__tensor_unflatten__({name: inner.clone()}, context, inner.shape, inner.stride())
         return torch.zeros_like(inner).copy_(probe).equal(inner)
-    except Exception:  # A subclass need not support any of that. Parts are right for all.
+    except Exception:  # A subclass need not support any of that, and storing its parts is always right.
         return False
 
 
@@ -68,7 +68,7 @@ def _is_alike(inner: object, outer: torch.Tensor) -> bool:
 
 
 def contents(tensor: torch.Tensor) -> torch.Tensor | Parts:
-    """What is stored of a local tensor. Raises a ValueError if it cannot be."""
+    """Returns what is stored of a local tensor, or raises a ValueError if it cannot be stored."""
     inner = tensor
     while _is_subclass(inner):
         if (wrapper := _as_wrapper(inner)) is None:
@@ -92,7 +92,7 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def plain_in(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The plain tensors behind a tensor, a shard or a subclass. One that cannot be saved may have none."""
+    """Returns the plain tensors behind a tensor, a DTensor or a subclass. One that cannot be saved may have none."""
     local = local_part(tensor)
     if type(local) in _PLAIN and local.layout is torch.strided:
         return [local]
@@ -103,7 +103,7 @@ def plain_in(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def memory_key(tensor: torch.Tensor) -> Hashable:
-    """Equal for tensors, shards or subclasses that are the same view of the same memory."""
+    """Returns a key that is equal for tensors, DTensors or subclasses that are the same view of the same memory."""
     return tuple(map(view_key, plain_in(tensor))) or id(tensor)
 
 
@@ -116,7 +116,7 @@ def storages_of(tensors: Iterable[torch.Tensor]) -> set[torch.UntypedStorage]:
 
 
 def rewrapped(wrapper: Any, plain: torch.Tensor) -> torch.Tensor:
-    """`plain` in the same wrappers, if any."""
+    """Wraps `plain` in the same wrappers as `wrapper` has, if it has any."""
     if not _is_subclass(wrapper) or (found := _as_wrapper(wrapper)) is None:
         return plain
     inner = {found[0]: rewrapped(getattr(wrapper, found[0]), plain)}
@@ -125,7 +125,7 @@ def rewrapped(wrapper: Any, plain: torch.Tensor) -> torch.Tensor:
 
 
 def with_plain(tensor: torch.Tensor, replace: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    """A new tensor of the same class, sharding, flags and attributes, around `replace` of each plain tensor in it."""
+    """Returns a tensor of the same class, sharding, flags and attributes, with each plain tensor in it replaced."""
     local = local_part(tensor)
     if isinstance(stored := contents(local), Parts):
         new = put_together(stored.recipe, {name: replace(part) for name, part in stored.tensors.items()}, local)
@@ -137,7 +137,7 @@ def with_plain(tensor: torch.Tensor, replace: Callable[[torch.Tensor], torch.Ten
 
 
 def drop_caches(tensor: torch.Tensor) -> None:
-    """For a wrapper whose values are about to change."""
+    """Clears a wrapper's cached tensors, such as a float8 weight's scale, before its values change."""
     local: Any = local_part(tensor)
     while _is_subclass(local) and (found := _as_wrapper(local)) is not None:
         for name in set(local.__tensor_flatten__()[0]) - {found[0]}:
@@ -150,7 +150,7 @@ def _class_name(cls: Any) -> str:
 
 
 def _plain_context(context: Any, lost: list[object]) -> Any:
-    """The context in plain containers and values. `lost` collects what cannot be rebuilt from that."""
+    """Converts a context to plain containers and values. `lost` collects what cannot be rebuilt from those."""
     if (kind := kind_of(context)) is not None:
         keys, items = entries(context, kind)
         plain = [_plain_context(item, lost) for item in items]
@@ -206,7 +206,7 @@ def check_can_make(recipe: Recipe) -> None:
 
 
 def put_together(recipe: Recipe, tensors: Mapping[str, torch.Tensor], like: Any, prefix: str = "") -> torch.Tensor:
-    """`like` is None, or a tensor with this very recipe."""
+    """Rebuilds a subclass from its parts. `like` is None, or a tensor with this very recipe."""
     cls, context = (_safe_class(recipe), recipe["context"]) if like is None else (type(like), _context_of(like))
     inner = {
         name: tensors[prefix + name]

@@ -12,7 +12,7 @@ T = TypeVar("T", bound=torch.Tensor)
 
 
 def view_key(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Equal for tensors that are tied: the same view of the same storage, even an empty or a meta one.
+    """Returns a key that is equal for tied tensors: the same view of the same storage, even an empty or a meta one.
 
     The key holds the storage, and so keeps its identity from being reused.
     """
@@ -28,14 +28,14 @@ def view_key(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def laid_over(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
-    """A new plain tensor that views `storage` as `like` views its own."""
+    """Returns a new plain tensor that views `storage` as `like` views its own."""
     made = torch.empty(0, dtype=like.dtype, device=storage.device)
     made.set_(storage, like.storage_offset(), like.shape, like.stride())
     return made.conj() if like.is_conj() else made
 
 
 def with_flags(tensor: T, *, parameter: bool, requires_grad: bool) -> T:
-    """`tensor`, which is outside autograd, or a new leaf over its storage."""
+    """Returns a leaf with these flags over the storage of `tensor`, which must be outside autograd."""
     flagged: Any = tensor
     if parameter:
         flagged = torch.nn.Parameter(tensor, requires_grad)
@@ -50,7 +50,7 @@ def flagged_like(tensor: T, other: torch.Tensor) -> T:
 
 
 class ShardReader(DTensorReader):
-    """Also checks that a DTensor holds what its placements say. `from_local` accepts any size."""
+    """A reader that also checks that a DTensor holds what its placements say, since `from_local` accepts any size."""
 
     def __init__(self) -> None:
         super().__init__()

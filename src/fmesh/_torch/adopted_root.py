@@ -1,4 +1,4 @@
-"""Gives a DeviceMesh that torch made the cures of `merges`, `packed` and `shape_guard`.
+"""Applies the workarounds of `merges`, `packed` and `shape_guard` to a DeviceMesh that torch made.
 
 It stays the user's mesh, so its pickles must go on loading without fmesh.
 """
@@ -20,7 +20,7 @@ from fmesh._torch.merges import Merging, merging_now
 
 
 class _FlattenedMeshes(dict[str, Any]):
-    """The root's `_flatten_mapping`."""
+    """A stand-in for the root's `_flatten_mapping`, which hides the flattened meshes where merging would be wrong."""
 
     def values(self) -> Any:
         return [] if self and merging_now() is Merging.FORBIDDEN else super().values()
@@ -36,7 +36,7 @@ class _FlattenedMeshes(dict[str, Any]):
 
 
 class _MethodName(str):
-    """It is pickled as another name, so that a loaded object has torch's method again."""
+    """The key of an overridden method. It is pickled as another name, so a loaded object has torch's method again."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -47,7 +47,7 @@ class _MethodName(str):
 
 
 class _Method(functools.partial[Any]):
-    """It is pickled as an empty value."""
+    """An override of a method on one instance. It is pickled as an empty value, which loads without fmesh."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -72,7 +72,7 @@ def _list_ranks(ranks: torch.Tensor) -> list[int]:
 
 
 def _all_device_meshes() -> list[Any]:
-    """Every instance refers to its class. The collector shows none that `gc.freeze` has put aside, as trainers do."""
+    """Finds all DeviceMeshes as referrers of their class, including those that a trainer's `gc.freeze` has hidden."""
     was_frozen = gc.get_freeze_count() > 0
     gc.unfreeze()
     found = gc.get_referrers(DeviceMesh)
@@ -82,7 +82,7 @@ def _all_device_meshes() -> list[Any]:
 
 
 def protect(root: Any) -> None:
-    """For a root and every mesh under it, also those that torch derives later."""
+    """Applies the workarounds to a root and to every mesh under it, including those that torch derives later."""
     if isinstance(root._flatten_mapping, _FlattenedMeshes):
         return
     root._flatten_mapping = _FlattenedMeshes(root._flatten_mapping)

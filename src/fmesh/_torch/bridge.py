@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from fmesh_torch_protocols import MeshFields
 
 _UNIT_AXIS = ((1, 1),)
-"""With the stride that `_flatten` gives it on 2.11."""
+"""An axis of size 1, with the stride that `_flatten` gives it on torch 2.11."""
 
 
 def fields_of(device_mesh: Any) -> "MeshFields":
@@ -51,7 +51,7 @@ class Bridge:
         self._made.setdefault(mesh, device_mesh)
 
     def make(self, mesh: Mesh[Any], groups: Sequence[ProcessGroup]) -> DeviceMesh:
-        """The DeviceMesh over one group for each axis, or over none for a rank outside the mesh."""
+        """Returns the DeviceMesh over these groups: one for each axis, or none for a rank outside the mesh."""
         made = self._root if mesh == mesh.root else self._derive(mesh, groups)
         device_mesh: DeviceMesh = self._made.setdefault(mesh, made)
         return device_mesh

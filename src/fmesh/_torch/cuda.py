@@ -1,4 +1,4 @@
-"""The calls into CUDA that a checkpoint needs."""
+"""The calls into CUDA that checkpoints and binding need."""
 
 import contextlib
 import functools
@@ -13,10 +13,10 @@ _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device.
 
 
 def pin(memory: torch.Tensor) -> Callable[[], None]:
-    """Pins whole pages of host memory, and returns what unpins them.
+    """Pins whole pages of host memory, and returns a function that unpins them.
 
-    torch's own pinned tensors are rounded up to a power of two and never given back, which would not do for a copy of
-    a whole model. If the driver refuses, the memory stays pageable, and copies are slower but right.
+    torch's own pinned tensors are rounded up to a power of two and never given back, which would not do for a copy of a
+    whole model. If the driver refuses, the memory stays pageable, and copies are slower but right.
     """
     runtime: Any = torch.cuda.cudart()
     address = memory.data_ptr()
@@ -28,7 +28,7 @@ def pin(memory: torch.Tensor) -> Callable[[], None]:
 
 
 def pinned_bytes(size: int) -> torch.Tensor:
-    """From torch's cache of pinned memory."""
+    """Returns a buffer from torch's cache of pinned memory."""
     return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
@@ -37,7 +37,7 @@ def wait_for_copies(device: torch.device) -> None:
 
 
 def gpu_identity(device: torch.device) -> str:
-    """Equal for processes that NCCL would find on one GPU, whatever CUDA_VISIBLE_DEVICES calls it."""
+    """Returns a name that is equal for processes on one GPU, as NCCL sees it, whatever CUDA_VISIBLE_DEVICES says."""
     host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
     return f"GPU {torch.cuda.get_device_properties(device).uuid} of {host}"
 

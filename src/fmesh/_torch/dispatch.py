@@ -10,7 +10,7 @@ RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
 
 class DatalessTensor(torch.Tensor):
-    """It has a shape, strides and a dtype, but no memory. Its subclass gets each operation in `__torch_dispatch__`."""
+    """A tensor with a shape, strides and a dtype, but no memory. A subclass handles its `__torch_dispatch__`."""
 
     if not TYPE_CHECKING:
         __torch_function__ = torch._C._disabled_torch_function_impl
@@ -18,7 +18,8 @@ class DatalessTensor(torch.Tensor):
     @classmethod
     def like(cls, meta: torch.Tensor) -> Self:
         base: Any = torch.Tensor
-        with torch.inference_mode(False):  # Or it could not be the view of one that was made outside that mode.
+        # An inference tensor could not be a view of one that was made outside that mode.
+        with torch.inference_mode(False):
             made: Self = base._make_wrapper_subclass(
                 cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=torch.device("cpu")
             )
@@ -30,13 +31,13 @@ def changes_its_arguments(op: Any) -> bool:
 
 
 def by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """All the arguments of a call, defaults included."""
+    """Returns all the arguments of a call by name, defaults included."""
     declared = op._schema.arguments
     defaults = {each.name: each.default_value for each in declared if each.has_default_value()}
     return defaults | dict(zip([each.name for each in declared], args, strict=False)) | kwargs
 
 
 def is_simulating_ranks() -> bool:
-    """Whether LocalTensorMode is on, under which one process plays every rank."""
+    """Returns whether LocalTensorMode is on, under which one process plays every rank."""
     module = sys.modules.get("torch.distributed._local_tensor")
     return module is not None and module.enabled_local_tensor_mode() is not None

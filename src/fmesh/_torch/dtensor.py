@@ -35,7 +35,7 @@ SAFE_GLOBALS: list[Any] = [_StridedShard]
 
 @attrs.frozen(eq=False)
 class Placed:
-    """Where a DTensor lies. A reader gives the same object for DTensors that lie alike."""
+    """How a DTensor is laid out. One reader returns the same object for DTensors that are laid out alike."""
 
     sharding: NamedSharding
     shape: Shape
@@ -49,7 +49,7 @@ def _divides(size: int, dims: Sequence[int], sizes: Sequence[int]) -> bool:
 
 
 def _partitions(spec: "Spec", mesh: Mesh[Any]) -> tuple[list[list[int]], dict[int, int]]:
-    """The mesh dims that split each tensor dim, major first, and the factor of each packed dim."""
+    """Returns the mesh dims that split each tensor dim, major first, and the factor of each packed dim."""
     shape, sizes, placements = spec.tensor_meta.shape, mesh.axis_sizes, spec.placements
     refusal = f"only shards and replicas have a P, but this DTensor is placed as {tuple(placements)}"
     split: list[list[int]] = [[] for _ in shape]
@@ -60,8 +60,8 @@ def _partitions(spec: "Spec", mesh: Mesh[Any]) -> tuple[list[list[int]], dict[in
             raise BindError(f"{refusal}. Redistribute it to Shard or Replicate first.")
     strided = [at for at, dims in enumerate(split) if any(type(placements[dim]) is _StridedShard for dim in dims)]
     packed = {at: int(placements[split[at][0]].split_factor) for at in strided if len(split[at]) == 1}
-    # A view's strided shard chunks left to right, and so do all beside a packed dim. That matches nested chunks only
-    # where sizes divide.
+    # The strided shard of a view is chunked from left to right, and so is every dim beside a packed one. That matches
+    # nested chunks only where the sizes divide evenly.
     is_nested = spec.use_strided_shard_as_shard_order and max(packed.values(), default=1) == 1
     explicit = {entry.tensor_dim: list(entry.mesh_dims) for entry in spec.shard_order or ()}
     for tensor_dim, dims in enumerate(split):
@@ -112,12 +112,12 @@ def spec_of(tensor: Any) -> "Spec":
 
 
 def local_of(tensor: Any) -> torch.Tensor:
-    """The local tensor itself, outside autograd. A pending collective is waited for."""
+    """Returns the local tensor itself, outside autograd, after waiting for any pending collective."""
     return waited(tensor._local_tensor)
 
 
 def with_local(tensor: DTensor, local: torch.Tensor) -> DTensor:
-    """A DTensor that lies as `tensor` does, around other data."""
+    """Returns a DTensor with the spec of `tensor` and with `local` as its data."""
     made: DTensor = _new_dtensor.__new__(DTensor, local, spec_of(tensor), requires_grad=False)
     return made
 
@@ -128,7 +128,7 @@ def waited(tensor: Any) -> torch.Tensor:
 
 
 def check_can_place(sharding: NamedSharding, shape: Shape) -> None:
-    """Raises a LayoutError if a DTensor of this shape would be cut otherwise than the sharding says."""
+    """Raises a LayoutError if DTensor would cut a tensor of this shape differently from what the sharding says."""
     if not packing(sharding.spec):
         return
     names, sizes = sharding.mesh.axis_names, sharding.mesh.axis_sizes
@@ -143,7 +143,7 @@ def check_can_place(sharding: NamedSharding, shape: Shape) -> None:
 
 
 class DTensorMaker:
-    """Works out each distinct spec once, for the length of one walk over a tree."""
+    """Builds the DTensors of one walk over a tree, and works out each distinct spec only once."""
 
     def __init__(self) -> None:
         self._specs: dict[tuple[Any, ...], Any] = {}
@@ -156,7 +156,7 @@ class DTensorMaker:
         shape: Shape,
         stride: Shape | None = None,
     ) -> DTensor:
-        """A DTensor around `local`, which is outside autograd."""
+        """Returns a DTensor around `local`, which must be outside autograd."""
         key = (id(device_mesh), written(sharding.spec), shape, stride, local.dtype)
         spec = self._specs.get(key)
         if spec is None:

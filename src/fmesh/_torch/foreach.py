@@ -18,7 +18,7 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -
 
 
 def norms(tensors: Sequence[torch.Tensor], order: float) -> torch.Tensor:
-    """Each tensor's, in at least float32."""
+    """Returns the norm of each tensor, in at least float32."""
     dtype = torch.promote_types(tensors[0].dtype, torch.float32)
     return torch.stack(_torch._foreach_norm(tensors, order, dtype=dtype))
 

@@ -19,23 +19,23 @@ UNBOUND = "<an axis that has no group: use fmesh.bind(mesh.root, backend).device
 
 
 class FoundAxes(dict[str, Any]):
-    """That mapping. Its items serve names, and `values`, where torch looks for merges, is kept apart from them."""
+    """The root's `_flatten_mapping`. Its items serve lookups by name, and `values` separately serves merges."""
 
     def __init__(self) -> None:
         super().__init__()
         self.merges: dict[Factors, Any] = {}
         """The one-axis DeviceMesh that carries the merged collectives of each layout."""
         self.merges_tag = ""
-        """It is pickled, because on torch 2.11 the key of a compiled graph on disk has the root's pickle."""
+        """A digest of the merges. It is pickled, since torch 2.11 keys its cached graphs on the root's pickle."""
         self._flattened_by_torch: list[Any] = []
         self._meanings: dict[str, set[Factors]] = {}
-        """What each name stands for in the DeviceMeshes of the universe, ours and those that torch derives."""
+        """The axes that each name stands for in the universe's DeviceMeshes, both ours and those that torch derives."""
 
     def has_heard_of(self, name: str) -> bool:
         return name in self._meanings
 
     def note(self, name: str, factors: Factors) -> bool:
-        """Whether the name has no other meaning. If it has, it stops being a key."""
+        """Records a meaning of `name` and returns whether it is the only one. If not, the name stops being a key."""
         known = self._meanings.setdefault(name, set())
         known.add(algebra.merge(factors))
         if len(known) > 1:
@@ -46,7 +46,7 @@ class FoundAxes(dict[str, Any]):
         super().__setitem__(name, device_mesh)
 
     def __setitem__(self, name: str, device_mesh: Any) -> None:
-        """From torch's `_flatten`."""
+        """Receives a mesh from torch's `_flatten`, and refuses it if its name has several meanings."""
         if len(self._meanings.get(name, ())) > 1:
             raise AxisError(f"{name!r} already stands for another axis over these ranks. Flatten under another name.")
         self.enter(name, device_mesh)
@@ -56,7 +56,7 @@ class FoundAxes(dict[str, Any]):
         return [*self.merges.values(), *self._flattened_by_torch, *super().values()]
 
     def values(self) -> Any:
-        if locals_of("DeviceMesh.abort", within=1) is not None:  # It must miss no group.
+        if locals_of("DeviceMesh.abort", within=1) is not None:  # An abort must reach every group.
             return self.every_mesh()
         match merging_now():
             case Merging.ALLOWED:

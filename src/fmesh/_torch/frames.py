@@ -1,7 +1,7 @@
 """Finds the function of torch's that called one of our objects.
 
-torch's meshes cannot be subclassed, and we never patch torch. Where torch goes wrong, an object of ours that lies on
-its way therefore looks at the caller, and acts for that call alone.
+torch's meshes cannot be subclassed, and fmesh never patches torch. So where torch goes wrong, an object of ours that
+torch calls on the way looks at its caller, and corrects that call alone.
 """
 
 import sys
@@ -10,7 +10,7 @@ from typing import Any
 
 
 def locals_of(function: str, *, within: int) -> dict[str, Any] | None:
-    """The variables of the nearest call of `function`, if that is at most `within` frames above our caller.
+    """Returns the variables of the nearest call of `function`, if that is at most `within` frames above our caller.
 
     `function` is the end of a qualified name. DTensor gets here in each operation, so a miss must be cheap.
     """

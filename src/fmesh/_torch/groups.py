@@ -38,7 +38,7 @@ def default_store() -> Store:
 
 
 def parse_backend(backend: str) -> dict[str, str]:
-    """The backend for each device type that a string such as "nccl" or "cpu:gloo,cuda:nccl" names."""
+    """Returns the backend for each device type that a string such as "nccl" or "cpu:gloo,cuda:nccl" names."""
     pairs = [part.strip().rpartition(":") for part in backend.lower().split(",")]
     if pairs[0][0]:
         return {device: name for device, _, name in pairs}
@@ -50,7 +50,7 @@ def backends_of(group: ProcessGroup) -> dict[str, str]:
 
 
 def job_timeout() -> timedelta:
-    """The default group's timeout, which torch does not pass on to new groups."""
+    """Returns the default group's timeout, which torch does not pass on to new groups."""
     group: Any = default_group()
     for device in group._device_types:
         options = getattr(group._get_backend(device), "options", None)
@@ -60,7 +60,7 @@ def job_timeout() -> timedelta:
 
 
 def check_route(*, wants_nccl: bool) -> None:
-    """Refuses jobs whose groups are made by code that the helper would bypass."""
+    """Refuses a job whose groups must be made by code that `make_group` would bypass."""
     group = default_group()
     if "mpi" in backends_of(group).values():
         reason = "runs on MPI, which makes its groups itself"
@@ -82,19 +82,19 @@ def check_route(*, wants_nccl: bool) -> None:
 
 
 def eager_device() -> torch.device | None:
-    """The device that the job was started with. NCCL groups are then splits of the default group."""
+    """Returns the `device_id` that the job was started with, if any. NCCL groups then split the default group."""
     device: torch.device | None = default_group().bound_device_id
     return device
 
 
 def device_to_name(device: torch.device) -> torch.device | None:
-    """The `device_id` for a new NCCL group. Without one, 2.16 takes LOCAL_RANK's GPU, whichever is current."""
+    """Returns the `device_id` for a new NCCL group. Without one, torch 2.16 always takes the GPU of LOCAL_RANK."""
     return device if device.type == "cuda" and hasattr(_module, "_nccl2_device") else None
 
 
 @contextlib.contextmanager
 def gloo_connecting(*, lazily: bool) -> Iterator[None]:
-    """A gloo group connects all its pairs when it is made, which fails at ten thousand ranks, unless it is lazy."""
+    """Makes gloo groups connect on first use, if `lazily`. Connecting all pairs at once fails at ten thousand ranks."""
     sets = lazily and _LAZY_GLOO not in os.environ
     try:
         if sets:
@@ -117,7 +117,7 @@ def make_group(
     device: torch.device | None,
     description: str,
 ) -> ProcessGroup | None:
-    """One c10d call. With `index` None this rank is not a member, and only takes part in the split."""
+    """Makes a group with one c10d call. If `index` is None, this rank is no member and only takes part in the split."""
     # NCCL writes ranks, name and timeout into its options, so each group gets its own. Gloo's cannot be copied.
     if options is not None:
         with contextlib.suppress(TypeError):
@@ -157,7 +157,7 @@ def forget(counted: ProcessGroup) -> None:
 
 
 def set_label(group: Any, label: str) -> None:
-    """What the profiler and the flight recorder call it."""
+    """Sets the name under which the profiler and the flight recorder show the group."""
     group._set_group_desc(label)
 
 
@@ -184,6 +184,6 @@ def find_group(name: str) -> ProcessGroup | None:
 
 
 def has_cuda_context(index: int) -> bool:
-    """Whether this process has selected or used that GPU, rather than only asked about it."""
+    """Returns whether this process has selected or used that GPU, rather than only asked about it."""
     bindings: Any = torch._C
     return bool(bindings._cuda_hasPrimaryContext(index))

@@ -13,7 +13,7 @@ _NESTED = not hasattr(_module, "_FlatLayout")
 
 
 def to_torch(axes: Sequence[Factors]) -> Any:
-    """torch's layout for these axes. Only 2.11 keeps the stride of a factor of size 1."""
+    """Returns torch's layout for these axes. Only torch 2.11 keeps the stride of a factor of size 1."""
     sizes = [tuple([size for size, _ in axis]) or (1,) for axis in axes]
     strides = [tuple([stride for _, stride in axis]) or (0,) for axis in axes]
     if not _NESTED:
@@ -24,7 +24,7 @@ def to_torch(axes: Sequence[Factors]) -> Any:
 
 
 def as_flattened(layout: Any) -> Any:
-    """A layout of one axis as `_flatten` leaves it. 2.11 compares the very form, in which a lone factor is bare."""
+    """Puts a one-axis layout in the form that `_flatten` gives it, since torch 2.11 compares the exact nesting."""
     if not _NESTED:
         return layout
     flat = layout.coalesce()
@@ -36,7 +36,7 @@ def _ints(nested: Any) -> list[int]:
 
 
 def from_torch(layout: object) -> list[Factors]:
-    """Reads the stored fields only, so it also serves a layout that another torch version pickled."""
+    """Returns the axes of torch's layout. It reads only stored fields, so it also takes another version's pickle."""
     fields = vars(layout)
     if "axes" in fields:
         pairs = [(vars(axis)["shape"], vars(axis)["stride"]) for axis in fields["axes"]]
@@ -48,7 +48,7 @@ def from_torch(layout: object) -> list[Factors]:
 
 
 def torch_can_slice(axes: Sequence[Factors]) -> bool:
-    """Whether torch's own slicing accepts every subsequence of these axes."""
+    """Returns whether torch's own slicing accepts every subsequence of these axes."""
     strides = [stride for axis in axes for size, stride in axis if _NESTED or size > 1]
     descending = all(a >= b for a, b in itertools.pairwise(strides))
     return descending and not (_NESTED and any(len(axis) > 1 for axis in axes))

@@ -29,7 +29,7 @@ class Merging(enum.Enum):
 
 
 def merging_now() -> Merging:
-    """For the `values` of a `_flatten_mapping`: what holds for the collectives that torch is trying to merge."""
+    """Decides whether torch may merge the collectives for which it is now reading a `_flatten_mapping`'s values."""
     merge = locals_of("try_create_flattened", within=_FRAMES_TO_THE_MERGE)
     if merge is None or merge["comm_type"] != "all_gather":
         return Merging.ALLOWED
@@ -47,10 +47,10 @@ def merging_now() -> Merging:
 
 
 def _has_flat_chunks(device_mesh: Any, mesh_dims: list[int], size: int, local_size: int) -> bool:
-    """On torch 2.12, FSDP2 cuts flat chunks over several `dp_mesh_dims`, but labels them as nested ones.
+    """Returns whether the shards are flat chunks, which FSDP2 on torch 2.12 cuts but labels as nested ones.
 
-    Only the merged gather puts uneven ones together again. The two kinds differ in nothing but the sizes of some
-    ranks' shards, so the ranks ask each other.
+    That happens over several `dp_mesh_dims`, and only the merged gather puts uneven ones together again. The two kinds
+    differ in nothing but the sizes of some ranks' shards, so the ranks ask each other.
     """
     nested, flat_index = size, 0
     for dim in mesh_dims:
@@ -72,6 +72,6 @@ def _has_flat_chunks(device_mesh: Any, mesh_dims: list[int], size: int, local_si
 
 
 def _is_first_step_on_dim(steps: list[Any], mesh_dim: int, placement: Shard) -> bool:
-    """Whether the local tensor still has its first size along that dim when `mesh_dim` is gathered."""
+    """Returns whether the local tensor still has its original size along that dim when `mesh_dim` is gathered."""
     first = next(step for step in steps if placement in step.src_dst_placements)
     return bool(first.mesh_dim == mesh_dim and first.src_dst_placements[0] == placement)

@@ -42,16 +42,16 @@ def _universe_of(root: DeviceMesh) -> Universe:
 
 
 class MeshReader:
-    """Remembers what it has read, for the length of one walk over a tree."""
+    """Reads the DeviceMeshes of one walk over a tree, and reads each only once."""
 
     def __init__(self) -> None:
-        # Keyed by id, with the object kept alive: a DeviceMesh hashes in O(world), if it can at all.
+        # The keys are ids, and the objects are kept alive, since a DeviceMesh hashes in O(world) if it can at all.
         self._universes: dict[int, tuple[DeviceMesh, Universe]] = {}
         self._meshes: dict[int, tuple[DeviceMesh, tuple[Mesh[Any], int]]] = {}
         self._equal: dict[Mesh[Any], Mesh[Any]] = {}
 
     def read(self, device_mesh: DeviceMesh) -> tuple[Mesh[Any], int]:
-        """The mesh, and the rank that made this DeviceMesh."""
+        """Returns the Mesh of a DeviceMesh, and the rank that made it."""
         if id(device_mesh) not in self._meshes:
             self._meshes[id(device_mesh)] = device_mesh, self._read(device_mesh)
         return self._meshes[id(device_mesh)][1]
@@ -72,7 +72,7 @@ class MeshReader:
 
 
 def live_groups(device_mesh: DeviceMesh) -> list[ProcessGroup | None]:
-    """The group that each stored name means in this job, if any."""
+    """Returns the group that each of the mesh's group names means in this job, or None where there is none."""
     return [groups.find_group(name) for name in getattr(device_mesh, "_dim_group_names", ())]
 
 

@@ -19,7 +19,7 @@ def is_extra_state(key: object) -> bool:
 
 
 def versions_of(state: object) -> dict[str, Any]:
-    """What a state dict records of each module, by the module's name."""
+    """Returns the metadata that a state dict records of each module, by the module's name."""
     return dict(getattr(state, "_metadata", None) or {})
 
 
@@ -32,7 +32,7 @@ def is_persistent(module: Any, buffer_name: str) -> bool:
 
 
 def resized_on_load(root: torch.nn.Module) -> list[torch.Tensor]:
-    """The buffers of quantization's observers, which get their shape from the first batch or from a state dict."""
+    """Returns the buffers of quantization observers, which get their shape from the first batch or a state dict."""
     observers = [each for each in root.modules() if hasattr(each, "calculate_qparams")]
     return [buffer for each in observers for buffer in each.buffers(recurse=False) if not buffer.is_meta]
 
@@ -42,7 +42,7 @@ def _is_torchs(code: object) -> bool:
 
 
 def loads_as_torch_does(given: Any) -> bool:
-    """Whether loading the state of a module or an optimizer runs none but torch's own code."""
+    """Returns whether loading the state of a module or an optimizer runs only torch's own code."""
     if isinstance(given, torch.optim.Optimizer):
         return _is_torchs(given.load_state_dict) and not getattr(given, "_optimizer_load_state_dict_pre_hooks", None)
     code = [given.load_state_dict]
@@ -53,7 +53,7 @@ def loads_as_torch_does(given: Any) -> bool:
 
 
 def old_weight_norm_names(root: torch.nn.Module) -> dict[str, str]:
-    """The parameters of `parametrizations.weight_norm`, by the older names that its load hook also takes."""
+    """Maps the older names that the load hook of `parametrizations.weight_norm` also takes to the current ones."""
     found: dict[str, str] = {}
     for name, each in root.named_modules(remove_duplicate=False):
         if isinstance(each, ParametrizationList) and [type(step) for step in each] == [_WeightNorm]:
@@ -63,12 +63,12 @@ def old_weight_norm_names(root: torch.nn.Module) -> dict[str, str]:
 
 
 def count_of_writes(tensor: torch.Tensor) -> int:
-    """It grows when torch changes the tensor in place. An inference tensor keeps no count."""
+    """Returns a count that grows when torch changes the tensor in place. An inference tensor keeps no count."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def viewed_by(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor that autograd takes this one to be a view of."""
+    """Returns the tensor that autograd takes this one to be a view of."""
     return tensor._base
 
 
@@ -95,31 +95,31 @@ class GatheredWeights:
         return [each.sharded_param for each in self._group.fsdp_params]
 
     def copies(self) -> list[torch.Tensor]:
-        """What the modules now give as their parameters, and what that is made from."""
+        """Returns the gathered tensors that the modules now expose as parameters, and those that they are made from."""
         names = ("_unsharded_param", "_sharded_post_forward_param")
         found = [getattr(each, name, None) for each in self._group.fsdp_params for name in names]
         return [each for each in found if each is not None]
 
     def drop(self) -> None:
-        """Local. The next forward gathers again."""
+        """Frees the copies without a collective, so that the next forward gathers again."""
         self._group.wait_for_unshard()  # A gather that was started ahead of time has the old values too.
         self._group._to_sharded()
 
 
 def gathered_weights() -> list[GatheredWeights]:
-    """Those of every module in this process. A tensor does not say which module it is of, but torch lists them all."""
+    """Returns all gathered weights in this process. A tensor does not know its module, but torch lists all modules."""
     groups = _fsdp_groups(reference() for reference in _module_state_mapping.keyrefs())
     return [GatheredWeights(each) for each in groups if not each.is_sharded or each._all_gather_result is not None]
 
 
 def offloaded_parameters(root: torch.nn.Module) -> set[int]:
-    """The ids of those that FSDP2 wants on the CPU."""
+    """Returns the ids of the parameters that FSDP2 offloads to the CPU."""
     return {id(each.sharded_param) for each in _fsdp_parameters(root) if each.offload_to_cpu}
 
 
 @contextlib.contextmanager
 def swapping_tensors(root: torch.nn.Module) -> Iterator[None]:
-    """Within this, `torch.utils.swap_tensors` may give the module's parameters other memory."""
+    """Prepares a module so that `torch.utils.swap_tensors` can replace its parameters' memory within the block."""
     recurrent: list[Any] = [module for module in root.modules() if isinstance(module, torch.nn.RNNBase)]
     for module in recurrent:
         module._flat_weight_refs = []  # A tensor with a weak reference cannot be swapped.
@@ -133,4 +133,4 @@ def swapping_tensors(root: torch.nn.Module) -> Iterator[None]:
         module._init_flat_weights()
     with torch.no_grad():
         for parameter in _fsdp_parameters(root):
-            parameter.reset_sharded_param()  # It pads an uneven shard, and notes where the memory is.
+            parameter.reset_sharded_param()  # This pads an uneven shard, and records the new memory.

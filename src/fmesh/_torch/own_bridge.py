@@ -27,14 +27,14 @@ from fmesh._torch.version import TORCH
 
 _CLOSED = "<a group of a closed fmesh.Backend: use fmesh.bind(value, backend) to move it to an open one>"
 _MOST_JOINED = 8
-"""Joined names are made for so many axes of a mesh, since each doubles their number."""
+"""Joined names are made for at most this many axes of a mesh, since each axis doubles their number."""
 
 
 class BoundAxis(NamedTuple):
     mesh: Mesh[Any]
     group: ProcessGroup
     may_merge: bool
-    """Whether it may carry the collectives of other axes. Not if it is dedicated, or has a backend of its own."""
+    """Whether the group may carry merged collectives. A dedicated one, or one on another backend, may not."""
     has_options: bool
 
 
@@ -43,7 +43,7 @@ class OwnBridge(Bridge):
 
     def __init__(self, device_type: str, universe: Universe, owner: str, rank: int) -> None:
         self._owner, self._whole = Owner(f"{owner}/{universe.id}"), root_mesh(universe)
-        with _disable_current_modes():  # The first to ask may be under FakeTensorMode.
+        with _disable_current_modes():  # The first caller may be running under FakeTensorMode.
             rank_map = make_rank_map(self._owner, universe)
         root = _blank_root(device_type, rank)
         rank_map.root, rank_map.on_derived = weakref.ref(root), weakref.WeakMethod(self._note_derived)
@@ -59,16 +59,16 @@ class OwnBridge(Bridge):
             self._found.note(name, axis)
         self._bound: set[Factors] = set()
         self._group_names: list[tuple[str, Factors, str]] = []
-        """Of each bound axis, in the order of binding."""
+        """The name, the factors and the group's name of each bound axis, in the order of binding."""
         self._joined: dict[str, set[Factors]] = {}
         """The names that FSDP2 gives to several axes of a bound mesh when it flattens them, with their meanings."""
         self._note_joined(self._whole)
         self._lacking_groups: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def tell(self, meshes: Sequence[Mesh[Any]], axes: Sequence[BoundAxis]) -> None:
-        """Of meshes that were bound, and of their new axes. Every rank of the universe hears the same, in one order."""
+        """Registers newly bound meshes and their new axes. All ranks of the universe get these calls in one order."""
         earlier_axes, earlier_merges = list(self._bound), len(self._found.merges)
-        # The first of a layout carries its merges.
+        # The first axis with a given layout carries its merged collectives, so those without options go first.
         for axis in sorted(axes, key=lambda axis: (axis.has_options, plain_names(axis.mesh))):
             self._add(axis)
         for mesh in meshes:
@@ -113,7 +113,7 @@ class OwnBridge(Bridge):
                 self._joined.setdefault(joined, set()).add(factors)
 
     def _enter_joined(self) -> None:
-        """So FSDP2 finds a flattened axis under the name that it expects, whatever it was bound as.
+        """Enters each flattened axis under the name that FSDP2 expects, whatever name it was bound with.
 
         A name with several meanings is left for torch's `_flatten`, which knows the one that is wanted.
         """
@@ -124,14 +124,14 @@ class OwnBridge(Bridge):
                 self._enter(name, self._copy_of(merged, _mesh_dim_names=(name,), _hash=None), factors)
 
     def _mend_early_slices(self) -> None:
-        """Those that torch took before their axes had groups. Its caches may hand them out again."""
+        """Gives groups to the slices that torch took before their axes were bound. Its caches may reuse them."""
         names = dict(zip(self._root_axes, self._root._dim_group_names, strict=False))
         for derived in list(self._lacking_groups.values()):
             pairs = zip(derived._mesh_dim_names, getattr(derived, "_dim_group_names", ()), strict=False)
             derived._dim_group_names = [names[axis] if group == UNBOUND else group for axis, group in pairs]
 
     def _outdate_graphs(self, new_merges: Sequence[Factors], earlier_axes: Sequence[Factors]) -> None:
-        """A rank that compiled anew would merge collectives which the others' graphs still run one by one.
+        """Invalidates compiled graphs, or a rank that recompiled would merge collectives that the others do not.
 
         A graph on disk also holds names of groups, and an adopted group's name may mean other ranks in the next job.
         """
@@ -160,7 +160,7 @@ class OwnBridge(Bridge):
 
 
 def _blank_root(device_type: str, rank: int) -> Any:
-    """With the fields of `DeviceMesh.__init__` that do not depend on the ranks. A test holds them against torch's."""
+    """Returns a root with the fields of `DeviceMesh.__init__` that do not depend on the ranks. A test checks them."""
     root: Any = object.__new__(DeviceMesh)
     root._device_type, root._rank, root._root_mesh, root._pg_registry = device_type, rank, None, {}
     root._thread_id = threading.get_ident() if dist.get_backend() == "threaded" else None
@@ -170,7 +170,7 @@ def _blank_root(device_type: str, rank: int) -> Any:
 
 
 def _starts_with(axis: Factors, other: Factors) -> bool:
-    """Whether an axis is `other` flattened with something finer."""
+    """Returns whether an axis is `other` flattened with something finer."""
     size, other_size = (math.prod([size for size, _ in each]) for each in (axis, other))
     return (
         size > other_size

@@ -30,7 +30,7 @@ class _Split(NamedTuple):
 
 
 def split_order(placements: Sequence[Any], dims: list[int], sizes: Sequence[int]) -> list[int] | None:
-    """The mesh dims that split one tensor dim, major first. A split factor counts the later dims that lead."""
+    """Returns the mesh dims that split one tensor dim, major first, or None if the split factors give no order."""
     order: list[int] = []
     for dim in reversed(dims):
         before = [math.prod(sizes[other] for other in order[:count]) for count in range(len(order) + 1)]
@@ -42,7 +42,7 @@ def split_order(placements: Sequence[Any], dims: list[int], sizes: Sequence[int]
 
 
 def is_in_mesh() -> bool:
-    """Stands in for `DeviceMesh._is_current_rank_part_of_mesh` on a rank that is.
+    """Stands in for `DeviceMesh._is_current_rank_part_of_mesh` on a rank in the mesh, and installs our planner.
 
     torch's planner asks this as it is made, which is our only contact with it. A planner serves a single mesh.
     """
@@ -52,7 +52,7 @@ def is_in_mesh() -> bool:
 
 
 def plan_packed_tensors(device_mesh: Any) -> None:
-    """For a DeviceMesh that holds this rank."""
+    """Makes `redistribute` use our plans for packed tensors on this DeviceMesh, which must hold this rank."""
     device_mesh._is_current_rank_part_of_mesh = is_in_mesh
 
 
@@ -63,7 +63,7 @@ def _plan(planner: Any, source: "Spec", target: "Spec", shape: Sequence[int]) ->
 
 
 def _dims_splitting(spec: "Spec") -> list[list[int]]:
-    """For each tensor dim, the mesh dims that split it, in mesh order."""
+    """Returns the mesh dims that split each tensor dim, in mesh order."""
     split: list[list[int]] = [[] for _ in spec.tensor_meta.shape]
     for mesh_dim, placement in enumerate(spec.placements):
         if isinstance(placement, Shard | _StridedShard):
@@ -72,14 +72,14 @@ def _dims_splitting(spec: "Spec") -> list[list[int]]:
 
 
 def _is_packed(spec: "Spec") -> bool:
-    """torch's own plans are right for the strided shards that a view makes, which say that they are no order."""
+    """Returns whether a dim is packed. The strided shards of a view do not count, since torch plans those correctly."""
     return spec.use_strided_shard_as_shard_order and any(
         split_order(spec.placements, dims, spec.mesh.shape) is None for dims in _dims_splitting(spec)
     )
 
 
 def _cuts(spec: "Spec", shape: Sequence[int]) -> list[list[_Split]]:
-    """For each tensor dim, the cuts that lead from the whole to this rank's shard, in order."""
+    """Returns, for each tensor dim, the cuts that lead from the whole to this rank's shard, in order."""
     placements, sizes, is_packed = spec.placements, spec.mesh.shape, _is_packed(spec)
     explicit = {entry.tensor_dim: list(entry.mesh_dims) for entry in spec.shard_order or ()}
     cuts = []
@@ -99,7 +99,7 @@ def _cuts(spec: "Spec", shape: Sequence[int]) -> list[list[_Split]]:
 
 
 def may_be_from_fsdp(placements: Sequence[Any], dims: list[int], sizes: Sequence[int]) -> bool:
-    """Whether the first of these mesh dims is placed as FSDP2 places a cut that it makes after all the others."""
+    """Returns whether the first of these mesh dims is placed as FSDP2 places a cut that it makes after the others."""
     first, *later = [dim for dim in dims if sizes[dim] > 1] or [0]
     if not later:
         return False
@@ -110,19 +110,19 @@ def may_be_from_fsdp(placements: Sequence[Any], dims: list[int], sizes: Sequence
 
 
 def _size_after(placement: Any, size: int, count: int, index: int) -> int:
-    """A strided shard's own method reads a tensor to find this, which a compiled graph cannot."""
+    """Returns a dim's size after one cut. `_StridedShard` reads a tensor for this, which a compiled graph cannot."""
     factor: Any = placement.split_factor if type(placement) is _StridedShard else 1
     runs = [Shard.local_shard_size_and_offset(size, factor, run)[0] for run in range(factor)]
     return sum(Shard.local_shard_size_and_offset(run, count, index)[0] for run in runs)
 
 
 def _steps(source: "Spec", target: "Spec", shape: Sequence[int]) -> list[Any]:
-    """Reduces, undoes the cuts that the target does not start with, and makes the target's own."""
+    """Plans the steps: reduce partials, undo the cuts that the target does not start with, then make its others."""
     mesh: Any = source.mesh
     held, wanted, steps = _cuts(source, shape), _cuts(target, shape), []
 
     def add(mesh_dim: int, before: Any, after: Any) -> None:
-        """A step needs the shape that the cuts which are now held leave to this rank."""
+        """Adds a step, with the shape that this rank has under the cuts now in `held`."""
         sizes = list(shape)
         for tensor_dim, cuts in enumerate(held):
             for dim, placement in cuts:

@@ -144,7 +144,7 @@ _FLOAT8_WEIGHT = _Function(_refuse_call)
 
 
 def _from_type(make: object, cls: object, arguments: object, state: dict[str, Any]) -> Any:
-    """Of the tensor subclasses only this one is allowed. It just wraps the weight."""
+    """Unwraps torchao's float8 weight, which only wraps a plain tensor. Every other subclass is refused."""
     if cls is not _FLOAT8_WEIGHT:
         raise RefusedPickle("it holds a tensor with attributes of its own")
     return state["_tensor"]
@@ -247,7 +247,7 @@ def load_metadata(raw: bytes) -> Any:
 
 
 def load_saved(raw: memoryview) -> Any:
-    """One `torch.save` blob. Its tensors share the memory of `raw`."""
+    """Loads what one `torch.save` wrote. The tensors share the memory of `raw`."""
     archive = _Archive(raw)
     unpickler = _Unpickler(io.BytesIO(archive.member("data.pkl")))
     unpickler.archive = archive

@@ -29,7 +29,7 @@ class AnyOrderSlicer:
     """
 
     found: Mapping[str, Any] = {}
-    """On a root, its mapping of further axes."""
+    """The root's mapping of further axes by name. It is empty on any other mesh."""
 
     def __init__(self, axes: dict[str, Factors]) -> None:
         self.axes = axes
@@ -50,7 +50,7 @@ def allow_any_order(device_mesh: Any, axes: Sequence[Factors]) -> None:
 
 
 class Owner(str):
-    """Compiled graphs hold the merges that torch found, and its disk cache goes by this repr. Equality does not."""
+    """The identity of a mesh. Its repr, which keys torch's disk cache of graphs, also covers the known merges."""
 
     merges = ""
 
@@ -61,7 +61,7 @@ class Owner(str):
         return self
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        # To a plain str, through the only function that `weights_only` allows and that can return one.
+        # It loads as a plain str, through the only function that `weights_only` allows and that can return one.
         return codecs.encode, (codecs.encode(self, "rot13"), "rot13")
 
 
@@ -72,17 +72,17 @@ class RankMap(torch.Tensor):
     universe: Universe
     root: "weakref.ref[Any] | None"
     plain: torch.Tensor
-    """The same ranks. FakeTensorMode and LocalTensorMode refuse a subclass."""
+    """The same ranks as a plain tensor, since FakeTensorMode and LocalTensorMode refuse a subclass."""
     on_derived: "weakref.WeakMethod[Callable[[Any, list[Factors]], None]] | None"
-    """Hears of each mesh that torch derives, while that is being made."""
+    """This is called with each mesh that torch derives, while that mesh is being made."""
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     def tolist(self) -> list[Any]:
-        """`[owner]`, which `DeviceMesh.__init__` keeps as the mesh's identity in place of every rank.
+        """Returns `[owner]`, which `DeviceMesh.__init__` keeps as the mesh's identity in place of every rank.
 
-        Comparing and hashing a mesh then costs O(axes). This call is also our only contact with the meshes
-        that torch derives, such as FSDP2's concatenation of dp and tp, so it reaches them through the frame.
+        Comparing and hashing a mesh then costs O(axes). This call is also our only contact with the meshes that torch
+        derives, such as FSDP2's concatenation of dp and tp, so it reaches them through the frame.
         """
         caller = sys._getframe(1)
         if caller.f_code.co_qualname == "DeviceMesh.__init__":
@@ -93,7 +93,7 @@ class RankMap(torch.Tensor):
             if self.on_derived is not None and (listener := self.on_derived()) is not None:
                 listener(device_mesh, axes)
         elif caller.f_code.co_name == "_sym_get_coordinate":
-            # The one place where torch wants the ranks themselves, under `compile_on_one_rank`.
+            # This is the one place where torch wants the ranks themselves, under `compile_on_one_rank`.
             return list(self.universe.ranks)
         return [self.owner]
 
@@ -119,7 +119,7 @@ class RankMap(torch.Tensor):
     def _describe(self) -> str:
         return f"RankMap({self.owner!r})"
 
-    # torch's own formats what `tolist` returns as numbers.
+    # torch's own repr would format what `tolist` returns as numbers.
     __repr__: Any = _describe
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "RankMap":

@@ -12,11 +12,11 @@ _FRAMES_OF_A_DEEP_COPY = 40
 
 
 def add_if_guarding() -> None:
-    """For the `__deepcopy__` of a part of a root mesh, because Dynamo copies a DTensor's spec to guard on it."""
+    """Adds a guard on the global shape if Dynamo is now deep-copying a DTensor's spec to guard on it."""
     caller = locals_of("DTENSOR_SPEC_MATCH", within=_FRAMES_OF_A_DEEP_COPY)
     if caller is None:
         return
-    from torch.fx.experimental.symbolic_shapes import is_concrete_int  # It is slow to import, and Dynamo has done so.
+    from torch.fx.experimental.symbolic_shapes import is_concrete_int  # This is slow to import, but Dynamo already has.
 
     builder, guard = caller["self"], caller["guard"]
     traced = builder.check_fn_manager.output_graph.input_source_to_sizes_strides[guard.originating_source.base]["size"]

@@ -23,5 +23,5 @@ def global_info(tensor: Any) -> tuple[tuple[int, ...], torch.dtype]:
 
 
 def local_pieces(tensor: Any) -> list[tuple[tuple[int, ...], torch.Tensor]]:
-    """The offset and the tensor of each piece on this rank. A piece may be sharded again."""
+    """Returns the offset and the tensor of each piece on this rank. A piece may be sharded again."""
     return [(tuple(shard.metadata.shard_offsets), shard.tensor) for shard in tensor.local_shards()]

@@ -18,7 +18,7 @@ class Operation(NamedTuple):
         return self.op(*self.args, **self.kwargs)
 
     def written(self) -> list[torch.Tensor]:
-        """The tensors that it changes in place."""
+        """Returns the tensors that the operation changes in place."""
         declared = self.op._schema.arguments
         given = dict(zip([each.name for each in declared], self.args, strict=False)) | self.kwargs
         changed = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
@@ -26,12 +26,12 @@ class Operation(NamedTuple):
 
 
 def tensors_among(value: object) -> list[torch.Tensor]:
-    """Those of an operation's argument or result, which may be a list."""
+    """Returns the tensors in an operation's argument or result, which may be a list."""
     return [each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, torch.Tensor)]
 
 
 class Watch(TorchDispatchMode):
-    """While it is entered, each operation goes to `handle`, which must run it."""
+    """A dispatch mode that passes each operation to `handle`, which must run it."""
 
     def __init__(self, handle: Callable[[Operation], Any]) -> None:
         base: Any = super()  # torch leaves its `__init__` untyped.
@@ -40,7 +40,7 @@ class Watch(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Otherwise torch imports its compiler for the first operation, which takes seconds."""
+        """Returns False, or torch would import its compiler for the first operation, which takes seconds."""
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
