@@ -61,7 +61,7 @@ def _parser() -> _Parser:
 
 
 def _run(parser: _Parser, given: argparse.Namespace) -> bool:
-    """Whether all is well."""
+    """Runs the command, and returns whether it succeeded."""
     if given.command == "verify":
         return checkpoints.verify(given.path)
     if given.command == "export" and given.pretrained:

@@ -1,4 +1,4 @@
-"""`fmesh inspect`."""
+"""The commands that read checkpoints: `fmesh inspect`, `list`, `verify` and `export`."""
 
 import contextlib
 import json

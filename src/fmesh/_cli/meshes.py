@@ -1,4 +1,4 @@
-"""`fmesh show`."""
+"""`fmesh show`, which lists the groups of each axis of a mesh."""
 
 import re
 from typing import Any

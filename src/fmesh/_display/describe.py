@@ -60,7 +60,7 @@ class Description(tuple[TensorRow, ...]):
 
 
 def _blocks(leaf: Any, unbind: Unbinder) -> Iterator[tuple[Shape, Shape]]:
-    """The offset and the shape of each block here. The pieces of a ShardedTensor may be sharded again."""
+    """Yields the offset and the shape of each block on this rank. A ShardedTensor's pieces may be sharded again."""
     if sharded_tensor.is_sharded_tensor(leaf):
         for origin, piece in sharded_tensor.local_pieces(leaf):
             for offset, shape in _blocks(piece, unbind):

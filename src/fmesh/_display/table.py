@@ -12,7 +12,7 @@ _CELL = "padding:3px 10px;border:2px solid transparent;background-clip:padding-b
 
 
 def shown(count: int, most: int) -> list[int | None]:
-    """Which of `count` rows or columns to draw. None stands for those left out."""
+    """Returns which of `count` rows or columns to draw. None stands for those left out."""
     return list(range(count)) if count <= most else [*range(most - 3), None, count - 2, count - 1]
 
 
@@ -23,7 +23,7 @@ def _width(text: str) -> int:
 
 
 def as_text(rows: Sequence[Sequence[str]], *, centred: bool = False) -> str:
-    """Aligned columns. With `centred`, all but the first are centred."""
+    """Formats rows in aligned columns. With `centred`, all columns but the first are centred."""
     safe = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*safe, strict=True)]
 
@@ -36,7 +36,7 @@ def as_text(rows: Sequence[Sequence[str]], *, centred: bool = False) -> str:
 
 
 def as_html(title: str, rows: Sequence[Sequence[str]], hues: Sequence[Sequence[int | None]] | None = None) -> str:
-    """The first row is the heading. With `hues` it is a grid, whose cells have those colours."""
+    """Formats rows as HTML, with the first as the heading. With `hues` it is a grid whose cells have those colours."""
 
     def cell(row: int, column: int) -> str:
         hue = None if hues is None else hues[row][column]

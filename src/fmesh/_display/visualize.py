@@ -50,7 +50,7 @@ def _grid(
     labels: tuple[Callable[[int], str], Callable[[int], str]],
     cell: Callable[[int, int], tuple[str, int | None]],
 ) -> Picture:
-    """`counts` and `labels` are for rows and columns. `cell` gives a text and the number of a colour."""
+    """Draws a grid. `counts` and `labels` are for rows and columns, and `cell` returns a text and a colour's number."""
     columns = table.shown(counts[1], _MOST_COLUMNS)
     texts = [["", *(table.GAP if column is None else labels[1](column) for column in columns)]]
     hues: list[list[int | None]] = [[None] * len(texts[0])]
@@ -67,7 +67,7 @@ def _digits(index: int, sizes: Sequence[int]) -> list[int]:
 
 
 def _draw_mesh(mesh: Mesh[Any]) -> Picture:
-    """The last axis runs across. The others, and the parallel copies, run down."""
+    """Draws a mesh with its last axis across, and the other axes and the parallel copies down."""
     order, (*names, last), (*sizes, width) = ranks_of(mesh), plain_names(mesh), mesh.axis_sizes
     factors = copy_factors(mesh) + flat_factors(mesh.layout)
     down = [f"{name}=" for name in names]
@@ -86,7 +86,7 @@ def _draw_mesh(mesh: Mesh[Any]) -> Picture:
 
 
 def _draw_blocks(sharding: NamedSharding, shape: Shape) -> Picture:
-    """The last dim that is split runs across, unless it is a matrix's rows. The other split dims run down."""
+    """Draws a tensor's blocks with the last split dim across, unless that is a matrix's rows, and the others down."""
     check_ndim(sharding, shape)
     order, factors = ranks_of(sharding.mesh), split_factors(sharding)
     shards = {dim: math.prod(cut) for dim, cut in enumerate(cuts(sharding))}
@@ -98,7 +98,7 @@ def _draw_blocks(sharding: NamedSharding, shape: Shape) -> Picture:
     alike = layout_of([factors]).complement(len(order))
 
     def locate(block: int) -> tuple[int, list[tuple[int, int]]]:
-        """The number of the shard that a block belongs to, and the block's box."""
+        """Returns the number of the shard that a block belongs to, and the block's box."""
         shard, part_of = 0, {}
         for dim, digit in zip(counts, _digits(block, list(counts.values())), strict=True):
             part_of[dim], index = divmod(digit, shards.get(dim, 1))

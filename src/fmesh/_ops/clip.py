@@ -33,7 +33,7 @@ from fmesh._torch.dispatch import is_simulating_ranks
 from fmesh._torch.dtensor import local_of, spec_of, waited
 from fmesh._torch.meshes import MeshReader
 
-_EPSILON = 1e-6  # As in torch's.
+_EPSILON = 1e-6  # torch's own `clip_grad_norm_` uses the same value.
 
 
 class _Gradient(NamedTuple):
@@ -68,7 +68,7 @@ def _noted_in(errors: list[Exception]) -> Iterator[None]:
 
 
 def _peers(mesh: Mesh[Any], distinct: tuple[str, ...], rank: int) -> tuple[int, ...]:
-    """The ranks that have the same parameters as `rank`."""
+    """Returns the ranks that have the same parameters as `rank`."""
     same = [axis for axis in mesh.axis_names if axis not in distinct]
     return mesh[same].ranks(rank) if same else (rank,)
 

@@ -50,11 +50,11 @@ class Replicas:
     float_weights: tuple[float, ...]
 
     def weigh_integer(self, value: int) -> int:
-        """The results add up to a multiple of MODULUS if all the ranks pass the same value."""
+        """Weighs a value so that the results add up to a multiple of MODULUS if all the ranks pass the same."""
         return value * self.integer_weight % MODULUS
 
     def weigh_floats(self, values: torch.Tensor) -> torch.Tensor:
-        """The results add up to zeros if all the ranks pass the same WIDTH values."""
+        """Weighs WIDTH values so that the results add up to zeros if all the ranks pass the same."""
         return values * _to_device(self.float_weights, values.device)
 
 
@@ -65,7 +65,7 @@ def _to_device(values: Sequence[float], device: torch.device) -> torch.Tensor:
 
 @functools.lru_cache(maxsize=4096)
 def code_of(*numbers: float) -> int:
-    """Python's own hash of a tuple is nearly linear, so sums of those would hide swapped numbers."""
+    """Hashes the numbers. Python's hash of a tuple is nearly linear, so sums of those would hide swapped numbers."""
     return xxhash.xxh3_64_intdigest(repr(list(map(float, numbers))).encode())
 
 
@@ -76,7 +76,7 @@ def _draws(rank: int) -> list[int]:
 
 @functools.lru_cache(maxsize=256)
 def replicas_among(ranks: frozenset[int], rank: int) -> Replicas:
-    """A rank's weights are its own random numbers less those of the next rank in a ring, so they cancel round it."""
+    """Returns a rank's weights: its random numbers less those of the next rank in a ring, so that all cancel."""
     ring = sorted(ranks)
     # In rank order, two stages of many ranks each would meet at only two links, and their difference would be diluted.
     random.Random(0).shuffle(ring)
@@ -110,7 +110,7 @@ def _column_sums(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def summary_of(tensors: Sequence[torch.Tensor], order: float) -> torch.Tensor:
-    """Adds up each tensor's column sums, scaled to about its norm. All elements count, but no order of tensors."""
+    """Adds up each tensor's column sums, scaled to about its norm. The order of the tensors does not matter."""
     scales = _to_device([math.sqrt(_SUMS) * each.numel() ** (1 / order - 0.5) for each in tensors], tensors[0].device)
     with torch.autocast(tensors[0].device.type, enabled=False):
         return (scales[:, None] * torch.stack(list(map(_column_sums, tensors)))).sum(0)
@@ -203,7 +203,7 @@ class Checker:
         """Whether this call reads its own verdict."""
 
     def may_reduce_partials(self, verdict: Verdict[torch.Tensor]) -> bool:
-        """Whether any rank has Partial gradients, and all agree on them. It waits for the device."""
+        """Returns whether any rank has Partial gradients and all agree on them. It waits for the device."""
         found = _start_reading(verdict)()
         return found.any_partial and not _is_refused(found)
 
@@ -233,7 +233,7 @@ class Checker:
 
 
 def _is_refused(verdict: Verdict[Any]) -> Any:
-    """Whether anything is wrong. The answer is a tensor or a bool, as the verdict's fields are."""
+    """Returns whether anything is wrong. The answer is a tensor or a bool, as the verdict's fields are."""
     differs = verdict.arguments_differ | verdict.shapes_differ | verdict.values_differ
     return verdict.any_failed | verdict.is_used_up | differs
 

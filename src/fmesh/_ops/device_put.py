@@ -1,4 +1,4 @@
-"""`device_put`."""
+"""`device_put`, which makes DTensors from whole tensors that every rank already has."""
 
 import functools
 from collections.abc import Hashable, Iterator, Mapping
@@ -52,7 +52,7 @@ class _LocalPart(NamedTuple):
 
 
 def _dtype_of(leaf: object) -> torch.dtype | None:
-    """None for a leaf that stays as it is."""
+    """Returns torch's dtype for a leaf, or None for one that stays as it is. Leaves that cannot be put are refused."""
     if isinstance(leaf, DTensor | LocalShard):
         hint = " Pass its full_tensor(), or use fmesh.reshard."
     elif isinstance(leaf, PerRank) or callable(getattr(leaf, "state_dict", None)):
@@ -80,7 +80,7 @@ def _tie_of(whole: Whole) -> Hashable:
 
 
 def _check_parameters_stay_tied(rows: list[tuple[Path, Any, NamedSharding | None]]) -> None:
-    """Two Parameters in the place of one would drift apart in training."""
+    """Refuses two shardings for one Parameter, since two Parameters in its place would drift apart in training."""
     firsts: dict[int, tuple[Path, NamedSharding | None]] = {}
     for path, leaf, sharding in rows:
         if isinstance(leaf, torch.nn.Parameter):
@@ -107,7 +107,7 @@ def _copy_out(whole: Whole, region: Region | None, dtype: torch.dtype, device: t
 
 
 def _comparable(whole: Whole) -> Whole | None:
-    """The elements in a plain tensor or array, or None if it has only a shape."""
+    """Returns the elements as a plain tensor or array, or None if `whole` has only a shape."""
     if isinstance(whole, np.ndarray):
         return whole.astype(whole.dtype.newbyteorder("="), copy=False)
     if not whole.is_meta and type(whole) not in (torch.Tensor, torch.nn.Parameter):
@@ -126,7 +126,7 @@ def _mismatch(found: Finding) -> BindError:
 
 
 class _Putter:
-    """All that can fail on one rank happens in `collect`, before the ranks agree."""
+    """Carries out one `device_put`. All that can fail on one rank happens in `collect`, before the ranks agree."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -134,7 +134,7 @@ class _Putter:
         self._paths: dict[_Variety, list[Path]] = {}
         self._data: dict[tuple[_Variety, Hashable], torch.Tensor] = {}
         self._blocks: dict[int, _LocalPart] = {}
-        """By the place of their leaf."""
+        """This rank's part of each leaf, by the leaf's index in the flattened tree."""
 
     def collect(self, tree: object, shardings: object) -> Iterator[Claim]:
         if is_simulating_ranks():
@@ -177,7 +177,7 @@ class _Putter:
         self._blocks[place] = _LocalPart(self._data[key], kind, whole, path)
 
     def add_inputs(self, copies: Copies) -> None:
-        """Each whole input and its ties, to be compared with those of the other ranks in its copy of the mesh."""
+        """Adds each input and its ties to `copies`, to be compared within this rank's copy of the mesh."""
         rank = self._backend.rank
         groups: dict[_Variety, CopyGroup] = {}
         tied: dict[int, list[_LocalPart]] = {}
