@@ -396,3 +396,33 @@ def test_what_a_wrapper_keeps_of_its_state_does_not_follow_training(tmp_path):
     for loading, text in [("stores", "only stored them"), ("clears", "outside torch")]:
         with pytest.raises(fmesh.CheckpointError, match=text):
             fmesh.restore_into(tmp_path, {"wrapper": Wrapping(1, loading)}, partial=True)
+
+
+def with_statistics(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    model(torch.randn(4, 2))
+    return model
+
+
+@pytest.mark.parametrize("make", [with_statistics, ClearingModule, Resetting, lambda seed: Wrapping(seed, "loads")])
+def test_it_fills_a_model_that_was_made_in_inference_mode(make, tmp_path):
+    save(tmp_path, saved := make(1))
+    for fill in (
+        lambda model: restore_into(tmp_path, model),
+        lambda model: merged(model).load_state_dict(load(tmp_path)),
+    ):
+        with torch.inference_mode():
+            model = make(2)
+        fill(model)
+        assert_same(dict(model.state_dict()), dict(saved.state_dict()))
+
+
+def test_a_cache_from_inference_mode_does_not_make_a_model_load_in_that_mode(tmp_path):
+    save(tmp_path, model := with_statistics(1))
+    with torch.inference_mode():
+        model.register_buffer("cache", grid(2), persistent=False)
+    modes = []
+    model.register_load_state_dict_post_hook(lambda *_: modes.append(torch.is_inference_mode_enabled()))
+    restore_into(tmp_path, model)
+    assert modes == [False]

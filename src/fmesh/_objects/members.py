@@ -222,8 +222,18 @@ class Member:
         """Whether `load` runs code that is not torch's, and so may do anything to its tensors."""
         return True
 
+    def writing_mode(self) -> contextlib.AbstractContextManager[object]:
+        """Returns the mode to load in. Weights that were made in inference mode may be written to only in that mode.
+
+        Other tensors do not count, since a model that is being trained may have a cache from its last evaluation.
+        """
+        parameters = [each for each in self.held if isinstance(each, torch.nn.Parameter)]
+        is_for_inference = any(each.is_inference() for each in (*parameters, *self.weights))
+        return torch.inference_mode() if is_for_inference else contextlib.nullcontext()
+
     def load(self, state: Any) -> None:
-        self.given.load_state_dict(state)
+        with self.writing_mode():
+            self.given.load_state_dict(state)
         self._drop_caches()
 
     def _drop_caches(self) -> None:
@@ -318,7 +328,8 @@ class ModuleMember(Member):
         modules.set_versions(raw, {name: saved.get(self._clean(name), own) for name, own in self._raw_versions.items()})
         # The keys are the module's own. What it finds missing is what a hook of its leaves out, such as frozen weights.
         lenient = {"strict": False} if "strict" in inspect.signature(self.given.load_state_dict).parameters else {}
-        outcome = self.given.load_state_dict(raw, **lenient)
+        with self.writing_mode():
+            outcome = self.given.load_state_dict(raw, **lenient)
         if unexpected := getattr(outcome, "unexpected_keys", None):
             raise ValueError(
                 f"it does not take back its own keys {some(list(map(repr, unexpected)))}, so it lacks a load hook"
