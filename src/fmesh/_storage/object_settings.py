@@ -7,7 +7,6 @@ import configparser
 import contextlib
 import datetime
 import functools
-import importlib.util
 import os
 import re
 from collections.abc import Iterable
@@ -44,7 +43,7 @@ def s3_settings() -> dict[str, Any]:
     has_keys, profile = _variable("AWS_ACCESS_KEY_ID"), _variable("AWS_PROFILE", "AWS_DEFAULT_PROFILE")
     is_complete = (has_keys or _is_public()) and settings["region"] and not profile
     unmet = [name for name in _in_profile(profile) if not settings[name]]
-    if (unmet or not is_complete) and importlib.util.find_spec("botocore") is not None:
+    if (unmet or not is_complete) and _has_botocore():
         settings = _from_botocore() | {name: value for name, value in settings.items() if value}
     elif profile and not has_keys:
         raise CheckpointError(f"AWS_PROFILE is {profile!r}, and profiles need boto3. Run `pip install boto3`.")
@@ -70,6 +69,14 @@ def _in_profile(profile: str | None) -> list[str]:
 
     has_endpoint = given("endpoint_url") or config.has_option(f"services {given('services')}", "s3")
     return [name for name, is_set in (("endpoint", has_endpoint), ("ca_bundle", given("ca_bundle"))) if is_set]
+
+
+def _has_botocore() -> bool:
+    try:
+        import botocore  # noqa: F401
+    except ImportError:
+        return False
+    return True
 
 
 def _from_botocore() -> dict[str, Any]:
