@@ -38,7 +38,7 @@ class Partition:
 
 
 def everyone(world_size: int, group_size: int) -> Partition:
-    return Partition(group_size, rank_order.strided(0, [(world_size, 1)]))
+    return Partition(group_size, rank_order.first_ranks(world_size))
 
 
 def partition_of(axis: Mesh[Any], world_size: int) -> Partition:

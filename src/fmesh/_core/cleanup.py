@@ -4,6 +4,8 @@ import traceback
 from collections.abc import Callable
 from typing import TypeVar
 
+from fmesh._core.errors import with_causes
+
 T = TypeVar("T")
 
 
@@ -27,9 +29,5 @@ def with_cleanup(action: Callable[[], T], cleanup: Callable[[], None]) -> T:
 
 def forget_locals(error: BaseException) -> None:
     """Keeps an error that is stored, and its causes, from holding on to the variables of frames that have ended."""
-    seen: list[BaseException] = []
-    cause: BaseException | None = error
-    while cause is not None and cause not in seen:
-        seen.append(cause)
-        traceback.clear_frames(cause.__traceback__)
-        cause = cause.__cause__ or cause.__context__
+    for each in with_causes(error):
+        traceback.clear_frames(each.__traceback__)

@@ -55,3 +55,11 @@ class CheckpointDamaged(CheckpointError):
 
 class MissingZone(CheckpointError):
     """A saved time zone that this host does not know. That is no damage to the checkpoint."""
+
+
+def with_causes(error: BaseException) -> list[BaseException]:
+    """Returns an error and the errors that led to it, each once."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None and cause not in chain:
+        chain.append(cause)
+    return chain

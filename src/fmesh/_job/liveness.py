@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 
 from torch.distributed import DistError
 
+from fmesh._core.errors import with_causes
+
 BEAT = 1.5
 """The seconds between the heartbeats that a rank sends to the store while a background save is open."""
 SILENCE = 6.0
@@ -34,7 +36,4 @@ def beating(beat: Callable[[], None]) -> Iterator[None]:
 
 def tells_of_a_lost_rank(error: BaseException) -> bool:
     """Returns whether this error or a cause of it comes from a collective. gloo's errors have no class of their own."""
-    chain = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None and cause not in chain:
-        chain.append(cause)
-    return any(isinstance(each, DistError) or "gloo" in str(each).lower() for each in chain)
+    return any(isinstance(each, DistError) or "gloo" in str(each).lower() for each in with_causes(error))

@@ -42,7 +42,7 @@ class Universe(Value):
         names = as_names(axis_names)
         if ranks is None:
             sizes = as_sizes(axis_sizes, len(names), None)
-            order = rank_order.strided(0, [(math.prod(sizes), 1)])
+            order = rank_order.first_ranks(math.prod(sizes))
         else:
             order, shape = rank_order.from_user(ranks)
             sizes = as_sizes(axis_sizes, len(names), len(order))
@@ -93,7 +93,7 @@ class Universe(Value):
 
     def _details(self) -> str:
         """Formats whatever tells this universe from the default one of its shape."""
-        is_default = self._order == rank_order.strided(0, [(len(self._order), 1)])
+        is_default = self._order == rank_order.first_ranks(len(self._order))
         ranks = "" if is_default else f", ranks=[{self._ranks_text()}]"
         return ranks + (f", universe={self.name!r}" if self.name else "")
 

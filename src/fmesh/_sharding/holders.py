@@ -44,11 +44,6 @@ def shard_index(sharding: NamedSharding, rank: int) -> int:
     return algebra.index_of(sharding._split_factors, position_of(sharding.mesh, rank))
 
 
-def replica_index(sharding: NamedSharding, rank: int) -> int:
-    """Returns the number of the replica that `rank` belongs to, within its copy of the mesh."""
-    return algebra.index_of(sharding._replica_factors, position_of(sharding.mesh, rank))
-
-
 def same_replica(sharding: NamedSharding, other: int, rank: int) -> bool:
     """Returns whether `other` is in the same replica as `rank`, which must be in the mesh."""
     mesh, factors = sharding.mesh, sharding._split_factors

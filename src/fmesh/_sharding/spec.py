@@ -170,12 +170,6 @@ class NamedSharding(Value, Generic[A]):
     def _split_factors(self) -> Factors:
         return tuple(factor for axes in self._splits for _, factors in axes for factor in factors)
 
-    @functools.cached_property
-    def _replica_factors(self) -> Factors:
-        used = set(itertools.chain.from_iterable(self.spec.partitions))
-        axes = zip(self.mesh.axis_names, axis_factors(self.mesh), strict=True)
-        return tuple(factor for name, factors in axes if name not in used for factor in factors)
-
     def _check_ndim(self, shape: Sequence[int]) -> None:
         if len(self.spec.partitions) > len(shape):
             raise LayoutError(

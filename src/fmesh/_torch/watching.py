@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fmesh._torch.dispatch import by_name
+
 
 class Operation(NamedTuple):
     """One call that is about to run. A DTensor or another subclass is an argument as a whole."""
@@ -19,8 +21,7 @@ class Operation(NamedTuple):
 
     def written(self) -> list[torch.Tensor]:
         """Returns the tensors that the operation changes in place."""
-        declared = self.op._schema.arguments
-        given = dict(zip([each.name for each in declared], self.args, strict=False)) | self.kwargs
+        declared, given = self.op._schema.arguments, by_name(self.op, self.args, self.kwargs)
         changed = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
         return [tensor for each in changed for tensor in tensors_among(each)]
 

@@ -46,9 +46,6 @@ class Selection:
     def __contains__(self, path: Path) -> bool:
         return bool(self.matching(path))
 
-    def names_exactly(self, path: Path) -> bool:
-        return dotted(path) in self._texts
-
     def reaches_into(self, path: Path) -> bool:
         """Returns whether an entry may name something below `path`."""
         prefix = f"{dotted(path)}." if path else ""
