@@ -1,4 +1,4 @@
-"""`Keep`: the usual rules for which steps stay."""
+"""`Keep`, the usual rules for which steps stay, and the checks and the pruning around each save of a Series."""
 
 import functools
 import itertools
@@ -24,6 +24,13 @@ from fmesh._save.duties import Metrics
 from fmesh._storage.interface import CannotDelete, Storage, where
 from fmesh._union.copies import CopyGroup, Digests, find_difference
 
+T = TypeVar("T")
+KeepRule: TypeAlias = Callable[[tuple[Saved, ...]], Iterable[SupportsIndex | Saved]]
+
+_log = logging.getLogger("fmesh")
+_MOST_DENIALS = 3
+"""Pruning stops after this many denied deletions. One step may be locked, but more mean that permission is missing."""
+
 
 def _count(value: object, what: str) -> int:
     count = as_int(value, what)
@@ -40,20 +47,20 @@ def _counts(given: object, what: str) -> Mapping[str, int] | None:
     return {name: _count(count, f"{what}[{name!r}]") for name, count in given.items()}
 
 
-def is_nan(value: float) -> bool:
-    """`math.isnan` fails on an int that no float can hold."""
+def _is_nan(value: float) -> bool:
+    """Whether a metric is NaN. `math.isnan` alone fails on an int that no float can hold."""
     return isinstance(value, float) and math.isnan(value)
 
 
 def _best(steps: Sequence[Saved], metric: str, count: int, sign: int) -> Iterable[Saved]:
-    """Of equals, the later is the better. NaN is never among them."""
+    """Returns the steps with the lowest `sign * metric`. A later step wins a tie, and a NaN is never chosen."""
     known = list({name: None for each in steps for name in each.metrics})
     if steps and metric not in known:
         raise CheckpointError(
             f"Keep ranks steps by the metric {metric!r}, but they have {some(list(map(repr, known))) or 'none'}."
             f"{did_you_mean(metric, known)}"
         )
-    ranked = [each for each in steps if metric in each.metrics and not is_nan(each.metrics[metric])]
+    ranked = [each for each in steps if metric in each.metrics and not _is_nan(each.metrics[metric])]
     return sorted(ranked, key=lambda each: (sign * each.metrics[metric], -each.step))[:count]
 
 
@@ -104,28 +111,22 @@ class Keep:
         return tuple(sorted({each.step for each in kept}))
 
 
-T = TypeVar("T")
-KeepRule: TypeAlias = Callable[[tuple[Saved, ...]], Iterable[SupportsIndex | Saved]]
-
-_log = logging.getLogger("fmesh")
-_MOST_DENIALS = 3
-"""A single step may be locked. After so many it is the right that is missing, and each try would cost requests."""
-
-
 def _as_text(value: float) -> str:
-    """Equal for equal numbers, such as 1 and 1.0, and for all NaNs."""
+    """Returns a text that is equal for equal numbers, such as 1 and 1.0, and for all NaNs."""
     return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 @attrs.define
 class StepKeeper:
+    """The Housekeeper of a Series, for the save of one step. Only the leader uses it."""
+
     _root: Storage
     _number: int
     _keep: KeepRule | None
     _rewind: bool
     _later: list[tuple[int, str]] = attrs.Factory(list)
     _earlier_metrics: Metrics = ()
-    """Those of the step that this save replaces."""
+    """The metrics of the step that this save replaces."""
     _denials: int = 0
 
     def check(self, head: Head) -> bool:
@@ -167,7 +168,7 @@ class StepKeeper:
             )
 
     def _check_uncommitted(self, number: int, folder: str) -> None:
-        """For a folder without a manifest, from this step on."""
+        """Checks a folder of this step or a later one that has no manifest, since it may be an unfinished copy."""
         if (trouble := series_root.unfinished_copy(self._root, folder)) is not None:
             if not self._rewind:
                 raise CheckpointError(trouble)
@@ -189,7 +190,7 @@ class StepKeeper:
         self._later.append((number, folder))
 
     def _check_links(self, folders: Sequence[tuple[int, str]]) -> None:
-        """A save must not change or delete another step through a link."""
+        """Raises if this save would change or delete another step through a link."""
         root, own = self._root, series_root.folder_of(self._number)
         changed = {root.below(folder).location: folder for folder in (own, *(folder for _, folder in self._later))}
         for _, folder in folders if self._later or (self._number, own) in folders else ():
@@ -200,7 +201,10 @@ class StepKeeper:
                 )
 
     def agreed_metrics(self, votes: Sequence[Vote[Metrics]]) -> Metrics:
-        """Each as its lowest rank passed it. A last save before pre-emption must not cost a step its good loss."""
+        """Returns each metric as the lowest rank that has it passed it.
+
+        The metrics of a replaced step stay, so that a last save before pre-emption does not cost it its good loss.
+        """
         passed = [Vote(ranks, dict(metrics)) for ranks, metrics in votes]
         compared: list[Vote[Digests]] = [
             Vote(
@@ -224,7 +228,7 @@ class StepKeeper:
         return list((dict(self._earlier_metrics) | agreed).items())
 
     def _may_rank_by(self, metric: str) -> bool:
-        """A function of the user's may look at any."""
+        """Whether `keep` may choose steps by this metric. A function of the user's may look at any."""
         if isinstance(self._keep, Keep):
             return metric in (self._keep.lowest or ()) or metric in (self._keep.highest or ())
         return self._keep is not None
@@ -282,13 +286,13 @@ class StepKeeper:
         return {step.number for step in steps if step.number < self._number} - kept
 
     def _in_limited_places(self, steps: Sequence[Step], doomed: set[int]) -> list[Step]:
-        """The steps that stay, but for those that only `every` keeps, which can be many and displace none."""
+        """Returns the steps that stay, except those that only `every` keeps, which can be many and displace none."""
         if isinstance(keep := self._keep, Keep):
             doomed = self._doomed(Keep(last=keep.last or 1, lowest=keep.lowest, highest=keep.highest), steps)
         return [step for step in steps if step.number not in doomed]
 
     def _link_targets(self, staying: Sequence[Step]) -> set[str]:
-        """The folders that a link in the root leads into, such as `best`, or a link within a step that stays."""
+        """Returns the folders that a link leads into, from the root (as `best` does) or from a step that stays."""
         root = self._root
         if root.is_object_store:
             return set()
@@ -298,7 +302,7 @@ class StepKeeper:
         return {target.removeprefix(inside).split("/")[0] for target in targets if target.startswith(inside)}
 
     def _unfinished(self, deadline: float) -> list[Callable[[], None]]:
-        """Earlier folders in which a save or a deletion may have been killed."""
+        """Returns an action to clean up each earlier folder in which a save or a deletion may have been killed."""
         earlier = [folder for number, folder in series_root.step_folders(self._root) if number < self._number]
         storages = [
             self._root.below(folder) for folder in reversed(earlier) if not series_root.is_link(self._root, folder)

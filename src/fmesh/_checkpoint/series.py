@@ -1,4 +1,4 @@
-"""`Series`."""
+"""`Series`: the checkpoints of one run, with a folder for each step."""
 
 import concurrent.futures
 import contextlib
@@ -99,7 +99,7 @@ class Series:
             return series_root.newest_steps(root, only_latest=verb == "latest")
 
         def read(votes: Sequence[Vote[str]]) -> Sequence[Step] | None:
-            """Hosts may mount one place apart. If even the last names differ, each rank has to look for itself."""
+            """Lists for all ranks if their roots end in the same name, since hosts may mount one place differently."""
             return look() if len({name for _, name in votes}) == 1 else None
 
         def compare(votes: Sequence[Vote[Sequence[Step]]]) -> Sequence[Step]:
@@ -171,7 +171,7 @@ class Series:
         )
 
     def _after_last_save(self, team: Team) -> Storage:
-        """Waits for it, and gives the root."""
+        """Waits for this series' background save, if one is running, and returns the root."""
         if team.queue.is_own_thread:
             team.begin("save").refuse_for_good(IN_CALLBACK)
         root = team.before("save", lambda: locations.storage_at(self.root, team.timeout))

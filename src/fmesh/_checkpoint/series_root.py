@@ -26,6 +26,13 @@ R = TypeVar("R")
 
 _AT_ONCE = 16
 _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
+_MOST_LOOKS = 100
+_SEARCH_DEPTH = 3
+_WEIGHTS = re.compile(r".*\.(safetensors|distcp|ckpt)|.*(model|optim|weights|checkpoint|ckpt).*\.bin")
+_PICKLE = re.compile(r".*\.pth?(\.tar)?")
+_NO_STATE = re.compile(r"(^|/)(data(sets?)?/|[^/]*(args|config|hparams|vocab|token)[^/]*$)")
+"""The paths, below the root, of pickles that hold no training state. Any other pickle counts as a checkpoint."""
+_NO_FOLDER = re.compile(r"\..*|.*\.(log|out|err|txt|md|csv|jsonl?|ya?ml|toml|py|png)")
 
 
 @final
@@ -56,7 +63,7 @@ class Step:
     number: int
     folder: str
     head: Head | None = None
-    """None in torch's format, or if the manifest is damaged."""
+    """The head of the manifest, or None if that is damaged or the step is in torch's format."""
     size: int | None = None
     damage: str | None = None
 
@@ -76,7 +83,7 @@ def folder_of(number: int) -> str:
 
 
 def step_folders(root: Storage) -> list[tuple[int, str]]:
-    """Ascending, finished or not. A root that does not exist has none; any other failure is an error."""
+    """Returns each step's number and folder, finished or not, in ascending order. A missing root has none."""
     parent, name = root.split()
     if not root.is_object_store:
         parent.exists(name)  # This gets past a cache that remembers it as missing.
@@ -95,14 +102,14 @@ def step_folders(root: Storage) -> list[tuple[int, str]]:
 
 
 def format_in(storage: Storage) -> Literal["fmesh", "torch"] | None:
-    """That of the checkpoint in a step's folder. A listing spares a bucket requests, but proves no absence."""
+    """Returns the format of a folder's checkpoint. Listing a bucket saves requests, but cannot prove an absence."""
     listed = set(names_in(storage)) if storage.is_object_store else set()
     is_there = storage.exists if listed.isdisjoint([MANIFEST, *TORCH_MARKERS]) else listed.__contains__
     return "torch" if any(map(is_there, TORCH_MARKERS)) else "fmesh" if is_there(MANIFEST) else None
 
 
-def read_step(root: Storage, number: int, folder: str) -> Step | None:
-    """None if nothing is committed there."""
+def _read_step(root: Storage, number: int, folder: str) -> Step | None:
+    """Returns the step in a folder, or None if nothing is committed there."""
     storage = root.below(folder)
     if (found := format_in(storage)) != "fmesh":
         return None if found is None else Step(number, folder)
@@ -110,7 +117,8 @@ def read_step(root: Storage, number: int, folder: str) -> Step | None:
         head, sizes = manifest.read_head(storage)
         return Step(number, folder, head, sum(sizes.values()))
     except (CheckpointDamaged, Incomplete) as error:
-        return Step(number, folder, damage=str(error)) if format_in(storage) else None  # Or just deleted.
+        # The step may have been deleted just now, which is no damage.
+        return Step(number, folder, damage=str(error)) if format_in(storage) else None
 
 
 def _only_one(root: Storage, same_number: Iterable[Step | None]) -> list[Step]:
@@ -122,13 +130,13 @@ def _only_one(root: Storage, same_number: Iterable[Step | None]) -> list[Step]:
 
 
 def newest_first(root: Storage, folders: Sequence[tuple[int, str]]) -> Iterator[Step]:
-    """The committed steps among these folders. Each is read only when it is asked for."""
+    """Yields the committed steps among these folders. Each is read only when it is asked for."""
     for _, same in itertools.groupby(reversed(folders), key=lambda pair: pair[0]):
-        yield from _only_one(root, [read_step(root, *pair) for pair in same])
+        yield from _only_one(root, [_read_step(root, *pair) for pair in same])
 
 
 def lack_in(root: Storage, step: Step) -> str | None:
-    """Why a step is not all there, if it is not. Its manifest may have gone since it was read."""
+    """Returns what a step lacks, or None if it is whole. Its manifest may have gone since it was read."""
     try:
         return None if step.head is None else data_file.lack_in(root.below(step.folder))
     except (CheckpointDamaged, Incomplete):
@@ -140,12 +148,12 @@ def is_link(root: Storage, name: str) -> bool:
 
 
 def all_steps(root: Storage, deadline: float = math.inf) -> list[Step]:
-    """Ascending. After the deadline, by `time.monotonic`, it is an error."""
+    """Returns the committed steps in ascending order. Raises once `time.monotonic()` has passed the deadline."""
 
     def read(pair: tuple[int, str]) -> Step | None:
         if time.monotonic() > deadline:
             raise CheckpointError("reading the steps takes too long. Raise Backend(timeout=...), or keep fewer.")
-        return read_step(root, *pair)
+        return _read_step(root, *pair)
 
     found = [step for step in side_by_side(root, read, step_folders(root)) if step is not None]
     return [
@@ -154,7 +162,7 @@ def all_steps(root: Storage, deadline: float = math.inf) -> list[Step]:
 
 
 def side_by_side(root: Storage, look: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """`map`, in threads where each request is slow."""
+    """Maps `look` over the items, in threads if the root is in an object store, where each request is slow."""
     if not root.is_object_store:
         return list(map(look, items))
     pool = concurrent.futures.ThreadPoolExecutor(_AT_ONCE, "fmesh-list")
@@ -162,15 +170,6 @@ def side_by_side(root: Storage, look: Callable[[T], R], items: Sequence[T]) -> l
         return list(pool.map(look, items))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-
-
-_MOST_LOOKS = 100
-_SEARCH_DEPTH = 3
-_WEIGHTS = re.compile(r".*\.(safetensors|distcp|ckpt)|.*(model|optim|weights|checkpoint|ckpt).*\.bin")
-_PICKLE = re.compile(r".*\.pth?(\.tar)?")
-_NO_STATE = re.compile(r"(^|/)(data(sets?)?/|[^/]*(args|config|hparams|vocab|token)[^/]*$)")
-"""For the path of a pickle below the root. Any other pickle counts as a checkpoint."""
-_NO_FOLDER = re.compile(r"\..*|.*\.(log|out|err|txt|md|csv|jsonl?|ya?ml|toml|py|png)")
 
 
 @attrs.frozen
@@ -181,7 +180,7 @@ class _Look:
 
 
 def newest_steps(root: Storage, *, only_latest: bool) -> Sequence[Step]:
-    """The committed steps, newest first, or only the latest, which must then have all its files.
+    """Returns the committed steps, newest first, or only the latest, which must then have all its files.
 
     A trainer may be saving and pruning meanwhile. So unless the newest folder is a sound step, two looks must agree.
     """
@@ -202,6 +201,7 @@ def newest_steps(root: Storage, *, only_latest: bool) -> Sequence[Step]:
 def _troubles(
     root: Storage, folders: Sequence[tuple[int, str]], newest: Step | None, *, only_latest: bool
 ) -> Iterator[str]:
+    """Yields the reasons why `newest` may not be the checkpoint to resume from."""
     for number, folder in reversed(folders):
         if newest is not None and number <= newest.number:
             break
@@ -219,7 +219,7 @@ def _troubles(
 
 
 def unfinished_copy(root: Storage, folder: str) -> str | None:
-    """Why a step's folder that has no manifest may hold a step all the same, if it may."""
+    """Returns why a folder without a manifest may hold a step all the same, or None if it cannot."""
     if is_link(root, folder):
         try:
             locations.check_links(where(root, folder))
@@ -231,7 +231,7 @@ def unfinished_copy(root: Storage, folder: str) -> str | None:
 
 
 def _foreign_weights(root: Storage, folder: str) -> str | None:
-    """The same for files that are not the series' own. Beside an unfinished save of ours they are only extras."""
+    """Returns a complaint if a step's folder has another program's weights, except beside an unfinished save."""
     if (found := next(_stray_checkpoints(root.below(folder), f"{folder}/", _SEARCH_DEPTH - 1), None)) is None:
         return None
     return (
@@ -242,7 +242,7 @@ def _foreign_weights(root: Storage, folder: str) -> str | None:
 
 
 def _stray_checkpoints(storage: Storage, prefix: str, depth: int) -> Iterator[str]:
-    """The files of any checkpoint that lies here or in the folders below, by their paths from the root."""
+    """Yields the files of any checkpoint that lies here or in the folders below, as paths from the root."""
     names = list(generations.names_in(storage))
     if any(map(generation_of, names)) and MANIFEST not in names:
         yield from [prefix + found] if (found := generations.without_manifest(storage)) else []

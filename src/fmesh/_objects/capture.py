@@ -31,11 +31,11 @@ class FoundObject(NamedTuple):
     given: object
     path: Path
     members: Sequence[Member]
-    """The object, or those that are merged in it."""
+    """One member for the object itself, or one for each object that is merged in it."""
 
 
 def about_object(path: Path, given: object, failing: str, action: Callable[[], T]) -> T:
-    """Runs code of the user's, or checks on it, and says which object it failed for."""
+    """Runs `action`, and turns its failure into a CheckpointError that starts with `failing` and names the object."""
     try:
         return action()
     except Exception as error:
@@ -63,13 +63,13 @@ class _Search:
     def __init__(self) -> None:
         self.found: dict[int, FoundObject] = {}
         self.loose: dict[Path, dict[int, list[str]]] = collections.defaultdict(dict)
-        """The parameters that lie in each container of the tree itself."""
+        """The names, by id, of the parameters that lie directly in each container of the tree."""
         self.failures: list[CheckpointError] = []
         self._open: set[int] = set()
         self._tensors: list[torch.Tensor] = []
 
     def visit(self, given: Any, path: Path, depth: int) -> None:
-        """Cycles and too great a depth are left to the walk that follows."""
+        """Finds the objects below `given`. It stops at cycles and at too great a depth, which a later walk reports."""
         if depth > MAX_DEPTH or id(given) in self._open or id(given) in self.found:
             return
         if isinstance(given, torch.Tensor):
@@ -124,7 +124,10 @@ class _Search:
 
 
 def find_objects(tree: object) -> Mapping[int, FoundObject]:
-    """By the object's id. Optimizers are named last: FSDP2 reshards a module when it is asked for its state."""
+    """Returns the objects in a tree, by id.
+
+    Optimizers' parameters are named last, because FSDP2 swaps a module's parameters when it is asked for its state.
+    """
     search, scopes = _Search(), None
     search.visit(tree, (), 0)
     if search.failures:
@@ -149,16 +152,16 @@ def _name(
 
 
 def states_in(tree: object) -> dict[int, object]:
-    """What is saved for each object, by its id."""
+    """Returns the state to save for each object in a tree, by the object's id."""
     states: dict[int, object] = {}
     for key, (given, path, members) in find_objects(tree).items():
-        united = functools.partial(union_of, [member.state for member in members])
+        united = functools.partial(_union_of, [member.state for member in members])
         states[key] = about_object(path, given, "cannot take the state of", united)
     return states
 
 
-def union_of(states: Sequence[Any], path: Path = ()) -> Any:
-    """Mappings are united key by key. Anything else that several have must be equal."""
+def _union_of(states: Sequence[Any], path: Path = ()) -> Any:
+    """Unites the states of merged objects: dicts key by key, while anything else that several have must be equal."""
     if len(states) == 1:
         return states[0]
     if not all(isinstance(state, dict) for state in states):
@@ -175,7 +178,7 @@ def union_of(states: Sequence[Any], path: Path = ()) -> Any:
         versions |= modules.versions_of(state)
         for key, value in state.items():
             by_key.setdefault(key, []).append(value)
-    united: Mapping[Any, Any] = {key: union_of(each, (*path, key)) for key, each in by_key.items()}
+    united: Mapping[Any, Any] = {key: _union_of(each, (*path, key)) for key, each in by_key.items()}
     if versions:
         modules.set_versions(united := collections.OrderedDict(united), versions)
     elif states and isinstance(states[0], collections.Counter):

@@ -22,7 +22,7 @@ _SAMPLES = 8
 
 
 def load_as_copy(member: Member, state: object, others: Iterable[Member]) -> None:
-    """`others` are the rest of the objects that the call restores."""
+    """Loads a state that may lie in the member's own memory. `others` are the rest of the call's objects."""
     shared = storages_of(tensors_in(state)) & storages_of(tensors_in(member.state)) if member.has_own_loading else None
     if not shared:
         member.load(state)
@@ -47,11 +47,13 @@ def load_as_copy(member: Member, state: object, others: Iterable[Member]) -> Non
 
 
 def _sample(plain: torch.Tensor) -> bytes:
-    """A few elements of the first row, by which a write that torch did not see shows."""
+    """Returns a few elements of the first row, which reveal a write that torch did not see."""
     return bytes(bytes_of(plain[(0,) * (plain.ndim - 1)][:_SAMPLES] if plain.ndim and plain.numel() else plain))
 
 
 class _Loan:
+    """The stand-ins that an object gets for the tensors of its state. They move to a copy before any write."""
+
     def __init__(self, is_shared: Callable[[torch.UntypedStorage], bool]) -> None:
         self._is_shared = is_shared
         self._stand_ins: dict[int, torch.Tensor] = {}

@@ -1,4 +1,7 @@
-"""Names that are free of wrappers, so that torch.compile, activation checkpointing and DDP may come and go."""
+"""A *member* is one object with its state, and knows how to load a state back into that kind of object.
+
+A module's state has names without wrappers, so that torch.compile, activation checkpointing and DDP may come and go.
+"""
 
 import collections
 import contextlib
@@ -21,12 +24,15 @@ from fmesh._tensors.subclasses import drop_caches, memory_key, storages_in, stor
 from fmesh._torch import modules
 from fmesh._torch.modules import WRAPPER_NAMES
 from fmesh._tree.containers import saved_kind_of
-from fmesh._tree.traversal import leaves, leaves_with_path
+from fmesh._tree.traversal import leaves_with_path
 
 T = TypeVar("T")
 
 OWN_MODULE = "fmesh_own_module"
-"""Set in the root's entry of a state's `_metadata`. It says that a `module` in its names is not DDP's."""
+"""A key in the root's entry of a state's `_metadata`, which says that a `module` in the state's names is not DDP's."""
+# An object may hold a whole data set. What lies beyond these bounds only costs a copy.
+_DEPTH, _BREADTH = 6, 100_000
+_CLOSED = (torch.Tensor, torch.nn.Module, type, types.ModuleType, types.FunctionType)
 
 
 def _unwrapped(name: str) -> list[str]:
@@ -34,12 +40,12 @@ def _unwrapped(name: str) -> list[str]:
 
 
 def without_wrappers(name: str) -> str:
-    """But for DDP's, which only the module can tell."""
+    """Removes the wrappers' parts from a name. DDP's "module" stays, since only the model can tell whose it is."""
     return ".".join(_unwrapped(name))
 
 
 def name_cleaner(root: torch.nn.Module) -> Callable[[str], str]:
-    """For the names within `root`. DDP's attribute is "module", which any other module may use too."""
+    """Returns a function that removes wrappers from the names in `root`, and "module" only where DDP put it."""
     modules = root.named_modules(remove_duplicate=False)
     parallel = {
         without_wrappers(name) for name, each in modules if isinstance(each, DistributedDataParallel | DataParallel)
@@ -55,12 +61,12 @@ def name_cleaner(root: torch.nn.Module) -> Callable[[str], str]:
 
 
 def bare(name: str) -> str:
-    """Without all that may be a wrapper, for a name whose module is not at hand."""
+    """Removes every part that may be a wrapper's, from a name whose model is not at hand."""
     return ".".join([part for part in _unwrapped(name) if part != "module"])
 
 
 def _by_bare_name(names: Iterable[Any]) -> dict[str, str]:
-    """Only where that is unambiguous."""
+    """Maps each bare name to its full name, unless several names have the same bare one."""
     found = collections.defaultdict(list)
     for name in names:
         if isinstance(name, str):
@@ -69,7 +75,7 @@ def _by_bare_name(names: Iterable[Any]) -> dict[str, str]:
 
 
 def with_names(node: ContainerNode, live: Iterable[Any], aliases: Mapping[str, str] | None = None) -> ContainerNode:
-    """Gives a saved child the live name that it had but for wrappers. `aliases` are other names for live ones."""
+    """Renames each saved child to the live name that differs only in wrappers. `aliases` lead to live names too."""
     wanted, saved = set(live), node.children
     if not node.form.is_mapping or wanted <= saved.keys():
         return node
@@ -84,13 +90,8 @@ def with_names(node: ContainerNode, live: Iterable[Any], aliases: Mapping[str, s
     return attrs.evolve(node, children={new_names.get(key, key): child for key, child in saved.items()})
 
 
-# An object may hold a whole data set. What lies beyond these bounds only costs a copy.
-_DEPTH, _BREADTH = 6, 100_000
-_CLOSED = (torch.Tensor, torch.nn.Module, type, types.ModuleType, types.FunctionType)
-
-
 def _near(given: Any) -> Iterator[Any]:
-    """What an object or its `state_dict` refers to, nearest first. Modules and optimizer states stay closed."""
+    """Yields what an object or its `state_dict` refers to, nearest first. It opens no module or optimizer state."""
     level, seen = [given], set[int]()
     # A Generator has no such method. Another object's may be a builtin, or name a variable that is unset.
     with contextlib.suppress(AttributeError, TypeError, ValueError):
@@ -109,19 +110,19 @@ def _near(given: Any) -> Iterator[Any]:
 
 
 def loose_tensors(given: object) -> list[torch.Tensor]:
-    """The tensors that an object holds outside any module and any optimizer's state."""
+    """Returns the tensors that an object holds outside any module and any optimizer's state."""
     return [each for each in _near(given) if issubclass(type(each), torch.Tensor)]
 
 
-def wrapped_tensors(given: object, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Those of `tensors`, which are the object's state, that are a weight of a module or the state of an optimizer."""
+def _wrapped_tensors(given: object, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns those tensors of an object's state that belong to a module or an optimizer that the object wraps."""
     owned: dict[int, torch.Tensor] = {}
     attributes: list[torch.Tensor] = []
     for each in _near(given) if tensors else ():
         if issubclass(type(each), torch.nn.Module):
-            owned |= {id(weight): weight for weight in (*each.parameters(), *each.buffers())}
+            owned |= {id(weight): weight for weight in weights_of(each)}
         elif issubclass(type(each), torch.optim.Optimizer):
-            owned |= {id(leaf): leaf for leaf in leaves(getattr(each, "state", None)) if torch.is_tensor(leaf)}
+            owned |= {id(leaf): leaf for leaf in tensors_in(getattr(each, "state", None))}
         elif issubclass(type(each), torch.Tensor):
             attributes.append(each)
     # What the object keeps for itself, such as the best weights so far, may start as a view of the model's.
@@ -132,7 +133,7 @@ def wrapped_tensors(given: object, tensors: Sequence[torch.Tensor]) -> list[torc
 
 
 class ObjectGroup:
-    """What `merged` makes."""
+    """The objects that were passed to `merged`."""
 
     def __init__(self, objects: Sequence[Any]) -> None:
         self.objects = tuple(objects)
@@ -164,7 +165,7 @@ def share_of(
 
 
 def is_object(given: object) -> bool:
-    """A container stays one whatever methods it has, as a dataclass with a `state_dict` does."""
+    """Whether something is saved by its state. A container never is, not even a dataclass with a `state_dict`."""
     if isinstance(given, torch.nn.Module | torch.optim.Optimizer | torch.Generator):
         return True
     if saved_kind_of(given) is not None or isinstance(given, type):
@@ -181,10 +182,10 @@ def weights_of(module: torch.nn.Module) -> list[torch.Tensor]:
 
 
 class Member:
-    """Any object with `state_dict` and `load_state_dict`. It gets what was saved, whatever it has now."""
+    """Any object with `state_dict` and `load_state_dict`. It gets the saved state, whatever keys it has now."""
 
     order = 2
-    """Members are loaded from the lowest on."""
+    """Members are loaded in ascending `order`."""
     is_closed = False
     """Whether its state has fixed keys."""
 
@@ -200,7 +201,7 @@ class Member:
 
     @functools.cached_property
     def held(self) -> list[torch.Tensor]:
-        """The parameters and buffers of those modules."""
+        """The parameters and buffers of `modules`."""
         return [each for module in self.modules.values() for each in weights_of(module)]
 
     @functools.cached_property
@@ -210,11 +211,11 @@ class Member:
         return [each for each in tensors_in(self.state) if not own.isdisjoint(storages_in(each))] if own else []
 
     def in_place(self) -> list[torch.Tensor]:
-        """The tensors of its state that are read where they lie. Any other may be a view of unrelated data."""
-        return wrapped_tensors(self.given, tensors_in(self.state))
+        """Returns the tensors of its state that are filled in place. Any other may be a view of unrelated data."""
+        return _wrapped_tensors(self.given, tensors_in(self.state))
 
     def aliases(self) -> Mapping[str, str]:
-        """Keys of its state, by other names under which they may have been saved."""
+        """Maps the other names under which keys of its state may have been saved to those keys."""
         return {}
 
     @property
@@ -242,7 +243,7 @@ class Member:
 
 
 def _modules_near(given: object, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], torch.nn.Module]]:
-    """Among an object's attributes, or in a list or a dict that is one."""
+    """Yields the modules that are attributes of an object, or lie in a list or a dict that is one."""
     if isinstance(given, torch.nn.Module):
         yield path, given
     elif isinstance(given, dict | list | tuple) and len(path) < 2:
@@ -251,17 +252,17 @@ def _modules_near(given: object, path: tuple[Any, ...]) -> Iterator[tuple[tuple[
 
 
 class GeneratorMember(Member):
-    order = 3  # Last, since loading a data loader may draw numbers.
+    order = 3  # Generators are loaded last, since loading a data loader may draw numbers.
 
     def in_place(self) -> list[torch.Tensor]:
-        return tensors_in(self.state)  # It is a copy already.
+        return tensors_in(self.state)  # `get_state` has made a copy already.
 
     def load(self, state: Any) -> None:
         self.given.set_state(state)
 
 
 class ModuleMember(Member):
-    """Its state has names without wrappers."""
+    """A module, whose state has names without wrappers."""
 
     order = 0
     is_closed = True
@@ -285,7 +286,7 @@ class ModuleMember(Member):
         self._check_parameters_are_whole()
 
     def _check_parameters_are_whole(self) -> None:
-        """A state dict has its tensors without their attributes, so those are looked for on the module's own."""
+        """Raises for a weight whose attributes mark it as a shard. A state dict drops those, so the module is asked."""
         if marked := storages_of(filter(is_checkpointable, self.held)):
             for path, leaf in leaves_with_path(self.state):
                 if type(leaf) is torch.Tensor and not marked.isdisjoint(storages_in(leaf)):
@@ -297,7 +298,7 @@ class ModuleMember(Member):
 
     @functools.cached_property
     def weights(self) -> list[torch.Tensor]:
-        """If a hook hides any parameter, the tensors that it puts there instead count too."""
+        """The parameters and buffers in the state. If a hook hides a parameter, the tensors that it adds count too."""
         state: Any = self.state
         tensors = [value for key, value in state.items() if torch.is_tensor(value) and not modules.is_extra_state(key)]
         parameters = storages_of(each for each in self.held if isinstance(each, torch.nn.Parameter))
@@ -309,7 +310,7 @@ class ModuleMember(Member):
         return [each for each in found if resized.isdisjoint(storages_in(each))]
 
     def in_place(self) -> list[torch.Tensor]:
-        """Its weights, and the copies that hooks made of them, but no view of a plain attribute that a hook added."""
+        """Returns the weights and the copies that hooks made of them, but no view of a plain attribute."""
         attributes = [value for each in self.given.modules() for value in vars(each).values() if torch.is_tensor(value)]
         if not (attributes and (foreign := storages_of(attributes) - storages_of(self.held))):
             return self.weights
@@ -326,7 +327,7 @@ class ModuleMember(Member):
         raw = collections.OrderedDict([(self._raw_names[name], value) for name, value in state.items()])
         saved = modules.versions_of(state)
         modules.set_versions(raw, {name: saved.get(self._clean(name), own) for name, own in self._raw_versions.items()})
-        # The keys are the module's own. What it finds missing is what a hook of its leaves out, such as frozen weights.
+        # The keys are the module's own, so any that it misses were left out by its own hook, as frozen weights may be.
         lenient = {"strict": False} if "strict" in inspect.signature(self.given.load_state_dict).parameters else {}
         with self.writing_mode():
             outcome = self.given.load_state_dict(raw, **lenient)

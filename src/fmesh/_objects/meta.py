@@ -19,22 +19,22 @@ from fmesh._tree.traversal import Path, leaves_with_path
 class OnMeta(NamedTuple):
     path: Path
     module: torch.nn.Module | None
-    """The outermost one, if it is a module's."""
+    """The outermost module that has the tensor, if any has."""
     tensor: torch.Tensor
     is_read: bool
     """Whether the restore itself fills all of it. If not, that is left to the object's hooks, which may not do it."""
 
 
 class Marked(NamedTuple):
-    """A tensor whose new memory holds a pattern, so that what nothing has filled can be told."""
+    """A tensor whose new memory holds a pattern, which shows later whether anything has filled it."""
 
     on_meta: OnMeta
     writes: int
-    """torch's count of its changes by then."""
+    """torch's count of the writes to the tensor, just after the pattern was written."""
 
 
 _PATTERNS = {1: 0x7F, 2: 0x7FA5, 4: 0x7FA5_A5A5, 8: 0x7FF5_A5A5_A5A5_A5A5}
-"""By the size of an element. Each is no bool, and in a float of 16 bits or more it is a NaN that no operation gives."""
+"""The pattern for each element size. It is no valid bool, and as a float of 16 bits or more, a NaN that no op gives."""
 _INTS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -47,7 +47,7 @@ def would_stay(paths: Sequence[Path], why: str) -> CheckpointError:
 
 
 def _meta_tensors(root: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor, bool]]:
-    """Each with its name, and whether a state dict would usually have it."""
+    """Yields each tensor on the meta device, with its name and whether a state dict would usually have it."""
     for prefix, module in root.named_modules():
         found = [(name, each, True) for name, each in module.named_parameters(recurse=False)]
         found += [
@@ -60,7 +60,7 @@ def _meta_tensors(root: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor, bo
 
 
 def find_on_meta(tree: object, objects: Mapping[int, FoundObject]) -> list[OnMeta]:
-    """Raises for a tensor that no state can fill."""
+    """Returns the tensors of a target that are on the meta device. Raises for one that no state can fill."""
     found: list[OnMeta] = []
     stuck: list[Path] = []
     for _, path, members in objects.values():
@@ -83,7 +83,7 @@ def find_on_meta(tree: object, objects: Mapping[int, FoundObject]) -> list[OnMet
 
 
 def _others_on_meta(tree: object, objects: Mapping[int, FoundObject]) -> list[OnMeta]:
-    """Parameters in the tree itself, which an optimizer may hold, and the tensors of objects that are no modules."""
+    """Returns the meta tensors outside modules: parameters in the tree itself, and the state of other objects."""
     found: list[tuple[Path, torch.Tensor]]
     found = [(path, leaf) for path, leaf in leaves_with_path(tree) if isinstance(leaf, torch.nn.Parameter)]
     for _, prefix, members in objects.values():
@@ -96,7 +96,7 @@ def _others_on_meta(tree: object, objects: Mapping[int, FoundObject]) -> list[On
 
 
 def allocate(found: Sequence[OnMeta], device: torch.device) -> list[Marked]:
-    """Each tensor stays the same object, so ties and optimizers hold. Views of one storage stay so."""
+    """Gives each tensor memory. It stays the same object, so ties and optimizers hold, and views still share memory."""
     storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
     by_module: dict[torch.nn.Module | None, list[OnMeta]] = {}
     for each in found:
@@ -108,7 +108,7 @@ def allocate(found: Sequence[OnMeta], device: torch.device) -> list[Marked]:
             for _, _, tensor, _ in tensors:
                 if tensor.is_meta:
                     _swap(tensor, torch.device("cpu") if id(tensor) in offloaded else device, storages)
-        storages.clear()  # FSDP2 now moves uneven shards, one by one.
+        storages.clear()  # FSDP2 now moves uneven shards one by one, and their old memory must be freed as it goes.
     return [_mark(each) for each in found if not each.is_read]
 
 
@@ -152,7 +152,7 @@ def _is_unfilled(marked: Marked) -> bool:
 
 
 def check_filled(marked: Sequence[Marked]) -> None:
-    """After the objects have loaded."""
+    """Raises if a marked tensor that is still in use has its pattern, after the objects have loaded."""
     owners = {each.on_meta.module for each in marked if each.on_meta.module is not None}
     in_use = {id(tensor) for module in owners for tensor in weights_of(module)}
     if unfilled := [each.on_meta.path for each in marked if id(each.on_meta.tensor) in in_use and _is_unfilled(each)]:

@@ -17,6 +17,10 @@ from fmesh._tensors.subclasses import memory_key
 from fmesh._torch.modules import loads_as_torch_does
 from fmesh._tree.traversal import Path, leaves_with_path, map_leaves
 
+OTHER = "(other)"
+"""The key for any state of an optimizer that belongs to no parameter."""
+NOT_OPTIONS = ("params", "param_names")
+
 
 class NamedParameter(NamedTuple):
     """What one of an optimizer's parameters is called."""
@@ -24,17 +28,17 @@ class NamedParameter(NamedTuple):
     parameter: torch.Tensor
     name: str
     aliases: Sequence[str] = ()
-    """The other names of a tied one."""
+    """The other names of a tied parameter."""
     path: Path = ()
-    """Where it lies in the tree, if it does."""
+    """Where the parameter lies in the tree, or () if only its optimizer has named it."""
 
 
 class NameScope(NamedTuple):
-    """A module, the modules of a `merged`, or a container with parameters of its own."""
+    """What gives parameters their names: a module, the modules of a `merged`, or a container of parameters."""
 
     path: tuple[Any, ...]
     names: Mapping[int, Sequence[str]]
-    """By the parameter's id."""
+    """All the names of each parameter, by its id."""
 
 
 def scope_of(path: tuple[Any, ...], modules: Iterable[torch.nn.Module]) -> NameScope:
@@ -49,10 +53,12 @@ def scope_of(path: tuple[Any, ...], modules: Iterable[torch.nn.Module]) -> NameS
 def name_parameters(
     optimizers: Sequence[Any], scopes: Sequence[NameScope], is_in_tree: Callable[[torch.Tensor], bool]
 ) -> dict[int, NamedParameter]:
-    """By id. Those of one scope have the names that they have there. Those of several also say which it is.
+    """Returns the names of the optimizers' parameters, by id.
 
-    Where a parameter is in several scopes the largest counts, so that the order of the tree does not. One in no scope
-    has the name that its optimizer was given for it, but its values must still lie in the tree.
+    A parameter has the name that its scope gives it. If the parameters come from several scopes, each name starts with
+    the part of its scope's path that tells them apart. Of several scopes that have one parameter the largest counts, so
+    that the order of the tree does not. A parameter in no scope has the name that its optimizer was given for it, but
+    its values must still lie in the tree.
     """
     ranked = sorted(scopes, key=lambda scope: (-len(scope.names), dotted(scope.path)))
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
@@ -86,11 +92,6 @@ def name_parameters(
     return found
 
 
-OTHER = "(other)"
-"""The key of what belongs to no parameter, if there is any."""
-NOT_OPTIONS = ("params", "param_names")
-
-
 def is_packed(optimizer: Any, state: object) -> bool:
     """Whether a state dict is in torch's layout. Containers of optimizers have their own."""
     if not isinstance(state, Mapping) or not isinstance(state.get("state"), Mapping):
@@ -101,8 +102,8 @@ def is_packed(optimizer: Any, state: object) -> bool:
     return [len(group["params"]) for group in groups] == [len(group["params"]) for group in optimizer.param_groups]
 
 
-def as_entries(optimizer: Any, packed: Mapping[str, Any], names: Sequence[Sequence[str]]) -> dict[str, Any]:
-    """`names` are those of each group's parameters. The tensors are the optimizer's own."""
+def _as_entries(optimizer: Any, packed: Mapping[str, Any], names: Sequence[Sequence[str]]) -> dict[str, Any]:
+    """Turns torch's layout into an entry for each parameter, without copying tensors. `names` has a list per group."""
     states, entries = dict(packed["state"]), {}
     for live, group, members in zip(optimizer.param_groups, packed["param_groups"], names, strict=True):
         options = {key: value for key, value in group.items() if key not in NOT_OPTIONS}
@@ -121,6 +122,7 @@ def _as_values(tree: object) -> dict[Path, object]:
 
 
 def group_options(entries: Mapping[str, Any], names: Sequence[str]) -> Mapping[str, Any]:
+    """Returns a copy of the saved options of the parameters in one group. Raises if they differ."""
     known = [name for name in names if entries[name]["options"] is not None]
     first = entries[known[0]]["options"] if known else {}
     expected = _as_values(first)
@@ -136,7 +138,7 @@ def group_options(entries: Mapping[str, Any], names: Sequence[str]) -> Mapping[s
     return options
 
 
-def load_entries(optimizer: Any, names: Sequence[Sequence[str]], entries: Mapping[str, Any]) -> None:
+def _load_entries(optimizer: Any, names: Sequence[Sequence[str]], entries: Mapping[str, Any]) -> None:
     """Calls the optimizer's `load_state_dict`, which takes the tensors themselves and makes no copy."""
     packed, other = optimizer.state_dict(), dict(entries.get(OTHER, {}))
     states, parameters = other.pop("state", {}), {}
@@ -159,9 +161,9 @@ def load_entries(optimizer: Any, names: Sequence[Sequence[str]], entries: Mappin
 
 
 def _load_without_casts(optimizer: Any, packed: dict[str, Any], parameters: Mapping[Any, tuple[Any, Any]]) -> None:
-    """torch casts each tensor in the state to its parameter's dtype, and rebuilds strings and containers wrongly.
+    """Loads a state as it is. torch would cast tensors to their parameters' dtypes, and garble strings and containers.
 
-    It leaves alone what is keyed by anything but an index, so the last hook keys the state by the parameters.
+    torch leaves alone what is keyed by anything but an index, so a last hook keys the state by the parameters.
     """
     inner, has_run = optimizer, []
     while isinstance(wrapped := getattr(inner, "optimizer", None), torch.optim.Optimizer):
@@ -179,7 +181,10 @@ def _load_without_casts(optimizer: Any, packed: dict[str, Any], parameters: Mapp
     register = getattr(inner, "register_load_state_dict_pre_hook", None)
     with register(by_parameter) if register else contextlib.nullcontext():
         optimizer.load_state_dict(packed)
-    for index, (parameter, _) in () if has_run else parameters.items():  # It has a `load_state_dict` of its own.
+    if has_run:
+        return
+    # The optimizer's own `load_state_dict` has run no hooks, so its casts are undone afterwards.
+    for index, (parameter, _) in parameters.items():
         loaded = inner.state.get(parameter, {})
         for key, saved in packed["state"][index].items():
             if key != "step" and torch.is_tensor(saved) and torch.is_tensor(loaded.get(key)):
@@ -187,7 +192,7 @@ def _load_without_casts(optimizer: Any, packed: dict[str, Any], parameters: Mapp
 
 
 def _placed(key: str, value: Any, parameter: torch.Tensor, group: Mapping[str, Any], held: set[Hashable]) -> Any:
-    """One item of a parameter's state, on the device that torch would choose, unless it is there already."""
+    """Moves one item of a parameter's state to where torch would put it, unless the optimizer holds it already."""
     if not isinstance(value, torch.Tensor):
         return map_leaves(lambda x: _placed("", x, parameter, group, held) if torch.is_tensor(x) else x, value)
     if memory_key(value) in held:
@@ -201,14 +206,14 @@ def _placed(key: str, value: Any, parameter: torch.Tensor, group: Mapping[str, A
 
 
 def stride_for(parameter: torch.Tensor) -> tuple[int, ...] | None:
-    """Fused optimizers walk a parameter and its state in memory order. None if that is row-major."""
+    """Returns the strides that a parameter's state needs, or None for row-major. Fused kernels walk in memory order."""
     if isinstance(parameter, DTensor) or parameter.is_contiguous():
         return None
     return torch.empty_like(parameter, device="meta").stride()
 
 
 class OptimizerMember(Member):
-    """Its state is torch's own until `take_names` is called."""
+    """An optimizer. Its state is in torch's layout until `take_names` keys it by parameter name."""
 
     order = 1
     is_closed = True
@@ -221,7 +226,7 @@ class OptimizerMember(Member):
         packed: Any = self.state
         self.named = [names[id(each)] for each in self.parameters()]
         self.groups = [[names[id(each)].name for each in group["params"]] for group in self.given.param_groups]
-        self.state = as_entries(self.given, packed, self.groups)
+        self.state = _as_entries(self.given, packed, self.groups)
 
     @property
     def modules(self) -> Mapping[Path, torch.nn.Module]:
@@ -239,4 +244,4 @@ class OptimizerMember(Member):
         return not loads_as_torch_does(self.given)
 
     def load(self, state: Any) -> None:
-        load_entries(self.given, self.groups, state)
+        _load_entries(self.given, self.groups, state)

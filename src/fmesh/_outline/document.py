@@ -44,18 +44,18 @@ Document: TypeAlias = dict[str, Any]
 T = TypeVar("T")
 
 USUAL_VERSION = 2
-"""What a save writes unless it needs more, so that the releases which read only this version can open it."""
+"""The format version that a save writes unless it needs a later one, so that older releases can open the checkpoint."""
 
 _ATTRIBUTES_KEY = ["attributes"]
 _NO_EXTRAS: dict[str, Any] = {}
 
 
 def encode(root: Node, *, with_values: bool = True) -> Document:
-    """Without values, each is None, so that ranks whose trees are alike give equal documents."""
+    """Returns an outline as JSON. Without values each is None, so that ranks with like trees give equal documents."""
     encoder = _Encoder(with_values=with_values)
     encoder.add(None, root, None)
     meshes: dict[Mesh[Any], int] = {}
-    forms = [form_to_json(form, lambda mesh: _number(meshes, mesh)) for form in encoder.forms]
+    forms = [_form_to_json(form, lambda mesh: _number(meshes, mesh)) for form in encoder.forms]
     return {
         "meshes": list(map(mesh_to_json, meshes)),
         "ranks": [ranks.state() for ranks in encoder.rank_lists],
@@ -65,13 +65,13 @@ def encode(root: Node, *, with_values: bool = True) -> Document:
 
 
 def version_needed(document: Document) -> int:
-    """The lowest format version whose readers know all that a document holds."""
+    """Returns the lowest format version whose readers know all that a document holds."""
     stored = (each for row in document["nodes"] for each in (row[0], row[3]) if type(each) is list)
     return 3 if any(any(values.tagged(each, "zoned")) for each in stored) else USUAL_VERSION
 
 
 def decode(document: Document, world_size: int, *, is_per_rank: bool = False) -> Node:
-    """The root. A bad document raises one of `json_text.DAMAGE`."""
+    """Returns the root of a document's outline. A bad document raises one of `json_text.DAMAGE`."""
     kinds = {form["is"] for form in document["forms"]}
     require(not (is_per_rank and "per_rank" in kinds), "a PerRank lies inside another")
     rows = iter(document["nodes"])
@@ -140,7 +140,7 @@ class _Decoder:
         self._rank_lists = list(map(rank_order.from_state, document["ranks"]))
         orders = [*self._rank_lists, *map(ranks_of, meshes)]
         require(all(order.highest < world_size for order in orders), f"a rank lies outside the world of {world_size}")
-        self._forms = [form_from_json(form, lambda number: _entry(meshes, number)) for form in document["forms"]]
+        self._forms = [_form_from_json(form, lambda number: _entry(meshes, number)) for form in document["forms"]]
         self._checked_writers: set[tuple[int, int]] = set()
 
     def node(self, rows: Iterator[list[Any]], prefix: str | None, depth: int) -> tuple[Any, Node]:
@@ -219,7 +219,7 @@ def _same_but_for_mesh(first: Form, second: Form) -> bool:
     return False
 
 
-def form_to_json(form: Form, number_of: Callable[[Mesh[Any]], int]) -> dict[str, Any]:
+def _form_to_json(form: Form, number_of: Callable[[Mesh[Any]], int]) -> dict[str, Any]:
     if isinstance(form, ValueForm):
         return {"is": "value"}
     if isinstance(form, ContainerForm):
@@ -235,7 +235,7 @@ def form_to_json(form: Form, number_of: Callable[[Mesh[Any]], int]) -> dict[str,
     return {"is": form.kind, "dtype": form.dtype, "shape": form.shape, "requires_grad": form.requires_grad} | data
 
 
-def form_from_json(data: dict[str, Any], mesh_at: Callable[[object], Mesh[Any]]) -> Form:
+def _form_from_json(data: dict[str, Any], mesh_at: Callable[[object], Mesh[Any]]) -> Form:
     kind, setting = data["is"], data.get("setting")
     mesh = mesh_at(data["mesh"]) if "mesh" in data else None
     if kind == "value":

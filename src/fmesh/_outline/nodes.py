@@ -44,6 +44,7 @@ CONTAINERS: dict[str, tuple[type, Kind]] = {
 FACTORIES = {factory.__name__: factory for factory in (bool, dict, float, int, list, set, str, tuple)}
 
 ArrayKind: TypeAlias = Literal["tensor", "parameter", "ndarray", "bytes", "BytesIO"]
+F = TypeVar("F")
 
 
 @attrs.frozen(cache_hash=True)
@@ -72,9 +73,9 @@ class ArrayForm:
     requires_grad: bool = False
     sharding: NamedSharding | None = None
     chunked: bool = False
-    """Saved in pieces by a format that records no mesh."""
+    """Whether it was saved in pieces by a format that records no mesh."""
     position: int = 0
-    """A BytesIO's."""
+    """The position of a BytesIO's cursor."""
 
     @functools.cached_property
     def is_tensor(self) -> bool:
@@ -90,7 +91,7 @@ class ArrayForm:
 
     @functools.cached_property
     def read_as(self) -> torch.dtype:
-        """An array that is no tensor is read as its bytes."""
+        """The dtype of the tensor that it is read into. An array that is no tensor is read as its bytes."""
         return TORCH_DTYPES[self.dtype] if self.is_tensor else torch.uint8
 
     @property
@@ -118,9 +119,6 @@ def mesh_of(form: Form) -> Mesh[Any] | None:
     if isinstance(form, ArrayForm) and form.sharding is not None:
         return form.sharding.mesh
     return form.over if isinstance(form, PerRankForm) else None
-
-
-F = TypeVar("F")
 
 
 class SpecialKey(enum.Enum):
@@ -154,12 +152,12 @@ class ArrayNode:
 
     form: ArrayForm
     name: str
-    """Its key in the data files. Tied arrays have the same name."""
+    """The array's key in the data files. Tied arrays have the same name."""
     writer: int = 0
     """A rank that wrote it. The other shards were written by the rest of that rank's replica."""
     saved_by: RankSet = ALL_RANKS
     other_forms: Sequence[tuple[RankOrder, ArrayForm]] = ()
-    """Ranks that had it on another mesh."""
+    """The ranks that had the array on another mesh, with the form that it had there."""
     in_parts: bool = False
     """Whether any of its shards was a tensor subclass that is stored in parts."""
 
@@ -169,7 +167,7 @@ class SavedParts:
     """One shard of a tensor that is stored in parts."""
 
     recipe: Any
-    """As `values.encode` gives it."""
+    """How to put the parts together, as `values.encode` gives it."""
     arrays: Mapping[str, ArrayNode]
 
     def as_node(self) -> "Node":
@@ -189,7 +187,7 @@ class ValueNode:
     """A plain value."""
 
     encoded: Any
-    """As `values.encode` gives it. Each load decodes it anew, so results share no mutable list."""
+    """The value as `values.encode` gives it. Each load decodes it anew, so results share no mutable list."""
     saved_by: RankSet = ALL_RANKS
     form: ClassVar[ValueForm] = VALUE
 
@@ -234,7 +232,7 @@ class ContainerNode:
         return {key: child for key, child in self.children.items() if key is not ATTRIBUTES}
 
     def children_for(self, rank: int) -> dict[Any, "Node"]:
-        """The children that `rank` saved, in its own order."""
+        """Returns the children that `rank` saved, in its own order."""
         orders = [order for order in self.key_orders if rank in order.ranks]
         placed = {key for order in orders for key in order.keys}
         keys = [key for key, child in self.children.items() if rank in child.saved_by and key not in placed]
@@ -252,12 +250,12 @@ class Keeps:
     """What a format keeps of a tree. Where it keeps less, matching has to make allowances."""
 
     ranks: bool
-    """Who saved what, and on which mesh. If not, it reads as if one process had saved it all."""
+    """Whether it records who saved what, on which mesh. If not, it reads as if one process had saved it all."""
     key_types: bool
-    """If not, every key of a mapping has become a string."""
+    """Whether keys keep their types. If not, every key of a mapping has become a string."""
     empty_containers: bool
     ties: bool
-    """If not, a tied tensor is stored under each of its names."""
+    """Whether it records ties. If not, a tied tensor is stored under each of its names."""
 
 
 @attrs.frozen(kw_only=True)
@@ -329,12 +327,12 @@ class Outline(abc.ABC):
 
 
 def form_for(rank: int, usual: F, others: Sequence[tuple[RankOrder, F]]) -> F:
-    """The form in which `rank` saved a node."""
+    """Returns the form in which `rank` saved a node."""
     return next((form for ranks, form in others if rank in ranks), usual)
 
 
 def walk(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
-    """Every node with its path, parents first."""
+    """Yields every node with its path, parents first."""
     stack = [(path, node)]
     while stack:
         path, node = pair = stack.pop()
@@ -344,7 +342,7 @@ def walk(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
 
 
 def leaf_nodes(root: Node) -> list[Node]:
-    """Every node that is no container, in order."""
+    """Returns every node that is not a container, in order."""
     found, stack = [], [root]
     while stack:
         node = stack.pop()
@@ -363,13 +361,13 @@ def map_leaf_nodes(root: Node, replacements: Mapping[Any, Node]) -> Node:
 
 
 def ends(root: Node, prefix: Path = ()) -> list[tuple[Path, Node]]:
-    """The leaves and the empty containers, in order. Attributes go with their container, so they are not listed."""
+    """Returns the leaves and the empty containers, in order. A container's attributes are not listed."""
     visible = (pair for pair in walk(root, prefix) if ATTRIBUTES not in pair[0])
     return [pair for pair in visible if type(node := pair[1]) is not ContainerNode or not node.without_attributes()]
 
 
 def describe(node: Node) -> str:
-    """A phrase for messages."""
+    """Returns a phrase that says in a message what a node is."""
     if isinstance(node, ArrayNode):
         form = node.form
         grad = " that requires grad" if form.requires_grad else ""
@@ -383,7 +381,7 @@ def describe(node: Node) -> str:
 
 
 def child_name(prefix: str | None, key: object) -> str:
-    """An array's usual name is its dotted path, with `_` for a key that is neither a str nor an int.
+    """Returns a child's usual name: its dotted path, with `_` for a key that is neither a str nor an int.
 
     The root has no name, so the prefix of its children is None.
     """

@@ -244,12 +244,12 @@ class _Scanner:
         form, writer, is_outside = found
         name = self._name_of((placed, *tie_key(stored)), name)
         if isinstance(stored, Parts):
-            values.encode(stored.recipe)  # To refuse it here, by path.
+            values.encode(stored.recipe)  # A recipe that cannot be stored is refused here, where its path is known.
             return ArrayLeaf(path, ArrayNode(form, name, writer, in_parts=True), stored, is_outside)
         return ArrayLeaf(path, ArrayNode(form, name, writer), stored, is_outside)
 
     def _name_of(self, identity: object, usual: str | None) -> str:
-        """Arrays of one identity are tied, and share the name of the first."""
+        """Returns an array's name. Arrays with the same `identity` are tied, and share the name of the first."""
         name = self._tied_names.get(identity)
         if name is None:
             name = self._tied_names[identity] = self._names.take(usual)

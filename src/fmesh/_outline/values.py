@@ -46,7 +46,7 @@ class ToBind:
 
 
 def encode(value: Any, depth: int = 0) -> Any:
-    """Raises ValueError for anything that would not come back as it is, given its class."""
+    """Returns a value as JSON. Raises ValueError for one that would not come back as it is, even given its class."""
     kind = type(value)
     if value is None or kind is str or kind is bool or (kind is int and -_EXACT < value < _EXACT):
         return value
@@ -141,7 +141,7 @@ def _decode_zoned(text: str, fold: int, name: str) -> datetime.datetime:
 
 
 def tagged(encoded: Any, tag: str) -> Iterator[list[Any]]:
-    """The outermost stored values with this tag: `encoded` itself, or those at any depth within it."""
+    """Yields the outermost stored values with this tag: `encoded` itself, or those at any depth within it."""
     if type(encoded) is not list:
         return
     if encoded[0] == tag:
@@ -171,7 +171,7 @@ class EnumKey:
 
 
 def as_key(key: Any) -> Any:
-    """A mapping's key as it is stored. A subclass of str or int is the plain one."""
+    """Returns a mapping's key as it is stored. An instance of a subclass of str or int becomes a plain one."""
     if type(key) is str or type(key) is int:
         return key
     if isinstance(key, frozenset):
@@ -187,21 +187,21 @@ def decode_key(data: Any) -> Any:
 
 
 def plain_key(key: Any, like: object = None) -> Any:
-    """A stored key as a result has it. `like` lends its classes."""
+    """Returns a stored key as a loaded tree has it. Its enums take their classes from `like`."""
     if type(key) is tuple:
         return tuple([plain_key(item, like) for item in key])
     return _member(key.class_name, key.name, key.value, like) if type(key) is EnumKey else key
 
 
 def enum_keys_in(key: Any) -> list[EnumKey]:
-    """The enums of a stored key, which may be a tuple."""
+    """Returns the enums in a stored key, which may be a tuple."""
     if type(key) is tuple:
         return [each for item in key for each in enum_keys_in(item)]
     return [key] if type(key) is EnumKey else []
 
 
 def decode(data: Any, like: object = None) -> Any:
-    """`like` lends the classes of its enums and of its subclasses of str and int. Without, they give their value."""
+    """Decodes a value. Enums and subclasses of str and int take their classes from `like`, or else come back plain."""
     if type(data) is not list:
         if type(data) not in SCALARS or type(data) is float:
             raise ValueError(f"a {type(data).__name__} is not a stored value")
@@ -231,7 +231,7 @@ def _classes_in(like: object) -> Iterator[type]:
 
 
 def _member(class_name: str, name: str | None, value: object, like: object) -> object:
-    """The name comes first, because `enum.auto()` renumbers members when one is added."""
+    """Finds an enum's member by name before trying its value, since `enum.auto()` renumbers when one is added."""
     classes = [cls for cls in dict.fromkeys(_classes_in(like)) if issubclass(cls, enum.Enum)]
     for cls in classes:
         if cls.__name__ == class_name:

@@ -1,1 +1,1 @@
-"""The driver of a save, and who writes what."""
+"""How a save runs: its steps, each rank's duties, and saving in the background."""

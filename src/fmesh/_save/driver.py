@@ -1,4 +1,4 @@
-"""The steps of a save: propose, write, commit. The first rank also leads."""
+"""The steps of a save: the ranks exchange outlines, each writes its data file, and the leader commits the manifest."""
 
 import functools
 import time
@@ -21,20 +21,11 @@ from fmesh._job.messages import message
 from fmesh._job.session import Session
 from fmesh._job.timing import Stopwatch, milliseconds_since
 from fmesh._job.verdicts import NO_WAY_ON, Vote
-from fmesh._outline.nodes import (
-    STORED,
-    ArrayNode,
-)
+from fmesh._outline.nodes import STORED, ArrayNode
 from fmesh._outline.scan import Scan
 from fmesh._save.duties import Duties, Instructions, Metrics, Report, SavePlan
 from fmesh._storage.interface import Storage, cache_patience, until_written
-from fmesh._union.copies import (
-    Difference,
-    Fingerprint,
-    MismatchPolicy,
-    find_difference,
-    mismatch_error,
-)
+from fmesh._union.copies import Difference, Fingerprint, MismatchPolicy, find_difference, mismatch_error
 from fmesh._union.exchange import Proposal, TreePart, exchange_outlines
 from fmesh._union.union import Offer
 
@@ -42,9 +33,11 @@ from fmesh._union.union import Offer
 @message
 @attrs.frozen
 class SaveOptions:
+    """The arguments that all ranks must pass alike."""
+
     overwrite: bool
     on_mismatch: str
-    """The policy, in words."""
+    """The MismatchPolicy as text."""
     step: int | None = None
     rewind: bool = False
 
@@ -56,29 +49,31 @@ class SaveOptions:
 @message
 @attrs.frozen
 class StartWriting:
+    """The leader's message once the transaction has begun: where to write, and who writes what."""
+
     location: str
     generation: str
     instructions: Instructions
     replacing: Sequence[str]
-    """Files of the checkpoint that is overwritten. The new data files are no more open than these."""
+    """The files of the checkpoint that is overwritten. The new data files get no wider permissions than these."""
 
 
 class Housekeeper(Protocol):
     """What a Series has the leader do around the save of a step."""
 
     def check(self, head: Head) -> bool:
-        """Before anything is written. Says whether the save may replace what is in the step's folder."""
+        """Runs before anything is written, and returns whether the save may replace what is in the step's folder."""
 
     def agreed_metrics(self, votes: Sequence[Vote[Metrics]]) -> Metrics:
-        """Those to store, from those that the ranks passed."""
+        """Returns the metrics to store, given those that the ranks passed."""
 
     def tidy(self, seconds: float) -> None:
-        """After the commit. The other ranks wait meanwhile, and would give up after so many seconds."""
+        """Deletes old steps after the commit. The other ranks wait meanwhile, and would give up after `seconds`."""
 
 
 @attrs.frozen
 class SaveRequest:
-    """The arguments of a save, checked."""
+    """The checked arguments of a save."""
 
     storage: Storage
     policy: MismatchPolicy
@@ -98,22 +93,18 @@ class RankSave:
     device: torch.device
     is_snapshot: bool = False
     fingerprints: Mapping[ArrayNode, Fingerprint] = attrs.Factory(dict)
+    """The fingerprints that a snapshot took before the live arrays could change."""
 
 
 class _Committer:
-    """What the first rank decides. On the other ranks it stays idle."""
+    """The leader's part of a save. On the other ranks it stays idle."""
 
     _plan: SavePlan
 
-    def __init__(self, order: RankSave, session: Session) -> None:
-        request = self._request = order.request
-        self._stopwatch, self._timeout = order.stopwatch, session.peers.timeout
-        self._head = Head(
-            generation=new_generation(),
-            world_size=session.world_size,
-            savers=session.ranks,
-            job=order.job_id,
-        )
+    def __init__(self, save: RankSave, session: Session) -> None:
+        request = self._request = save.request
+        self._stopwatch, self._timeout = save.stopwatch, session.peers.timeout
+        self._head = Head(new_generation(), session.world_size, session.ranks, job=save.job_id)
         self.transaction = Transaction(request.storage, self._head, cache_patience(self._timeout))
 
     def begin(self, offers: Mapping[str, Offer]) -> StartWriting:
@@ -147,28 +138,28 @@ class _Committer:
 
 
 class _RankWriter:
-    """What every rank does."""
+    """The part of a save that every rank does: it writes its data file, and fingerprints its copies."""
 
     duties: Duties
 
-    def __init__(self, order: RankSave, session: Session) -> None:
-        self._order, self._rank, self._leader = order, session.rank, session.leader
+    def __init__(self, save: RankSave, session: Session) -> None:
+        self._save, self._rank, self._leader = save, session.rank, session.leader
         self._patience = cache_patience(session.peers.timeout)
 
-    def write(self, go: StartWriting, parts: Sequence[TreePart]) -> Report:
-        order, request, start = self._order, self._order.request, time.monotonic()
-        _check_shared(request.storage, go, self._leader, self._patience)
-        generations.note_familiar(go.generation)
+    def write(self, begun: StartWriting, parts: Sequence[TreePart]) -> Report:
+        save, request, start = self._save, self._save.request, time.monotonic()
+        _check_shared(request.storage, begun, self._leader, self._patience)
+        generations.note_familiar(begun.generation)
         duties = self.duties = without_collector(
-            Duties, parts, go.instructions, self._rank, request.policy, order.fingerprints
+            Duties, parts, begun.instructions, self._rank, request.policy, save.fingerprints
         )
-        file = self._write_file(go.generation, go.replacing) if duties.arrays or duties.inner_outlines else None
-        report = duties.report(file, duties.copies.digests(order.device))
+        file = self._write_file(begun.generation, begun.replacing) if duties.arrays or duties.inner_outlines else None
+        report = duties.report(file, duties.copies.digests(save.device))
         return attrs.evolve(report, metrics=request.metrics, milliseconds=milliseconds_since(start) if file else 0)
 
     def _write_file(self, generation: str, replacing: Sequence[str]) -> FileRecord:
-        order, storage, duties = self._order, self._order.request.storage, self.duties
-        feeders = duties.copies.feeders((array.data for array in duties.arrays), order.device)
+        save, storage, duties = self._save, self._save.request.storage, self.duties
+        feeders = duties.copies.feeders((array.data for array in duties.arrays), save.device)
         items = [
             data_file.Item(name, form.element, data, feeders.pop(id(data), None))
             for name, form, data, _ in duties.arrays
@@ -177,7 +168,7 @@ class _RankWriter:
         def write() -> FileRecord:
             duties.copies.restart_feeders()
             outlines = duties.inner_outlines
-            return data_file.write(storage, generation, self._rank, items, outlines, order.is_snapshot, replacing)
+            return data_file.write(storage, generation, self._rank, items, outlines, save.is_snapshot, replacing)
 
         try:
             file = until_written(write)
@@ -190,50 +181,53 @@ class _RankWriter:
         return file
 
 
-def _check_shared(storage: Storage, go: StartWriting, leader: int, patience: float) -> None:
-    """The generation's name is new and random, so seeing its mark proves that this is the leader's location."""
+def _check_shared(storage: Storage, begun: StartWriting, leader: int, patience: float) -> None:
+    """Raises unless this rank sees the leader's mark, whose new and random name proves that they share a location."""
     location = storage.location
-    if storage.appears(mark_file(go.generation), patience):
+    if storage.appears(mark_file(begun.generation), patience):
         return
-    if location == go.location and storage.is_object_store:
+    if location == begun.location and storage.is_object_store:
         raise CheckpointError(
             f"what rank {leader} made in {location} is not there for this one. Another job has saved there meanwhile, "
             "or the ranks use different endpoints."
         )
-    if location == go.location:
+    if location == begun.location:
         raise CheckpointError(
             f"the ranks share no file system: what rank {leader} made in {location} is not there for this one. "
             "Save to a directory that every host mounts."
         )
     raise OutOfStep(
-        f"the ranks were given different paths: {location} here and {go.location} on rank {leader}. Pass one path on "
-        f"all of them. {NO_WAY_ON}"
+        f"the ranks were given different paths: {location} here and {begun.location} on rank {leader}. Pass one path "
+        f"on all of them. {NO_WAY_ON}"
     )
 
 
 def check_one_kind(votes: Sequence[Vote[Any]]) -> None:
+    """Raises if the ranks sent messages of different classes, as `save` and `save_async` do in their first step."""
     if odd := [rank for ranks, sent in votes if type(sent) is not type(votes[0].message) for rank in ranks]:
         raise CheckpointError("all ranks must make the same call, but some called save and some save_async.", ranks=odd)
 
 
-def _check_same_call(votes: Sequence[Vote[Proposal]]) -> None:
+def _check_same_call(options: SaveOptions, votes: Sequence[Vote[Proposal]]) -> None:
+    """Raises unless every rank has called the same function with the leader's `options`."""
     check_one_kind(votes)
-    if odd := [rank for ranks, sent in votes if sent.options != votes[0].message.options for rank in ranks]:
+    if odd := [rank for ranks, sent in votes if sent.options != options for rank in ranks]:
         by_text: dict[str, list[int]] = {}
         for ranks, sent in votes:
             by_text.setdefault(str(sent.options), []).extend(ranks)
         found = some([f"{name_ranks(ranks)} passed {text}" for text, ranks in by_text.items()], 4, "; ")
-        what = "overwrite" if votes[0].message.options.step is None else "step, rewind"
+        what = "overwrite" if options.step is None else "step, rewind"
         raise CheckpointError(f"all ranks must pass the same {what} and on_mismatch, but {found}.", ranks=odd)
 
 
-def run_save(session: Session, order: RankSave) -> None:
+def run_save(session: Session, save: RankSave) -> None:
     """Takes the steps of a save: the exchange of outlines, then one in which all write and the leader commits."""
-    writer, committer = _RankWriter(order, session), _Committer(order, session)
+    writer, committer, options = _RankWriter(save, session), _Committer(save, session), save.request.options
 
     def write_and_commit() -> Difference | None:
-        go, parts = exchange_outlines(session, order.scan, committer.begin, order.request.options, _check_same_call)
-        return session.step(functools.partial(writer.write, go, parts), committer.commit)
+        check = functools.partial(_check_same_call, options)
+        begun, parts = exchange_outlines(session, save.scan, committer.begin, options, check)
+        return session.step(functools.partial(writer.write, begun, parts), committer.commit)
 
     if (difference := with_cleanup(write_and_commit, committer.transaction.end)) is not None:
         writer.duties.copies.refuse(session, difference, functools.partial(mismatch_error, STORED))

@@ -1,6 +1,6 @@
 """Who does what in a save. The leader makes a `SavePlan` of the offers, and each rank works out its `Duties` from that.
 
-Nothing here acts, and no message grows as tensors times ranks.
+Nothing here reads data or calls other ranks, and no message grows as tensors times ranks.
 """
 
 import itertools
@@ -18,14 +18,7 @@ from fmesh._job.verdicts import Vote
 from fmesh._mesh import rank_order
 from fmesh._mesh.queries import holds, rank_in_copy
 from fmesh._mesh.rank_order import RankOrder
-from fmesh._outline.nodes import (
-    ArrayForm,
-    ArrayNode,
-    Node,
-    PerRankNode,
-    ValueNode,
-    leaf_nodes,
-)
+from fmesh._outline.nodes import ArrayForm, ArrayNode, Node, PerRankNode, ValueNode, leaf_nodes
 from fmesh._outline.scan import ArrayLeaf, PerRankLeaf
 from fmesh._sharding.holders import shard_index
 from fmesh._tree.traversal import Path
@@ -36,23 +29,22 @@ from fmesh._union.union import MergedTree, Offer, OfferNumbers, UnionLeaf
 from fmesh._union.writers import ArrayRole, Contribution, shard_identity
 
 Metrics: TypeAlias = Sequence[tuple[str, float]]
-"""Names and numbers."""
 
 
 @message
 @attrs.frozen
 class Held:
-    """So many leaves in a row, which the same ranks hold."""
+    """A run of consecutive leaves that the same ranks hold."""
 
     count: int
     rank_set: int
-    """A place in the Instructions' `rank_sets`."""
+    """An index into `Instructions.rank_sets`."""
 
 
 @message
 @attrs.frozen
 class Idle:
-    """So many leaves in a row with nothing to do: they lie outside the mesh, lost to another rank's, or are tied."""
+    """A run of leaves that need no work: the rank is outside their mesh, another rank's were kept, or they are tied."""
 
     count: int
 
@@ -60,10 +52,10 @@ class Idle:
 @message
 @attrs.frozen
 class Assignment:
-    """For the ranks of one offer. Leaves go by their place in its outline."""
+    """What the ranks of one offer do with its leaves, each of which is named by its index in the offer's outline."""
 
     runs: Sequence[Held | Idle]
-    """They cover the leaves in order."""
+    """Together the runs cover all the leaves, in order."""
     renamed: Sequence[tuple[int, str]] = ()
     tied: Sequence[int] = ()
     """Arrays that are compared but not written, because another name has their data."""
@@ -74,31 +66,32 @@ class Assignment:
 @message
 @attrs.frozen
 class Instructions:
-    """From rank 0, once it has the union."""
+    """The leader's assignments for all offers, which it sends once it has their union."""
 
     rank_sets: Sequence[RankOrder]
     assignments: Mapping[str, Assignment]
-    """By digest. One rank's offer that shares nothing with another is left out: it holds all its leaves alone."""
+    """The key is the offer's digest. An offer is left out if a single rank made it and holds all its leaves alone."""
 
 
 @message
 @attrs.frozen
 class Report:
-    """From each rank, after writing."""
+    """What each rank tells the leader after writing."""
 
     file: FileRecord | None
     array_bytes: int
-    """What it wrote of the manifest's arrays."""
+    """How many bytes of the manifest's arrays the rank wrote."""
     values: Mapping[str, Sequence[Any]]
-    """For each of its offers, the plain values that it is the lowest holder of."""
+    """The plain values of which the rank is the lowest holder, by the digest of their offer."""
     digests: Digests
     metrics: Metrics = ()
     milliseconds: int = 0
 
 
 class SavePlan:
+    """The leader's view of a save, from which it makes the Instructions and, after the writing, the manifest."""
+
     def __init__(self, offers: Mapping[str, Offer], savers: RankOrder, policy: MismatchPolicy) -> None:
-        """`offers` are by digest."""
         self._digests = list(offers)
         merged = MergedTree(list(offers.values()), savers, policy)
         self._union, self._ties, self._nodes = merged.union, merged.ties, merged.nodes
@@ -136,11 +129,8 @@ class SavePlan:
                 on_several_meshes.append((index, numbers.setdefault(leaf, len(numbers))))
         self._awaited[self._digests[number]] = awaited
         runs = [(offers, len(list(run))) for offers, run in itertools.groupby(holders)]
-        if (
-            len(offer.ranks) == 1
-            and not (renamed or tied or on_several_meshes)
-            and all(r[0] == (number,) for r in runs)
-        ):
+        is_sole_holder = len(offer.ranks) == 1 and all(offers == (number,) for offers, _ in runs)
+        if is_sole_holder and not (renamed or tied or on_several_meshes):
             return None
         numbered = [
             Held(count, sets.setdefault(offers, len(sets))) if offers else Idle(count) for offers, count in runs
@@ -148,7 +138,7 @@ class SavePlan:
         return Assignment(numbered, renamed, tied, on_several_meshes)
 
     def manifest(self, reports: Sequence[Vote[Report]], head: manifest.Head) -> bytes:
-        """Refuses unless every value has arrived and every array is written, so that no commit has a hole."""
+        """Returns the manifest. Raises unless every value has arrived and every array is written."""
         values: dict[UnionLeaf, Any] = {}
         for _, report in reports:
             for key, sent in report.values.items():
@@ -173,7 +163,7 @@ class SavePlan:
 
 class _Holders(NamedTuple):
     number: int
-    """The same on all of them."""
+    """A number for this set of ranks, which is the same on all of them."""
     ranks: RankOrder
 
 

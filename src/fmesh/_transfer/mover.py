@@ -16,7 +16,7 @@ _ALIGNMENT = 16
 
 
 class Tensors(NamedTuple):
-    """By array number."""
+    """This rank's shards and its targets, by array number."""
 
     sources: Mapping[int, torch.Tensor]
     targets: Mapping[int, Sequence[torch.Tensor]]
@@ -31,7 +31,7 @@ def _most_bytes(rounds: Sequence[Sequence[Message]]) -> int:
 
 
 def _cut(tensors: list[torch.Tensor], box: Box) -> list[torch.Tensor]:
-    """The tensors have one shape."""
+    """Returns a view of the same box of each tensor. The tensors must have the same shape."""
     if box_shape(box) == tensors[0].shape:
         return tensors
     index = slices(box)
@@ -39,7 +39,7 @@ def _cut(tensors: list[torch.Tensor], box: Box) -> list[torch.Tensor]:
 
 
 def _places(message: Message, buffer: torch.Tensor) -> Iterator[tuple[Block, Sequence[torch.Tensor]]]:
-    """Each block, with where the box of each of its arrays lies in the message's buffer."""
+    """Yields each block, with a view of the message's buffer for each of the block's arrays."""
     start = 0
     for block in message.blocks:
         elements = buffer[start : start + block.nbytes].view(TORCH_DTYPES[block.dtype])
@@ -48,7 +48,7 @@ def _places(message: Message, buffer: torch.Tensor) -> Iterator[tuple[Block, Seq
 
 
 class Mover:
-    """Keeps its buffers between calls, since fresh pages cost more than the copy into them."""
+    """Runs schedules. It keeps its buffers between calls, since fresh pages cost more than the copy into them."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -99,7 +99,7 @@ class Mover:
                 foreach.copy_all(boxes, places)
 
     def _as_bytes(self, message: Message, blocks: Sequence[Sequence[torch.Tensor]]) -> torch.Tensor | None:
-        """The memory of a message that is one box, if that lies just as it travels."""
+        """Returns the memory of a message that needs no buffer: a single box that is laid out just as it travels."""
         if len(blocks) > 1 or len(blocks[0]) > 1:
             return None
         box = blocks[0][0]

@@ -1,7 +1,7 @@
-"""Who has and who wants each array, as a value that the leader works out and every rank gets. Nothing here acts.
+"""Which ranks hold and which want each array, as a value that the leader works out and sends to every rank.
 
-Arrays go by number. Those with the same shape, dtype, holders and demands share one *route*, so that the value grows
-with arrays plus ranks.
+Arrays are named by number. Those with the same shape, dtype, holders and demands share one *route*, so that the value
+grows with arrays plus ranks, and not with their product.
 """
 
 import bisect
@@ -20,32 +20,35 @@ from fmesh._mesh.queries import holds
 from fmesh._mesh.rank_order import RankOrder
 from fmesh._sharding.boxes import Box, Region, Shape, boxes_in, moved_into, outside_of, overlap, region_shape, relative
 from fmesh._sharding.grid import Grid
-from fmesh._sharding.holders import cuts, shard_index
-from fmesh._sharding.spec import NamedSharding, packing
+from fmesh._sharding.holders import shard_index
+from fmesh._sharding.spec import NamedSharding
 from fmesh._tensors.dtypes import TORCH_DTYPES
+from fmesh._union.copies import cutting_of
 
 
 @message
 @attrs.frozen(cache_hash=True)
 class RankShards:
-    """Each of these ranks that lies in the mesh has its shard, or wants it: without a sharding, the whole array."""
+    """Ranks that each hold or want their shard, if they lie in the mesh. Without a sharding, it is the whole array."""
 
     ranks: RankOrder
     sharding: NamedSharding | None
 
 
 Distribution: TypeAlias = Sequence[RankShards]
-"""Its shardings may lie on different meshes, but cut the array alike."""
+"""All the holders of an array, or all its receivers. Their shardings may lie on different meshes, but cut it alike."""
 
 
 @message
 @attrs.frozen
 class Demand:
+    """One way in which some ranks want the arrays of a route."""
+
     receivers: int
-    """A place in the Traffic's `spreads`."""
+    """An index into `Traffic.distributions`."""
     dtype: str
     slot: int
-    """A rank may want one array several times. This counts them, from 0."""
+    """A rank may want one array several times. This says which of its targets is meant, counted from 0."""
 
 
 @message
@@ -55,9 +58,9 @@ class Route:
     shape: Sequence[int]
     dtype: str
     holders: int
-    """A place in the Traffic's `spreads`."""
+    """An index into `Traffic.distributions`."""
     demands: Sequence[Demand]
-    """Those that need no cast come first, since a rank can fill its later ones from them."""
+    """The demands that need no cast come first, since a rank can fill its later targets from theirs."""
 
 
 @message
@@ -78,36 +81,32 @@ class Supply(NamedTuple):
 @message
 @attrs.frozen
 class WantedShards:
-    """What a rank wants. The first three lists run side by side."""
+    """What one rank wants. `arrays`, `dtypes` and `places` each have one item for each target."""
 
     arrays: Sequence[int]
     dtypes: Sequence[str]
     places: Sequence[int]
-    """In `shardings`."""
+    """The index of each target's sharding in `shardings`."""
     shardings: Sequence[NamedSharding | None]
 
 
-def _cutting(sharding: NamedSharding | None) -> Hashable:
-    return ((), ()) if sharding is None else (cuts(sharding), packing(sharding.spec))
-
-
 def _alike_but_for_meshes(votes: Sequence[Vote[WantedShards]]) -> list[list[Vote[WantedShards]]]:
-    """Hundreds of inference engines may want the same, each on a mesh of its own."""
+    """Groups the votes that differ only in their meshes, as those of hundreds of inference engines may."""
     groups: dict[Hashable, list[Vote[WantedShards]]] = {}
     for vote in votes:
         wanted = vote.message
-        key = tuple(wanted.arrays), tuple(wanted.dtypes), tuple(wanted.places), tuple(map(_cutting, wanted.shardings))
+        key = tuple(wanted.arrays), tuple(wanted.dtypes), tuple(wanted.places), tuple(map(cutting_of, wanted.shardings))
         groups.setdefault(key, []).append(vote)
     return list(groups.values())
 
 
 def plan_traffic(supplies: Sequence[Supply], votes: Sequence[Vote[WantedShards]]) -> Traffic:
     groups = _alike_but_for_meshes(votes)
-    # For each array and each way to want it, the groups that do, each with its place in their shardings.
+    # This lists, for each array and each way to want it, the groups that do so, each with the index of its sharding.
     asked: dict[int, dict[tuple[int, str, Hashable], list[tuple[int, int]]]] = {}
     for number, (first, *_) in enumerate(groups):
         wanted, slots = first.message, collections.Counter[int]()
-        cuttings = list(map(_cutting, wanted.shardings))
+        cuttings = list(map(cutting_of, wanted.shardings))
         for array, dtype, place in zip(wanted.arrays, wanted.dtypes, wanted.places, strict=True):
             asked.setdefault(array, {}).setdefault((slots[array], dtype, cuttings[place]), []).append((number, place))
             slots[array] += 1
@@ -141,7 +140,7 @@ def plan_traffic(supplies: Sequence[Supply], votes: Sequence[Vote[WantedShards]]
 
 
 class ShardTable:
-    """A Spread as tables."""
+    """The shard and the replica of each rank in a Distribution, and the ranks that have each shard."""
 
     def __init__(self, distribution: Distribution) -> None:
         self.sharding = distribution[0].sharding
@@ -159,12 +158,12 @@ class ShardTable:
 
 
 class Pairing:
-    """Who of some wanters is a holder too. It does not depend on the arrays' shape."""
+    """Sorts receivers into *insiders*, which are holders too, and *outsiders*. Arrays of any shape can share it."""
 
     def __init__(self, holders: ShardTable, receivers: ShardTable) -> None:
         self.holders, self.receivers = holders, receivers
         self.insiders: dict[tuple[int, int], list[int]] = collections.defaultdict(list)
-        """By the shard that they want, and the replica that they ask."""
+        """The key is the shard that they want and the replica that they ask, which is their own if that is complete."""
         self.outsiders: dict[int, list[int]] = collections.defaultdict(list)
         for shard, ranks in receivers.ranks_at.items():
             for rank in ranks:
@@ -184,9 +183,9 @@ class Piece(NamedTuple):
 
 
 class Flow:
-    """One demand on one route.
+    """Works out who sends what to whom for one demand of one route.
 
-    The outsiders that ask for a shard are numbered, and number n asks replica (n + turn) modulo their count.
+    The outsiders that ask for a shard are numbered, and number n asks replica `(n + turn) % replicas`.
     """
 
     def __init__(self, route: Route, demand: Demand, pairing: Pairing, before: Sequence["Flow"]) -> None:
@@ -195,12 +194,12 @@ class Flow:
         self._have, self._want = (Grid(tuple(route.shape), each.sharding) for each in (self._holders, self._receivers))
         self._before = [flow for flow in before if flow.demand.dtype in (route.dtype, demand.dtype)]
         self.dtype = min(demand.dtype, route.dtype, key=lambda name: TORCH_DTYPES[name].itemsize)
-        """What travels: a cast that narrows comes before sending, and one that widens after."""
+        """The dtype that is sent. A cast that narrows is done before sending, and one that widens afterwards."""
         self._pieces: dict[tuple[int, int], list[Piece]] = {}
 
     @functools.cached_property
     def largest_piece(self) -> int:
-        """In bytes, at most."""
+        """An upper bound on the bytes of one piece."""
         sizes = map(min, region_shape(self._have.region(0)), region_shape(self._want.region(0)))
         return math.prod(sizes) * TORCH_DTYPES[self.dtype].itemsize
 
@@ -230,12 +229,12 @@ class Flow:
         return None if shard is None else self._want.region(shard)
 
     def own_pieces(self, rank: int) -> list[Piece]:
-        """What a rank holds of what it wants."""
+        """Returns the pieces that a rank wants and already holds."""
         held, wanted = self._holders.shard_of.get(rank), self.wanted_by(rank)
         return [] if held is None or wanted is None else _common(self._have.region(held), wanted, [])
 
     def sends(self, rank: int, turn: int) -> Iterator[tuple[int, list[Piece]]]:
-        """Each receiver, with what this rank sends it."""
+        """Yields each receiver with the pieces that this rank sends it."""
         holders, pairing = self._holders, self._pairing
         if (shard := holders.shard_of.get(rank)) is None or (replica := holders.replica_of[rank]) >= holders.replicas:
             return
@@ -255,14 +254,14 @@ class Flow:
             yield peer, self._missing(shard, peer)
 
     def receives(self, rank: int, turn: int) -> Iterator[tuple[int, list[Piece]]]:
-        """Each sender, with what it sends this rank."""
+        """Yields each sender with the pieces that it sends this rank."""
         holders = self._holders
         for shard in self._shards_of_others(rank):
             replica = holders.replica_of[rank] if rank in holders.shard_of else self._asker(shard, rank) + turn
             yield holders.ranks_at[shard][replica % holders.replicas], self._missing(shard, rank)
 
     def refills(self, rank: int) -> Iterator[tuple[Demand, Piece]]:
-        """What the rank takes from the targets of its earlier demands."""
+        """Yields the pieces that the rank copies from the targets of its earlier demands, and so need not receive."""
         if (wanted := self.wanted_by(rank)) is not None:
             covered: list[Region] = []
             if (held := self._holders.shard_of.get(rank)) is not None:
@@ -277,7 +276,7 @@ class Flow:
         return [] if wanted is None else [shard for shard in self._have.shards_meeting(wanted) if shard != own]
 
     def _asker(self, shard: int, rank: int) -> int:
-        """An outsider's number among all that ask for a shard."""
+        """Numbers the outsiders that want some of this shard, so that its replicas take turns to send it."""
         if self._holders.replicas == 1:
             return 0
         wanted, place = self._receivers.shard_of[rank], 0
@@ -295,7 +294,7 @@ class Flow:
 
 
 def _pick(lists: Sequence[Sequence[int]], place: int) -> list[int]:
-    """Item number `place` of their product."""
+    """Returns item number `place` of the lists' Cartesian product."""
     picked = []
     for items in reversed(lists):
         place, index = divmod(place, len(items))
@@ -304,6 +303,7 @@ def _pick(lists: Sequence[Sequence[int]], place: int) -> list[int]:
 
 
 def _common(source: Region, target: Region, left_out: Sequence[Region]) -> list[Piece]:
+    """Returns the pieces that lie in both `source` and `target`, but in none of the regions `left_out`."""
     holes, pieces = [box for region in left_out for box, _ in boxes_in(region)], []
     for source_box, source_place in boxes_in(source):
         for target_box, target_place in boxes_in(target):

@@ -1,4 +1,4 @@
-"""One rank's part of a Traffic, as a value: what it copies, sends and receives, round by round. Nothing here acts.
+"""One rank's part of a Traffic, as a value: what it copies, sends and receives, round by round.
 
 All ranks cut the work into the same numbered *rounds*, by a bound on what any rank moves. A message is in the same
 round at both its ends, and the messages of a pair are in the same order there. A rank issues a round as one batch, so
@@ -22,15 +22,15 @@ class Limits:
     round: int = 64 << 20
     """The bytes that a rank may send in one round, and may receive."""
     alone: int = 1 << 20
-    """A piece of so many bytes is a message by itself, so it may need no buffer. Smaller ones share a *bucket*."""
+    """From this many bytes on, a piece is a message by itself, and may need no buffer. Smaller ones share a bucket."""
 
 
 class Block(NamedTuple):
-    """One box of each of some arrays: of this rank's shard if it is sent, and of its target if it is received."""
+    """The same box of several arrays. It lies in this rank's shard if it is sent, and in its target if received."""
 
     arrays: Sequence[int]
     slot: int
-    """Which of the receiver's targets for these arrays."""
+    """Which of the receiver's targets for these arrays is meant."""
     box: Box
     dtype: str
     nbytes: int
@@ -43,7 +43,7 @@ class Message(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """Within one rank."""
+    """A piece of several arrays that a rank copies within its own memory."""
 
     arrays: Sequence[int]
     slot: int
@@ -62,13 +62,13 @@ class Round(NamedTuple):
 @attrs.frozen
 class Schedule:
     rounds: Sequence[Round]
-    """Those in which this rank has work."""
+    """The rounds in which this rank has work."""
     refills: Sequence[Copy]
-    """In order, after the last round."""
+    """Copies from one target to another, which are made in order after the last round."""
 
 
 class _Batch(NamedTuple):
-    """Some arrays of a route, or part number `part` of every piece of one."""
+    """Some arrays of a route. If one is too large for a round, a batch has only one of `parts` parts of each piece."""
 
     route: int
     arrays: Sequence[int]
@@ -109,7 +109,7 @@ def schedule_for(traffic: Traffic, rank: int, limits: Limits) -> Schedule:
 
 
 def _flows(traffic: Traffic) -> list[list[Flow]]:
-    """For each route, one for each demand."""
+    """Returns a list for each route, with a Flow for each of its demands."""
     tables = list(map(ShardTable, traffic.distributions))
     pairing = functools.cache(lambda holders, receivers: Pairing(tables[holders], tables[receivers]))
     found: list[list[Flow]] = []

@@ -1,4 +1,4 @@
-"""Compares what several ranks are taken to hold alike. `save`, `reshard`, `device_put` and a series' metrics use it.
+"""Compares what several ranks should hold alike. `save`, `reshard`, `device_put` and a series' metrics use it.
 
 Leaves that the same ranks hold in the same way form a group, and a rank reports one digest for each group. So the
 leader receives groups times ranks, never tensors times ranks. Only after a difference are single leaves named.
@@ -8,7 +8,7 @@ A `MismatchPolicy` says where the user allows copies to differ.
 import collections
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
 
 import attrs
@@ -25,12 +25,16 @@ from fmesh._job.verdicts import Vote
 from fmesh._outline import values
 from fmesh._outline.nodes import Words
 from fmesh._sharding.holders import cuts
-from fmesh._sharding.spec import NamedSharding
+from fmesh._sharding.spec import NamedSharding, packing
 from fmesh._tensors.fingerprints import fingerprints, start_fingerprint
 from fmesh._tensors.memory import Data
 from fmesh._tensors.subclasses import Parts
 from fmesh._tree.selection import Selection, as_selection
 from fmesh._tree.traversal import Path
+
+M = TypeVar("M")
+D = TypeVar("D")
+
 
 OnMismatch: TypeAlias = Literal["error", "first"] | Mapping[Any, str]
 
@@ -40,19 +44,23 @@ CURES = (
     "on_mismatch='first' for all. Pipeline stages should instead keep the names that their layers have in the whole "
     "model."
 )
+DRIFT = (
+    "Replicas of a weight differ if the ranks drew them without one seed, as by torch.manual_seed(0), or if their "
+    "gradients are not reduced over all of them. BatchNorm's statistics always do."
+)
 
 
 @attrs.frozen
 class MismatchPolicy:
     is_strict: bool = True
     exceptions: Selection = attrs.Factory(Selection)
-    """Where a strict policy keeps the lowest rank's."""
+    """The paths at which even a strict policy lets copies differ, and keeps the lowest rank's."""
 
     def must_agree(self, path: Path) -> bool:
         return self.is_strict and not (self.exceptions.entries and self.exceptions.covers(path))
 
     def __str__(self) -> str:
-        """Equal for equal policies."""
+        """Returns a text that is equal for equal policies, so that ranks can compare theirs."""
         if not self.exceptions:
             return "error" if self.is_strict else "first"
         texts = [
@@ -73,15 +81,6 @@ def as_policy(on_mismatch: object) -> MismatchPolicy:
     return MismatchPolicy(on_mismatch == "error")
 
 
-M = TypeVar("M")
-D = TypeVar("D")
-
-DRIFT = (
-    "Replicas of a weight differ if the ranks drew them without one seed, as by torch.manual_seed(0), or if their "
-    "gradients are not reduced over all of them. BatchNorm's statistics always do."
-)
-
-
 @message
 @attrs.frozen
 class CopyGroup:
@@ -89,7 +88,7 @@ class CopyGroup:
 
     id: str
     size: int = 0
-    """If it is not 0, so many ranks must have the group."""
+    """How many ranks must have the group, or 0 if any number may."""
 
 
 Digests: TypeAlias = Sequence[tuple[CopyGroup, str]]
@@ -99,7 +98,7 @@ Digests: TypeAlias = Sequence[tuple[CopyGroup, str]]
 @message
 @attrs.frozen
 class Difference:
-    """From the leader: a group is not the same on all its ranks."""
+    """The leader's message that a group is not the same on all its ranks."""
 
     group: CopyGroup
     witnesses: Sequence[int]
@@ -109,7 +108,7 @@ class Difference:
 @message
 @attrs.frozen
 class Testimony:
-    """From a witness, for each leaf of the group, so that the paths can be named."""
+    """What a witness sends for each leaf of the group, so that the error can name the paths that differ."""
 
     path: Sequence[Any]
     contents: Any
@@ -117,7 +116,7 @@ class Testimony:
 
 @attrs.frozen
 class Finding:
-    """What a Difference comes down to, for the error's text."""
+    """The ranks and the paths behind a Difference, which the error names."""
 
     group: CopyGroup
     ranks: Sequence[int]
@@ -130,13 +129,18 @@ class Finding:
 
 @attrs.frozen
 class Fingerprint:
-    """Stands for an array's contents."""
+    """A hash that stands for an array's contents."""
 
     value: Any
 
 
+def cutting_of(sharding: NamedSharding | None) -> Hashable:
+    """Returns a value that is equal for shardings that cut an array into the same shards, whatever their meshes."""
+    return ((), ()) if sharding is None else (cuts(sharding), packing(sharding.spec))
+
+
 def has_copies(sharding: NamedSharding | None, holders: int) -> bool:
-    """Whether some element of an array lies on more than one of so many ranks that hold it."""
+    """Whether some element of an array lies on more than one rank, if `holders` ranks hold the array."""
     return holders > (1 if sharding is None else math.prod(map(math.prod, cuts(sharding))))
 
 
@@ -175,9 +179,9 @@ class Copies:
         self._contents.setdefault(group, {})[path] = value
 
     def feeders(self, read: Iterable[Data], device: torch.device) -> dict[int, Callable[[memoryview], None]]:
-        """For arrays that the caller reads anyway: by their ids, what it must give their bytes to before `digests`.
+        """Returns a function, by id, for each of the arrays in `read` that can be hashed while the caller reads it.
 
-        That spares fetching them from memory a second time.
+        The caller must give each function its array's bytes before `digests`. That saves a second pass over memory.
         """
         ids = {id(data) for _, _, data in self._arrays}.intersection(map(id, read))
         hashes = {key: started for key in ids if (started := start_fingerprint(device)) is not None}
@@ -186,7 +190,7 @@ class Copies:
         return {key: started.update for key, started in hashes.items()}
 
     def restart_feeders(self) -> None:
-        """For a caller that begins its reading again."""
+        """Forgets the bytes that have been fed, so that the caller can start its reading again."""
         for _, _, fed in self._fed:
             fed.reset()
 
@@ -199,7 +203,7 @@ class Copies:
         return [(group, digest(self._in_order(group))) for group in self._contents]
 
     def _in_order(self, group: CopyGroup) -> list[tuple[str, Any]]:
-        """Ranks may have their keys in different orders."""
+        """Returns a group's contents sorted by path, since ranks may have their keys in different orders."""
         return sorted([(repr(path), value) for path, value in self._contents[group].items()], key=lambda pair: pair[0])
 
     def check(
@@ -210,7 +214,7 @@ class Copies:
         prepare: Callable[[], M],
         decide: Callable[[Sequence[Vote[M]]], D],
     ) -> D:
-        """`session.step(prepare, decide)`, which also compares all that has been added once `prepare` returns."""
+        """Takes `session.step(prepare, decide)`, and in it compares all that has been added when `prepare` returns."""
 
         def judge(votes: Sequence[Vote[tuple[M, Digests]]]) -> tuple[D, Difference | None]:
             decision = decide([Vote(ranks, sent[0]) for ranks, sent in votes])
@@ -222,7 +226,7 @@ class Copies:
         return decision
 
     def refuse(self, session: Session, difference: Difference, error: Callable[[Finding], FmeshError]) -> NoReturn:
-        """A step in which the witnesses list their leaves, after which every rank raises the leader's error."""
+        """Takes a step in which the witnesses list their leaves, after which every rank raises the leader's error."""
 
         def testify() -> Mapping[str, Testimony]:
             leaves = self._contents[difference.group] if session.rank in difference.witnesses else {}
@@ -236,7 +240,7 @@ class Copies:
 
 
 def find_difference(votes: Iterable[Vote[Digests]]) -> Difference | None:
-    """On the leader."""
+    """Returns the first group whose digests differ between ranks, or else one that too few ranks have."""
     firsts: dict[CopyGroup, tuple[int, str]] = {}
     counts: collections.Counter[CopyGroup] = collections.Counter()
     for ranks, digests in votes:
@@ -250,7 +254,7 @@ def find_difference(votes: Iterable[Vote[Digests]]) -> Difference | None:
 
 
 def _finding(difference: Difference, ours: Mapping[str, Testimony], theirs: Mapping[str, Testimony]) -> Finding:
-    """It names the leaves that differ between two witnesses, or all those of a single one."""
+    """Names the leaves that differ between two witnesses, or all the leaves of a single witness."""
     both = {**ours, **theirs}
     odd = [key for key in both if messages.encode(ours.get(key)) != messages.encode(theirs.get(key))] or list(ours)
     return Finding(difference.group, difference.witnesses, [path_from_json(both[key].path) for key in odd])

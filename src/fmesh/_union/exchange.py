@@ -1,8 +1,9 @@
 """How the leader learns the outlines of all ranks. A save and a reshard both begin with `exchange_outlines`.
 
-Outlines go by digest, and each distinct one is sent once, so no message grows as tensors times ranks. Where all ranks
-have one tree that takes one step, and for pipeline stages two. Where ranks also have keys of their own, every outline
-differs. The leader then reads one of each family, and the others split off the keys that it has not seen.
+Ranks name their outlines by digest, and each distinct outline is sent once, so no message grows as tensors times ranks.
+The exchange takes one step if all ranks have the same tree, and two for pipeline stages. If ranks also have keys of
+their own, every outline differs. The leader then reads one outline of each *family* of similar ones, and the other
+ranks split off the keys that it has not seen, so that the rest of their outlines is equal again.
 """
 
 import functools
@@ -25,33 +26,40 @@ from fmesh._outline.nodes import ATTRIBUTES, ContainerNode, KeyOrder, Node, leaf
 from fmesh._outline.scan import ArrayLeaf, Leaf, Scan
 from fmesh._union.union import Offer
 
+D = TypeVar("D")
+
+_FAMILY_SAMPLE = 4
+_SOME_RANK = Strided(0, ())  # The leader replaces this with the ranks that made the offer.
+FEW_OUTLINES = 16
+"""If the leader lacks at most this many outlines, it asks for them whole."""
+
 
 @message
 @attrs.frozen
 class OfferedOutline:
     document: Document
     outside: Sequence[int]
-    """The places, among the leaves, of the arrays whose mesh leaves the sender out."""
+    """The indices, among the leaves, of the arrays whose mesh leaves the sender out."""
 
 
 @message
 @attrs.frozen
 class Proposal:
-    """From each rank, until rank 0 has every outline."""
+    """What each rank sends in each step, until the leader has every outline."""
 
-    options: Any
+    options: object
     digests: Sequence[str]
-    """Of its whole outline, or after SplitOff of the common part and its own."""
+    """The digest of the rank's whole outline or, after a SplitOff, those of the common part and of its own part."""
     family: str
-    """Likely to be equal on ranks that have nearly the same arrays."""
+    """A digest that is likely to be equal on ranks that have nearly the same arrays."""
     outlines: Mapping[str, OfferedOutline]
-    """Those that this rank is to send."""
+    """The outlines that the leader needs from this rank, by digest."""
 
 
 @message
 @attrs.frozen
 class SendOutlines:
-    """From rank 0: these ranks have outlines that it lacks."""
+    """The leader's request that these ranks send their outlines, which it lacks."""
 
     ranks: Sequence[int]
 
@@ -59,15 +67,9 @@ class SendOutlines:
 @message
 @attrs.frozen
 class SplitOff:
-    """From rank 0, when many outlines differ: offer the keys that it has not seen as a separate part."""
+    """The leader's request, when many outlines differ, that ranks offer the keys that it has not seen separately."""
 
     known_keys: Sequence[int]
-
-
-D = TypeVar("D")
-
-_FAMILY_SAMPLE = 4
-_SOME_RANK = Strided(0, ())  # Rank 0 puts in the ranks that made the offer.
 
 
 @attrs.frozen
@@ -93,13 +95,13 @@ class TreePart:
 class Proposer:
     """One rank's side of the exchange."""
 
-    def __init__(self, scan: Scan, options: Any, rank: int, leader: int = 0) -> None:
+    def __init__(self, scan: Scan, options: object, rank: int, leader: int = 0) -> None:
         self._options, self._rank, self._leader = options, rank, leader
         self.parts = [TreePart(scan.root, scan.leaves)]
 
     @functools.cached_property
     def _family(self) -> str:
-        """A few keys of a rank's own are unlikely to be among the names with the lowest hashes."""
+        """Digests the array names with the lowest hashes, among which a few keys of a rank's own are unlikely to be."""
         hashes = [xxh3_64_intdigest(name.encode()) for name in self.parts[0].array_names()]
         return digest(heapq.nsmallest(_FAMILY_SAMPLE, hashes))
 
@@ -118,21 +120,21 @@ class Proposer:
 
 
 def _keyed_children(node: Node, parent_hash: int) -> Iterator[tuple[Any, Node, int]]:
-    """The children that other ranks may lack, each with a hash of its path."""
+    """Yields the children that other ranks may lack, each with its key and a hash of its path."""
     if isinstance(node, ContainerNode) and node.form.takes_any_keys:
         for key, child in node.children.items():
             if key is not ATTRIBUTES:
                 yield key, child, zlib.crc32(ascii(key).encode(), parent_hash)
 
 
-def key_hashes(node: Node, parent_hash: int = 0) -> Iterator[int]:
+def _key_hashes(node: Node, parent_hash: int = 0) -> Iterator[int]:
     for _, child, path_hash in _keyed_children(node, parent_hash):
         yield path_hash
-        yield from key_hashes(child, path_hash)
+        yield from _key_hashes(child, path_hash)
 
 
 def _split(whole: TreePart, known: Container[int]) -> list[TreePart]:
-    """The common part and the rank's own, or the whole if it has no keys of its own or a tie would be cut."""
+    """Returns the common part and the rank's own part, or just `whole` if no key is its own or a tie would be cut."""
     common_root, own_root = _split_node(whole.root, 0, known)
     if own_root is None:
         return [whole]
@@ -160,10 +162,6 @@ def _split_node(node: Node, parent_hash: int, known: Container[int]) -> tuple[No
     return ContainerNode(node.form, common), ContainerNode(node.form, own, key_orders=[order])
 
 
-FEW_OUTLINES = 16
-"""Up to so many are read whole."""
-
-
 class OutlineInbox:
     """The leader's side of the exchange."""
 
@@ -173,7 +171,7 @@ class OutlineInbox:
         self._has_split = False
 
     def take(self, votes: Sequence[Vote[Proposal]]) -> SendOutlines | SplitOff | dict[str, Offer]:
-        """What to ask for next, or once nothing is lacking the offers by digest, ordered by lowest rank."""
+        """Returns the next request or, once no outline is lacking, the offers by digest, ordered by lowest rank."""
         ranks: dict[str, list[Sequence[int]]] = {}
         for senders, proposal in votes:
             for key, outline in proposal.outlines.items():
@@ -201,7 +199,7 @@ class OutlineInbox:
         if unread := [ranks[0] for ranks, proposal in firsts.values() if proposal.digests[0] not in self._outlines]:
             return SendOutlines(unread)
         self._has_split = True
-        return SplitOff(sorted({key for root, _ in self._outlines.values() for key in key_hashes(root)}))
+        return SplitOff(sorted({key for root, _ in self._outlines.values() for key in _key_hashes(root)}))
 
 
 def exchange_outlines(

@@ -1,7 +1,7 @@
 """The union of the ranks' trees: who holds each leaf, which leaves are tied, and the name and writer of each array.
 
 Ranks with equal trees make one *offer*, so the work follows the number of distinct trees and not of ranks. A rank may
-be in two offers, each with a part of its tree, if they meet only in mappings. Nothing here acts.
+be in two offers, each with a part of its tree, if the parts meet only in mappings.
 """
 
 import itertools
@@ -37,10 +37,8 @@ from fmesh._outline.nodes import (
     leaf_nodes,
     mesh_of,
 )
-from fmesh._sharding.holders import cuts
-from fmesh._sharding.spec import packing
 from fmesh._tree.traversal import Path
-from fmesh._union.copies import CURES, MismatchPolicy, same_path_rule
+from fmesh._union.copies import CURES, MismatchPolicy, cutting_of, same_path_rule
 from fmesh._union.writers import choose_holder, writing_rank
 
 OfferNumbers: TypeAlias = tuple[int, ...]
@@ -48,8 +46,9 @@ OfferNumbers: TypeAlias = tuple[int, ...]
 
 @attrs.frozen
 class Offer:
+    """An outline, and the ranks that have it, in ascending order."""
+
     ranks: Sequence[int]
-    """Ascending."""
     root: Node
     outside: Container[Node] = frozenset()
     """The arrays whose mesh leaves these ranks out."""
@@ -70,7 +69,7 @@ class UnionLeaf:
     held: Sequence[Offered]
     """The offers that have its data, in order. The first is that of the lowest rank."""
     offers: OfferNumbers
-    """Their numbers."""
+    """The numbers of the offers in `held`."""
     forms: dict[Form, list[int]]
     """The offers that have it in each form. Forms may differ in their mesh alone."""
 
@@ -90,12 +89,11 @@ def _form(node: Node) -> Form:
 
 
 def _without_mesh(form: ArrayForm) -> object:
-    sharding = form.sharding
-    return attrs.evolve(form, sharding=None), (cuts(sharding), packing(sharding.spec)) if sharding else ((), ())
+    return attrs.evolve(form, sharding=None), cutting_of(form.sharding)
 
 
 def _alike(first: Node, second: Node) -> bool:
-    """Whether two ranks may have these at one path."""
+    """Whether two ranks may have these nodes at the same path."""
     if isinstance(first, ArrayNode) and isinstance(second, ArrayNode):
         return first.form == second.form or _without_mesh(first.form) == _without_mesh(second.form)
     if isinstance(first, PerRankNode) and isinstance(second, PerRankNode):
@@ -106,21 +104,21 @@ def _alike(first: Node, second: Node) -> bool:
 
 
 class TreeUnion:
-    """The offers, walked side by side. Making one raises if they cannot be one tree."""
+    """The offers, merged into one tree. The constructor raises if they do not fit together."""
 
     def __init__(self, offers: Sequence[Offer], savers: RankOrder, policy: MismatchPolicy, words: Words) -> None:
         """`offers` are ordered by lowest rank. Where the policy lets them differ, that rank's subtree wins."""
         self.offers, self.policy, self._words = offers, policy, words
         self.leaves: list[UnionLeaf] = []
         self.leaf_of: dict[Node, UnionLeaf] = {}
-        """For each offered node that has data and did not lose."""
+        """The leaf that each offered node became, unless the node has no data or gave way to another rank's."""
         self._savers, self._saver_count = savers, len(savers)
         self._ranks: dict[OfferNumbers, RankOrder] = {}
         self._complete: set[tuple[OfferNumbers, Mesh[Any]]] = set()
         self._root = self._merge([Offered(number, offer.root) for number, offer in enumerate(offers)], (), None, ())
 
     def ranks(self, offers: OfferNumbers) -> RankOrder:
-        """Those of all these offers, ascending."""
+        """Returns the ranks of all these offers, in ascending order."""
         found = self._ranks.get(offers)
         if found is None:
             lists = [self.offers[number].ranks for number in offers]
@@ -160,7 +158,7 @@ class TreeUnion:
         return _Branch(first.node.form, children, saved_by, self._key_orders(containers, list(by_key)))
 
     def _key_orders(self, containers: list[tuple[int, ContainerNode]], merged: list[Any]) -> list[KeyOrder]:
-        """For the offers whose keys would not come back in their own order."""
+        """Returns a KeyOrder for each offer whose keys would not otherwise come back in its own order."""
         if len(containers) == 1:
             return []
         places = {key: place for place, key in enumerate(merged)}
@@ -168,7 +166,7 @@ class TreeUnion:
         added: list[KeyOrder] = []
         for offer, node in containers:
             keys = list(node.children)
-            if node.key_orders:  # It is a part of a rank's container, and says where its keys go among the rest.
+            if node.key_orders:  # The node was split off a rank's container, and says where its keys go among the rest.
                 added += [attrs.evolve(order, ranks=self.ranks((offer,))) for order in node.key_orders if order.keys]
             elif keys != sorted(keys, key=places.__getitem__):
                 whole.append(KeyOrder(self.ranks((offer,)), keys, range(len(keys))))
@@ -268,7 +266,7 @@ def _find_ties(union: TreeUnion) -> dict[UnionLeaf, UnionLeaf]:
 
 
 class MergedTree:
-    """A Union in which each array has its name and its writer."""
+    """A TreeUnion in which each array has been given its name and its writer."""
 
     def __init__(
         self, offers: Sequence[Offer], savers: RankOrder, policy: MismatchPolicy, words: Words = STORED
@@ -276,7 +274,7 @@ class MergedTree:
         self.union = TreeUnion(offers, savers, policy, words)
         self.ties = _find_ties(self.union)
         self.nodes: dict[UnionLeaf, ArrayNode | PerRankNode] = {}
-        """For each leaf that is no plain value."""
+        """The final node of each leaf but the plain values, which the offers do not include."""
         self.array_bytes = 0
         names = Names()
         for leaf in self.union.leaves:

@@ -1,7 +1,8 @@
-"""Which of an array's holders write it, and under what name. The leader and each holder work it out alike.
+"""Which of an array's holders write it, and the `Contribution` of one rank: what it writes and what it compares.
 
-In each copy of a mesh, one replica *answers* for an array, and in one of the copies it writes. A rank can tell by
-itself whether it answers, so `save_async` copies no more than it needs.
+The leader and each holder choose the writers by the same rule. In each copy of a mesh, one replica *answers* for an
+array, and in one of the copies that replica writes it. A rank can tell by itself whether it answers, so `save_async`
+copies no more than it needs.
 
 The value of a PerRank and the parts of a tensor subclass differ between ranks, so the union leaves them closed. Their
 writers describe them in *inner outlines*, which a save puts in the data files and a reshard sends to all.
@@ -18,14 +19,7 @@ from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import flat_index, holds, rank_in_copy
 from fmesh._mesh.rank_order import RankOrder
 from fmesh._outline import document, values
-from fmesh._outline.nodes import (
-    ArrayForm,
-    ArrayNode,
-    Node,
-    SavedParts,
-    ValueNode,
-    map_leaf_nodes,
-)
+from fmesh._outline.nodes import ArrayForm, ArrayNode, Node, SavedParts, ValueNode, map_leaf_nodes
 from fmesh._outline.scan import ArrayLeaf, PerRankLeaf
 from fmesh._sharding.holders import same_replica, shard_index
 from fmesh._sharding.spec import NamedSharding, written
@@ -36,28 +30,29 @@ from fmesh._tree.traversal import Path
 from fmesh._union.copies import Copies, CopyGroup, Fingerprint, MismatchPolicy, has_copies
 
 LARGE = 1 << 20
-"""Arrays of so many bytes are spread over their holders. Smaller ones stay together, so readers open few files."""
+"""Arrays of at least this size are spread over their holders. The rest stay together, so readers open few files."""
 
 
 def _draw(path: Path) -> int:
+    """Returns a number that looks random, but is the same on every rank."""
     return zlib.crc32(ascii(dotted(path)).encode())
 
 
-def is_spread(form: ArrayForm, *, must_agree: bool) -> bool:
-    """Where holders may differ, the lowest rank's array is the one to keep."""
+def _is_spread(form: ArrayForm, *, must_agree: bool) -> bool:
+    """Whether any holder may write an array. If their copies may differ, the lowest rank's is the one to keep."""
     return must_agree and form.nbytes >= LARGE
 
 
 def choose_holder(holders: RankOrder, form: ArrayForm, path: Path, *, must_agree: bool) -> int:
-    """The holder in whose copy the array is written."""
-    if not is_spread(form, must_agree=must_agree):
+    """Returns the holder in whose copy of the mesh the array is written."""
+    if not _is_spread(form, must_agree=must_agree):
         return holders.lowest
     return holders[_draw(path) % len(holders)]
 
 
-def answering_rank(mesh: Mesh[Any], peer: int, form: ArrayForm, path: Path, *, must_agree: bool) -> int:
-    """A rank of the replica that answers in the copy of `peer`."""
-    if not is_spread(form, must_agree=must_agree):
+def _answering_rank(mesh: Mesh[Any], peer: int, form: ArrayForm, path: Path, *, must_agree: bool) -> int:
+    """Returns a rank of the replica that answers for the array, in the copy of the mesh that has `peer`."""
+    if not _is_spread(form, must_agree=must_agree):
         return _lowest_in_copy(mesh, peer)
     return rank_in_copy(mesh, peer, (_draw(path) >> 8) % mesh.size)
 
@@ -71,25 +66,26 @@ def answers_for_array(rank: int, form: ArrayForm, path: Path, *, must_agree: boo
     """Whether a rank that holds the array is in the replica that answers for it."""
     if form.sharding is None:
         return True
-    return same_replica(
-        form.sharding, answering_rank(form.sharding.mesh, rank, form, path, must_agree=must_agree), rank
-    )
+    answering = _answering_rank(form.sharding.mesh, rank, form, path, must_agree=must_agree)
+    return same_replica(form.sharding, answering, rank)
 
 
 def writing_rank(holder: int, form: ArrayForm, path: Path, *, must_agree: bool) -> int:
-    """The writer to record, given the holder that `choose_holder` picked and its form."""
-    if form.sharding is None or not is_spread(form, must_agree=must_agree):
+    """Returns the writer to record, given the holder that `choose_holder` picked and that holder's form."""
+    if form.sharding is None or not _is_spread(form, must_agree=must_agree):
         return holder
-    return answering_rank(form.sharding.mesh, holder, form, path, must_agree=must_agree)
+    return _answering_rank(form.sharding.mesh, holder, form, path, must_agree=must_agree)
 
 
 class ArrayRole(NamedTuple):
+    """Whether a rank writes its shard of an array, and the groups in which it compares that shard."""
+
     writes: bool
     groups: Sequence[CopyGroup]
 
 
 def shard_identity(sharding: NamedSharding | None, rank: int) -> list[Any]:
-    """Equal on ranks that hold the same shard of the same sharding."""
+    """Returns a value that is equal on the ranks that hold the same shard of the same sharding."""
     return [] if sharding is None else [sharding.mesh, written(sharding.spec), shard_index(sharding, rank)]
 
 
@@ -135,7 +131,7 @@ class Contribution:
         self.inner_outlines[name] = SavedParts(values.encode(data.recipe), nodes).as_node()
 
     def add_per_rank(self, leaf: PerRankLeaf, name: str, holders: RankOrder) -> None:
-        """The leader does not see inside a PerRank, so the ranks name its arrays, and check them, among themselves.
+        """Adds a PerRank. The leader does not see inside it, so the ranks name and check its arrays among themselves.
 
         Ranks at one `place` in different copies of the PerRank's mesh are *twins*, and must have equal values.
         """
