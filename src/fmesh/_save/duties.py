@@ -204,7 +204,7 @@ class Duties(Contribution):
         roles: dict[tuple[ArrayForm, int, int | None, bool], ArrayRole] = {}
         for index, holders in _held_leaves(assignment, rank_sets):
             leaf = part.leaves[index]
-            must_agree = self._policy.must_agree(leaf.path)
+            must_agree = self.policy.must_agree(leaf.path)
             if isinstance(leaf, ArrayLeaf):
                 form = leaf.node.form
                 key = form, holders.number, numbers.get(index), must_agree
@@ -219,14 +219,14 @@ class Duties(Contribution):
             elif isinstance(leaf, PerRankLeaf):
                 self.add_per_rank(leaf, renamed.get(index, leaf.node.name), holders.ranks)
             else:
-                if holders.ranks[0] == self._rank:
+                if holders.ranks[0] == self.rank:
                     self._values.setdefault(part.digest, []).append(leaf.node.encoded)
                 if must_agree and len(holders.ranks) > 1:
                     self.copies.add_value(CopyGroup(f"values {holders.number}"), leaf.path, leaf.node.encoded)
 
     def _role(self, form: ArrayForm, path: Path, holders: _Holders, leaf_number: int | None) -> ArrayRole:
         """An array has a `leaf_number` if its holders have it on different meshes."""
-        rank, must_agree, sharding, groups = self._rank, self._policy.must_agree(path), form.sharding, []
+        rank, must_agree, sharding, groups = self.rank, self.policy.must_agree(path), form.sharding, []
         answers = writers.answers_for_array(rank, form, path, must_agree=must_agree)
         if must_agree and leaf_number is not None:
             groups.append(CopyGroup(digest([leaf_number, shard_index(sharding, rank) if sharding else 0])))

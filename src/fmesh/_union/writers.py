@@ -110,7 +110,7 @@ class Contribution:
 
     def __init__(self, rank: int, policy: MismatchPolicy, fingerprints: Mapping[ArrayNode, Fingerprint]) -> None:
         """`fingerprints` are those that a snapshot has taken already."""
-        self._rank, self._policy, self._fingerprints = rank, policy, fingerprints
+        self.rank, self.policy, self._fingerprints = rank, policy, fingerprints
         self.arrays: list[WrittenArray] = []
         self.inner_outlines: dict[str, Node] = {}
         """This rank's value of each PerRank that it writes, and the parts of each such tensor, by name."""
@@ -126,7 +126,7 @@ class Contribution:
         nodes = {}
         for part, tensor in data.tensors.items():
             part_form = ArrayForm("tensor", DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))
-            nodes[part] = ArrayNode(part_form, f"@{name}/{part}", self._rank)
+            nodes[part] = ArrayNode(part_form, f"@{name}/{part}", self.rank)
             self.arrays.append(WrittenArray(nodes[part].name, part_form, tensor, path))
         self.inner_outlines[name] = SavedParts(values.encode(data.recipe), nodes).as_node()
 
@@ -135,9 +135,9 @@ class Contribution:
 
         Ranks at one `place` in different copies of the PerRank's mesh are *twins*, and must have equal values.
         """
-        over, rank = leaf.node.form.over, self._rank
+        over, rank = leaf.node.form.over, self.rank
         writers = [rank] if over is None else over.ranks(holders[0])
-        twins = len(holders) // over.size if over is not None and self._policy.must_agree(leaf.path) else 1
+        twins = len(holders) // over.size if over is not None and self.policy.must_agree(leaf.path) else 1
         place = [name, over and flat_index(over, rank)]
         arrays = [each for each in leaf.inner.leaves if isinstance(each, ArrayLeaf)]
         # Other ranks' shards are found by name, so a name must not depend on the order of the keys.
@@ -166,11 +166,11 @@ class Contribution:
             for group in roles[sharding].groups:
                 if group.size:
                     self.copies.add_value(group, path, stored)
-                elif self._policy.must_agree(path):
+                elif self.policy.must_agree(path):
                     self.compare(group, path, node, data)
         if twins > 1:
             compared: dict[Node, Node] = {node: ArrayNode(node.form, stored) for node, stored in names.items()}
-            free = [each.node for each in leaf.inner.leaves if not self._policy.must_agree(each.path)]
+            free = [each.node for each in leaf.inner.leaves if not self.policy.must_agree(each.path)]
             outline = map_leaf_nodes(leaf.inner.root, compared | dict.fromkeys(free, ValueNode(None)))
             self.copies.add_value(CopyGroup(digest(place)), leaf.path, document.encode(outline))
         if rank in writers:
@@ -179,7 +179,7 @@ class Contribution:
 
     def _inner_role(self, sharding: NamedSharding | None, name: str, writers: Sequence[int]) -> ArrayRole:
         if sharding is None:
-            return ArrayRole(self._rank in writers, [])
-        rank, mesh = self._rank, sharding.mesh
+            return ArrayRole(self.rank in writers, [])
+        rank, mesh = self.rank, sharding.mesh
         complete = CopyGroup(digest([name, mesh, rank_in_copy(mesh, rank, 0)]), mesh.size)
         return ArrayRole(any(same_replica(sharding, writer, rank) for writer in writers), [complete])
