@@ -3,7 +3,7 @@
 python examples/actor_learner.py [directory]
 
 The policy must answer each token with the next one. Actors sample answers and score them, learners train on those, and
-one `reshard` gives the actors the new weights. Only the learners save, and a second run goes on from their last step.
+one `reshard_into` gives the actors the new weights. Only the learners save, and a second run resumes from that.
 """
 
 import sys
@@ -64,8 +64,11 @@ class Engine:
 
 def act(tp: BoundMesh[str]) -> None:
     backend, engine = tp.backend, Engine(tp)
-    like = {"policy": engine.weights(), "step": None}
-    while (step := fmesh.reshard({}, backend, like=like, donate=True, cast=True)["step"]) < STEPS:
+    target = {"policy": engine.weights(), "step": 0}
+    while True:
+        fmesh.reshard_into({}, target, backend, cast=True)
+        if (step := target["step"]) >= STEPS:
+            break
         torch.manual_seed(step)  # The ranks of one engine must sample alike.
         tokens = torch.randint(TOKENS, (BATCH,), device=backend.device)
         answers = torch.multinomial(engine.logits(tokens).softmax(-1), 1).squeeze(1)
@@ -86,7 +89,7 @@ def learn(dp: BoundMesh[str], root: str) -> None:
 
     split = dict.fromkeys(("tokens", "answers", "rewards"), NamedSharding(dp.mesh, P("dp")))
     while True:
-        fmesh.reshard({"policy": policy, "step": progress["step"]}, backend, like={})
+        fmesh.reshard_into({"policy": policy, "step": progress["step"]}, {}, backend)
         if progress["step"] >= STEPS:
             break
         batch = fmesh.reshard({}, backend, like=split)

@@ -14,8 +14,7 @@ from fmesh._binding.options import GroupOptions
 from fmesh._binding.unbind import unbind
 from fmesh._checkpoint.delete import delete
 from fmesh._checkpoint.export import export, export_pretrained
-from fmesh._checkpoint.restore import load, metadata, restore
-from fmesh._checkpoint.restore_into import restore_into
+from fmesh._checkpoint.restore import load, metadata, restore, restore_into
 from fmesh._checkpoint.retention import Keep
 from fmesh._checkpoint.save import save, save_async
 from fmesh._checkpoint.series import Series
@@ -45,7 +44,7 @@ from fmesh._tensors.per_rank import PerRank
 from fmesh._tensors.shard import LocalShard
 from fmesh._torch import dtensor as _dtensor
 from fmesh._torch import rank_map as _rank_map
-from fmesh._transfer.reshard import reshard
+from fmesh._transfer.reshard import reshard, reshard_into
 from fmesh._version import __version__ as __version__
 
 __all__ = [
@@ -88,6 +87,7 @@ __all__ = [
     "merged",
     "metadata",
     "reshard",
+    "reshard_into",
     "restore",
     "restore_into",
     "save",

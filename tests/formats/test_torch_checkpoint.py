@@ -187,10 +187,12 @@ def test_int_keys_come_back_in_an_optimizer_and_beside_those_of_like(tmp_path):
     train(model, optimizer=(optimizer := adamw(model)))
     dcp.save({"optimizer": optimizer.state_dict(), "milestones": {2: 1, 5: 1}}, checkpoint_id=tmp_path)
     fresh = adamw(model)
-    found = load(tmp_path, like={"optimizer": fresh.state_dict(), "milestones": {2: 0}})
+    found = load(tmp_path, like={"optimizer": fresh.state_dict(), "milestones": {2: 0, 5: 0}})
     fresh.load_state_dict(found["optimizer"])
     assert fresh.state[model.up.bias]["exp_avg"].equal(optimizer.state[model.up.bias]["exp_avg"])
     assert found["milestones"] == {2: 1, 5: 1}
+    fmesh.restore_into(tmp_path, target := {"milestones": {2: 0}}, partial=True)
+    assert target == {"milestones": {2: 1, 5: 1}}
 
 
 def test_the_rest_of_a_pickled_tuple_must_be_covered_too(tmp_path):

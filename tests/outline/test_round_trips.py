@@ -160,11 +160,10 @@ def test_classes_come_from_like(path):
         load(path, like={"config": Pair(0, 0)})
 
 
-def test_a_part_of_like_without_tensors_takes_what_was_saved(path):
+def test_an_empty_part_of_like_takes_what_was_saved(path):
     tree = {"w": grid(2), "history": [1, 2, 3], "seen": {"a": 1, "b": {}}, "empty": {}}
     save(path, tree)
-    with pytest.warns(UserWarning, match="`like` has 'empty.x', which was not saved"):
-        assert_same(load(path, like={"w": torch.empty(2), "history": [], "seen": {"a": 0}, "empty": {"x": 1}}), tree)
+    assert_same(load(path, like={"w": torch.empty(2), "history": [], "seen": {}, "empty": None}), tree)
 
 
 def test_a_schedulers_milestones_still_apply(path):

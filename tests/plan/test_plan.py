@@ -1,15 +1,13 @@
 """A restore's plan is a value: it is made without a file or a job, and says which box of which array is wanted."""
 
-import attrs
 import torch
 
 from fmesh import NamedSharding, P, make_mesh
-from fmesh._outline.nodes import Keeps, Node
+from fmesh._outline.nodes import Keeps, Outline
 from fmesh._outline.scan import scan_tree
 from fmesh._plan.like import read_like
-from fmesh._plan.match import plan_like
-from fmesh._plan.placement import Options
-from fmesh._plan.plan import CPU, JobRank
+from fmesh._plan.match import make_plan
+from fmesh._plan.plan import CPU, FillOptions, JobRank
 from fmesh._tree.selection import Selection
 
 from harness import grid
@@ -18,14 +16,16 @@ MESH = make_mesh((64, 64), ("dp", "tp"))
 READER = JobRank(rank=64 * 3 + 5, world_size=MESH.size, device=CPU)
 
 
-@attrs.frozen
-class InMemory:
-    root: Node
+class InMemory(Outline):
+    identity = location = "memory"
     keeps = Keeps(ranks=True, key_types=True, empty_containers=True, ties=True)
+
+    def __init__(self, root):
+        self.root = root
 
 
 def plan(outline, like, skip=(), **options):
-    return plan_like(outline, read_like(like, READER), Selection(skip), Options(**options))
+    return make_plan(outline, read_like(like, READER), FillOptions(skips=Selection(skip), **options))
 
 
 def test_a_plan_lists_the_boxes_and_what_is_left_over():
@@ -38,7 +38,7 @@ def test_a_plan_lists_the_boxes_and_what_is_left_over():
         (("w",), "w", (((6, 8),), ((50, 60),))),
         (("a",), "a", (((0, 4),),)),
     ]
-    assert [(each.wanted, each.given is own) for each in found.donations] == [(1, True)]
+    assert [each.into is own for each in found.wanted] == [False, True]
     assert (found.meshes, found.uncovered) == ([MESH], [outline.root.children["left"]])
     assert not own.any()
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import fmesh
-from fmesh._restore import old_together as together
+from fmesh._formats import suppliers
 
 from compare import damage_last_array, data_files
 from harness import run, run_python, run_script
@@ -90,7 +90,7 @@ def test_train_goes_on_after_a_kill_a_sigterm_and_damage_as_if_it_had_not_stoppe
 
 
 def test_train_stops_at_a_step_whose_file_is_out_of_reach(tmp_path, monkeypatch):
-    monkeypatch.setattr(together, "cache_patience", lambda timeout: 0)
+    monkeypatch.setattr(suppliers, "cache_patience", lambda timeout: 0)
     run_script(EXAMPLES / "train.py", tmp_path, "--steps=2", "--save-every=1", "--ranks=1")
     (file := data_files(tmp_path / "step-2")[0]).rename(tmp_path / ".away")
     with pytest.raises(AssertionError, match="may be out of reach"):

@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md, checked on the source."""
 
 import ast
+import collections
 import re
 
 import pytest
@@ -77,6 +78,11 @@ def test_no_import_is_made_by_a_call(file):
     assert not re.search(r"\b(import_module|__import__)\b", file.read_text())
 
 
+def test_no_two_classes_share_a_name():
+    names = [node.name.lstrip("_") for file in FILES for node in nodes_of(file) if isinstance(node, ast.ClassDef)]
+    assert [name for name, count in collections.Counter(names).items() if count > 1] == []
+
+
 @each_file
 def test_private_names_of_torch_occur_in_one_package(file):
     assert file.parent.name == "_torch" or not private_attributes(file) - OWN_NAMES
@@ -92,8 +98,8 @@ def members_defined(files):
 @pytest.mark.parametrize("folder", sorted({file.parent for file in FILES}), ids=lambda folder: folder.name)
 def test_a_package_leaves_the_private_members_of_others_alone(folder):
     files = [file for file in FILES if file.parent == folder]
-    # Every Value sets its own fields with `_set`, and a namedtuple has `_fields`.
-    foreign = OWN_NAMES - members_defined(files) - {"_set", "_fields", "_getframe"}
+    # Every Value sets its own fields with `_set`, and a namedtuple has `_fields` and `_replace`.
+    foreign = OWN_NAMES - members_defined(files) - {"_set", "_fields", "_replace", "_getframe"}
     foreign -= {"_timeout"} if folder.name == "_torch" else set()  # torch's options have a field of this name.
     for file in files:
         assert not private_attributes(file) & foreign, file

@@ -1,6 +1,3 @@
-import warnings
-
-import pytest
 import torch
 
 from fmesh import CheckpointError, PerRank, restore, save
@@ -35,7 +32,7 @@ def test_what_is_skipped_keeps_its_value_and_its_ties(tmp_path):
     def job(backend):
         save(tmp_path, {"embed": {"w": grid(2)}, "head": {"w": grid(2) + 5}, "config": {"a": 1}}, backend)
         tied = torch.zeros(2)
-        like = {"embed": {"w": tied}, "head": {"w": tied}, "config": {"a": 0, "new": 5, "gone": 6}}
+        like = {"embed": {"w": tied}, "head": {"w": tied}, "config": {"a": 0, "new": 5}}
         found = restore(tmp_path, backend, like=like, skip=["head", "config.new"])
         assert_same(found, {"embed": {"w": grid(2)}, "head": {"w": grid(2)}, "config": {"a": 1, "new": 5}})
         assert found["head"]["w"] is found["embed"]["w"]
@@ -77,13 +74,12 @@ def test_a_skip_reaches_into_a_list_of_plain_values(tmp_path):
     bound_run(1, job)
 
 
-def test_a_key_of_like_that_was_not_saved_is_warned_of_unless_it_is_skipped(tmp_path):
+def test_a_key_of_like_that_was_not_saved_is_an_error_unless_it_is_skipped(tmp_path):
     def job(backend):
         save(tmp_path, {"train": {"step": 5}}, backend)
         like = {"train": {"step": 0, "tokens": 0}}
-        with pytest.warns(UserWarning, match="'train.tokens', which was not saved"):
-            assert restore(tmp_path, backend, like=like) == {"train": {"step": 5}}
-        with warnings.catch_warnings(action="error"):
-            assert restore(tmp_path, backend, like=like, skip="train.tokens") == {"train": {"step": 5, "tokens": 0}}
+        found = message_of(CheckpointError, restore, tmp_path, backend, like=like)
+        assert "'train.tokens', which is not in the checkpoint" in found and "`skip`" in found
+        assert restore(tmp_path, backend, like=like, skip="train.tokens") == {"train": {"step": 5, "tokens": 0}}
 
     bound_run(2, job)

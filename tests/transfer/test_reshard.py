@@ -104,7 +104,7 @@ def random_case(rng, backend):
     tree["anchor"], like["anchor"] = torch.ones(1), torch.empty(1)
     if rank in rng.sample(range(WORLD), 2):
         tree["config"] = {"step": 0.25, "colour": Colour.RED, 3: (1, None)}
-    like["config"] = {"colour": Colour.GREEN}
+    like["config"] = {"step": None, "colour": Colour.GREEN, 3: None}
     if not like["model"]:
         del like["model"]
     return tree, like, lacking

@@ -16,7 +16,7 @@ from fmesh._core.errors import BindError, CheckpointError
 from fmesh._core.text import brief
 from fmesh._job import background
 from fmesh._job.background import BackgroundQueue
-from fmesh._job.peers import OneProcess
+from fmesh._job.peers import OneProcess, Peers
 from fmesh._job.sequence import CallSequence
 from fmesh._job.session import Session
 from fmesh._mesh import rank_order
@@ -74,6 +74,10 @@ class Team:
     @property
     def device(self) -> torch.device:
         return torch.device("cpu") if self.backend is None else self.backend.device
+
+    @property
+    def peers(self) -> Peers:
+        return self._sequence.peers
 
     @property
     def size(self) -> int:

@@ -1,5 +1,6 @@
-"""`restore`, which returns new values."""
+"""The calls that read a checkpoint: `restore`, `restore_into`, `load` and `metadata`."""
 
+import contextlib
 import functools
 from collections import OrderedDict
 from typing import Any, ClassVar, Protocol, SupportsIndex, TypeVar, overload
@@ -8,23 +9,19 @@ from fmesh._binding.calls import Callers, team_of
 from fmesh._core.collector import without_collector
 from fmesh._core.errors import CheckpointError
 from fmesh._core.inputs import as_flag, as_int
-from fmesh._core.text import name_ranks
 from fmesh._formats.lazy.source import deferred_for
-from fmesh._formats.opening import SourceLike, note_familiar, open_source, unless_replaced
+from fmesh._formats.opening import SourceLike, open_source, unless_replaced
 from fmesh._formats.source import Source
-from fmesh._job.timing import Stopwatch
+from fmesh._formats.suppliers import SourceSupplier, supplier_for
 from fmesh._outline import values
-from fmesh._outline.nodes import ArrayNode, ContainerNode, Node, Outline, PerRankNode, PickleNode, savers_text
+from fmesh._outline.nodes import ArrayNode, ContainerNode, Node, Outline, PerRankNode, PickleNode
 from fmesh._plan.containers import plain_shell
-from fmesh._plan.like import LikeTensor, likes_in, read_like
-from fmesh._plan.match import plan_as_saved, plan_like, plan_with
-from fmesh._plan.placement import Options
-from fmesh._plan.plan import JobRank, NoRank, OneRank, Plan, Reader, Unbound
-from fmesh._restore.old_running import LocatedPlan, warn_of_dropped
-from fmesh._restore.old_together import Planning, Reading
+from fmesh._plan.like import AsSaved, AsStandIns, LikeTensor, Template, read_like
+from fmesh._plan.plan import FillOptions, NoRank, OneRank, Reader, as_options, reader_of
+from fmesh._restore.driver import Driver
 from fmesh._tensors.info import TensorInfo
 from fmesh._tensors.per_rank import PerRank
-from fmesh._tree.selection import Selection, Skips, as_skips
+from fmesh._tree.selection import Skips
 
 
 class _Dataclass(Protocol):
@@ -32,22 +29,6 @@ class _Dataclass(Protocol):
 
 
 Fields = TypeVar("Fields", bound=_Dataclass)
-
-
-def _plan(like: object, skips: Selection, options: Options, source: Source, reader: JobRank) -> Planning:
-    template = read_like(like, reader)
-    if like is not None:
-        return Planning(template, plan_like(source, template, skips, options))
-    if source.keeps.ranks and source.savers != reader.team:
-        now = f"this job has {reader.world_size}"
-        if len(reader.team) < reader.world_size:
-            now = f"this call is by {name_ranks(reader.team.expand())}"
-        raise CheckpointError(
-            f"without `like` each rank gets back what it saved, but {source.location} was saved by "
-            f"{savers_text(source.savers).removesuffix(' ranks')} and {now}. "
-            "Pass like=... to say how to shard it now."
-        )
-    return Planning(template, plan_as_saved(source, reader, source.root, skips))
 
 
 @overload
@@ -111,8 +92,8 @@ def restore(
     Args:
         backend: or a BoundMesh, whose ranks then restore alone.
         like: a tree that says which tensors this rank wants and how they are sharded. Its leaves are DTensors,
-            LocalShards, NamedShardings, TensorInfos or plain tensors, also on the meta device. A part without
-            tensors means whatever was saved there. Without `like`, each rank gets back what it saved.
+            LocalShards, NamedShardings, TensorInfos or plain tensors, also on the meta device. A dict gives exactly
+            its keys; None and `{}` take whatever was saved there. Without `like`, each rank gets back what it saved.
         skip: paths that are not read, as dotted strings, tuples of keys, or compiled patterns that are searched in
             the dotted path. Where `like` has one, its own value stays.
         partial: allow saved paths that no rank's `like` covers.
@@ -123,21 +104,60 @@ def restore(
     Raises:
         CheckpointError: on every rank, if anything fails on any.
     """
-    team, stopwatch = team_of(backend, may_be_none=False), Stopwatch()
+    team = team_of(backend, may_be_none=False)
 
-    def check_arguments() -> tuple[Selection, Options]:
-        as_flag(partial, "partial")
-        if as_flag(donate, "donate") and like is None:
+    def checked() -> tuple[SourceSupplier, FillOptions, Template]:
+        options = as_options(skip, partial, donate, cast)
+        if donate and like is None:
             raise CheckpointError("donate=True reads into the tensors of `like`, but there is no `like`.")
-        return as_skips(skip), Options(donate=donate, cast=as_flag(cast, "cast"))
+        return supplier_for(path, team), options, read_like(like, reader_of(team))
 
-    skips, options = team.before("restore", check_arguments)
-    make_plan = functools.partial(_plan, like, skips, options)
-    reading = Reading(team, "restore", path, skips, make_plan, stopwatch, partial=partial)
-    reading.run()
-    reading.log()
-    warn_of_dropped(reading.located.plan)
-    return reading.built.tree
+    supplier, options, template = team.before("restore", checked)
+    driver = Driver(team, "restore", supplier, options)
+    with supplier.becoming_familiar():
+        tree = driver.new_tree(template)
+    driver.log(f"restored {supplier.location}")
+    return tree
+
+
+def restore_into(
+    source: SourceLike,
+    target: object,
+    backend: Callers | None = None,
+    *,
+    skip: Skips = (),
+    partial: bool = False,
+    cast: bool = False,
+) -> None:
+    """Restores all of `target` in place, on any mesh: its objects, its tensors and its plain values.
+
+    Collective with a backend. Tensors, weights and optimizer state are read into their own memory, and those on the
+    meta device get some first. Objects have their `load_state_dict` called. Plain values are replaced in the nearest
+    mutable container.
+
+    Args:
+        source: a checkpoint of fmesh's or torch's, a safetensors file, a Hugging Face folder, or a lazy tree.
+        target: a module, an optimizer, any object with `state_dict` and `load_state_dict`, a `torch.Generator`, or
+            a tree of those, tensors and values. An optimizer's modules must be in it too.
+        backend: or a BoundMesh, whose ranks then restore alone. Without one, this process does.
+        skip: paths that stay as they are: dotted strings, tuples of keys, or compiled patterns that are searched in
+            the dotted path.
+        partial: allow saved paths that no rank's target has.
+        cast: convert between floating dtypes to the target's, as `Tensor.to` does.
+
+    Raises:
+        CheckpointNotFound: on every rank, if there is no checkpoint. Nothing has changed.
+        CheckpointDamaged: on every rank. The target's tensors may be partly filled, so restore another step.
+        CheckpointError: on every rank, for the rest. Keys, shapes and dtypes are checked before anything changes.
+    """
+    team = team_of(backend)
+    options, supplier = team.before(
+        "restore_into", lambda: (as_options(skip, partial, True, cast), supplier_for(source, team))
+    )
+    driver = Driver(team, "restore_into", supplier, options)
+    with supplier.becoming_familiar():
+        driver.fill_target(target)
+    driver.log(f"restored {supplier.location}")
 
 
 @overload
@@ -155,7 +175,7 @@ def load(
 def load(
     path: SourceLike, *, like: object = None, rank: SupportsIndex | None = None, cast: bool = False, lazy: bool = False
 ) -> Any:
-    """Reads a checkpoint in this process alone. Nothing in the result is bound. Local.
+    """Reads a checkpoint in this process alone, and binds nothing. Local.
 
     By default tensors come back whole on the CPU, and a PerRank as a tuple of all its values. The source may
     be a checkpoint of fmesh's or torch's, a safetensors file, a Hugging Face folder, or a lazy tree.
@@ -169,38 +189,26 @@ def load(
             `restore_into`, `restore`, `load` and the exports, which read only what they need.
     """
     reader: Reader = NoRank() if rank is None else OneRank(as_int(rank, "rank"))
-    options = Options(cast=as_flag(cast, "cast"))
-    if as_flag(lazy, "lazy") and (like is not None or rank is not None or cast):
-        raise CheckpointError("lazy=True gives the whole tree, so pass `like`, `rank` and `cast` when you read that.")
-    source = open_source(path)
-    if lazy:
+    team, options = team_of(None), as_options((), True, False, cast)
+    if as_flag(lazy, "lazy"):
+        if like is not None or rank is not None or cast:
+            raise CheckpointError(
+                "lazy=True gives the whole tree, so pass `like`, `rank` and `cast` when you read that."
+            )
+        source = open_source(path)
         source.watch()
-        with unless_replaced(source):
-            plan = without_collector(plan_with, source, functools.partial(deferred_for, source))
-            return without_collector(LocatedPlan(source, plan).run, Unbound(0)).tree
-    if isinstance(reader, OneRank) and (
-        reader.rank < 0 or (like is None and source.keeps.ranks and reader.rank not in source.savers)
-    ):
-        saved_by = f", saved by {savers_text(source.savers)}" if source.keeps.ranks else ""
-        raise CheckpointError(f"there is no rank {reader.rank} in {source.location}{saved_by}.")
-    with unless_replaced(source):
-        plan, result, is_a_look = without_collector(_load, source, like, reader, options)
-    if not is_a_look:
-        note_familiar(source)
-    warn_of_dropped(plan)
-    return result
+        return read_from(source, AsStandIns(functools.partial(deferred_for, source)))
+    supplier, template = supplier_for(path, team), read_like(like, reader)
+    # A call whose `like` has no tensor is only a look, after which this job must not replace the checkpoint unasked.
+    is_a_look = like is not None and not any(isinstance(each, LikeTensor) for _, each in template.likes())
+    with contextlib.nullcontext() if is_a_look else supplier.becoming_familiar():
+        return Driver(team, "load", supplier, options).new_tree(template)
 
 
-def _load(source: Source, like: object, reader: Reader, options: Options) -> tuple[Plan, Any, bool]:
-    """Also says whether `like` names no tensor, so that the call is only a look at the checkpoint and no restore."""
-    if like is None:
-        plan, is_a_look = plan_as_saved(source, reader, source.root), False
-    else:
-        template = read_like(like, reader)
-        plan, reader = plan_like(source, template, options=options), template.reader
-        is_a_look = not any(isinstance(each, LikeTensor) for _, each in likes_in(template.root))
-    built = LocatedPlan(source, plan).run(Unbound(0 if isinstance(reader, NoRank) else reader.rank))
-    return plan, built.tree, is_a_look
+def read_from(source: Source, root: AsSaved | AsStandIns) -> Any:
+    """Reads from a source that is open already, in this process alone and for no rank."""
+    driver = Driver(team_of(None), "load", SourceSupplier(source.location, source), FillOptions(partial=True))
+    return driver.new_tree(Template(root, NoRank()))
 
 
 def _as_tree(outline: Outline, node: Node) -> Any:

@@ -10,6 +10,7 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
+from fmesh._checkpoint.restore import read_from
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import dotted
 from fmesh._formats.dcp import TorchSource
@@ -19,9 +20,8 @@ from fmesh._formats.native.source import NativeSource
 from fmesh._formats.opening import open_source, unless_replaced
 from fmesh._formats.source import fill
 from fmesh._outline.nodes import LIST, ArrayNode, ContainerNode, Node, PerRankNode
-from fmesh._plan.match import plan_as_saved
-from fmesh._plan.plan import NoRank, Unbound, Wanted
-from fmesh._restore.old_running import LocatedPlan
+from fmesh._plan.like import AsSaved
+from fmesh._plan.plan import Wanted
 from fmesh._sharding.boxes import as_region
 from fmesh._storage import locations
 from fmesh._storage.locations import PathLike
@@ -120,9 +120,8 @@ class StorageReader(dcp.StorageReader):
         return done
 
     def _read_value(self, item: dcp.ReadItem, planner: dcp.LoadPlanner) -> None:
-        plan = plan_as_saved(self._source, NoRank(), self._items[item.storage_index.fqn][1])
         buffer = io.BytesIO()
-        torch.save(LocatedPlan(self._source, plan).run(Unbound(0)).tree, buffer)
+        torch.save(read_from(self._source, AsSaved(self._items[item.storage_index.fqn][1])), buffer)
         buffer.seek(0)
         planner.load_bytes(item, buffer)
 

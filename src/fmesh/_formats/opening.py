@@ -4,6 +4,7 @@ import base64
 import contextlib
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
 from typing import Any, TypeAlias
 
 import attrs
@@ -52,12 +53,12 @@ class Fetched:
 
     location: str
     name: str | None = None
-    """None if there is no one such file. Each rank then looks for itself."""
+    """The file's name, or None if there is no one such file. Each rank then looks for itself."""
     packed: str = ""
 
 
 def _present(storage: Storage, names: Sequence[str]) -> list[str]:
-    """Those of the files that are there. To credentials that may not list, a missing one is denied."""
+    """Returns the files that are there. A bucket denies a missing file to credentials that may not list."""
     found, denial = [], None
     for name in names:
         try:
@@ -81,12 +82,16 @@ def fetch(storage: Storage) -> Fetched:
     return Fetched(storage.location, found[0], base64.b64encode(zlib.compress(raw, 1)).decode())
 
 
-def open_source(given: object) -> Source:
+def as_storage(given: object, timeout: timedelta | None = None) -> Storage:
     if isinstance(given, torch.nn.Module):
         raise TypeError(
-            "a source is a path or a tree, but got a module. Pass its state_dict(), or if it is sharded save it."
+            "a source is a path or a tree, but got a module. Pass its state_dict(), or use fmesh.reshard_into."
         )
-    return without_collector(LazySource, given) if is_tree(given) else open_storage(locations.storage_at(given))
+    return locations.storage_at(given, timeout)
+
+
+def open_source(given: object) -> Source:
+    return without_collector(LazySource, given) if is_tree(given) else open_storage(as_storage(given))
 
 
 def open_storage(storage: Storage, fetched: Fetched | None = None) -> Source:
@@ -94,9 +99,7 @@ def open_storage(storage: Storage, fetched: Fetched | None = None) -> Source:
     if fetched is None or fetched.name is None or fetched.location != storage.location:
         return without_collector(_open, storage)
     raw = zlib.decompress(base64.b64decode(fetched.packed))
-    if fetched.name == MANIFEST:
-        return without_collector(_open_native, storage, raw)
-    return without_collector(TorchSource, storage, TORCH_METADATA, raw)
+    return _open_native(storage, raw) if fetched.name == MANIFEST else TorchSource(storage, TORCH_METADATA, raw)
 
 
 @contextlib.contextmanager
@@ -115,7 +118,7 @@ def unless_replaced(source: Source) -> Iterator[None]:
 
 
 def note_familiar(source: Source) -> None:
-    """For a source that this process has restored, or found damaged."""
+    """Records that this process has restored the source, or found it damaged, so that a save may replace it."""
     for each in source.origins if isinstance(source, LazySource) else [source]:
         if isinstance(each, NativeSource):
             generations.note_familiar(each.identity)

@@ -291,7 +291,8 @@ SENT = Words(
     into="fmesh.reshard_into",
     how_to_rename="on the ranks that send it",
     how_to_deal_values="send each under a key of its own",
-    how_to_dequantise="on the ranks that send them, as in `codes.float() * scale`",
+    how_to_dequantise="on the ranks that send them, as in `codes.float() * scale`: docs/pretrained.md has the "
+    "recipe to dequantise",
 )
 
 

@@ -12,6 +12,7 @@ from fmesh._core.errors import CheckpointError
 from fmesh._core.text import did_you_mean, name_path, some
 from fmesh._outline import values
 from fmesh._outline.nodes import (
+    ATTRIBUTES,
     CONTAINERS,
     FACTORIES,
     ArrayNode,
@@ -19,13 +20,25 @@ from fmesh._outline.nodes import (
     ContainerNode,
     Keeps,
     Node,
+    Outline,
     ValueNode,
+    Words,
     leaf_nodes,
 )
-from fmesh._plan.like import TARGET, Like, LikeAnything, LikeContainer, LikeInfo, LikeTensor, likes_in
-from fmesh._plan.plan import NewContainer, Result
+from fmesh._plan.like import (
+    ANYTHING,
+    Like,
+    LikeAnything,
+    LikeContainer,
+    LikeInfo,
+    LikeTensor,
+    Template,
+    asks_for_tensors,
+    likes_in,
+)
+from fmesh._plan.plan import JobRank, NewContainer, Result
 from fmesh._tree.containers import Kind, Shell
-from fmesh._tree.traversal import Path, leaves
+from fmesh._tree.traversal import Path, leaves, leaves_with_path
 
 _PLAIN_CLASSES = {cls for cls, _ in CONTAINERS.values()}
 _INT = re.compile(r"0|-?[1-9][0-9]{0,18}")
@@ -38,7 +51,7 @@ def plain_shell(form: ContainerForm, keys: Iterable[Any]) -> Shell:
 
 
 def saved_keys(like: Shell, node: ContainerNode, keeps: Keeps) -> list[Any]:
-    """The checkpoint's key for each of `like`'s, whether or not it was saved."""
+    """Returns the outline's key for each of `like`'s, whether or not it was saved."""
     saved = node.children
     # Tuples, lists and namedtuples stand in for one another by position. Two namedtuples match by name.
     by_position = like.kind is Kind.SEQUENCE or (like.kind is Kind.NAMEDTUPLE and node.form.kind != "namedtuple")
@@ -55,7 +68,7 @@ def _live_key(key: Any, like: Shell) -> Any:
     try:
         return values.plain_key(key, like.keys)
     except ValueError as error:
-        raise CheckpointError(f"cannot restore a key: {error}.") from None
+        raise CheckpointError(f"a key cannot come back: {error}.") from None
 
 
 def _stored_key(key: Any, saved: Mapping[Any, object]) -> Any:
@@ -68,28 +81,28 @@ def _stored_key(key: Any, saved: Mapping[Any, object]) -> Any:
 
 
 def in_class_of(
-    like: Shell,
-    node: ContainerNode,
-    keeps: Keeps,
-    children: Mapping[Any, Result],
-    attributes: Result | None,
-    path: Path,
+    like: Like, node: ContainerNode, outline: Outline, results: dict[Any, Result], path: Path
 ) -> NewContainer:
-    """A container of the saved `children`, in `like`'s class where that adds to the saved one."""
-    form, like_keys = node.form, dict(zip(saved_keys(like, node, keeps), like.keys, strict=True))
-    if like.kind in (Kind.FIELDS, Kind.NAMEDTUPLE):
+    """Returns a container of `results`, which go by saved key, in `like`'s class where that adds to the saved one."""
+    children, keeps = {key: each for key, each in results.items() if key is not ATTRIBUTES}, outline.keeps
+    form, attributes = node.form, results.get(ATTRIBUTES)
+    if not isinstance(like, LikeContainer):
+        return NewContainer(plain_shell(form, children), list(children.values()), attributes)
+    own = like.shell
+    like_keys = dict(zip(saved_keys(own, node, keeps), own.keys, strict=True))
+    if own.kind in (Kind.FIELDS, Kind.NAMEDTUPLE):
         if like_keys.keys() != children.keys():
             raise CheckpointError(
-                f"there is a {like.cls.__name__} with the fields {list(like.keys)} at {name_path(path)}, but "
-                f"the checkpoint has {list(children)}. Put None there to get a plain container.",
+                f"there is a {own.cls.__name__} with the fields {list(own.keys)} at {name_path(path)}, but "
+                f"{outline.words.source} has {list(children)}. Put None there to get a plain container.",
                 path=path,
             )
-        return NewContainer(like, [children[key] for key in like_keys], attributes)
-    if not keeps.key_types and {type(key) for key in like.keys} == {int}:
+        return NewContainer(own, [children[key] for key in like_keys], attributes)
+    if not keeps.key_types and {type(key) for key in own.keys} == {int}:
         like_keys = {key: int(key) for key in children if _INT.fullmatch(str(key))} | like_keys
-    keys = tuple([like_keys[key] if key in like_keys else _live_key(key, like) for key in children])
-    is_subclass = like.cls not in _PLAIN_CLASSES and like.kind is CONTAINERS[form.kind][1]
-    shell = attrs.evolve(like, keys=keys) if is_subclass else plain_shell(form, keys)
+    keys = tuple([like_keys[key] if key in like_keys else _live_key(key, own) for key in children])
+    is_subclass = own.cls not in _PLAIN_CLASSES and own.kind is CONTAINERS[form.kind][1]
+    shell = attrs.evolve(own, keys=keys) if is_subclass else plain_shell(form, keys)
     return NewContainer(shell, list(children.values()), attributes)
 
 
@@ -104,24 +117,27 @@ class _Samples:
     records: list[LikeContainer]
 
 
-def _no_class(path: Path, what: str) -> CheckpointError:
-    return CheckpointError(
-        f"{name_path(path)} was saved with {what}, but the target has none of that class there, and loading imports "
-        "nothing. Start with any instance of the class in that place, or in a list or a dict as one of its items.",
-        path=path,
-    )
-
-
 def _members_in(like: Like) -> list[Any]:
-    """The plain values and keys that are there, with sets and tuples opened."""
+    """Returns the plain values or the keys that `like` has, with sets and tuples opened."""
     given = list(like.shell.keys) if isinstance(like, LikeContainer) else [like.given]
     return leaves([list(each) if isinstance(each, set | frozenset) else each for each in given])
 
 
 class ClassFinder:
-    def __init__(self) -> None:
+    """Finds the classes of saved enums, namedtuples and dataclasses among what a template holds nearby."""
+
+    def __init__(self, words: Words) -> None:
+        self._words = words
         self._samples: dict[int, _Samples] = {}
-        """By the id of a container of the target."""
+        """The samples of each container of the template, by its id."""
+
+    def _no_class(self, path: Path, what: str) -> CheckpointError:
+        return CheckpointError(
+            f"{name_path(path)} was {self._words.saved} with {what}, but the target has none of that class there, and "
+            "loading imports nothing. Start with any instance of the class in that place, or in a list or a dict as "
+            "one of its items.",
+            path=path,
+        )
 
     def _samples_of(self, like: Like) -> _Samples:
         if isinstance(like.given, _Samples):
@@ -139,7 +155,9 @@ class ClassFinder:
         return self._samples[id(like)]
 
     def like_for_gained(self, container: Like, node: Node) -> Like:
-        """For a saved item that `container` lacks. Its other items lend their classes, at any depth."""
+        """Returns a `like` for a saved item that `container` lacks. Its other items lend their classes."""
+        if container is ANYTHING:
+            return ANYTHING
         samples = self._samples_of(container)
         if not isinstance(node, ContainerNode):
             return LikeAnything(samples.enums if _enums_in(node) else samples)
@@ -148,14 +166,14 @@ class ClassFinder:
         return fitting[0] if len(fitting) == 1 else LikeAnything(samples)
 
     def checked(self, like: Like, node: Node, result: Result, path: Path) -> Result:
-        """`result`, unless a class is missing in it. Enum keys get theirs from the items around them too."""
+        """Returns a target's `result`, unless a class is missing in it. Enum keys get theirs from items nearby."""
         for encoded in _enums_in(node):
             if not isinstance(values.decode(encoded, like.given), enum.Enum):
-                raise _no_class(path, f"the enum {encoded[1]}.{encoded[2]}")
+                raise self._no_class(path, f"the enum {encoded[1]}.{encoded[2]}")
         if not (isinstance(node, ContainerNode) and isinstance(result, NewContainer)):
             return result
         if node.form.kind in _RECORDS and not isinstance(like, LikeContainer):
-            raise _no_class(path, f"a namedtuple or a dataclass of the fields {list(node.without_attributes())}")
+            raise self._no_class(path, f"a namedtuple or a dataclass of the fields {list(node.without_attributes())}")
         saved = {values.plain_key(key): key for key in node.children if values.enum_keys_in(key)}
         if not saved:
             return result
@@ -169,7 +187,7 @@ class ClassFinder:
         enums = self._samples_of(like).enums
         for each in values.enum_keys_in(stored):
             if not isinstance(values.plain_key(each, enums), enum.Enum):
-                raise _no_class(path, f"the enum {each.class_name}.{each.name} as a key")
+                raise self._no_class(path, f"the enum {each.class_name}.{each.name} as a key")
         return values.plain_key(stored, enums)
 
 
@@ -177,24 +195,27 @@ def _enums_in(node: Node) -> list[list[Any]]:
     return list(values.tagged(node.encoded, "enum")) if isinstance(node, ValueNode) else []
 
 
-_RENAME = (
-    'rename or convert that in a lazy tree, from fmesh.load(source, lazy=True): see "Lazy trees" in docs/pretrained.md'
-)
-
-
 def _may_fit(like: Like, node: Node) -> bool:
-    """False if what was saved there is a tensor, or holds tensors, and none has the shape that `like` wants."""
+    """Returns False if `node` is a tensor or holds some, and none has the shape that `like` wants."""
     shapes = {each.form.shape for each in leaf_nodes(node) if isinstance(each, ArrayNode)}
     return not (isinstance(like, LikeTensor | LikeInfo) and shapes) or like.shape in shapes
 
 
 def _is_of_same_layer(key: Any, other: Any) -> bool:
-    """As "conv.weight_g" is for "conv.weight", and for "conv.parametrizations.weight.original0"."""
+    """Returns True for such names as "conv.weight_g", "conv.weight" and "conv.parametrizations.weight.original0"."""
     return str(key).startswith(f"{layer}.") if (layer := str(other).rpartition(".")[0]) else "." not in str(key)
 
 
-def not_saved(subject: str, like: Like, parent: ContainerNode, path: Path, like_keys: Iterable[Any]) -> CheckpointError:
-    """`like` is what the target has at `path`, and `like_keys` are all its keys in `parent`."""
+def cannot_be_saved(like: Like, keeps: Keeps) -> bool:
+    """Returns whether `like` holds nothing but empty containers, and the format drops those."""
+    return not keeps.empty_containers and not leaves_with_path(like.given)
+
+
+def not_saved(
+    template: Template, words: Words, like: Like, parent: ContainerNode, path: Path, like_keys: Iterable[Any]
+) -> CheckpointError:
+    """`like` is what the template has at `path`, and `like_keys` are all the template's keys in `parent`."""
+    rename = f"rename or convert that {words.how_to_rename}"
     saved, taken = parent.without_attributes(), set(like_keys)
     spare = {key: node for key, node in saved.items() if key not in taken}
     hint = did_you_mean(str(path[-1]), [key for key in spare if isinstance(key, str) and _may_fit(like, spare[key])])
@@ -202,12 +223,13 @@ def not_saved(subject: str, like: Like, parent: ContainerNode, path: Path, like_
     # To skip a weight that is there under another name would leave it random.
     if related := [key for key in tensors if _is_of_same_layer(path[-1], key) or _may_fit(like, spare[key])]:
         related.sort(key=lambda key: not _is_of_same_layer(path[-1], key))
-        hint += f" If it was saved as {some([repr(key) for key in related], 3, ' or ')}, {_RENAME}."
+        hint += f" If it was {words.saved} as {some([repr(key) for key in related], 3, ' or ')}, {rename}."
     else:
-        hint += f" If it is made of other saved tensors, {_RENAME}." if tensors else ""
-        hint += " If it is new, and should keep the value that it has, name it in `skip`." if subject == TARGET else ""
+        hint += f" If it is made of other {words.saved} tensors, {rename}." if tensors else ""
+        if template.is_target or (isinstance(template.reader, JobRank) and not asks_for_tensors(like)):
+            hint += " If it is new, and should keep the value that it has, name it in `skip`."
     return CheckpointError(
-        f"{subject} has {name_path(path)}, which is not in the checkpoint: {name_path(path[:-1])} holds "
+        f"{template.subject} has {name_path(path)}, which is not in {words.source}: {name_path(path[:-1])} holds "
         f"{some([repr(key) for key in saved]) or 'nothing'}.{hint}",
         path=path,
     )

@@ -1,6 +1,7 @@
-"""Reads `like`: which tensors a rank wants, and how they are sharded."""
+"""Reads what a rank asks for, which is a `like` or a target, into a `Template`. No other code looks into either."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
@@ -9,22 +10,25 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from fmesh._core.collector import without_collector
 from fmesh._core.errors import CheckpointError, FmeshError
 from fmesh._core.text import brief, name_path
 from fmesh._mesh.mesh import HasMesh, Mesh
+from fmesh._objects.capture import FoundObject
+from fmesh._objects.members import Member
+from fmesh._objects.optimizers import OptimizerMember
+from fmesh._outline.nodes import ArrayNode, Node
 from fmesh._plan.plan import NoRank, OneRank, Reader
 from fmesh._sharding.boxes import Shape, as_shape
-from fmesh._sharding.spec import NamedSharding
+from fmesh._sharding.spec import NamedSharding, written
 from fmesh._tensors.info import TensorInfo
 from fmesh._tensors.per_rank import PerRank
 from fmesh._tensors.shard import LocalShard
-from fmesh._tensors.subclasses import Parts, contents
+from fmesh._tensors.subclasses import Parts, contents, tie_key
 from fmesh._tensors.views import ShardReader
 from fmesh._torch.dtensor import spec_of, waited
-from fmesh._tree.containers import Shell, entries, saved_kind_of, shell_of
+from fmesh._tree.containers import Kind, Shell, entries, saved_kind_of, shell_of
 from fmesh._tree.traversal import MAX_DEPTH, Path, too_deep
-
-LIKE, TARGET = "`like`", "the target"
 
 
 class LikeTensor(NamedTuple):
@@ -38,6 +42,10 @@ class LikeTensor(NamedTuple):
     shape: Shape
     sharding: NamedSharding | None = None
     device_mesh: DeviceMesh | None = None
+    is_strict: bool = True
+    """Whether what was saved must fit it. In an object's state, only the weights of a module are strict."""
+    offers_memory: bool = True
+    """Whether it may be read into. A tensor in an object's state may instead be a view of unrelated data."""
 
 
 class LikeInfo(NamedTuple):
@@ -59,16 +67,22 @@ class LikeContainer(NamedTuple):
     given: Any
     shell: Shell
     children: Sequence["Like"]
-    is_explicit: bool
-    """Whether anything below asks for a tensor or a PerRank. If not, it means "whatever was saved there"."""
+    has_tensors: bool
+    """Whether anything below it asks for a tensor, a PerRank or an object."""
+    is_closed: bool
+    """Whether it gets exactly its own keys. An open container gets whichever keys were saved."""
 
 
 class LikeObject(NamedTuple):
-    """In the target of `restore_into`."""
+    """An object in a target."""
 
     given: Any
+    members: Sequence[Member]
+    """The object itself, or each object that is merged in it."""
     states: Sequence["Like"]
-    """Its state, or that of each object that is merged in it."""
+    """The state that each member has now."""
+    parameters: Mapping[int, LikeTensor]
+    """The parameters of the members that are optimizers, by id."""
 
 
 class LikeAnything(NamedTuple):
@@ -78,63 +92,139 @@ class LikeAnything(NamedTuple):
 
 
 Like: TypeAlias = LikeTensor | LikeInfo | LikeSharding | LikePerRank | LikeContainer | LikeObject | LikeAnything
+ANYTHING = LikeAnything(None)
+
+
+class AsSaved(NamedTuple):
+    """Asks for what the reader's rank saved, in the saved shards. A reader without a rank gets what any rank saved."""
+
+    subtree: Node | None = None
+
+
+class AsStandIns(NamedTuple):
+    """Asks for all that any rank saved, with what `make` gives in the place of each tensor."""
+
+    make: Callable[[ArrayNode, Path], object]
+
+
+class AsNothing(NamedTuple):
+    """Leaves everything to the other ranks. The result is a copy of `given`, which is an empty dict."""
+
+    given: Any
 
 
 @attrs.frozen
 class Template:
-    root: Like
-    meshes: Mapping[Mesh[Any], DeviceMesh | None]
-    """Each mesh that occurs, with the DeviceMesh of a DTensor on it if there is one."""
+    """What one rank asks for."""
+
+    root: Like | AsSaved | AsStandIns | AsNothing
     reader: Reader
-    """Whom it is for. Shards in `like` give a reader without a rank their own."""
-    subject: str = LIKE
-    """What messages call it."""
+    """Whom it is for. Shards in `like` give their own rank to a reader that had none."""
+    meshes: Mapping[Mesh[Any], DeviceMesh | None] = attrs.Factory(dict)
+    """Each mesh that occurs, with the DeviceMesh of a DTensor on it if there is one."""
     shard_meshes: Collection[Mesh[Any]] = ()
     """The meshes that its tensors and PerRanks lie on."""
+    is_target: bool = False
+
+    @property
+    def subject(self) -> str:
+        """What messages call it."""
+        return _subject(is_target=self.is_target)
+
+    def likes(self) -> Iterator[tuple[Path, Like]]:
+        return likes_in(self.root) if isinstance(self.root, Like) else iter(())
+
+    @functools.cached_property
+    def strict_ties(self) -> Mapping[Hashable, bool]:
+        """The memory of the strict tensors, by `tie_of`, with whether any of the tensors there offers it."""
+        found: dict[Hashable, bool] = {}
+        for _, like in self.likes():
+            if isinstance(like, LikeTensor) and like.is_strict:
+                tie = tie_of(like)
+                found[tie] = found.get(tie, False) or like.offers_memory
+        return found
 
 
-def read_like(like: object, reader: Reader, objects: Mapping[int, Sequence[object]] | None = None) -> Template:
-    """`objects` makes it a target: it has the states of each object in the tree, by the object's id."""
-    walker = _LikeWalker(like, reader, objects or {}, LIKE if objects is None else TARGET)
-    return Template(walker.visit(like, (), 0), walker.meshes, walker.reader, walker.subject, walker.shard_meshes)
+def _subject(*, is_target: bool) -> str:
+    return "the target" if is_target else "`like`"
+
+
+def is_empty(tree: object) -> bool:
+    return isinstance(tree, dict) and not tree
+
+
+def read_like(like: object, reader: Reader) -> Template:
+    if like is None:
+        return Template(AsSaved(), reader)
+    return _LikeWalker(like, reader, {}, is_target=False).template()
+
+
+def read_target(target: object, reader: Reader, objects: Mapping[int, FoundObject]) -> Template:
+    if is_empty(target):
+        return Template(AsNothing(target), reader, is_target=True)
+    return _LikeWalker(target, reader, objects, is_target=True).template()
 
 
 class _LikeWalker:
-    def __init__(self, like: object, reader: Reader, objects: Mapping[int, Sequence[object]], subject: str) -> None:
-        self._like, self._has_rank = like, not isinstance(reader, NoRank)
+    def __init__(self, tree: object, reader: Reader, objects: Mapping[int, FoundObject], *, is_target: bool) -> None:
+        self._tree, self._reader, self._objects, self._is_target = tree, reader, objects, is_target
+        self._has_rank = not isinstance(reader, NoRank)
         self._shards = ShardReader()
         self._seen: set[int] = set()
-        self._objects, self.reader, self.subject = objects, reader, subject
-        self.shard_meshes: set[Mesh[Any]] = set()
-        self.meshes: dict[Mesh[Any], DeviceMesh | None] = {}
+        self._shard_meshes: set[Mesh[Any]] = set()
+        self._meshes: dict[Mesh[Any], DeviceMesh | None] = {}
+        members = [member for found in objects.values() for member in found.members]
+        self._weights = {id(tensor) for member in members for tensor in member.weights}
+        self._in_place = {member: set(map(id, member.in_place())) for member in members}
 
-    def visit(self, given: Any, path: Path, depth: int) -> Like:
+    def template(self) -> Template:
+        root = without_collector(self._visit, self._tree, (), 0, None)
+        return Template(root, self._reader, self._meshes, self._shard_meshes, self._is_target)
+
+    def _visit(self, given: Any, path: Path, depth: int, owner: Member | None) -> Like:
+        """`owner` is the object in whose state `given` lies."""
         if self._objects and id(given) in self._objects:
-            return LikeObject(given, [self.visit(state, path, depth) for state in self._objects[id(given)]])
+            return self._object(self._objects[id(given)], path, depth)
         kind = None if isinstance(given, torch.Tensor) else saved_kind_of(given)
         if kind is None and not isinstance(given, PerRank):
             try:
-                return self._leaf(given)
+                like = self._leaf(given)
             except (ValueError, FmeshError) as error:
-                raise unusable(self.subject, path, error) from None
+                raise unusable(_subject(is_target=self._is_target), path, error) from None
+            if owner is None or not isinstance(like, LikeTensor):
+                return like
+            return like._replace(is_strict=id(given) in self._weights, offers_memory=id(given) in self._in_place[owner])
         if depth >= MAX_DEPTH:
-            raise too_deep(self._like, path)
+            raise too_deep(self._tree, path)
         if kind is None:
             if given.over is not None:
-                self.meshes.setdefault(given.over)
-                self.shard_meshes.add(given.over)
-            return LikePerRank(given, self.visit(given.value, path, depth + 1))
+                self._meshes.setdefault(given.over)
+                self._shard_meshes.add(given.over)
+            return LikePerRank(given, self._visit(given.value, path, depth + 1, owner))
         keys, items = entries(given, kind)
-        children = [self.visit(item, path + (key,), depth + 1) for key, item in zip(keys, items, strict=True)]
-        return LikeContainer(given, shell_of(given, kind, keys), children, any(map(_is_explicit, children)))
+        children = [self._visit(item, path + (key,), depth + 1, owner) for key, item in zip(keys, items, strict=True)]
+        shell, has_tensors = shell_of(given, kind, keys), any(map(asks_for_tensors, children))
+        if owner is not None:
+            has_weights = is_mapping(shell) and any(type(each) is LikeTensor and each.is_strict for each in children)
+            is_closed = has_weights or (owner.is_closed and given is owner.state)
+        elif self._is_target:
+            is_closed = has_tensors or (is_mapping(shell) and not depth)
+        else:
+            is_closed = has_tensors or (kind is Kind.MAPPING and bool(children))
+        return LikeContainer(given, shell, children, has_tensors, is_closed)
+
+    def _object(self, found: FoundObject, path: Path, depth: int) -> LikeObject:
+        states = [self._visit(member.state, path, depth, member) for member in found.members]
+        optimizers = [member for member in found.members if isinstance(member, OptimizerMember)]
+        likes = [self._visit(each, path, depth, None) for member in optimizers for each in member.parameters()]
+        parameters = {id(like.given): like for like in likes if isinstance(like, LikeTensor)}
+        return LikeObject(found.given, found.members, states, parameters)
 
     def _leaf(self, given: Any) -> Like:
         if isinstance(given, DTensor):
             local, placed = self._shards.split(given)
-            return self._shard(
-                LikeTensor(given, local, contents(local), placed.shape, placed.sharding, spec_of(given).mesh),
-                placed.rank,
-            )
+            like = LikeTensor(given, local, contents(local), placed.shape, placed.sharding, spec_of(given).mesh)
+            return self._shard(like, placed.rank)
         if isinstance(given, torch.Tensor):
             local = waited(given)
             return LikeTensor(given, local, contents(local), tuple(given.shape))
@@ -147,23 +237,20 @@ class _LikeWalker:
         if isinstance(given, TensorInfo):
             return self._info(given)
         if isinstance(given, Mesh | HasMesh):
-            self.meshes.setdefault(given if isinstance(given, Mesh) else given.mesh)
+            self._meshes.setdefault(given if isinstance(given, Mesh) else given.mesh)
         elif isinstance(given, DeviceMesh):
-            self.meshes[self._shards.read(given)[0]] = given
+            self._meshes[self._shards.read(given)[0]] = given
         elif callable(getattr(given, "state_dict", None)) or isinstance(given, torch.Generator):
-            cure = (
-                "or to load a checkpoint use fmesh.restore_into"
-                if self.subject == LIKE
-                else "since it has no load_state_dict"
-            )
+            cure = "or fill it in place: use fmesh.restore_into or fmesh.reshard_into"
+            cure = "since it has no load_state_dict" if self._is_target else cure
             raise ValueError(f"a {type(given).__name__} is not a tree. Pass its state_dict(), {cure}")
         return LikeAnything(given)
 
     def _shard(self, like: LikeTensor, rank: int) -> LikeTensor:
-        if isinstance(self.reader, NoRank):
-            self.reader = OneRank(rank)
-        elif rank != self.reader.rank:
-            raise ValueError(f"this shard is rank {rank}'s, but rank {self.reader.rank}'s data is being read")
+        if isinstance(self._reader, NoRank):
+            self._reader = OneRank(rank)
+        elif rank != self._reader.rank:
+            raise ValueError(f"this shard is rank {rank}'s, but rank {self._reader.rank}'s data is being read")
         self._note(like.sharding, like.device_mesh)
         return like
 
@@ -177,13 +264,29 @@ class _LikeWalker:
     def _note(self, sharding: NamedSharding | None, device_mesh: DeviceMesh | None) -> None:
         if sharding is not None and id(sharding) not in self._seen:  # Hashing a mesh for each tensor would be slow.
             self._seen.add(id(sharding))
-            self.shard_meshes.add(sharding.mesh)
-            if self.meshes.get(sharding.mesh) is None:
-                self.meshes[sharding.mesh] = device_mesh
+            self._shard_meshes.add(sharding.mesh)
+            if self._meshes.get(sharding.mesh) is None:
+                self._meshes[sharding.mesh] = device_mesh
 
 
-def _is_explicit(like: Like) -> bool:
-    return like.is_explicit if type(like) is LikeContainer else type(like) is not LikeAnything
+def asks_for_tensors(like: Like) -> bool:
+    return like.has_tensors if type(like) is LikeContainer else type(like) is not LikeAnything
+
+
+def is_mapping(shell: Shell) -> bool:
+    return shell.kind in (Kind.MAPPING, Kind.NAMESPACE)
+
+
+def tie_of(like: LikeTensor) -> Hashable:
+    """Returns a key that is equal for tensors which are tied."""
+    return (like.shape, like.sharding and written(like.sharding.spec), *tie_key(like.stored))
+
+
+def only_keys(like: Like) -> Like:
+    """Returns a `like` with the same containers, in which each tensor stands for whatever was saved there."""
+    if isinstance(like, LikeContainer):
+        return like._replace(children=list(map(only_keys, like.children)))
+    return like if isinstance(like, LikeAnything) else ANYTHING
 
 
 def unusable(subject: str, path: Path, cause: Exception) -> CheckpointError:

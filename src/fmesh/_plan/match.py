@@ -1,18 +1,28 @@
-"""Makes a load's plan: walks the saved outline beside `like`, and checks everything before any memory is allocated."""
+"""Makes a plan: walks an outline beside a template, and checks everything before any memory is allocated."""
 
 import copy
+import enum
 import functools
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, TypeAlias
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
+import attrs
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim.lr_scheduler import LRScheduler
+
+from fmesh._binding.bound import BoundMesh
 from fmesh._core.errors import CheckpointError
-from fmesh._core.text import dotted, name_path
+from fmesh._core.text import dotted, name_path, name_ranks, some
 from fmesh._mesh.mesh import Mesh
-from fmesh._mesh.queries import axes_of, flat_index, holds, mesh_text, ranks_of
-from fmesh._mesh.rank_order import RankOrder
+from fmesh._mesh.queries import mesh_text, ranks_of
+from fmesh._objects.members import GeneratorMember, Member, share_of, with_names
+from fmesh._objects.optimizers import OTHER, OptimizerMember
 from fmesh._outline import values
 from fmesh._outline.nodes import (
+    ALL_RANKS,
     ATTRIBUTES,
+    DICT,
     ArrayNode,
     ContainerForm,
     ContainerNode,
@@ -21,86 +31,504 @@ from fmesh._outline.nodes import (
     PerRankNode,
     PickleNode,
     ValueNode,
+    Words,
     describe,
     form_for,
     leaf_nodes,
+    savers_text,
     walk,
 )
-from fmesh._plan.containers import in_class_of, not_saved, plain_shell, saved_keys
+from fmesh._plan.containers import ClassFinder, cannot_be_saved, in_class_of, not_saved, plain_shell, saved_keys
 from fmesh._plan.like import (
+    ANYTHING,
+    AsNothing,
+    AsSaved,
+    AsStandIns,
     Like,
     LikeAnything,
     LikeContainer,
     LikeInfo,
+    LikeObject,
     LikePerRank,
     LikeSharding,
     LikeTensor,
     Template,
+    by_key,
+    is_mapping,
+    likes_in,
+    only_keys,
+    tie_of,
     unusable,
 )
-from fmesh._plan.placement import Options, Placement, is_split, tie_of
+from fmesh._plan.optimizers import OptimizerPairing, SavedParameters, place_state
+from fmesh._plan.per_rank import check_mesh_stands, value_index
+from fmesh._plan.placement import Place, Placement, check_is_not_gathered, is_split, kept
 from fmesh._plan.plan import (
     Constant,
+    FillOptions,
     JobRank,
     MeshToBind,
     NewContainer,
     NewPerRank,
+    NewStates,
     NoRank,
     OneRank,
     Plan,
-    Reader,
     Result,
 )
-from fmesh._restore.donations import check_is_not_gathered, check_not_fsdp_copies
 from fmesh._sharding.spec import P
+from fmesh._tensors.views import ShardReader
 from fmesh._tree.containers import Kind, Shell
-from fmesh._tree.selection import Selection
-from fmesh._tree.traversal import Path, leaves_with_path
+from fmesh._tree.selection import Selection, Written
+from fmesh._tree.traversal import Path
 
 Placer: TypeAlias = Callable[[ArrayNode, Path], Result]
 """Decides how a saved array comes back."""
 
-ANYTHING = LikeAnything(None)
-_NO_SKIPS, _PLAIN = Selection(), Options()
+
+class Fit(enum.Enum):
+    """How closely what was saved must follow a part of the template."""
+
+    EXACT = enum.auto()
+    """The part belongs to `like` or to the target itself, and all that it names must have been saved so."""
+    LOOSE = enum.auto()
+    """The part is an object's state. It gets what was saved and only offers memory, though weights must fit."""
+    CLASSES = enum.auto()
+    """The part only lends its classes to what was saved."""
 
 
-def plan_like(outline: Outline, template: Template, skips: Selection = _NO_SKIPS, options: Options = _PLAIN) -> Plan:
-    """The plan for what `like` asks for."""
-    matcher = Matcher(outline, template, skips, options)
-    return matcher.plan(matcher.match(template.root, outline.root, ()))
+class Scope(NamedTuple):
+    """The rules that hold from some node downwards."""
+
+    fit: Fit
+    place: Placer | None = None
+    """Places the arrays that no live tensor takes. With it, this rank also takes the keys that it lacks."""
+    is_inner: bool = False
+    """Whether the node lies in a PerRank's value or in a pickle, which no other rank can cover."""
+    only_own: bool = False
+    """Whether to take only the keys that the reader's rank saved."""
+    may_be_owned: bool = False
+    """Whether it is the state of a parameter that several ranks hold whole, so that one may keep it for them all."""
 
 
-def plan_as_saved(outline: Outline, reader: Reader, node: Node, skips: Selection = _NO_SKIPS) -> Plan:
-    """The plan for what the reader's rank saved under `node`, or without a rank for what any rank did."""
-    matcher = Matcher(outline, Template(ANYTHING, {}, reader), skips, _PLAIN)
-    return matcher.plan(matcher.take(node, (), matcher.placement.as_saved, ANYTHING, only_own=True))
+def make_plan(outline: Outline, template: Template, options: FillOptions) -> Plan:
+    return _Matcher(outline, template, options).plan()
 
 
-def plan_nothing(outline: Outline, template: Template, skips: Selection) -> Plan:
-    """The plan that leaves everything to other ranks, and gives back `like`, which is an empty container."""
-    matcher = Matcher(outline, template, skips, _PLAIN)
-    matcher.leave(outline.root, ())
-    return matcher.plan(Constant(copy.copy(template.root.given)))
+def uncovered_error(template: Template, words: Words, paths: list[Path]) -> CheckpointError:
+    return CheckpointError(
+        f"{words.source} holds {some([name_path(path) for path in paths])}, which no rank's "
+        f"{template.subject.removeprefix('the ')} covers. Add it to {template.subject}. Only if the rest is right "
+        f"without it, leave it out with skip=[{dotted(paths[0])!r}, ...], or pass partial=True.",
+        path=paths[0],
+    )
 
 
-def plan_with(outline: Outline, stand_in: Callable[[ArrayNode, Path], object]) -> Plan:
-    """The plan for all that any rank saved, with no tensor read: each is what `stand_in` makes. Ties hold."""
-    matcher = Matcher(outline, Template(ANYTHING, {}, NoRank()), _NO_SKIPS, _PLAIN)
-    made: dict[tuple[str, int], Result] = {}
+class _Matcher:
+    def __init__(self, outline: Outline, template: Template, options: FillOptions) -> None:
+        self._outline, self._words, self._template, self._options = outline, outline.words, template, options
+        self._reader, self._subject, self._skips = template.reader, template.subject, options.skips
+        self._placement, self._classes = Placement(template, outline, options), ClassFinder(outline.words)
+        self._optimizers = OptimizerPairing(outline, template, options.skips)
+        self._saved_parameters = SavedParameters(outline.root)
+        self._uncovered: list[Node] = []
+        self._uncovered_inner: list[Path] = []
+        self._claimed: list[Node] = []
+        self._declined: list[Node] = []
+        self._awaiting_ties: list[tuple[LikeTensor, ContainerNode, Path, list[Any]]] = []
+        self._renamed: list[tuple[Node, Path]] = []
+        """The objects' saved states, with the names by which they were matched."""
+        self._first_states: dict[int, tuple[Result, Path]] = {}
+        """What each object gets where it first occurs, by its id."""
 
-    def place(node: ArrayNode, path: Path) -> Result:
-        if not node.form.is_tensor:
-            return matcher.placement.as_saved(node, path)
-        if (key := (node.name, node.writer)) not in made:
-            made[key] = Constant(stand_in(node, path))
-        return made[key]
+    def plan(self) -> Plan:
+        self._check_reader()
+        result, placement = self._root(), self._placement
+        for like, parent, path, keys in self._awaiting_ties:
+            if tie_of(like) not in placement.tied_results:
+                raise not_saved(self._template, self._words, like, parent, path, keys)
+        placement.scales.check(placement.wanted, self._skips)
+        if self._uncovered_inner:
+            raise uncovered_error(self._template, self._words, self._uncovered_inner)
+        return Plan(
+            wanted=placement.wanted,
+            result=result,
+            ties=placement.tied_results,
+            donors=placement.donors,
+            saved_apart=placement.saved_apart,
+            meshes=list(placement.meshes),
+            found_skips=self._found_skips(),
+            uncovered=self._uncovered,
+            claimed=self._claimed,
+            declined=self._declined,
+        )
 
-    matcher.each_value = place
-    return matcher.plan(matcher.take(outline.root, (), place, ANYTHING))
+    def _check_reader(self) -> None:
+        """A rank can get back what it saved only if it is one of those that saved."""
+        reader, outline, savers = self._reader, self._outline, self._outline.savers
+        needs_own = isinstance(self._template.root, AsSaved) and outline.keeps.ranks
+        if isinstance(reader, OneRank) and (reader.rank < 0 or (needs_own and reader.rank not in savers)):
+            saved_by = f", saved by {savers_text(savers)}" if outline.keeps.ranks else ""
+            raise CheckpointError(f"there is no rank {reader.rank} in {outline.location}{saved_by}.")
+        if isinstance(reader, JobRank) and needs_own and savers != reader.team:
+            now = f"this job has {reader.world_size}"
+            if len(reader.team) < reader.world_size:
+                now = f"this call is by {name_ranks(reader.team.expand())}"
+            raise CheckpointError(
+                f"without `like` each rank gets back what it saved, but {outline.location} was saved by "
+                f"{savers_text(savers).removesuffix(' ranks')} and {now}. Pass like=... to say how to shard it now."
+            )
+
+    def _root(self) -> Result:
+        root, node, placement = self._template.root, self._outline.root, self._placement
+        if isinstance(root, AsSaved):
+            return self._match(
+                ANYTHING, root.subtree or node, (), Scope(Fit.CLASSES, placement.as_saved, only_own=True)
+            )
+        if isinstance(root, AsNothing):
+            if not isinstance(node, ContainerNode) or node.without_attributes():
+                self._leave(node, (), Scope(Fit.EXACT))
+            return Constant(copy.copy(root.given))
+        if not isinstance(root, AsStandIns):
+            return self._match(root, node, (), Scope(Fit.EXACT))
+        made: dict[tuple[str, int], Result] = {}
+
+        def stand_in(array: ArrayNode, path: Path) -> Result:
+            if array.form.is_tensor and (array.name, array.writer) not in made:
+                made[array.name, array.writer] = Constant(root.make(array, path))
+            return made[array.name, array.writer] if array.form.is_tensor else placement.as_saved(array, path)
+
+        return self._match(ANYTHING, node, (), Scope(Fit.CLASSES, stand_in))
+
+    def _found_skips(self) -> set[Written]:
+        skips, found = self._skips, set[Written]()
+        rank = 0 if isinstance(self._reader, NoRank) else self._reader.rank
+        paths = itertools.chain(
+            (path for path, _ in self._template.likes()),
+            (path for node, prefix in self._renamed for path, _ in walk(node, prefix)),
+            _saved_paths(self._outline, self._outline.root, skips, rank),
+        )
+        for path in paths if skips else ():
+            found |= skips.matching(path)
+            if len(found) == len(skips.entries):
+                break
+        return found
+
+    def _match(self, like: Like, node: Node, path: Path, scope: Scope) -> Result:
+        """Each rule is one case here. Where the template insists on what no rule covers, that is an error."""
+        if isinstance(node, PickleNode):
+            return self._inner(like, self._outline.unpickled(node), path, scope)
+        if scope.fit is Fit.CLASSES:
+            return self._as_saved(like, node, path, scope)
+        is_exact = scope.fit is Fit.EXACT
+        match like, node:
+            case LikeTensor(), ArrayNode() if node.form.is_tensor:
+                return self._tensor(like, node, path, scope)
+            case LikeContainer(), ContainerNode():
+                return self._container(like, node, path, scope)
+            case LikeObject(), _:
+                return self._object(like, node, path, Scope(Fit.LOOSE, is_inner=scope.is_inner))
+            case LikePerRank(), PerRankNode():
+                return self._per_rank(like.inner, like.given.over, node, path, scope)
+            case LikeInfo(), ArrayNode() if is_exact:
+                return self._placement.as_info(like, node, path)
+            case LikeSharding(), ArrayNode() if is_exact and node.form.is_tensor:
+                return self._placement.on_sharding(like.given, node, path)
+            case LikeSharding(), ValueNode() if is_exact:
+                return self._value(ANYTHING, node, path)
+        if _insists(like) if is_exact else _is_required(like):
+            raise self._misfit(like, node, path)
+        return self._as_saved(like, node, path, scope._replace(fit=Fit.CLASSES, may_be_owned=False))
+
+    def _misfit(self, like: Like, node: Node, path: Path) -> CheckpointError:
+        hint = " Wrap it in fmesh.PerRank." if isinstance(node, PerRankNode) else ""
+        hint = " A P has no mesh: write NamedSharding(mesh, P(...))." if isinstance(like.given, P) else hint
+        return CheckpointError(
+            f"{self._subject} has a {type(like.given).__name__} at {name_path(path)}, but {self._words.source} has "
+            f"{describe(node)}.{hint}",
+            path=path,
+        )
+
+    def _as_saved(
+        self, like: Like, node: ArrayNode | ValueNode | PerRankNode | ContainerNode, path: Path, scope: Scope
+    ) -> Result:
+        """Takes whatever was saved. `like` only lends its classes."""
+        if isinstance(like.given, P) and any(isinstance(leaf, ArrayNode) for leaf in leaf_nodes(node)):
+            raise self._misfit(like, node, path)
+        if isinstance(node, ValueNode) and self._skips and self._skips.reaches_into(path):
+            node = _item_by_item(node)
+        if isinstance(node, ValueNode):
+            return self._with_classes(like, node, self._value(like, node, path), path)
+        if isinstance(node, ArrayNode):
+            return (scope.place or self._placement.unasked)(node, path)
+        if isinstance(node, ContainerNode):
+            return self._container(like, node, path, scope)
+        reader = self._reader
+        over = None if isinstance(reader, NoRank) else form_for(reader.rank, node.form, node.other_forms).over
+        if isinstance(reader, JobRank) and not scope.only_own:
+            check_mesh_stands(over, self._template, reader, self._outline, path)
+        return self._per_rank(like, over, node, path, scope)
+
+    def _with_classes(self, like: Like, node: Node, result: Result, path: Path) -> Result:
+        """A new tree may have plain values where `like` lends no class. A target must get back its very classes."""
+        return self._classes.checked(like, node, result, path) if self._template.is_target else result
+
+    def _value(self, like: Like, node: ValueNode, path: Path) -> Result:
+        try:
+            value = values.decode(node.encoded, like.given)
+        except ValueError as error:
+            raise unusable(self._subject, path, error) from None
+        mesh, given, reader = value.mesh if isinstance(value, values.ToBind) else value, like.given, self._reader
+        is_live = isinstance(given, BoundMesh | DeviceMesh)
+        if not isinstance(mesh, Mesh) or isinstance(given, Mesh) or (mesh is value and not is_live):
+            return Constant(mesh)
+        if is_live and not (isinstance(reader, JobRank) and reader.has_backend):
+            if mesh == _mesh_of(given):
+                return Constant(given)
+            cause = f"mesh {mesh_text(mesh)} was saved there, and only a call with a Backend can bind that"
+            raise unusable(self._subject, path, ValueError(f"{cause}. Put None there to get it unbound"))
+        if isinstance(reader, JobRank) and ranks_of(mesh).highest >= reader.world_size:
+            raise CheckpointError(
+                f"{name_path(path)} is a mesh bound to {mesh_text(mesh)}, which does not fit in a world of "
+                f"{reader.world_size}. Leave it out with skip=[{dotted(path)!r}]; fmesh.load gives it unbound.",
+                path=path,
+            )
+        self._placement.meshes[mesh] = None
+        return MeshToBind(mesh, as_device_mesh=isinstance(given, DeviceMesh))
+
+    def _tensor(self, like: LikeTensor, node: ArrayNode, path: Path, scope: Scope) -> Result:
+        placement = self._placement
+        if scope.fit is Fit.EXACT:
+            if self._options.donate:  # In an object's state a copy does no harm, since the object is handed the result.
+                check_is_not_gathered(like.given, path)
+            return placement.as_tensor(like, node, path)
+        if like.is_strict:
+            may_donate = like.offers_memory or self._template.strict_ties[tie_of(like)]
+            return placement.as_tensor(like, node, path, may_donate=may_donate)
+        # Memory that a strict tensor shares has values of its own to get.
+        if tie_of(like) not in self._template.strict_ties and placement.fits(like, node, path):
+            return placement.as_tensor(like, node, path, may_donate=like.offers_memory)
+        if scope.place is not None:
+            return scope.place(node, path)
+        place = placement.place_of(like)
+        if place.sharding is not None and len(node.form.shape) == len(like.shape):
+            return placement.at(place, node, path)
+        if is_split(node) and node.form.shape != like.shape:
+            return placement.unasked(node, path)
+        return placement.at(Place(None, place.device), node, path)
+
+    def _per_rank(self, like: Like, over: Mesh[Any] | None, node: PerRankNode, path: Path, scope: Scope) -> Result:
+        """`like` is for the value. A reader without a rank gets all the values, which may differ in their tensors."""
+        if isinstance(self._reader, NoRank):
+            inners = self._outline.per_rank_values(node, range(len(node.writers)), path)
+            each = [self._inner(only_keys(like), inner, path, scope) for inner in inners]
+            return NewContainer(Shell(tuple, Kind.SEQUENCE, ()), each)
+        index = value_index(node, over, self._reader, self._outline, path)
+        return NewPerRank(self._inner(like, self._outline.per_rank_values(node, [index], path)[0], path, scope), over)
+
+    def _inner(self, like: Like, root: Node, path: Path, scope: Scope) -> Result:
+        """Matches the outline of a PerRank's value or of a pickle."""
+        self._placement.scales.add_tree(root, path)
+        return self._match(like, root, path, scope._replace(is_inner=True, only_own=False))
+
+    def _container(self, like: Like, node: ContainerNode, path: Path, scope: Scope) -> Result:
+        likes: dict[Any, Like] = {}
+        if isinstance(like, LikeContainer):
+            node = with_names(node, like.shell.keys) if scope.fit is Fit.LOOSE else node
+            likes = dict(zip(saved_keys(like.shell, node, self._outline.keeps), like.children, strict=True))
+            if len(likes) < len(like.children):
+                raise unusable(self._subject, path, ValueError("two of its keys stand for the same one"))
+        reader, skips, has_skips = self._reader, self._skips, bool(self._skips)
+        saved = node.children_for(reader.rank) if scope.only_own and not isinstance(reader, NoRank) else node.children
+        is_closed = isinstance(like, LikeContainer) and like.is_closed and scope.fit is not Fit.CLASSES
+        is_exact = is_closed and scope.fit is Fit.EXACT
+        results: dict[Any, Result] = {}
+        for key in {**likes, **saved} if is_exact else {**saved, **likes}:
+            child, own, place = saved.get(key), likes.get(key), path + (key,)
+            if child is None:
+                if self._stays(like, likes, node, place, scope):
+                    results[key] = kept(likes[key])
+            elif has_skips and place in skips:
+                if own is not None or not (node.form.is_mapping or is_exact):
+                    results[key] = kept(own or ANYTHING)
+            elif scope.may_be_owned and self._declines(node, child, is_live=own is not None):
+                continue
+            elif own is not None:
+                results[key] = self._match(own, child, place, scope)
+            elif key is ATTRIBUTES:
+                if not (is_exact and isinstance(like, LikeContainer) and like.shell.attributes is None):
+                    results[key] = self._gained(like, child, place, scope)
+            elif is_exact or (node.form.is_mapping and (is_closed or self._is_anothers(like, node, child, scope))):
+                self._leave(child, place, scope)
+            else:
+                results[key] = self._gained(like, child, place, scope)
+        if is_exact and isinstance(like, LikeContainer):
+            return NewContainer(like.shell, [results[key] for key in likes], results.get(ATTRIBUTES))
+        return self._with_classes(like, node, in_class_of(like, node, self._outline, results, path), path)
+
+    def _stays(self, like: Like, likes: dict[Any, Like], node: ContainerNode, path: Path, scope: Scope) -> bool:
+        """Returns whether the template's item at `path`, which was not saved, stays. Raises if it had to be saved."""
+        own = likes[path[-1]]
+        if self._skips and self._is_all_skipped(own, path):
+            return True
+        if scope.fit is Fit.CLASSES or not isinstance(like, LikeContainer):
+            return False
+        if scope.fit is Fit.EXACT and not (like.is_closed or (is_mapping(like.shell) and node.form.is_mapping)):
+            return False
+        if cannot_be_saved(own, self._outline.keeps):
+            return True
+        if scope.fit is Fit.LOOSE and not (like.is_closed or _is_required(own)):
+            return False
+        if self._outline.keeps.ties or not isinstance(own, LikeTensor):
+            raise not_saved(self._template, self._words, own, node, path, likes)
+        # A format that keeps no ties may have stored this tensor under another of its names.
+        self._awaiting_ties.append((own, node, path, list(likes)))
+        return True
+
+    def _is_all_skipped(self, like: Like, path: Path) -> bool:
+        children = by_key(like)
+        return path in self._skips or (
+            bool(children) and all(self._is_all_skipped(child, path + (key,)) for key, child in children.items())
+        )
+
+    def _gained(self, container: Like, node: Node, path: Path, scope: Scope) -> Result:
+        """Takes a saved item that a container of the template lacks."""
+        is_list = scope.fit is Fit.LOOSE and isinstance(container, LikeContainer) and not is_mapping(container.shell)
+        if is_list and set(map(type, by_key(container).values())) == {LikeObject}:
+            cause = ValueError(f"an object was {self._words.saved} there, and fmesh cannot make one")
+            raise unusable(self._subject, path, cause)
+        scope = scope if scope.fit is Fit.CLASSES else scope._replace(fit=Fit.CLASSES, may_be_owned=False)
+        return self._match(self._classes.like_for_gained(container, node), node, path, scope)
+
+    def _leave(self, node: Node, path: Path, scope: Scope) -> None:
+        """Notes a saved subtree that the template does not have, less what is skipped."""
+        if self._options.partial or path in self._skips:
+            return
+        if self._skips and isinstance(node, ContainerNode) and node.children:
+            for key, child in node.without_attributes().items():
+                self._leave(child, path + (key,), scope)
+        elif scope.is_inner:
+            self._uncovered_inner.append(path)
+        else:
+            self._uncovered.append(node)
+
+    def _is_anothers(self, like: Like, parent: Node, node: Node, scope: Scope) -> bool:
+        """Returns whether a saved key that this rank's object lacks is left to other ranks, of which one needs it."""
+        reader = self._reader
+        if scope.fit is not Fit.LOOSE or scope.is_inner or scope.place is not None:
+            return False
+        if not isinstance(reader, JobRank) or len(reader.team) == 1:
+            return False
+        # This rank saved the mapping without the key, as with a loader's "dp_rank_3". Once the job has grown, what
+        # a rank had says nothing of what it needs.
+        has_grown = len(reader.team) > len(self._outline.savers)
+        if reader.rank in parent.saved_by and reader.rank not in node.saved_by and not has_grown:
+            return True
+        # This rank lists its own tensors, and cannot place the shards of this one, which is a pipeline stage's.
+        split = [each for each in leaf_nodes(node) if isinstance(each, ArrayNode) and is_split(each)]
+        stands = node.saved_by is ALL_RANKS and all(map(self._placement.standing_sharding, split))
+        return bool(split) and isinstance(like, LikeContainer) and like.has_tensors and not stands
+
+    def _declines(self, parent: Node, node: Node, *, is_live: bool) -> bool:
+        """Returns whether this rank leaves optimizer state that only its owner kept, as in ZeRO-1 and Muon.
+
+        Such state goes to the ranks whose optimizer has it now, and to those that saved it, if as many ranks restore.
+        """
+        reader, savers = self._reader, self._outline.savers
+        if node.saved_by == parent.saved_by or not isinstance(reader, JobRank) or len(reader.team) == 1:
+            return False
+        place = reader.team.position(reader.rank) if len(reader.team) == len(savers) else None
+        is_own = is_live or (place is not None and savers[place] in node.saved_by)
+        (self._claimed if is_own else self._declined).append(node)
+        return not is_own
+
+    def _object(self, like: LikeObject, node: Node, path: Path, scope: Scope) -> Result:
+        if isinstance(node, PerRankNode) and not any(isinstance(state, LikePerRank) for state in like.states):
+            raise self._misfit(like, node, path)
+        node = self._optimizers.by_parameter(like, node, path)
+        if isinstance(node, ContainerNode):
+            aliases = {alias: name for member in like.members for alias, name in member.aliases().items()}
+            node = with_names(node, [key for state in like.states for key in by_key(state)], aliases)
+            self._renamed.append((node, path))
+        results = []
+        for member, state in zip(like.members, like.states, strict=True):
+            others = [other.state for other in like.members if other is not member]
+            share = share_of(node, member.state, others, _mapped_children, _with_children)
+            results.append(result := self._member(like, member, state, share, path, scope))
+            first, first_path = self._first_states.setdefault(id(member.given), (result, path))
+            if first is not result:
+                self._placement.require_same(first, first_path, result, path)
+        return NewStates(like.given, results, path)
+
+    def _member(self, like: LikeObject, member: Member, state: Like, node: Node, path: Path, scope: Scope) -> Result:
+        has_keys = isinstance(state, LikeContainer) and is_mapping(state.shell) and bool(state.children)
+        is_bytes = isinstance(node, ArrayNode) and node.form.is_tensor and node.form.dtype == "uint8"
+        if (isinstance(member, GeneratorMember) and not is_bytes) or (has_keys and _mapped_children(node) is None):
+            raise self._misfit(like, node, path)
+        if isinstance(member, OptimizerMember) and isinstance(node, ContainerNode):
+            return self._optimizer(like, member, by_key(state), node, path, scope)
+        if isinstance(member.given, LRScheduler):
+            self._optimizers.check_same_class(state, node, path)
+        return self._match(state, node, path, scope)
+
+    def _optimizer(
+        self,
+        like: LikeObject,
+        member: OptimizerMember,
+        live: dict[Any, Like],
+        node: ContainerNode,
+        path: Path,
+        scope: Scope,
+    ) -> Result:
+        entries, results = self._optimizers.entries(like, member, live, node, path), dict[str, Result]()
+        for named in member.named:
+            (state, options), own, place = entries[named.name], by_key(live[named.name]), path + (named.name,)
+            entry = {"state": kept(own["state"]), "options": Constant(None)}
+            if state is not None:
+                parameter = like.parameters[id(named.parameter)]
+                beside = functools.partial(
+                    place_state, self._placement, self._saved_parameters, named, parameter, state
+                )
+                is_whole = parameter.sharding is None or not any(parameter.sharding.spec.partitions)
+                inner = scope._replace(place=beside, may_be_owned=is_whole)
+                entry["state"] = self._match(own["state"], state, place + ("state",), inner)
+            if options is not None:
+                inner = scope._replace(place=self._placement.unasked)
+                entry["options"] = self._match(own["options"], options, place + ("options",), inner)
+            results[named.name] = NewContainer(plain_shell(DICT, entry), list(entry.values()))
+        if OTHER in node.children and path + (OTHER,) not in self._skips:
+            results[OTHER] = self._match(live.get(OTHER, ANYTHING), node.children[OTHER], path + (OTHER,), scope)
+        for left, place in self._optimizers.left_over(live, node, path):
+            self._leave(left, place, scope)
+        return NewContainer(plain_shell(DICT, results), list(results.values()))
 
 
-def saved_paths(outline: Outline, root: Node, skips: Selection, rank: int, prefix: Path = ()) -> Iterator[Path]:
-    """The paths that a skip could name. What lies inside a leaf is listed only if a skip leads into it."""
+def _mesh_of(live: Any) -> Mesh[Any]:
+    return live.mesh if isinstance(live, BoundMesh) else ShardReader().read(live)[0]
+
+
+def _insists(like: Like) -> bool:
+    """Returns whether a part of `like` says what must have been saved there."""
+    return like.is_closed if isinstance(like, LikeContainer) else not isinstance(like, LikeAnything)
+
+
+def _is_required(like: Like) -> bool:
+    """Returns whether a part of an object's state holds a weight or another object, which must have been saved."""
+    return any(
+        isinstance(each, LikeObject) or (isinstance(each, LikeTensor) and each.is_strict) for _, each in likes_in(like)
+    )
+
+
+def _mapped_children(node: Node) -> Mapping[Any, Node] | None:
+    return node.children if isinstance(node, ContainerNode) and node.form.is_mapping else None
+
+
+def _with_children(node: Node, children: dict[Any, Node]) -> Node:
+    return attrs.evolve(node, children=children) if isinstance(node, ContainerNode) else node
+
+
+def _saved_paths(outline: Outline, root: Node, skips: Selection, rank: int, prefix: Path = ()) -> Iterator[Path]:
+    """Yields the paths that a skip could name. It looks inside a leaf only if a skip leads there."""
     for path, node in walk(root, prefix):
         yield path
         if isinstance(node, ArrayNode | ContainerNode) or not skips.reaches_into(path) or skips.covers(path):
@@ -113,301 +541,13 @@ def saved_paths(outline: Outline, root: Node, skips: Selection, rank: int, prefi
             except CheckpointError:  # If it is to be read, the plan has said so.
                 continue
         if inner is not node:
-            yield from saved_paths(outline, inner, skips, rank, path)
+            yield from _saved_paths(outline, inner, skips, rank, path)
 
 
-def _item_by_item(node: ValueNode) -> Node:
+def _item_by_item(node: ValueNode) -> ValueNode | ContainerNode:
     """A list or a tuple of plain values is saved as one value. This opens it up."""
     value = values.decode(node.encoded)
     if type(value) is not list and type(value) is not tuple:
         return node
     items = {index: ValueNode(item) for index, item in enumerate(node.encoded[1:])}
     return ContainerNode(ContainerForm(type(value).__name__), items)
-
-
-def misfit(subject: str, like: Like, node: Node, path: Path) -> CheckpointError:
-    hint = " Wrap it in fmesh.PerRank." if isinstance(node, PerRankNode) else ""
-    hint = " A P has no mesh: write NamedSharding(mesh, P(...))." if isinstance(like.given, P) else hint
-    return CheckpointError(
-        f"{subject} has a {type(like.given).__name__} at {name_path(path)}, but the checkpoint has "
-        f"{describe(node)}.{hint}",
-        path=path,
-    )
-
-
-def _like_for_item(like: Like, node: Node) -> Like:
-    """For an item that a list has gained. Its other items lend their classes: enums, or one with the same fields."""
-    if not isinstance(like, LikeContainer) or like.shell.kind is not Kind.SEQUENCE or not like.children:
-        return ANYTHING
-    first = like.children[0]
-    if isinstance(node, ContainerNode) and node.form.kind in ("namedtuple", "fields"):
-        has_fields = isinstance(first, LikeContainer) and first.shell.keys == tuple(node.without_attributes())
-        return first if has_fields and type(first.given) is type(like.children[-1].given) else ANYTHING
-    is_enum = isinstance(node, ValueNode) and values.is_enum(node.encoded)
-    return LikeAnything([child.given for child in like.children]) if is_enum else ANYTHING
-
-
-def _whole_ones(node: ContainerNode) -> set[Node]:
-    """The arrays that were whole beside a sharded one of their shape, and so beside a sharded parameter."""
-    arrays = [each for each in leaf_nodes(node) if isinstance(each, ArrayNode)]
-    shapes = {each.form.shape for each in arrays if is_split(each)}
-    return {each for each in arrays if not is_split(each) and each.form.shape in shapes}
-
-
-class Matcher:
-    def __init__(self, outline: Outline, template: Template, skips: Selection, options: Options) -> None:
-        self.outline, self.keeps, self.skips = outline, outline.keeps, skips
-        self.reader, self._like_meshes = template.reader, template.meshes
-        self.placement = Placement(template, outline, options)
-        self.unasked: Placer = self.placement.unasked
-        self.each_value: Placer = self.placement.as_saved
-        """For the values of a PerRank, where they are all read."""
-        self.subject, self._donates = template.subject, options.donate
-        self._uncovered: list[tuple[Path, Node]] = []
-        self._uncovered_inside: list[Path] = []
-        self._dropped: list[Path] = []
-        self._awaiting_ties: list[tuple[LikeTensor, ContainerNode, Path, list[Any]]] = []
-
-    def unsaved(self, like: Like, parent: ContainerNode, path: Path, keys: list[Any]) -> Result:
-        """An error, unless `like` ties it to a tensor that was saved in a format which has no ties."""
-        if self.keeps.ties or not isinstance(like, LikeTensor):
-            raise not_saved(self.subject, like, parent, path, keys)
-        self._awaiting_ties.append((like, parent, path, keys))
-        return self.placement.kept(like)
-
-    def plan(self, result: Result) -> Plan:
-        for like, parent, path, keys in self._awaiting_ties:
-            if tie_of(like) not in self.placement.tied_results:
-                raise not_saved(self.subject, like, parent, path, keys)
-        self.placement.scales.check(self.placement.wanted, self.skips)
-        plan = Plan(
-            subject=self.subject,
-            wanted=self.placement.wanted,
-            result=result,
-            ties=self.placement.tied_results,
-            donations=self.placement.donations,
-            equality_checks=self.placement.equality_checks,
-            meshes=list(self.placement.meshes),
-            uncovered=[node for _, node in self._uncovered],
-            uncovered_inside=self._uncovered_inside,
-            dropped=self._dropped,
-        )
-        check_not_fsdp_copies(plan)
-        return plan
-
-    def tensor(self, like: LikeTensor, node: ArrayNode, path: Path) -> Result:
-        if self._donates:
-            check_is_not_gathered(like.given, path)
-        return self.placement.as_tensor(like, node, path)
-
-    def like_for_gained(self, container: Like, node: Node) -> Like:
-        """What lends its classes to a saved item that `container` lacks."""
-        return _like_for_item(container, node)
-
-    def match(self, like: Like, node: Node, path: Path) -> Result:
-        """Each rule is one line here. What no rule covers is an error."""
-        if type(like) is LikeTensor and type(node) is ArrayNode and node.form.is_tensor:
-            return self.tensor(like, node, path)
-        match like, node:
-            case _, PickleNode():
-                return self.match_inside(like, self.outline.unpickled(node), path)
-            case LikeTensor(), ContainerNode():
-                return self.take(
-                    node, path, functools.partial(self.placement.beside, like, _whole_ones(node)), ANYTHING
-                )
-            case LikeInfo(), ArrayNode():
-                return self.placement.as_info(like, node, path)
-            case LikeSharding(), ArrayNode() if node.form.is_tensor:
-                return self.placement.on_sharding(like.given, node, path)
-            case LikeSharding(), ValueNode():
-                return self._value(node, path, None)
-            case LikePerRank(), PerRankNode():
-                return self.per_rank(node, path, like.given.over, functools.partial(self.match_inside, like.inner))
-            case LikeContainer(is_explicit=True), ContainerNode():
-                return self._match_container(like, node, path)
-            case LikeContainer(is_explicit=False) | LikeAnything(), _:
-                return self.take(node, path, self.unasked, like)
-        raise misfit(self.subject, like, node, path)
-
-    def _match_container(self, like: LikeContainer, node: ContainerNode, path: Path) -> Result:
-        saved, keys = node.children, saved_keys(like.shell, node, self.keeps)
-        children, found, has_skips = [], 0, bool(self.skips)
-        for key, child in zip(keys, like.children, strict=True):
-            inner, place = saved.get(key), path + (key,)
-            found += inner is not None
-            if has_skips and (place in self.skips or (inner is None and self.all_skipped(child, place))):
-                children.append(self.placement.kept(child))
-            elif inner is not None:
-                children.append(self.match(child, inner, place))
-            elif self.cannot_be_saved(child):
-                children.append(Constant(child.given))
-            else:
-                children.append(self.unsaved(child, node, place, keys))
-        attributes = saved.get(ATTRIBUTES)
-        if found + (attributes is not None) < len(saved):
-            covered = set(keys)
-            for key, inner in node.without_attributes().items():
-                if key not in covered:
-                    self.leave(inner, path + (key,))
-        if attributes is None or like.shell.attributes is None:
-            return NewContainer(like.shell, children)
-        taken = self.take(attributes, path + (ATTRIBUTES,), self.unasked, ANYTHING)
-        return NewContainer(like.shell, children, taken)
-
-    def match_inside(self, like: Like, inner: Node, path: Path) -> Result:
-        return self.as_own(functools.partial(self.match, like), inner, path)
-
-    def as_own(self, match: Callable[[Node, Path], Result], inner: Node, path: Path) -> Result:
-        """For a PerRank's value or a pickle, which no other rank can cover."""
-        before = len(self._uncovered)
-        self.placement.scales.add_tree(inner, path)
-        result = match(inner, path)
-        self._uncovered_inside += [left for left, _ in self._uncovered[before:]]
-        del self._uncovered[before:]
-        return result
-
-    def cannot_be_saved(self, like: Like) -> bool:
-        return not self.keeps.empty_containers and not leaves_with_path(like.given)
-
-    def all_skipped(self, like: Like, path: Path) -> bool:
-        if path in self.skips or not isinstance(like, LikeContainer):
-            return path in self.skips
-        pairs = zip(like.shell.keys, like.children, strict=True)
-        return bool(like.children) and all(self.all_skipped(child, path + (key,)) for key, child in pairs)
-
-    def leave(self, node: Node, path: Path) -> None:
-        """Notes a saved subtree that `like` does not have, less what is skipped."""
-        if path in self.skips:
-            return
-        if self.skips and isinstance(node, ContainerNode) and node.children:
-            for key, child in node.without_attributes().items():
-                self.leave(child, path + (key,))
-        else:
-            self._uncovered.append((path, node))
-
-    def take(self, node: Node, path: Path, place: Placer, like: Like, *, only_own: bool = False) -> Result:
-        """Whatever was saved, or with `only_own` what the reader's rank saved. `like` only lends its classes."""
-        if isinstance(node, PickleNode):
-            return self.take(self.outline.unpickled(node), path, place, like)
-        if isinstance(like.given, P) and any(isinstance(leaf, ArrayNode) for leaf in leaf_nodes(node)):
-            raise misfit(self.subject, like, node, path)
-        if isinstance(node, ArrayNode):
-            return place(node, path)
-        if isinstance(node, PerRankNode):
-            return self._take_per_rank(node, path, place, like, only_own=only_own)
-        if isinstance(node, ContainerNode):
-            return self._take_container(node, path, place, like, only_own=only_own)
-        if self.skips and self.skips.reaches_into(path) and (items := _item_by_item(node)) is not node:
-            return self.take(items, path, place, like)
-        return self._value(node, path, like.given)
-
-    def _take_container(self, node: ContainerNode, path: Path, place: Placer, like: Like, *, only_own: bool) -> Result:
-        reader, has_skips = self.reader, bool(self.skips)
-        saved = node.children_for(reader.rank) if only_own and not isinstance(reader, NoRank) else node.children
-        likes: dict[Any, Like] = {}
-        if isinstance(like, LikeContainer):
-            likes = dict(zip(saved_keys(like.shell, node, self.keeps), like.children, strict=True))
-        results: dict[Any, Result] = {}
-        for key, child in saved.items():
-            if not (has_skips and path + (key,) in self.skips):
-                lender = likes[key] if key in likes else self.like_for_gained(like, child)
-                results[key] = self.take(child, path + (key,), place, lender, only_own=only_own)
-            elif key in likes or not node.form.is_mapping:
-                results[key] = Constant(likes.get(key, ANYTHING).given)
-        for key, child_like in likes.items():
-            if key in saved:
-                continue
-            if has_skips and self.all_skipped(child_like, path + (key,)):
-                results[key] = Constant(child_like.given)
-            elif node.form.is_mapping and not self.cannot_be_saved(child_like):
-                self._dropped.append(path + (key,))
-        attributes = results.pop(ATTRIBUTES, None)
-        if isinstance(like, LikeContainer):
-            return in_class_of(like.shell, node, self.keeps, results, attributes, path)
-        return NewContainer(plain_shell(node.form, results), list(results.values()), attributes)
-
-    def _take_per_rank(self, node: PerRankNode, path: Path, place: Placer, like: Like, *, only_own: bool) -> Result:
-        reader = self.reader
-        over = None if isinstance(reader, NoRank) else form_for(reader.rank, node.form, node.other_forms).over
-        if isinstance(reader, JobRank) and not only_own:
-            check_mesh_stands(over, self._like_meshes, reader, self.outline.savers, self.subject, path)
-        return self.per_rank(node, path, over, lambda inner, at: self.take(inner, at, place, like))
-
-    def per_rank(
-        self, node: PerRankNode, path: Path, over: Mesh[Any] | None, take: Callable[[Node, Path], Result]
-    ) -> Result:
-        if isinstance(self.reader, NoRank):
-            inners = self.outline.per_rank_values(node, range(len(node.writers)), path)
-            each = [self.take(inner, path, self.each_value, ANYTHING) for inner in inners]
-            return NewContainer(Shell(tuple, Kind.SEQUENCE, ()), each)
-        index = value_index(node, over, self.reader, self.outline.savers, path)
-        return NewPerRank(take(self.outline.per_rank_values(node, [index], path)[0], path), over)
-
-    def _value(self, node: ValueNode, path: Path, like: object) -> Result:
-        try:
-            value = values.decode(node.encoded, like)
-        except ValueError as error:
-            raise unusable(self.subject, path, error) from None
-        if not isinstance(value, values.ToBind):
-            return Constant(value)
-        if isinstance(self.reader, JobRank) and ranks_of(value.mesh).highest >= self.reader.world_size:
-            raise CheckpointError(
-                f"{name_path(path)} is a mesh bound to {mesh_text(value.mesh)}, which does not fit in a world of "
-                f"{self.reader.world_size}. Leave it out with skip=[{dotted(path)!r}]; fmesh.load gives it unbound.",
-                path=path,
-            )
-        self.placement.meshes[value.mesh] = None
-        return MeshToBind(value.mesh)
-
-
-def _refusal(path: Path, problem: str) -> CheckpointError:
-    return CheckpointError(
-        f"{name_path(path)} {problem}. To deal the values out yourself, pass skip=[{dotted(path)!r}] and read them "
-        "all with fmesh.load.",
-        path=path,
-    )
-
-
-def check_mesh_stands(
-    over: Mesh[Any] | None,
-    like_meshes: Collection[Mesh[Any]],
-    reader: JobRank,
-    savers: RankOrder,
-    subject: str,
-    path: Path,
-) -> None:
-    """Where `like` names no mesh for a PerRank, the saved one stands if nothing suggests that the job has changed."""
-    if over is not None and like_meshes:
-        axes = {axis for mesh in like_meshes for axis in axes_of(mesh)}
-        if axes.issuperset(axes_of(over)):
-            return
-    elif reader.team == savers or (over is None and len(reader.team) == len(savers)):
-        return
-    along = f"a world of {len(savers)}" if over is None else f"mesh {mesh_text(over)}"
-    raise _refusal(
-        path,
-        f"is a PerRank over {along}, which {subject} does not use. Name its mesh there with PerRank(None, over=mesh)",
-    )
-
-
-def value_index(
-    node: PerRankNode, over: Mesh[Any] | None, reader: OneRank | JobRank, savers: RankOrder, path: Path
-) -> int:
-    """`over` is the mesh that the values are dealt along now."""
-    rank, saved = reader.rank, len(node.writers)
-    team = reader.team if isinstance(reader, JobRank) else savers
-    if over is not None:
-        count, index = over.size, flat_index(over, rank) if holds(over, rank) else None
-    elif node.form.over is None and len(team) == len(savers):
-        place = team.position(rank)
-        count, index = saved, None if place is None else node.writers.position(savers[place])
-    else:
-        place = team.position(rank)
-        count = len(team) if isinstance(reader, JobRank) else saved
-        index = place if place is not None and place < saved else None
-    if count != saved:
-        along = "" if over is None else f", along {mesh_text(over)}"
-        raise _refusal(path, f"holds one value for each of {saved} ranks, but is wanted for {count}{along}")
-    if index is None:
-        raise _refusal(path, f"holds no value for rank {rank}")
-    return index

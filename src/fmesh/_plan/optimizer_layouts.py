@@ -1,4 +1,4 @@
-"""Brings a saved optimizer into the layout of `optimizer_state`, whichever it was saved in. Leaves stay themselves."""
+"""Brings a saved optimizer into the layout with one entry for each parameter, whichever layout it was saved in."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +15,7 @@ from fmesh._outline.nodes import (
     Outline,
     PickleNode,
     ValueNode,
+    Words,
     describe,
     leaf_nodes,
 )
@@ -41,7 +42,7 @@ def _entry(state: Node | None, options: Mapping[Any, Node]) -> Node:
 
 
 def by_parameter(outline: Outline, node: Node, groups: Sequence[Mapping[str, Shape]]) -> ContainerNode:
-    """`groups` have the parameters of each live group, for a state that has only numbers. Raises ValueError."""
+    """Raises ValueError for a misfit. `groups` name the live parameters, for a state that only numbers them."""
     children = children_of(outline, node)
     entries = [child for key, child in children.items() if key != OTHER]
     if isinstance(node, ContainerNode) and node.form.is_mapping:
@@ -50,14 +51,14 @@ def by_parameter(outline: Outline, node: Node, groups: Sequence[Mapping[str, Sha
         if "param_groups" in children:
             return _from_packed(outline, children, groups)
         if any(str(key).startswith("param_groups.") for key in children):
-            return _from_flat(children)
+            return _from_flat(children, outline.words)
     raise ValueError(
-        f"it has an optimizer there, but the checkpoint has {describe(node)}, which is no optimizer's state"
+        f"it has an optimizer there, but {outline.words.source} has {describe(node)}, which is no optimizer's state"
     )
 
 
-def _check_order(states: Sequence[Node | None], live: Mapping[str, Shape]) -> None:
-    """For states that were saved by position. Their shapes give a new order away, unless it swaps equal ones."""
+def _check_order(states: Sequence[Node | None], live: Mapping[str, Shape], words: Words) -> None:
+    """Refuses states that were saved by position if their shapes show that the parameters have a new order."""
     saved: dict[str, Shape] = {}
     for name, state in zip(live, states, strict=True):
         arrays = [each for each in (leaf_nodes(state) if state else ()) if isinstance(each, ArrayNode)]
@@ -67,13 +68,13 @@ def _check_order(states: Sequence[Node | None], live: Mapping[str, Shape]) -> No
     is_permuted = sorted(saved.values()) == sorted(live[name] for name in saved)
     if is_permuted and (moved := next((name for name in saved if saved[name] != live[name]), None)):
         raise ValueError(
-            f"its state was saved by position, but {moved!r} of shape {live[moved]} would get state of shape "
+            f"its state was {words.saved} by position, but {moved!r} of shape {live[moved]} would get state of shape "
             f"{saved[moved]}. Give the optimizer its parameters in the order that they had"
         )
 
 
 def _from_packed(outline: Outline, children: dict[Any, Node], live: Sequence[Mapping[str, Shape]]) -> ContainerNode:
-    """From `Optimizer.state_dict`, or from torch's `get_optimizer_state_dict`, which has names for its numbers."""
+    """Reads the layout of `Optimizer.state_dict`, and of torch's `get_optimizer_state_dict`, which has names."""
     all_states = children.pop("state", ContainerNode(DICT, {}))
     states = children_of(outline, all_states)
     groups = [children_of(outline, group) for group in children_of(outline, children.pop("param_groups")).values()]
@@ -82,12 +83,11 @@ def _from_packed(outline: Outline, children: dict[Any, Node], live: Sequence[Map
     if any(type(name) is not str for each in names for name in each):
         if list(map(len, members)) != list(map(len, live)):
             raise ValueError(
-                f"its state was saved by position, for groups of {list(map(len, members))} parameters, but it has "
-                f"groups of {list(map(len, live))}"
+                f"its state was {outline.words.saved} by position, for groups of {list(map(len, members))} parameters, "
+                f"but it has groups of {list(map(len, live))}"
             )
-        _check_order(
-            [states.get(key) for keys in members for key in keys], {k: v for each in live for k, v in each.items()}
-        )
+        shapes = {name: shape for group in live for name, shape in group.items()}
+        _check_order([states.get(key) for keys in members for key in keys], shapes, outline.words)
         names = [list(each) for each in live]
     entries: dict[Any, Node] = {}
     for group, keys, group_names in zip(groups, members, names, strict=True):
@@ -105,8 +105,8 @@ def _from_packed(outline: Outline, children: dict[Any, Node], live: Sequence[Map
     return ContainerNode(DICT, entries)
 
 
-def _from_flat(children: Mapping[Any, Node]) -> ContainerNode:
-    """From torch's `flatten_optimizer_state_dict`: "param_groups.<name>.<option>" and "state.<name>.<key>"."""
+def _from_flat(children: Mapping[Any, Node], words: Words) -> ContainerNode:
+    """Reads torch's `flatten_optimizer_state_dict`: "param_groups.<name>.<option>" and "state.<name>.<key>"."""
     options: dict[str, dict[str, Node]] = {}
     for key, node in children.items():
         if key.startswith("param_groups."):
@@ -118,7 +118,7 @@ def _from_flat(children: Mapping[Any, Node]) -> ContainerNode:
             parts = key.removeprefix("state.").split(".")
             cut = next((at for at in range(len(parts) - 1, 0, -1) if ".".join(parts[:at]) in states), None)
             if cut is None:
-                raise ValueError(f"the checkpoint has {key!r} there, which belongs to no parameter")
+                raise ValueError(f"{words.source} has {key!r} there, which belongs to no parameter")
             level = states[".".join(parts[:cut])]
             for part in parts[cut:-1]:
                 level = level.setdefault(part, {})

@@ -1,108 +1,107 @@
-"""Matches an optimizer with what was saved of it, parameter by parameter."""
+"""Pairs an optimizer with what was saved of it, parameter by parameter, and says where each saved state goes."""
 
 import collections
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path, some
 from fmesh._objects.members import bare
 from fmesh._objects.optimizers import OTHER, NamedParameter, OptimizerMember, group_options, stride_for
-from fmesh._outline.nodes import DICT, ArrayNode, ContainerNode, Node, leaf_nodes, walk
-from fmesh._plan.containers import not_saved, plain_shell
-from fmesh._plan.like import Like, LikeTensor, by_key, unusable
-from fmesh._plan.match import ANYTHING, Matcher, Placer
-from fmesh._plan.optimizer_layouts import children_of, value_of
+from fmesh._outline.nodes import DICT, ArrayNode, ContainerNode, Node, Outline, leaf_nodes, walk
+from fmesh._plan.containers import cannot_be_saved, not_saved
+from fmesh._plan.like import Like, LikeObject, LikeTensor, Template, by_key, unusable
+from fmesh._plan.optimizer_layouts import by_parameter, children_of, value_of
 from fmesh._plan.placement import Place, Placement, is_split
-from fmesh._plan.plan import Constant, NewContainer, Result
+from fmesh._plan.plan import Result
 from fmesh._sharding.spec import NamedSharding, P
+from fmesh._tree.selection import Selection
 from fmesh._tree.traversal import Path
 
 
-class Loosely(Protocol):
-    """Matches a part of an object's state."""
+class SavedEntry(NamedTuple):
+    """What was saved for one parameter. A part that is None stays as it is in the optimizer."""
 
-    def __call__(
-        self, like: Like, node: Node, path: Path, place: Placer | None, *, may_be_owned: bool = ...
-    ) -> Result: ...
-
-
-def check_same_class(matcher: Matcher, live: Like, node: Node | None, path: Path) -> None:
-    """For the settings of an optimizer or a scheduler. A new version of a class only adds some, or only drops some."""
-    ours, theirs = by_key(live), children_of(matcher.outline, node).keys() - {"initial_lr"}
-    absent = ours.keys() - theirs - {"initial_lr"}
-    lacking = [key for key in absent if not (matcher.cannot_be_saved(ours[key]) or path + (key,) in matcher.skips)]
-    if lacking and (unknown := theirs - ours.keys()):
-        cause = (
-            f"it has {some(sorted(map(repr, lacking)))}, but what was saved has {some(sorted(map(repr, unknown)))} "
-            "instead, so that was of another class. To start it afresh, name it in `skip`"
-        )
-        raise unusable(matcher.subject, path, ValueError(cause))
+    state: Node | None
+    options: Node | None
 
 
-def _entry_of(state: Result, options: Result) -> Result:
-    return NewContainer(plain_shell(DICT, ["state", "options"]), [state, options])
+class OptimizerPairing:
+    """Looks up what one outline holds of optimizers and schedulers, and refuses what does not fit them."""
 
+    def __init__(self, outline: Outline, template: Template, skips: Selection) -> None:
+        self._outline, self._words, self._template, self._skips = outline, outline.words, template, skips
 
-class OptimizerMatcher:
-    def __init__(
-        self, matcher: Matcher, loosely: Loosely, parameters: Mapping[int, LikeTensor], saved: "SavedParameters"
-    ) -> None:
-        """`parameters` are those of all the optimizers, by id."""
-        self._matcher, self._loosely, self._parameters = matcher, loosely, parameters
-        self._saved_parameters = saved
+    def by_parameter(self, like: LikeObject, node: Node, path: Path) -> Node:
+        """Returns `node` with one entry for each parameter, if all the members of `like` are optimizers."""
+        optimizers = [member for member in like.members if isinstance(member, OptimizerMember)]
+        if not optimizers or len(optimizers) < len(like.members):
+            return node
+        shapes = {named.name: tuple(named.parameter.shape) for each in optimizers for named in each.named}
+        groups = [{name: shapes[name] for name in names} for each in optimizers for names in each.groups]
+        try:
+            return by_parameter(self._outline, node, groups)
+        except ValueError as error:
+            raise unusable(self._template.subject, path, error) from None
 
-    def match(self, member: OptimizerMember, like: Like, node: ContainerNode, path: Path) -> Result:
-        matcher, live, saved = self._matcher, by_key(like), node.without_attributes()
-        results: dict[str, Result] = {}
-        options: dict[str, dict[str, Any]] = {}
+    def entries(
+        self, like: LikeObject, member: OptimizerMember, live: Mapping[Any, Like], node: ContainerNode, path: Path
+    ) -> dict[str, SavedEntry]:
+        """Returns the entry of each of the member's parameters, by name. `live` is the member's state now."""
+        found, options = {}, {}
         for named in member.named:
-            name, place = named.name, path + (named.name,)
-            options[name] = {"options": None}
-            if place in matcher.skips:  # It takes the options that the rest of its group gets.
-                results[name] = _entry_of(matcher.placement.kept(by_key(live[name])["state"]), Constant(None))
-            elif name in saved:
-                results[name] = self._entry(named, by_key(live[name]), saved[name], place)
-                options[name] = {"options": self._plain_options(saved[name], place + ("options",))}
+            name, place, parameter = named.name, path + (named.name,), like.parameters[id(named.parameter)]
+            if place in self._skips:  # This parameter takes the options that the rest of its group gets.
+                found[name] = SavedEntry(None, None)
+            elif name in node.children:
+                found[name] = self._entry(parameter, by_key(live[name])["options"], node.children[name], place)
             else:
-                raise not_saved(matcher.subject, self._parameters[id(named.parameter)], node, place, live)
+                raise not_saved(self._template, self._words, parameter, node, place, live)
+            options[name] = {"options": self._plain_options(found[name].options, place + ("options",))}
         for names in member.groups:
-            group_options(options, names)  # To refuse a new grouping before anything is read.
-        if OTHER in saved and path + (OTHER,) not in matcher.skips:
-            results[OTHER] = self._loosely(live.get(OTHER, ANYTHING), saved[OTHER], path + (OTHER,), None)
-        # A parameter without state loses nothing. Options may be shared with the parameters of other ranks.
-        for name in saved.keys() - live.keys() - {OTHER}:
-            state = children_of(matcher.outline, saved[name]).get("state")
-            if state is not None and children_of(matcher.outline, state) and path + (name,) not in matcher.skips:
-                matcher.leave(state, path + (name, "state"))
-        return NewContainer(plain_shell(DICT, results), list(results.values()))
+            group_options(options, names)  # This refuses a new grouping before anything is read.
+        return found
 
-    def _plain_options(self, entry: Node, path: Path) -> Any:
-        outline, skips = self._matcher.outline, self._matcher.skips
-        options = {} if path in skips else children_of(outline, children_of(outline, entry).get("options"))
-        return {key: value_of(outline, node) for key, node in options.items() if path + (key,) not in skips} or None
+    def left_over(self, live: Mapping[Any, Like], node: ContainerNode, path: Path) -> Iterator[tuple[Node, Path]]:
+        """Yields the saved states of parameters that the optimizer lacks. Their options alone are no loss."""
+        for name, entry in node.without_attributes().items():
+            if name not in live and name != OTHER and path + (name,) not in self._skips:
+                state = children_of(self._outline, entry).get("state")
+                if state is not None and children_of(self._outline, state):
+                    yield state, path + (name, "state")
 
-    def _entry(self, named: NamedParameter, live: Mapping[Any, Like], node: Node, path: Path) -> Result:
-        matcher, parameter = self._matcher, self._parameters[id(named.parameter)]
-        saved = children_of(matcher.outline, node)
-        state, shape = saved.get("state", ContainerNode(DICT, {})), value_of(matcher.outline, saved.get("shape"))
-        if path + ("state",) in matcher.skips:
-            new_state = matcher.placement.kept(live["state"])
-        elif shape is not None and tuple(shape) != parameter.shape and children_of(matcher.outline, state):
+    def check_same_class(self, live: Like, node: Node, path: Path) -> None:
+        """Compares the settings of an optimizer or a scheduler. A new version only adds some, or only drops some."""
+        ours, theirs = by_key(live), children_of(self._outline, node).keys() - {"initial_lr"}
+        absent = [key for key in ours.keys() - theirs - {"initial_lr"} if path + (key,) not in self._skips]
+        lacking = [key for key in absent if not cannot_be_saved(ours[key], self._outline.keeps)]
+        if lacking and (unknown := theirs - ours.keys()):
+            cause = (
+                f"it has {some(sorted(map(repr, lacking)))}, but what was {self._words.saved} has "
+                f"{some(sorted(map(repr, unknown)))} instead, so that was of another class. To start it afresh, name "
+                "it in `skip`"
+            )
+            raise unusable(self._template.subject, path, ValueError(cause))
+
+    def _plain_options(self, options: Node | None, path: Path) -> Any:
+        outline, nodes = self._outline, children_of(self._outline, options)
+        return {key: value_of(outline, node) for key, node in nodes.items() if path + (key,) not in self._skips} or None
+
+    def _entry(self, parameter: LikeTensor, live_options: Like, node: Node, path: Path) -> SavedEntry:
+        saved = children_of(self._outline, node)
+        state = None if path + ("state",) in self._skips else saved.get("state", ContainerNode(DICT, {}))
+        options = None if path + ("options",) in self._skips else saved.get("options")
+        shape = value_of(self._outline, saved.get("shape"))
+        if shape is not None and tuple(shape) != parameter.shape and children_of(self._outline, state):
             raise CheckpointError(
                 f"{name_path(path)} is the state of a parameter of shape {tuple(shape)}, but this one has "
                 f"{parameter.shape}. To start it afresh, name it in `skip`.",
                 path=path,
             )
-        else:
-            is_whole = parameter.sharding is None or not any(parameter.sharding.spec.partitions)
-            place = functools.partial(place_state, matcher.placement, self._saved_parameters, named, parameter, state)
-            new_state = self._loosely(live["state"], state, path + ("state",), place, may_be_owned=is_whole)
-        if (options := saved.get("options")) is None or path + ("options",) in matcher.skips:
-            return _entry_of(new_state, Constant(None))
-        check_same_class(matcher, live["options"], options, path + ("options",))
-        return _entry_of(new_state, self._loosely(live["options"], options, path + ("options",), matcher.unasked))
+        if options is not None:
+            self.check_same_class(live_options, options, path + ("options",))
+        return SavedEntry(state, options)
 
 
 class SavedParameters:
@@ -120,7 +119,7 @@ class SavedParameters:
         return found
 
     def find(self, named: NamedParameter) -> Sequence[ArrayNode]:
-        """The one at its path, or else all of its name and shape."""
+        """Returns the saved array at the parameter's path, or else all that have its name and shape."""
         name = bare(named.path[-1] if named.path else named.name)
         found = [pair for pair in self._by_name.get(name, ()) if pair[1].form.shape == named.parameter.shape]
         return [node for parent, node in found if parent == named.path[:-1]] or [node for _, node in found]
@@ -135,7 +134,7 @@ def place_state(
     node: ArrayNode,
     path: Path,
 ) -> Result:
-    """For `node`, which lies in the parameter's `state`."""
+    """Places `node`, which lies in the saved `state` of a parameter, beside that parameter."""
     form, own = node.form, placement.place_of(parameter)
     if not form.is_tensor or not (form.shape or is_split(node)):
         return placement.on_sharding(None, node, path)
@@ -149,7 +148,7 @@ def place_state(
         place = Place(own.sharding, own.device, own.device_mesh, cast_to, stride_for(parameter.given))
     elif not is_split(node) or own.sharding is None:
         place = Place(None, own.device, None, cast_to)
-    else:  # Such as the row means of Adafactor.
+    else:  # This state is sharded but has a shape of its own, as the row means of Adafactor do.
         sharding = placement.standing_sharding(node)
         if sharding is None or sharding.mesh != own.sharding.mesh:
             sharding = NamedSharding(own.sharding.mesh, P())
@@ -158,7 +157,7 @@ def place_state(
 
 
 def _was_split(saved: SavedParameters, named: NamedParameter, state: Node) -> bool:
-    """Whether the parameter was sharded when it was saved."""
+    """Returns whether the parameter was sharded when it was saved."""
     if any(isinstance(each, ArrayNode) and is_split(each) for each in leaf_nodes(state)):
         return True
     found = saved.find(named)

@@ -1,11 +1,11 @@
-"""A load's plan, as a value: which box of which array is wanted, and how the result is built around them.
+"""A rank's plan, as a value: which box of which array is wanted, and how the result is built around the boxes.
 
-It says nothing of files. Whatever can fill the wanted boxes can carry it out.
+It says nothing of where the bytes come from, so any supplier can fill it.
 """
 
 import io
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from collections.abc import Hashable, Mapping, Sequence, Set
+from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 import torch
@@ -13,6 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fmesh._binding.backend import Backend
 from fmesh._binding.bound import bound_mesh, device_mesh_for
+from fmesh._binding.calls import Team
+from fmesh._core.inputs import as_flag
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.rank_order import RankOrder, first_ranks
 from fmesh._outline.nodes import ArrayForm, ArrayNode, Node
@@ -25,6 +27,7 @@ from fmesh._tensors.subclasses import Recipe, put_together, rewrapped
 from fmesh._tensors.views import with_flags
 from fmesh._torch.dtensor import DTensorMaker
 from fmesh._tree.containers import Shell
+from fmesh._tree.selection import Selection, Written, as_skips
 from fmesh._tree.traversal import Path
 
 CPU = torch.device("cpu")
@@ -55,11 +58,37 @@ class JobRank:
     world_size: int
     device: torch.device
     team: RankOrder = attrs.Factory(lambda self: first_ranks(self.world_size), takes_self=True)
-    """The ranks that read."""
+    """The ranks that make the call."""
+    has_backend: bool = True
+    """A process without a Backend is a job of one rank, which has no meshes."""
+
+
+def reader_of(team: Team) -> JobRank:
+    peers = team.peers
+    return JobRank(peers.rank, peers.world_size, team.device, peers.ranks, team.backend is not None)
 
 
 Reader: TypeAlias = NoRank | OneRank | JobRank
 """Whom a plan is for. Shards go to its `device`."""
+
+
+@attrs.frozen(kw_only=True)
+class FillOptions:
+    """The arguments that `restore`, `reshard` and their siblings share."""
+
+    skips: Selection = attrs.Factory(Selection)
+    partial: bool = False
+    donate: bool = False
+    cast: bool = False
+
+
+def as_options(skip: object, partial: object, donate: object, cast: object) -> FillOptions:
+    return FillOptions(
+        skips=as_skips(skip),
+        partial=as_flag(partial, "partial"),
+        donate=as_flag(donate, "donate"),
+        cast=as_flag(cast, "cast"),
+    )
 
 
 class Wanted(NamedTuple):
@@ -68,29 +97,23 @@ class Wanted(NamedTuple):
     array: ArrayNode
     region: Region
     shape: Shape
-    """The region's."""
+    """The shape of the region."""
     device: torch.device
     path: Path
     cast_to: torch.dtype | None = None
     stride: Shape | None = None
-    """For new memory that is not to be row-major."""
+    """The strides of its new memory, if that is not to be row-major."""
     sharding: NamedSharding | None = None
-    """What the region follows from."""
+    """The sharding that the region follows from."""
+    into: torch.Tensor | None = None
+    """The donated tensor that it will be read into. A supplier may look where that lies, but writes only in `fill`."""
 
 
-class Donation(NamedTuple):
-    """A tensor of `like` that takes a wanted box."""
+class SavedApart(NamedTuple):
+    """Two arrays that were saved apart but are tied now, so their values must be equal."""
 
-    wanted: int
-    local: torch.Tensor
-    given: object
-
-
-class EqualityCheck(NamedTuple):
-    """`like` ties two tensors that were saved apart, so `other` must have the same values as the wanted box."""
-
-    wanted: int
-    other: Wanted
+    first: Wanted
+    second: Wanted
 
 
 class Constant(NamedTuple):
@@ -105,8 +128,8 @@ class NewArray(NamedTuple):
     """The very mesh of a DTensor in `like`, if there is one."""
     subclass: torch.Tensor | None = None
     """A local tensor of `like` whose class it gets."""
-    shard_of: int | None = None
-    """The rank whose LocalShard it is to be, where it would otherwise be a DTensor."""
+    stays_local: bool = False
+    """Whether it is to be a LocalShard, even in a job that could make a DTensor of it."""
 
 
 class FromParts(NamedTuple):
@@ -125,6 +148,7 @@ class KeptTensor(NamedTuple):
 
 class MeshToBind(NamedTuple):
     mesh: Mesh[Any]
+    as_device_mesh: bool = False
 
 
 class NewPerRank(NamedTuple):
@@ -151,32 +175,29 @@ Result: TypeAlias = Constant | NewArray | NewStates | KeptTensor | MeshToBind | 
 
 @attrs.frozen(kw_only=True)
 class Plan:
-    """Everything that says `wanted: int` means a place in this plan's `wanted`."""
+    """Wherever a result says `wanted: int`, it means a place in this plan's `wanted`."""
 
-    subject: str
-    """What messages call the template."""
     wanted: Sequence[Wanted]
     result: Result
     ties: Mapping[Hashable, Result]
-    """The result for each tensor of `like` that is read. Tensors that are tied have the same key."""
-    donations: Sequence[Donation]
-    equality_checks: Sequence[EqualityCheck]
+    """The result for each tensor of the template that is read, by `tie_of`."""
+    donors: Sequence[torch.Tensor]
+    """The DTensors and subclasses that wrap a donated tensor."""
+    saved_apart: Sequence[SavedApart]
     meshes: Sequence[Mesh[Any]]
-    """To be bound before the result is built."""
+    """The meshes to bind before the result is built."""
+    found_skips: Set[Written]
+    """The skips that name something in this rank's template or in the outline."""
     uncovered: Sequence[Node]
-    """Saved subtrees that `like` leaves out. Another rank's may cover them."""
-    uncovered_inside: Sequence[Path]
-    """The same within a PerRank's value or a pickle, which is this rank's alone to cover."""
-    claimed: Sequence[Node] = ()
-    """Optimizer state that only its owner kept, and that this rank takes."""
-    declined: Sequence[Node] = ()
-    """Such state that this rank leaves. Another must claim it, even with `partial`."""
-    dropped: Sequence[Path]
-    """Keys in a part of `like` without tensors that were not saved, and so are not in the result."""
+    """The saved subtrees that this rank leaves out, and that another rank must cover."""
+    claimed: Sequence[Node]
+    """The optimizer state that only its owner kept, and that this rank takes."""
+    declined: Sequence[Node]
+    """Such state that this rank leaves. Another rank must claim it, even with `partial`."""
 
 
 def allocate(wanted: Wanted) -> torch.Tensor:
-    """Room for a box: a tensor of its shape and dtype, or for an ndarray or bytes a flat one of uint8."""
+    """Returns room for a box: a tensor of its shape and dtype, or for an ndarray or bytes a flat one of uint8."""
     form = wanted.array.form
     if wanted.stride is not None:
         return torch.empty_strided(
@@ -191,46 +212,8 @@ def _flagged(tensor: torch.Tensor, form: ArrayForm) -> torch.Tensor:
     return with_flags(tensor, parameter=form.kind == "parameter", requires_grad=form.requires_grad)
 
 
-class Finish(Protocol):
-    """What becomes of shards and meshes."""
-
-    def shard(self, data: torch.Tensor, form: ArrayForm, sharding: NamedSharding, on: DeviceMesh | None) -> object: ...
-
-    def mesh(self, mesh: Mesh[Any]) -> object: ...
-
-
-@attrs.frozen
-class Unbound:
-    """LocalShards of one rank, and plain meshes."""
-
-    rank: int
-
-    def shard(self, data: torch.Tensor, form: ArrayForm, sharding: NamedSharding, on: DeviceMesh | None) -> object:
-        return trusted_shard(_flagged(data, form), sharding, form.shape, self.rank)
-
-    def mesh(self, mesh: Mesh[Any]) -> object:
-        return mesh
-
-
-class Bound:
-    """DTensors and BoundMeshes. The plan's meshes must have been bound."""
-
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._maker = DTensorMaker()
-        self._device_meshes: dict[int, DeviceMesh] = {}
-
-    def shard(self, data: torch.Tensor, form: ArrayForm, sharding: NamedSharding, on: DeviceMesh | None) -> object:
-        if on is None and (on := self._device_meshes.get(id(sharding.mesh))) is None:
-            on = self._device_meshes[id(sharding.mesh)] = device_mesh_for(sharding.mesh, self._backend)
-        return _flagged(self._maker.make(data, on, sharding, form.shape), form)
-
-    def mesh(self, mesh: Mesh[Any]) -> object:
-        return bound_mesh(mesh, self._backend)
-
-
-class States(NamedTuple):
-    """A NewStates, built."""
+class ObjectStates(NamedTuple):
+    """What a NewStates is built into."""
 
     given: Any
     states: Sequence[Any]
@@ -239,21 +222,27 @@ class States(NamedTuple):
 
 class Built(NamedTuple):
     tree: Any
-    to_load: Sequence[States]
+    to_load: Sequence[ObjectStates]
     """An object comes after those that lie in its state."""
 
 
-def build(plan: Plan, data: Sequence[torch.Tensor], finish: Finish) -> Built:
-    """`data` has a filled tensor for each wanted box."""
-    builder = _Builder(plan, data, finish)
+def build(plan: Plan, data: Sequence[torch.Tensor], reader: Reader, backend: Backend | None) -> Built:
+    """Builds the result around `data`, which has a filled tensor for each wanted box.
+
+    With a Backend, which has bound the plan's meshes, shards become DTensors. Without one they become LocalShards,
+    and meshes stay unbound.
+    """
+    builder = _Builder(plan, data, 0 if isinstance(reader, NoRank) else reader.rank, backend)
     return Built(builder.build(plan.result), builder.to_load)
 
 
 class _Builder:
-    def __init__(self, plan: Plan, data: Sequence[torch.Tensor], finish: Finish) -> None:
-        self._ties, self._data, self._finish = plan.ties, data, finish
+    def __init__(self, plan: Plan, data: Sequence[torch.Tensor], rank: int, backend: Backend | None) -> None:
+        self._ties, self._data, self._rank, self._backend = plan.ties, data, rank, backend
         self._arrays: dict[Hashable, object] = {}
-        self.to_load: list[States] = []
+        self._maker = DTensorMaker()
+        self._device_meshes: dict[int, DeviceMesh] = {}
+        self.to_load: list[ObjectStates] = []
 
     def build(self, result: Result) -> Any:
         if type(result) is Constant:
@@ -271,10 +260,12 @@ class _Builder:
             case KeptTensor():
                 return self.build(self._ties.get(result.tie, Constant(result.given)))
             case NewStates():
-                self.to_load.append(States(result.given, list(map(self.build, result.states)), result.path))
+                self.to_load.append(ObjectStates(result.given, list(map(self.build, result.states)), result.path))
                 return result.given
             case MeshToBind():
-                return self._finish.mesh(result.mesh)
+                if self._backend is None:
+                    return result.mesh
+                return (device_mesh_for if result.as_device_mesh else bound_mesh)(result.mesh, self._backend)
             case NewPerRank():
                 return PerRank(self.build(result.inner), result.over)
 
@@ -286,8 +277,7 @@ class _Builder:
         else:
             data = self._data[wanted] if result.subclass is None else rewrapped(result.subclass, self._data[wanted])
         if result.sharding is not None:
-            finish = self._finish if result.shard_of is None else Unbound(result.shard_of)
-            return finish.shard(data, form, result.sharding, result.device_mesh)
+            return self._shard(data, result, result.sharding)
         if form.kind == "bytes":
             return data.numpy().tobytes()
         if form.kind == "BytesIO":
@@ -297,6 +287,14 @@ class _Builder:
         if form.kind == "ndarray":
             return data.numpy().view(numpy_dtype(form.dtype)).reshape(form.shape)
         return _flagged(data, form)
+
+    def _shard(self, data: torch.Tensor, result: NewArray, sharding: NamedSharding) -> object:
+        form, on = result.form, result.device_mesh
+        if self._backend is None or result.stays_local:
+            return trusted_shard(_flagged(data, form), sharding, form.shape, self._rank)
+        if on is None and (on := self._device_meshes.get(id(sharding.mesh))) is None:
+            on = self._device_meshes[id(sharding.mesh)] = device_mesh_for(sharding.mesh, self._backend)
+        return _flagged(self._maker.make(data, on, sharding, form.shape), form)
 
     def _container(self, result: NewContainer) -> Any:
         shell, children = result.shell, [self.build(child) for child in result.children]

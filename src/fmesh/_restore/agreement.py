@@ -1,19 +1,21 @@
-"""What the ranks of a restore tell rank 0 after planning, and what it checks. Nothing here acts."""
+"""What the ranks tell the leader once they have planned, and what the leader checks. Nothing here acts."""
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 import attrs
 
 from fmesh._core.errors import CheckpointError, CheckpointNotFound
-from fmesh._core.text import dotted, name_path, name_ranks, sentence, some
+from fmesh._core.text import name_path, name_ranks, sentence, some
 from fmesh._job.failures import Failure, combined
 from fmesh._job.messages import message
 from fmesh._job.verdicts import Vote
-from fmesh._outline.nodes import Node, ends, walk
+from fmesh._outline.nodes import Node, Outline, Words, ends, walk
+from fmesh._plan.like import Template
+from fmesh._plan.match import uncovered_error
 from fmesh._plan.plan import Plan
-from fmesh._tree.selection import Selection, Written
+from fmesh._tree.selection import Selection
 from fmesh._tree.traversal import Path
 
 
@@ -32,49 +34,35 @@ class Unreadable:
 
 @message
 @attrs.frozen
+class StepsNeeded:
+    """The steps that must come before filling. All ranks take those that any rank needs."""
+
+    comparisons: int
+    allocates: bool
+    """Whether the target has tensors on the meta device."""
+    binds: bool
+
+
+@message
+@attrs.frozen
 class Planned:
+    """What a rank reports of its plan. Sets of leaves go as runs of `_sorted_ends`, each a start and a stop."""
+
     identity: str
     location: str
     uncovered: Sequence[tuple[int, int]]
-    """The runs of the outline's `_sorted_ends` that this rank's `like` leaves out, as starts and stops."""
+    claimed: Sequence[tuple[int, int]]
+    declined: Sequence[tuple[int, int]]
     skips_found: Sequence[str]
     skips_not_found: Sequence[str]
-    binds: bool
-    allocates: bool = False
-    """Whether its target has tensors on the meta device, which must get memory before anything is read."""
-    compares: bool = False
-    """Whether it has ties to check by their values, which all ranks must have done before any reads in place."""
-    claimed: Sequence[tuple[int, int]] = ()
-    declined: Sequence[tuple[int, int]] = ()
-    """Like `uncovered`, for the plan's lists of these names."""
+    needs: StepsNeeded
 
 
-@message
-@attrs.frozen
-class AwaitsManifest:
-    """For an object store, which thousands of ranks must not all ask for one file."""
+Look: TypeAlias = Planned | FoundNothing | Unreadable
 
 
-Found: TypeAlias = Planned | FoundNothing | Unreadable
-
-
-@message
-@attrs.frozen
-class LookAgain:
-    """From rank 0: some host may be answering from a cache that will soon expire."""
-
-
-@message
-@attrs.frozen
-class Agreed:
-    binds: bool
-    """Whether any rank has a mesh to bind."""
-    allocates: bool
-    compares: bool
-
-
-def may_be_stale(votes: Sequence[Vote[Found]]) -> bool:
-    """Whether the ranks see different things at one location, or files that they cannot read."""
+def may_be_stale(votes: Sequence[Vote[Look]]) -> bool:
+    """Returns whether the ranks see different things at one location, or files that they cannot read."""
     readable = [sent for _, sent in votes if not isinstance(sent, Unreadable)]
     if len(readable) < len(votes):
         return True
@@ -82,30 +70,8 @@ def may_be_stale(votes: Sequence[Vote[Found]]) -> bool:
     return len(identities) > 1 and len({sent.location for sent in readable}) == 1
 
 
-class Identified(Protocol):
-    @property
-    def root(self) -> Node: ...
-    @property
-    def identity(self) -> str: ...
-    @property
-    def location(self) -> str: ...
-
-
-def _noun(subject: str) -> str:
-    return subject.removeprefix("the ")
-
-
-def uncovered_error(subject: str, paths: Sequence[Path]) -> CheckpointError:
-    return CheckpointError(
-        f"the checkpoint holds {some([name_path(path) for path in paths])}, which no rank's {_noun(subject)} covers. "
-        f"Add it to {subject}. Only if the rest is right without it, leave it out with "
-        f"skip=[{dotted(paths[0])!r}, ...], or pass partial=True.",
-        path=paths[0],
-    )
-
-
 def _sorted_ends(root: Node) -> list[tuple[Path, Node]]:
-    """In one order on all ranks, whose lazy trees may have their keys in different orders."""
+    """Returns the leaves in one order on all ranks, whose lazy trees may have their keys in different orders."""
     return sorted(ends(root), key=lambda pair: repr(pair[0]))
 
 
@@ -119,34 +85,14 @@ def _runs(root: Node, subtrees: Sequence[Node]) -> list[tuple[int, int]]:
     return runs
 
 
-def planned(
-    source: Identified,
-    paths: Iterable[Path],
-    uncovered: Sequence[Node],
-    skips: Selection,
-    *,
-    binds: bool,
-    allocates: bool,
-) -> Planned:
-    """`paths` are those that a skip could name. They are listed only until every skip is found."""
-    found: set[Written] = set()
-    for path in paths if skips else ():
-        found |= skips.matching(path)
-        if len(found) == len(skips.entries):
-            break
-    named, unnamed = (sorted(map(repr, entries)) for entries in (found, skips.entries - found))
-    runs = _runs(source.root, uncovered)
-    return Planned(source.identity, source.location, runs, named, unnamed, binds, allocates)
-
-
-def with_objects(sent: Planned, root: Node, plan: Plan) -> Planned:
-    """Adds what only a restore from a source can need."""
-    claimed, declined = _runs(root, plan.claimed), _runs(root, plan.declined)
-    return attrs.evolve(sent, compares=bool(plan.equality_checks), claimed=claimed, declined=declined)
+def planned(outline: Outline, identity: str, plan: Plan, skips: Selection, needs: StepsNeeded) -> Planned:
+    uncovered, claimed, declined = (_runs(outline.root, each) for each in (plan.uncovered, plan.claimed, plan.declined))
+    found, not_found = (sorted(map(repr, each)) for each in (plan.found_skips, skips.entries - plan.found_skips))
+    return Planned(identity, outline.location, uncovered, claimed, declined, found, not_found, needs)
 
 
 def _counts(size: int, runs: Iterable[tuple[int, int]]) -> list[int]:
-    """How many of the runs have each of `size` places."""
+    """Returns for each of `size` places how many of the runs have it."""
     changes = [0] * (size + 1)
     for start, stop in runs:
         changes[start] += 1
@@ -154,7 +100,7 @@ def _counts(size: int, runs: Iterable[tuple[int, int]]) -> list[int]:
     return list(itertools.accumulate(changes[:size]))
 
 
-def _check_owned_state_is_claimed(votes: Sequence[Vote[Planned]], root: Node) -> None:
+def _check_owned_state_is_claimed(votes: Sequence[Vote[Planned]], root: Node, words: Words) -> None:
     if not any(sent.declined for _, sent in votes):
         return
     paths = [path for path, _ in _sorted_ends(root)]
@@ -163,13 +109,14 @@ def _check_owned_state_is_claimed(votes: Sequence[Vote[Planned]], root: Node) ->
     if left := [path for path, yes, no in zip(paths, claimed, declined, strict=True) if no and not yes]:
         raise CheckpointError(
             f"{some(list(map(name_path, left)))} is optimizer state that only its owner kept, as in ZeRO-1, and "
-            "nothing shows which rank owns it now. Restore on as many ranks as saved it. Or let the optimizer take "
-            "one step first, so that each rank has state for its own parameters: the restore undoes that step.",
+            f"nothing shows which rank owns it now. {words.restore.capitalize()} on as many ranks as {words.saved} it. "
+            "Or let the optimizer take one step first, so that each rank has state for its own parameters: this call "
+            "undoes that step.",
             path=left[0],
         )
 
 
-def check_all_found(votes: Sequence[Vote[Found]]) -> list[Vote[Planned]]:
+def check_all_found(votes: Sequence[Vote[Look]]) -> list[Vote[Planned]]:
     if damage := [(ranks, sent.failure) for ranks, sent in votes if isinstance(sent, Unreadable)]:
         raise combined("restore", damage).as_error(CheckpointError)
     missing = [(ranks, sent.why) for ranks, sent in votes if isinstance(sent, FoundNothing)]
@@ -185,8 +132,9 @@ def check_all_found(votes: Sequence[Vote[Found]]) -> list[Vote[Planned]]:
     return [Vote(ranks, sent) for ranks, sent in votes if isinstance(sent, Planned)]
 
 
-def check_plans(votes: Sequence[Vote[Planned]], root: Node, subject: str) -> None:
-    """That all opened one checkpoint, that every skip names something, and that together they cover the rest."""
+def check_plans(votes: Sequence[Vote[Planned]], outline: Outline, template: Template) -> StepsNeeded:
+    """Checks that all ranks see one outline, that every skip names something, and that together they cover the rest."""
+    root, words = outline.root, outline.words
     if odd := [rank for ranks, sent in votes if sent.identity != votes[0].message.identity for rank in ranks]:
         found = [f"{name_ranks(ranks)} opened {sent.identity} in {sent.location}" for ranks, sent in votes]
         raise CheckpointError(
@@ -199,12 +147,15 @@ def check_plans(votes: Sequence[Vote[Planned]], root: Node, subject: str) -> Non
     unknown = {entry for _, sent in votes for entry in sent.skips_not_found}
     if unknown := unknown.difference(*(sent.skips_found for _, sent in votes)):
         raise CheckpointError(
-            f"skip names {some(sorted(unknown))}, which is neither in the checkpoint nor in any rank's "
-            f"{_noun(subject)}. It takes a list of paths, each a dotted string, a tuple of keys or a compiled pattern."
+            f"skip names {some(sorted(unknown))}, which is neither in {words.source} nor in any rank's "
+            f"{template.subject.removeprefix('the ')}. It takes a list of paths, each a dotted string, a tuple of keys "
+            "or a compiled pattern."
         )
-    _check_owned_state_is_claimed(votes, root)
+    _check_owned_state_is_claimed(votes, root, words)
     if all(sent.uncovered for _, sent in votes):
         leaves = _sorted_ends(root)
         counts = _counts(len(leaves), (run for _, sent in votes for run in sent.uncovered))
         if left := {path for (path, _), count in zip(leaves, counts, strict=True) if count == len(votes)}:
-            raise uncovered_error(subject, [path for path, _ in ends(root) if path in left])
+            raise uncovered_error(template, words, [path for path, _ in ends(root) if path in left])
+    needs = [sent.needs for _, sent in votes]
+    return StepsNeeded(max(n.comparisons for n in needs), any(n.allocates for n in needs), any(n.binds for n in needs))

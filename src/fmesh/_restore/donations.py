@@ -1,105 +1,102 @@
-"""The tensors of `like` that a plan reads into."""
+"""Makes it safe to read into a caller's own tensors: what is refused, what is compared first, and what is dropped."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path
-from fmesh._plan.like import LIKE
-from fmesh._plan.plan import Plan
-from fmesh._tensors.subclasses import drop_caches, plain_in, storages_of
+from fmesh._outline.nodes import Words
+from fmesh._plan.like import Template
+from fmesh._plan.placement import saved_untied
+from fmesh._plan.plan import CPU, Plan, Wanted
+from fmesh._tensors.memory import bytes_of
+from fmesh._tensors.overlap import extent_of, is_expanded, overlapping_pairs
+from fmesh._tensors.subclasses import drop_caches, storages_of
 from fmesh._torch import modules
-from fmesh._tree.traversal import Path
 
 
-def is_expanded(tensor: torch.Tensor) -> bool:
-    return any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+class Comparison(NamedTuple):
+    """Boxes that will share memory, so their values must agree there. They are checked before any change."""
+
+    wanted: Sequence[Wanted]
+    error: CheckpointError
+    overlapping: Sequence[torch.Tensor] = ()
+    """The tensors that the boxes will go into, if those share only some of their memory. If not, the boxes are tied."""
+
+    def check(self, values: Sequence[torch.Tensor]) -> None:
+        places = _laid_out_like(self.overlapping) if self.overlapping else [values[0], values[0]]
+        for place, value in zip(places, values, strict=True) if self.overlapping else ():
+            place.copy_(value)
+        if any(bytes_of(place) != bytes_of(value) for place, value in zip(places, values, strict=True)):
+            raise self.error
 
 
-def _cure(plan: Plan) -> str:
-    return f"Clone it in {plan.subject}{', or pass donate=False' if plan.subject == LIKE else ''}."
+def _laid_out_like(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns tensors in new host memory that overlap just as these do."""
+    start = min(each.data_ptr() for each in tensors) // 16 * 16  # Every dtype stays aligned.
+    stop = max(each.data_ptr() + extent_of(each) for each in tensors)
+    memory = torch.empty(stop - start, dtype=torch.uint8, device=CPU)
+    spans = [memory[each.data_ptr() - start :][: extent_of(each)].view(each.dtype) for each in tensors]
+    return [span.as_strided(each.shape, each.stride()) for span, each in zip(spans, tensors, strict=True)]
 
 
-def _extent(plan: Plan, tensor: torch.Tensor, path: Path) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
-    steps = [(size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
-    if is_expanded(tensor):
-        text = f"cannot read into {name_path(path)}: it is expanded, so its elements share memory. {_cure(plan)}"
-        raise CheckpointError(text, path=path)
-    return (1 + sum(steps)) * tensor.itemsize
+def _on_host(wanted: Wanted) -> Wanted:
+    return wanted._replace(device=CPU, stride=None, into=None)
 
 
-def may_overlap(plan: Plan) -> list[int]:
-    """The wanted boxes whose donated tensors may share memory.
-
-    Only the values can settle it: column slices of one tensor share none, and `w` and `w.T` may be consistent.
-    """
-    places = []
-    for wanted, local, _ in plan.donations:
-        size = local.nbytes
-        extent = size if local.is_contiguous() else _extent(plan, local, plan.wanted[wanted].path)
-        if size:
-            start = local.data_ptr()
-            places.append((start, start + extent, wanted, extent < size))
-    places.sort()
-    found, reach = [], 0
-    for following, (start, stop, wanted, overlaps_itself) in enumerate(places, start=1):
-        if start < reach or overlaps_itself or (following < len(places) and places[following][0] < stop):
-            found.append(wanted)
-        reach = max(reach, stop)
-    return found
+def _cure(template: Template) -> str:
+    return f"Clone it in {template.subject}{'' if template.is_target else ', or pass donate=False'}."
 
 
-def cannot_share(plan: Plan, path: Path) -> CheckpointError:
-    return CheckpointError(
-        f"{name_path(path)} shares memory within {plan.subject}, but was saved with values of its own, so they "
-        f"cannot all be there. {_cure(plan)}",
-        path=path,
-    )
+def _donated(plan: Plan) -> list[tuple[Wanted, torch.Tensor]]:
+    return [(each, each.into) for each in plan.wanted if each.into is not None]
 
 
-def check_is_not_gathered(tensor: object, path: Path) -> None:
-    """DTensor gathers a sharded dim before it slices that, and then calls the result a view all the same."""
-    if not isinstance(tensor, DTensor) or not isinstance(base := modules.viewed_by(tensor), DTensor):
-        return
-    own = storages_of(each for each in plain_in(tensor) if each.numel())
-    if own and own.isdisjoint(storages_of([base])):
-        raise CheckpointError(
-            f"cannot read into {name_path(path)}: it was cut from a sharded dim of a DTensor, which gives a gathered "
-            "copy, so that DTensor would stay as it is. Cut its local tensor and wrap each piece in an "
-            "fmesh.LocalShard. Or clone the piece, and copy the result into place yourself.",
-            path=path,
+def comparisons_for(plan: Plan, template: Template, words: Words) -> Iterator[Comparison]:
+    """Only the values can settle whether shared memory is harmless: `w` and `w.T` may have been saved consistently."""
+    for first, second in plan.saved_apart:
+        error = saved_untied(template.subject, words, second.path, first.path)
+        yield Comparison([_on_host(first), _on_host(second)], error)
+    donated = _donated(plan)
+    for pair in overlapping_pairs([tensor for _, tensor in donated]):
+        (first, _), (second, _) = both = [donated[place] for place in pair]
+        others = "its own elements" if first is second else name_path(second.path)
+        error = CheckpointError(
+            f"{name_path(first.path)} shares memory with {others} in {template.subject}, but was {words.saved} with "
+            f"values of its own, so they cannot all be there. {_cure(template)}",
+            path=first.path,
         )
+        yield Comparison([_on_host(first), _on_host(second)], error, [tensor for _, tensor in both])
 
 
-def check_not_fsdp_copies(plan: Plan) -> None:
-    gathered = modules.gathered_weights() if plan.donations else []
+def check_donations(plan: Plan, template: Template, words: Words) -> None:
+    donated = _donated(plan)
+    gathered = modules.gathered_weights() if donated else []
     copies = storages_of(tensor for each in gathered for tensor in each.copies())
-    for wanted, local, _ in plan.donations if copies else ():
-        if local.untyped_storage() in copies:
-            raise CheckpointError(
-                f"cannot read into {name_path(plan.wanted[wanted].path)}: it is a copy that FSDP2 gathered for a "
-                "forward, as `named_parameters()` gives after one, so the shards would keep their old values. Take "
-                "the model's state_dict(), or pass the model itself to fmesh.restore_into.",
-                path=plan.wanted[wanted].path,
+    for wanted, tensor in donated:
+        if not tensor.is_contiguous() and is_expanded(tensor):
+            cause = f"it is expanded, so its elements share memory. {_cure(template)}"
+        elif copies and tensor.untyped_storage() in copies:
+            cause = (
+                "it is a copy that FSDP2 gathered for a forward, as `named_parameters()` gives after one, so the "
+                "shards would keep their old values. Take the model's state_dict(), or pass the model itself to "
+                f"{words.into}."
             )
+        else:
+            continue
+        raise CheckpointError(f"cannot read into {name_path(wanted.path)}: {cause}", path=wanted.path)
 
 
-def _drop_fsdp_copies(tensors: list[torch.Tensor]) -> None:
-    """The next forward would go on using what FSDP2 gathered of these shards before."""
+def invalidate_donations(plan: Plan) -> None:
+    """A supplier's writes go past torch, so this drops what autograd, subclasses and FSDP2 have kept of the tensors."""
+    tensors = [tensor for _, tensor in _donated(plan)]
     gathered = modules.gathered_weights() if tensors else []
     storages = storages_of(tensors) if gathered else set()
     for each in gathered:
         if not storages.isdisjoint(storages_of(each.shards())):
             each.drop()
-
-
-def take_donations(plan: Plan) -> dict[int, torch.Tensor]:
-    """The memory for each donated box. Writes go past torch, so this invalidates what others have kept of it."""
-    tensors = [local for _, local, _ in plan.donations]
-    _drop_fsdp_copies(tensors)
-    outer = [given for _, local, given in plan.donations if given is not local and isinstance(given, torch.Tensor)]
-    for tensor in outer:
+    for tensor in plan.donors:
         drop_caches(tensor)
-    torch.autograd.graph.increment_version(tensors + outer)
-    return {wanted: local.detach() if local.requires_grad else local for wanted, local, _ in plan.donations}
+    torch.autograd.graph.increment_version([*tensors, *plan.donors])

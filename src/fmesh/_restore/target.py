@@ -1,9 +1,9 @@
-"""The target of one `restore_into`, with the state that its objects have now."""
+"""The target of a `restore_into` or a `reshard_into`. `Target` reads it once, and fills it once."""
 
 import collections
 import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
@@ -14,11 +14,16 @@ from fmesh._objects import meta
 from fmesh._objects.capture import about_object, find_objects, is_same
 from fmesh._objects.lending import load_as_copy
 from fmesh._objects.members import Member
-from fmesh._objects.optimizers import OptimizerMember
-from fmesh._outline.nodes import Outline
-from fmesh._plan.like import Like, LikeContainer, LikeObject, LikePerRank, LikeTensor, Template, likes_in, read_like
-from fmesh._plan.old_matching import TargetMatcher
-from fmesh._plan.placement import tie_of
+from fmesh._plan.like import (
+    Like,
+    LikeContainer,
+    LikeObject,
+    LikePerRank,
+    LikeTensor,
+    Template,
+    read_target,
+    tie_of,
+)
 from fmesh._plan.plan import Built, JobRank, Plan
 from fmesh._tensors.per_rank import PerRank
 from fmesh._tree.containers import Kind, entries, saved_kind_of, shell_of
@@ -27,42 +32,20 @@ from fmesh._tree.traversal import Path
 
 
 class Target:
-    def __init__(self, tree: object) -> None:
-        """Calls each object's `state_dict`."""
+    def __init__(self, tree: object, reader: JobRank, skips: Selection, *, is_allocated: bool = False) -> None:
+        """Calls each object's `state_dict`. `is_allocated` says that `meta.allocate` has run on the tree."""
         self._tree, self._objects = tree, find_objects(tree)
         self.on_meta = meta.find_on_meta(tree, self._objects)
-
-    def plan(
-        self, outline: Outline, reader: JobRank, skips: Selection, *, cast: bool, is_alone: bool
-    ) -> tuple[Template, Plan, Iterable[Path]]:
-        """Also gives the saved paths under the names by which they were matched."""
-        states = {key: [member.state for member in found.members] for key, found in self._objects.items()}
-        template = read_like(self._tree, reader, states)
-        if is_alone and template.shard_meshes:
-            raise CheckpointError("the target has sharded tensors or a PerRank over a mesh, so pass the Backend.")
-        check_has_places(template.root, skips)
-        matcher = TargetMatcher(
-            outline, template, skips, self._objects, self._parameters(reader), cast=cast, is_alone=is_alone
-        )
-        plan = matcher.plan_target()
-        likes = likes_in(template.root) if skips else ()
-        on_meta = [(path, like) for path, like in likes if isinstance(like, LikeTensor) and like.local.is_meta]
-        if stuck := [path for path, like in on_meta if skips.covers(path) and tie_of(like) not in plan.ties]:
-            raise meta.would_stay(stuck, "it is skipped")
-        return template, plan, matcher.renamed_paths()
-
-    def check_none_on_meta(self) -> None:
-        """After `meta.allocate`."""
-        if paths := [each.path for each in self.on_meta]:
+        if is_allocated and self.on_meta:
+            paths = [each.path for each in self.on_meta]
             raise meta.would_stay(paths, "the object's state has only a copy or a view of what is there")
+        self.template = read_target(tree, reader, self._objects)
+        if not reader.has_backend and self.template.shard_meshes:
+            raise CheckpointError("the target has sharded tensors or a PerRank over a mesh, so pass the Backend.")
+        if isinstance(self.template.root, Like):
+            _check_has_places(self.template.root, skips)
 
-    def _parameters(self, reader: JobRank) -> dict[int, LikeTensor]:
-        members = [member for found in self._objects.values() for member in found.members]
-        named = [each for member in members if isinstance(member, OptimizerMember) for each in member.named]
-        likes = likes_in(read_like([each.parameter for each in named], reader, {}).root)
-        return {id(like.given): like for _, like in likes if isinstance(like, LikeTensor)}
-
-    def load(self, built: Built) -> None:
+    def load(self, built: Built, marked: Sequence[meta.Marked]) -> None:
         """Gives each object its state, and then puts the plain values in their places."""
         loads = [
             (member, state, path)
@@ -70,7 +53,7 @@ class Target:
             for member, state in zip(self._objects[id(given)].members, states, strict=True)
         ]
         failures = []
-        # In one order on all ranks, and to the end, so that the objects' collectives pair whatever happens.
+        # All ranks load in one order, and go on after a failure, so that the objects' collectives always pair.
         for member, state, path in sorted(loads, key=lambda each: (each[0].order, -len(each[2]), dotted(each[2]))):
             try:
                 load = functools.partial(load_as_copy, member, state, _all_but(member, loads))
@@ -83,7 +66,17 @@ class Target:
         for member, _, path in loads:
             if isinstance(member.given, LRScheduler) and id(member.given.optimizer) in restored:
                 about_object(path, member.given, "cannot resume", functools.partial(_check_rates, member.given))
-        put_back(self._tree, built.tree)
+        if _merge(self._tree, built.tree, set()) is not self._tree:
+            raise _no_place(())
+        meta.check_filled(marked)
+
+
+def check_none_stays_on_meta(template: Template, plan: Plan, skips: Selection) -> None:
+    """Refuses to skip a target's tensor that is on the meta device, unless it is tied to one that is read."""
+    likes = template.likes() if skips and template.is_target else ()
+    on_meta = [(path, like) for path, like in likes if isinstance(like, LikeTensor) and like.local.is_meta]
+    if stuck := [path for path, like in on_meta if skips.covers(path) and tie_of(like) not in plan.ties]:
+        raise meta.would_stay(stuck, "it is skipped")
 
 
 def _all_but(member: Member, loads: Iterable[tuple[Member, object, Path]]) -> Iterable[Member]:
@@ -128,34 +121,29 @@ def _assign(container: Any, kind: Kind, key: Any, child: object) -> None:
 
 def _no_place(path: Path) -> CheckpointError:
     return CheckpointError(
-        f"a restored plain value needs a mutable container to go into, but {name_path(path)} of the target lies in "
-        "none. Put the target in a dict, or get the value from fmesh.restore.",
+        f"a plain value needs a mutable container to go into, but {name_path(path)} of the target lies in none. Put "
+        "the target in a dict, or get the value from fmesh.restore or fmesh.reshard. For no target, pass {}.",
         path=path,
     )
 
 
-def check_has_places(like: Like, skips: Selection, path: Path = ()) -> None:
-    """Looks through the immutable containers at the top of the target."""
+def _check_has_places(like: Like, skips: Selection, path: Path = ()) -> None:
+    """Raises if a plain value lies in no mutable container. Only the containers at the top can lack one."""
     if path in skips or isinstance(like, LikeObject) or (isinstance(like, LikeTensor) and not like.local.is_meta):
         return
     if isinstance(like, LikePerRank):
-        check_has_places(like.inner, skips, path)
+        _check_has_places(like.inner, skips, path)
     elif not isinstance(like, LikeContainer):
         raise _no_place(path)
     elif not _is_mutable(like.given, like.shell.kind):
         if not like.children:
             raise _no_place(path)
         for key, child in zip(like.shell.keys, like.children, strict=True):
-            check_has_places(child, skips, path + (key,))
-
-
-def put_back(target: object, restored: object) -> None:
-    if _merge(target, restored, set()) is not target:
-        raise _no_place(())
+            _check_has_places(child, skips, path + (key,))
 
 
 def _merge(old: Any, new: Any, changed: set[int]) -> Any:
-    """What is to stand in the place of `old`, which is `old` itself if that could be changed."""
+    """Returns what is to stand in the place of `old`, which is `old` itself if that could be changed."""
     if old is new:
         return old
     if isinstance(old, PerRank) and isinstance(new, PerRank):

@@ -1,248 +1,137 @@
-"""The live trees of all ranks as one Outline, which a `like` is matched against as it would be against a checkpoint.
+"""The live trees of all ranks as one Outline, which a template is matched against as it would be against a checkpoint.
 
-The value of a PerRank and the parts of a tensor subclass differ between ranks, so the union leaves them closed. Each
-rank then offers these *inner trees* in a second tree, under keys that say whose they are, and that is united likewise.
+The union leaves PerRank values and the parts of tensor subclasses closed. Each rank describes its own in the inner
+outlines that a save would write, and all ranks get all of those.
 """
 
 import functools
-import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeAlias
 
-import attrs
 import numpy as np
 import torch
 
 from fmesh._job.messages import digest
 from fmesh._job.session import Session
-from fmesh._mesh.mesh import Mesh, make_mesh
-from fmesh._mesh.queries import flat_index, holds
-from fmesh._outline import values
-from fmesh._outline.nodes import (
-    DICT,
-    ArrayForm,
-    ArrayNode,
-    ContainerNode,
-    Keeps,
-    Node,
-    Outline,
-    PerRankNode,
-    PickleNode,
-    SavedParts,
-    ValueNode,
-    leaf_nodes,
-    map_leaf_nodes,
-    walk,
-)
-from fmesh._outline.scan import ArrayLeaf, Leaf, PerRankLeaf, Scan, ValueLeaf
+from fmesh._job.verdicts import Vote
+from fmesh._mesh import rank_order
+from fmesh._outline import document
+from fmesh._outline.document import Document
+from fmesh._outline.nodes import SENT, AllRanks, ArrayNode, Keeps, Node, Outline, PerRankNode, SavedParts, leaf_nodes
+from fmesh._outline.scan import ArrayLeaf, PerRankLeaf, Scan
 from fmesh._sharding.holders import shard_index
-from fmesh._sharding.spec import NamedSharding
-from fmesh._tensors.dtypes import DTYPE_NAMES
 from fmesh._tensors.memory import Data, bytes_of
-from fmesh._tensors.subclasses import Parts
-from fmesh._transfer.old_recent import Recent
-from fmesh._transfer.old_uniting import Union, unite
-from fmesh._transfer.routes import Supply
-from fmesh._tree.selection import Selection
+from fmesh._transfer.live_union import LiveUnion, Recent, one_replica, supply_of, unite
+from fmesh._transfer.routes import RankShards, ShardTable, Supply
 from fmesh._tree.traversal import Path
-from fmesh._union.copies import Copies, CopyGroup, MismatchPolicy
+from fmesh._union.copies import CopyGroup, MismatchPolicy, mismatch_error
+from fmesh._union.writers import Contribution, WrittenArray
 
-_ELSEWHERE = "the tensor at"
-"""Tags the value that stands for a leaf of a PerRank which is offered apart from it.
-
-That is a DTensor, whose shards may lie within several of the values, or a leaf that alone may differ between copies.
-After the tag come its key and, if only one replica of it is offered there, its whole sharding.
-"""
-_MAY_DIFFER = "the first copy of "
-"""Starts the key of an inner tree whose copies are not compared."""
-_INNER_POLICY = MismatchPolicy(exceptions=Selection([re.compile(f"^{_MAY_DIFFER}")]))
+_InnerOutlines: TypeAlias = Sequence[tuple[str, Document]]
+"""One rank's inner outlines, each with the name of its PerRank or tensor."""
 
 
-def _key(text: str, path: Path, policy: MismatchPolicy) -> str:
-    return text if policy.must_agree(path) else _MAY_DIFFER + text
-
-
-def _value_key(path: Path, index: int, policy: MismatchPolicy) -> str:
-    return _key(f"value {index} of the PerRank at {path!a}", path, policy)
-
-
-def _parts_key(path: Path, node: ArrayNode, rank: int, policy: MismatchPolicy) -> str:
-    sharding = node.form.sharding
-    return _key(
-        f"the parts of shard {0 if sharding is None else shard_index(sharding, rank)} at {path!a}", path, policy
-    )
-
-
-def _own_replica(sharding: NamedSharding) -> NamedSharding | None:
-    """The sharding without the axes that replicate, or None if no other is left."""
-    splitting = {axis for axes in sharding.spec.partitions for axis in axes}
-    kept = tuple([axis for axis in sharding.mesh.axis_names if axis in splitting])
-    return NamedSharding(sharding.mesh[kept], sharding.spec) if kept else None
-
-
-def _as_tensor(data: Data) -> torch.Tensor:
+def as_tensor(data: Data) -> torch.Tensor:
     return data if isinstance(data, torch.Tensor) else torch.from_numpy(np.array(bytes_of(data), dtype=np.uint8))
 
 
-class _InnerTrees:
-    """One rank's."""
-
-    def __init__(self, rank: int, policy: MismatchPolicy) -> None:
-        self._rank, self._policy = rank, policy
-        self.users_paths: dict[Node, Path] = {}
-        """Where each array lies in the tree that the user passed."""
-        self._children: dict[str, Node] = {}
-        self._data: dict[Node, Data | Parts] = {}
-
-    def add_parts(self, leaf: ArrayLeaf, parts: Parts, users_path: Path) -> None:
-        key, arrays = _parts_key(leaf.path, leaf.node, self._rank, self._policy), {}
-        for name, tensor in parts.tensors.items():
-            arrays[name] = ArrayNode(ArrayForm("tensor", DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)), key + name)
-            self._data[arrays[name]], self.users_paths[arrays[name]] = tensor, users_path
-        self._children[key] = SavedParts(values.encode(parts.recipe), arrays).as_node()
-
-    def add_value(self, leaf: PerRankLeaf, united: PerRankNode) -> None:
-        over, replaced = leaf.node.form.over, dict[Node, Node]()
-        indices = {rank: index for index, rank in enumerate(united.writers.expand())} if over is None else {}
-
-        def index_of(rank: int) -> int:
-            """Of the value that a rank has, or -1."""
-            return indices.get(rank, -1) if over is None else flat_index(over, rank) if holds(over, rank) else -1
-
-        key = _value_key(leaf.path, index_of(self._rank), self._policy)
-        spans = functools.cache(lambda mesh: digest(sorted(set(map(index_of, mesh.ranks(self._rank))))))
-        for inner in leaf.inner.leaves:
-            if isinstance(inner, ArrayLeaf):
-                replaced[inner.node] = self._inner_array(inner, key, spans)
-            elif self._is_exception(inner.path, key):
-                replaced[inner.node] = self._apart(inner.node, inner.path, key)
-        self._children[key] = map_leaf_nodes(leaf.inner.root, replaced)
-
-    def _inner_array(self, leaf: ArrayLeaf, key: str, spans: Callable[[Mesh[Any]], str]) -> Node:
-        """`spans` gives a name for the values that this rank's copy of a mesh reaches into."""
-        node = attrs.evolve(leaf.node, name=key + leaf.node.name)
-        self._data[node], self.users_paths[node] = leaf.data, leaf.path
-        if (sharding := node.form.sharding) is not None:
-            replica = _own_replica(sharding)
-            span = spans(replica.mesh) if replica else spans(make_mesh((1,), ("own",), ranks=[self._rank]))
-            if span == spans(sharding.mesh):
-                return self._apart(node, leaf.path, f"the values {span}")
-            # Its replicas lie within different values, so each is an array of its own.
-            own = attrs.evolve(node, form=attrs.evolve(node.form, sharding=replica))
-            self._data[own], self.users_paths[own] = leaf.data, leaf.path
-            return self._apart(own, leaf.path, f"a replica in the values {span}", values.encode(sharding))
-        return self._apart(node, leaf.path, key) if self._is_exception(leaf.path, key) else node
-
-    def _is_exception(self, path: Path, key: str) -> bool:
-        """Whether a leaf may differ between copies, though the rest of its PerRank may not."""
-        return not (key.startswith(_MAY_DIFFER) or self._policy.must_agree(path))
-
-    def _apart(self, node: Node, path: Path, owner: str, *sharding: object) -> Node:
-        place = _key(f"{path!a} of {owner}", path, self._policy)
-        self._children[place] = node
-        return ValueNode([_ELSEWHERE, place, *sharding])
-
-    def scan(self) -> Scan | None:
-        root, leaves = ContainerNode(DICT, self._children), list[Leaf]()
-        for path, node in walk(root):
-            if isinstance(node, ArrayNode):
-                leaves.append(ArrayLeaf(path, node, self._data[node]))
-            elif isinstance(node, ValueNode):
-                leaves.append(ValueLeaf(path, node))
-        return Scan(root, leaves) if self._children else None
+@functools.lru_cache(maxsize=256)
+def _equal_holders(holders: tuple[RankShards, ...], rank: int) -> tuple[RankShards, ...]:
+    """Returns the holders whose shard is the same as that of `rank`."""
+    table = ShardTable(holders)
+    return (RankShards(rank_order.listed(table.ranks_at[table.shard_of[rank]]), None),)
 
 
 class LiveOutline(Outline):
-    """Making one is collective."""
+    """Making one is collective, and compares what several ranks hold."""
 
     keeps = Keeps(ranks=True, key_types=True, empty_containers=True, ties=True)
+    words = SENT
     location = "the ranks' trees"
 
-    def __init__(self, session: Session, scan: Scan | None, recent: Recent[Union], policy: MismatchPolicy) -> None:
-        self.savers = session.ranks
-        self.own: dict[int, tuple[torch.Tensor, ArrayLeaf]] = {}
+    def __init__(
+        self,
+        session: Session,
+        scan: Scan | None,
+        recent: Recent[LiveUnion],
+        policy: MismatchPolicy,
+        device: torch.device,
+    ) -> None:
+        self.savers, self._rank = session.ranks, session.rank
+        self._union, self.root = unite(session, scan, recent, policy)
+        self.supplies: list[Supply] = list(self._union.supplies)
+        """Who holds each array, by its number. The arrays of the inner outlines follow the union's."""
+        self._inner_numbers: dict[Node, int] = {}
+        self.own: dict[int, WrittenArray] = {}
         """This rank's shard of each array that it holds, by number."""
-        self.copies = Copies()
-        """Those of its shards that other ranks hold too."""
-        self._unions: list[Union] = []
-        self._policies: dict[Union, MismatchPolicy] = {}
-        self._inner: dict[str, Node] = {}
-        self._stands_for: dict[ArrayNode, ArrayNode] = {}
-        union, self.root = unite(session, scan, recent, policy)
-        inner = self._take(union, scan, session.rank, policy, {})
-        while union.has_inner_trees:
-            scan = inner.scan()
-            union, root = unite(session, scan, recent, _INNER_POLICY)
-            self._inner |= root.children if isinstance(root, ContainerNode) else {}
-            inner = self._take(union, scan, session.rank, _INNER_POLICY, inner.users_paths)
-        self.has_copies = any(each.shared_by for each in self._unions)
-        """It is the same on all ranks."""
+        self._inner: dict[tuple[int, str], Node] = {}
+        """The inner outlines, by rank and name."""
+        self._contribution = Contribution(session.rank, policy, {})
+        described = self._contribute(scan)
+        if self._union.has_inner_trees or self._union.shared_by:
+            error = functools.partial(mismatch_error, SENT)
+            gathered = self._contribution.copies.check(session, device, error, lambda: described, _with_outlines)
+            self._take_inner(gathered, session.world_size)
+
+    def _contribute(self, scan: Scan | None) -> _InnerOutlines:
+        """Notes what this rank holds and must compare, and returns the inner outlines that it has to describe."""
+        union, contribution, rank = self._union, self._contribution, self._rank
+        groups: dict[tuple[str, int], CopyGroup] = {}
+        copies: set[str] = set()
+        for leaf in () if scan is None else scan.leaves:
+            node = union.nodes.get(leaf.path)
+            if node is None or rank not in node.saved_by:  # The policy has let another rank's leaf take its place.
+                continue
+            if type(leaf) is PerRankLeaf and isinstance(node, PerRankNode):
+                holders = self.savers if isinstance(node.saved_by, AllRanks) else node.saved_by
+                contribution.add_per_rank(leaf, node.name, holders)
+            elif type(leaf) is ArrayLeaf and not leaf.is_outside and isinstance(node, ArrayNode):
+                form = leaf.node.form
+                contribution.add_array(node.name, form, leaf.data, leaf.path)
+                if node.in_parts and rank not in one_replica(node.form.sharding, node.writer)[0].ranks:
+                    copies.add(node.name)
+                if (name := union.shared_by.get(node)) is not None:
+                    if (group := groups.get(key := (name, id(form)))) is None:
+                        shard = 0 if form.sharding is None else shard_index(form.sharding, rank)
+                        group = groups[key] = CopyGroup(digest([name, shard]))
+                    contribution.compare(group, leaf.path, leaf.node, leaf.data)
+        self.own = {union.numbers[each.name]: each for each in contribution.arrays if each.name in union.numbers}
+        inner = contribution.inner_outlines
+        return [(name, document.encode(root)) for name, root in inner.items() if name not in copies]
+
+    def _take_inner(self, gathered: Sequence[tuple[Sequence[int], _InnerOutlines]], world_size: int) -> None:
+        """Numbers the arrays of the inner outlines. Every rank gets the same numbers."""
+        held = {each.name: each for each in self._contribution.arrays}
+        numbers: dict[tuple[str, tuple[RankShards, ...]], int] = {}
+        for ranks, outlines in gathered:
+            for name, encoded in outlines:
+                root, whole = document.decode(encoded, world_size, is_per_rank=True), self._union.numbers.get(name)
+                self._inner |= {(rank, name): root for rank in ranks}
+                for node in (each for each in leaf_nodes(root) if isinstance(each, ArrayNode)):
+                    if whole is None:
+                        holders = one_replica(node.form.sharding, node.writer)
+                    else:  # Any rank that has the same shard of the whole tensor can send this part of it.
+                        holders = _equal_holders(self.supplies[whole].holders, node.writer)
+                    number = self._inner_numbers[node] = numbers.setdefault((node.name, holders), len(self.supplies))
+                    if number == len(self.supplies):
+                        self.supplies.append(supply_of(node.form, holders))
+                    if self._rank in holders[0].ranks and node.name in held:
+                        self.own[number] = held[node.name]
+
+    def number_of(self, node: ArrayNode) -> int:
+        return self._inner_numbers[node] if node in self._inner_numbers else self._union.numbers[node.name]
 
     @property
     def identity(self) -> str:
-        return " ".join([each.token for each in self._unions])
-
-    def _take(
-        self, union: Union, scan: Scan | None, rank: int, policy: MismatchPolicy, users_paths: Mapping[Node, Path]
-    ) -> _InnerTrees:
-        first, inner = sum([len(each.supplies) for each in self._unions]), _InnerTrees(rank, policy)
-        self._unions.append(union)
-        self._policies[union] = policy
-        groups: dict[tuple[str, int], CopyGroup] = {}
-        for leaf in () if scan is None else scan.leaves:
-            node = union.nodes.get(leaf.path)  # It may be another rank's, where the policy lets them differ.
-            if type(leaf) is PerRankLeaf and isinstance(node, PerRankNode):
-                inner.add_value(leaf, node)
-            elif type(leaf) is ArrayLeaf and not leaf.is_outside and isinstance(node, ArrayNode):
-                path, form = users_paths.get(leaf.node, leaf.path), leaf.node.form
-                if isinstance(leaf.data, Parts):
-                    inner.add_parts(leaf, leaf.data, path)
-                    continue
-                self.own[first + union.number_of[node]] = _as_tensor(leaf.data), leaf
-                if (holders := union.shared_by.get(node)) is not None:
-                    if (group := groups.get(key := (holders, id(form)))) is None:
-                        shard = 0 if form.sharding is None else shard_index(form.sharding, rank)
-                        group = groups[key] = CopyGroup(digest([first, holders, shard]))
-                    self.copies.add_array(group, path, leaf.data)
-        return inner
-
-    def supplies(self) -> list[Supply]:
-        """By number."""
-        return [supply for union in self._unions for supply in union.supplies]
-
-    def number_of(self, node: ArrayNode) -> int:
-        first = 0
-        for union in self._unions:
-            if (number := union.number_of.get(self._stands_for.get(node, node))) is not None:
-                return first + number
-            first += len(union.supplies)
-        raise LookupError(node.name)
-
-    @functools.cached_property
-    def _places(self) -> dict[Node, tuple[Path, MismatchPolicy]]:
-        return {node: (path, self._policies[union]) for union in self._unions for path, node in union.nodes.items()}
+        return digest([self._union.token, [list(each) for each in self.supplies[len(self._union.supplies) :]]])
 
     def per_rank_values(self, node: PerRankNode, indices: Sequence[int], path: Path) -> list[Node]:
-        (place, policy), found = self._places[node], []
-        for index in indices:
-            root = self._inner[_value_key(place, index, policy)]
-            marks = [each for each in leaf_nodes(root) if isinstance(each, ValueNode) and type(each.encoded) is list]
-            arrays = {mark: self._offered_apart(*mark.encoded[1:]) for mark in marks if mark.encoded[0] == _ELSEWHERE}
-            found.append(map_leaf_nodes(root, arrays))
-        return found
-
-    def _offered_apart(self, key: str, sharding: object = None) -> Node:
-        node = self._inner[key]
-        if sharding is None or not isinstance(node, ArrayNode):
-            return node
-        whole = attrs.evolve(node, form=attrs.evolve(node.form, sharding=values.decode(sharding)))
-        self._stands_for[whole], self._places[whole] = node, self._places[node]
-        return whole
+        return [self._inner[rank, node.name] for rank in node.writers.take(indices)]
 
     def saved_parts(self, node: ArrayNode, rank: int, path: Path) -> SavedParts | None:
-        place, policy = self._places[node]
-        parts = self._inner.get(_parts_key(place, self._stands_for.get(node, node), rank, policy))
+        parts = self._inner.get((rank, node.name))
         return None if parts is None else SavedParts.of_node(parts)
 
-    def unpickled(self, node: PickleNode) -> Node:
-        raise TypeError("a live tree holds no pickle.")
+
+def _with_outlines(votes: Sequence[Vote[_InnerOutlines]]) -> list[tuple[Sequence[int], _InnerOutlines]]:
+    return [(list(ranks), outlines) for ranks, outlines in votes if outlines]

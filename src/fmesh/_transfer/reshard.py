@@ -1,18 +1,18 @@
-"""`reshard`."""
+"""`reshard` and `reshard_into`, which move state between the meshes of one job."""
 
+from collections.abc import Callable
 from typing import Any, overload
 
 from fmesh._binding.backend import Backend, check_backend_argument
 from fmesh._binding.bound import BoundMesh
-from fmesh._binding.calls import team_of
+from fmesh._binding.calls import Team, team_of
 from fmesh._core.errors import CheckpointError
-from fmesh._core.inputs import as_flag
-from fmesh._job.timing import Stopwatch
-from fmesh._objects.capture import states_in
-from fmesh._plan.placement import Options
-from fmesh._restore.old_running import warn_of_dropped
-from fmesh._transfer.supplier import Order, Resharding
-from fmesh._tree.selection import Skips, as_skips
+from fmesh._objects.capture import states_or_error
+from fmesh._plan.like import AsNothing, Template, is_empty, read_like
+from fmesh._plan.plan import FillOptions, as_options, reader_of
+from fmesh._restore.driver import Driver
+from fmesh._transfer.supplier import RanksSupplier
+from fmesh._tree.selection import Skips
 from fmesh._union.copies import OnMismatch, as_policy
 
 
@@ -66,24 +66,64 @@ def reshard(
         on_mismatch: as for `save`. With "first", all get the lowest rank's replica, and nothing is compared.
 
     Raises:
-        CheckpointError: on every rank, if anything fails on any. Messages call the ranks' trees the checkpoint.
+        CheckpointError: on every rank, if anything fails on any. Messages call the ranks' trees the source.
     """
-    whole_job = backend.backend if isinstance(backend, BoundMesh) else backend
-    check_backend_argument(whole_job)
-    team, stopwatch = team_of(whole_job), Stopwatch()
+    team, driver = _driver_for("reshard", tree, backend, on_mismatch, lambda: as_options(skip, partial, donate, cast))
 
-    def order() -> Order:
-        states = states_in(tree)
-        if backend is not whole_job:
-            raise TypeError("reshard is a call of the whole job, so it takes the Backend and not a BoundMesh.")
-        options = Options(donate=as_flag(donate, "donate"), cast=as_flag(cast, "cast"))
+    def template() -> Template:
         if donate and like is None:
             raise CheckpointError("donate=True fills the tensors of `like`, but it is None. To want nothing, pass {}.")
-        return Order(tree, states, like, as_skips(skip), options, as_flag(partial, "partial"), as_policy(on_mismatch))
+        return Template(AsNothing(like), reader_of(team)) if is_empty(like) else read_like(like, reader_of(team))
 
-    checked = team.before("reshard", order)
-    session = team.begin("reshard")
-    call = Resharding(backend, session, checked, stopwatch)
-    result = session.carry_out(call.run)
-    warn_of_dropped(call.plan)
+    result = driver.new_tree(team.before("reshard", template))
+    driver.log("resharded")
     return result
+
+
+def reshard_into(
+    tree: object,
+    target: object,
+    backend: Backend,
+    *,
+    skip: Skips = (),
+    partial: bool = False,
+    cast: bool = False,
+    on_mismatch: OnMismatch = "error",
+) -> None:
+    """What `save` and then `restore_into` would do, with no files: modules, optimizers and values move to any mesh.
+
+    Collective: every rank of the job calls it, and it blocks until all are filled. Names are free of wrappers on both
+    sides, hooks run, and ties hold. No tensor is gathered, and a repeated call reuses its plan.
+
+    Args:
+        tree: what this rank has, as for `save`, or `{}` for nothing.
+        target: what this rank fills in place, as for `restore_into`, or `{}` for nothing.
+        skip: paths of this rank's target that stay as they are, as for `restore_into`.
+        partial: allow paths that no rank's target has.
+        cast: convert between floating dtypes to the target's, as `Tensor.to` does.
+        on_mismatch: as for `save`. With "first", all get the lowest rank's replica, and nothing is compared.
+
+    Raises:
+        CheckpointError: on every rank, if anything fails on any. Keys, shapes, dtypes, ties and replicas are checked
+            before anything changes. Messages call the ranks' trees the source.
+    """
+    _, driver = _driver_for("reshard_into", tree, backend, on_mismatch, lambda: as_options(skip, partial, True, cast))
+    driver.fill_target(target)
+    driver.log("resharded")
+
+
+def _driver_for(
+    verb: str, tree: object, backend: Backend, on_mismatch: object, options: Callable[[], FillOptions]
+) -> tuple[Team, Driver]:
+    """Takes the states of the tree's objects, and checks the arguments that both calls have."""
+    whole_job = backend.backend if isinstance(backend, BoundMesh) else backend
+    check_backend_argument(whole_job)
+    team = team_of(whole_job)
+
+    def driver() -> Driver:
+        states = states_or_error(tree)
+        if backend is not whole_job:
+            raise TypeError(f"{verb} is a call of the whole job, so it takes the Backend and not a BoundMesh.")
+        return Driver(team, verb, RanksSupplier(backend, verb, tree, states, as_policy(on_mismatch)), options())
+
+    return team, team.before(verb, driver)

@@ -1,12 +1,12 @@
-"""The steps in which all ranks learn the union of their trees. They are a save's first ones, and are spared on repeats.
+"""The union of the trees that the ranks pass to a reshard, and the steps in which all ranks learn it.
 
-Plain values travel apart from the outline and on every call, so a counter that goes up needs no new plan.
+A repeated call finds its union among the recent ones. Plain values travel apart from the outline and on every call, so
+a counter that goes up needs no new union.
 """
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import attrs
 
@@ -23,6 +23,7 @@ from fmesh._outline import document, values
 from fmesh._outline.document import Document
 from fmesh._outline.nodes import (
     DICT,
+    SENT,
     AllRanks,
     ArrayForm,
     ArrayNode,
@@ -34,60 +35,79 @@ from fmesh._outline.nodes import (
     walk,
 )
 from fmesh._outline.scan import Scan, ValueLeaf
-from fmesh._save.driver import SaveOptions
 from fmesh._sharding.holders import same_replica
 from fmesh._sharding.spec import NamedSharding
 from fmesh._tensors.dtypes import DTYPE_NAMES
-from fmesh._transfer.old_recent import Recent
 from fmesh._transfer.routes import RankShards, ShardTable, Supply
 from fmesh._tree.traversal import Path
 from fmesh._union.copies import CURES, MismatchPolicy, has_copies
-from fmesh._union.exchange import OutlineInbox, Proposal, Proposer, SendOutlines, SplitOff, TreePart
-from fmesh._union.union import MergedTree
+from fmesh._union.exchange import TreePart, exchange_outlines
+from fmesh._union.union import MergedTree, Offer
 
-_OPTIONS = SaveOptions(overwrite=False, on_mismatch="error")
+T = TypeVar("T")
+
+_KEPT_CALLS = 12
+
+
+class Recent(Generic[T]):
+    """What the last few calls worked out, by a token that the leader derives from the arguments of all ranks."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, T] = {}
+
+    def tokens(self) -> list[str]:
+        return sorted(self._entries)
+
+    def get(self, token: str) -> T:
+        self._entries[token] = found = self._entries.pop(token)
+        return found
+
+    def add(self, token: str, value: T) -> None:
+        self._entries[token] = value
+        if len(self._entries) > _KEPT_CALLS:
+            del self._entries[next(iter(self._entries))]
 
 
 @message
 @attrs.frozen
-class Having:
-    """From each rank, first."""
+class TreeSummary:
+    """What each rank sends first."""
 
     digest: str | None
-    """Of its outline, or None if it has nothing."""
+    """The digest of its outline, or None if it has nothing."""
     values: Mapping[str, Any]
-    """By the `ascii` of their paths."""
-    known: Sequence[str]
+    """Its plain values, by the `ascii` of their paths."""
+    known_tokens: Sequence[str]
     on_mismatch: str
     """The policy, in words."""
 
 
 @message
 @attrs.frozen
-class United:
-    """From the leader."""
+class UnionReply:
+    """What the leader answers."""
 
     token: str
-    """Names this union of these ranks' outlines."""
+    """The name of this union of these ranks' outlines."""
     document: Document | None
-    """Left out if every rank knows the token."""
+    """The union's outline, unless every rank knows the token."""
     values: Mapping[str, Any]
 
 
-class Union:
-    """The outline of all ranks' trees. Its arrays are numbered, and tied ones share a number."""
+class LiveUnion:
+    """The outline of all ranks' trees, with who holds each array. Arrays are numbered, and tied ones share a number."""
 
     def __init__(self, token: str, root: Node, everyone: RankOrder, policy: MismatchPolicy) -> None:
         self.token, self._bare_root = token, root
         self.nodes: dict[Path, Node] = dict(walk(root))
-        self.number_of: dict[Node, int] = {}
+        self.numbers: dict[str, int] = {}
+        """The number of each array, by its name."""
         self.supplies: list[Supply] = []
         self.has_inner_trees = False
         self.shared_by: dict[Node, str] = {}
-        """For each array whose copies are to be compared, a name for its holders."""
+        """A name for the holders of each array whose copies are to be compared."""
         self._value_nodes = {node: ascii(path) for path, node in self.nodes.items() if type(node) is ValueNode}
         self._filled: tuple[str, Node] = "", root
-        numbers: dict[str, int] = {}
         for path, node in self.nodes.items():
             self.has_inner_trees |= type(node) is PerRankNode or (type(node) is ArrayNode and node.in_parts)
             if type(node) is ArrayNode:
@@ -97,26 +117,28 @@ class Union:
                     tuple(node.other_forms),
                 )
                 if not policy.must_agree(path):
-                    holders = _one_replica(node.form.sharding, node.writer)
-                elif not node.in_parts and (name := _name_if_shared(holders)) is not None:
+                    holders = one_replica(node.form.sharding, node.writer)
+                elif (name := _name_if_shared(holders)) is not None:
                     self.shared_by[node] = name
-                self._add(node, numbers.setdefault(node.name, len(numbers)), holders)
+                self._add(node, self.numbers.setdefault(node.name, len(self.numbers)), holders)
 
     def _add(self, node: ArrayNode, number: int, holders: tuple[RankShards, ...]) -> None:
-        self.number_of[node], form = number, node.form
         if number < len(self.supplies):
-            shape, dtype, earlier = self.supplies[number]
-            self.supplies[number] = Supply(shape, dtype, tuple(dict.fromkeys(earlier + holders)))
+            self.supplies[number] = supply_of(node.form, tuple(dict.fromkeys(self.supplies[number].holders + holders)))
         else:
-            shape = form.shape if form.is_tensor else (math.prod(form.shape) * form.element.size,)
-            self.supplies.append(Supply(shape, DTYPE_NAMES[form.read_as], holders))
+            self.supplies.append(supply_of(node.form, holders))
 
     def with_values(self, encoded: Mapping[str, Any]) -> Node:
-        """The root. Its other leaves are this union's own nodes."""
+        """Returns the root with a call's plain values. Its other leaves are this union's own nodes."""
         if (text := messages.encode(encoded)) != self._filled[0]:
             filled = {node: ValueNode(encoded[key], node.saved_by) for node, key in self._value_nodes.items()}
             self._filled = text, map_leaf_nodes(self._bare_root, filled)
         return self._filled[1]
+
+
+def supply_of(form: ArrayForm, holders: tuple[RankShards, ...]) -> Supply:
+    """An array that is no tensor travels as its bytes."""
+    return Supply(form.shape if form.is_tensor else (form.nbytes,), DTYPE_NAMES[form.read_as], holders)
 
 
 @functools.lru_cache(maxsize=256)
@@ -131,8 +153,8 @@ def _holders(
 
 
 @functools.lru_cache(maxsize=256)
-def _one_replica(sharding: NamedSharding | None, rank: int) -> tuple[RankShards, ...]:
-    """That of this rank."""
+def one_replica(sharding: NamedSharding | None, rank: int) -> tuple[RankShards, ...]:
+    """Returns the replica that `rank` lies in."""
     ranks = [rank] if sharding is None else [r for r in sharding.mesh.ranks(rank) if same_replica(sharding, r, rank)]
     return (RankShards(rank_order.listed(sorted(ranks)), sharding),)
 
@@ -142,45 +164,40 @@ def _name_if_shared(holders: tuple[RankShards, ...]) -> str | None:
     return digest(holders) if has_copies(holders[0].sharding, len(ShardTable(holders).shard_of)) else None
 
 
-class _Leader:
-    _votes: Sequence[Vote[Having]]
+class _UnionLeader:
+    _votes: Sequence[Vote[TreeSummary]]
     _token: str
 
-    def __init__(self, session: Session, recent: Recent[Union], policy: MismatchPolicy) -> None:
-        self._session, self._recent, self._inbox = session, recent, OutlineInbox(session.world_size)
-        self._policy = policy
+    def __init__(self, session: Session, recent: Recent[LiveUnion], policy: MismatchPolicy) -> None:
+        self._session, self._recent, self._policy = session, recent, policy
 
-    def begin(self, votes: Sequence[Vote[Having]]) -> United | None:
-        """None asks for the outlines."""
+    def begin(self, votes: Sequence[Vote[TreeSummary]]) -> UnionReply | None:
+        """Returns None if some rank lacks the union, so that the outlines must be exchanged."""
         policy = votes[0].message.on_mismatch
-        if odd := [rank for senders, having in votes if having.on_mismatch != policy for rank in senders]:
+        if odd := [rank for senders, summary in votes if summary.on_mismatch != policy for rank in senders]:
             raise CheckpointError(
                 f"all ranks must pass the same on_mismatch, but that of {name_ranks(odd)} is not {policy!r}.", ranks=odd
             )
         ranks: dict[str | None, list[int]] = {}
-        for senders, having in votes:
-            ranks.setdefault(having.digest, []).extend(senders)
+        for senders, summary in votes:
+            ranks.setdefault(summary.digest, []).extend(senders)
         self._votes, self._token = votes, digest([policy, *[(each, sorted(found)) for each, found in ranks.items()]])
-        if not all(self._token in having.known for _, having in votes):
+        if not all(self._token in summary.known_tokens for _, summary in votes):
             return None
-        return United(self._token, None, self._values(self._recent.get(self._token).nodes))
+        return UnionReply(self._token, None, self._values(self._recent.get(self._token).nodes))
 
-    def collect(self, votes: Sequence[Vote[Proposal | None]]) -> SendOutlines | SplitOff | United:
-        proposals = [Vote(ranks, proposal) for ranks, proposal in votes if proposal is not None]
-        offers = self._inbox.take(proposals) if proposals else {}
-        if not isinstance(offers, dict):
-            return offers
+    def unite(self, offers: Mapping[str, Offer]) -> UnionReply:
         root: Node = ContainerNode(DICT, {})
         if offers:
-            merged = MergedTree(list(offers.values()), self._session.ranks, self._policy)
+            merged = MergedTree(list(offers.values()), self._session.ranks, self._policy, SENT)
             root = merged.union.outline(lambda leaf: merged.nodes.get(leaf) or ValueNode(None, leaf.saved_by))
-        return United(self._token, document.encode(root), self._values(dict(walk(root))))
+        return UnionReply(self._token, document.encode(root), self._values(dict(walk(root))))
 
     def _values(self, nodes: Mapping[Path, Node]) -> dict[str, Any]:
         firsts: dict[str, tuple[Sequence[int], Any]] = {}
         paths = functools.cache(lambda: {ascii(path): path for path in nodes})
-        for ranks, having in self._votes:
-            for key, value in having.values.items():
+        for ranks, summary in self._votes:
+            for key, value in summary.values.items():
                 first_ranks, first = firsts.setdefault(key, (ranks, value))
                 if first is value or repr(first) == repr(value):
                     continue
@@ -196,31 +213,21 @@ class _Leader:
         return {key: value for key, (_, value) in firsts.items()}
 
 
-def unite(session: Session, scan: Scan | None, recent: Recent[Union], policy: MismatchPolicy) -> tuple[Union, Node]:
-    """Collective. `scan` is None on a rank that has nothing. Gives the union, and its root with this call's values."""
-    leader = _Leader(session, recent, policy)
+def unite(
+    session: Session, scan: Scan | None, recent: Recent[LiveUnion], policy: MismatchPolicy
+) -> tuple[LiveUnion, Node]:
+    """Returns the union, and its root with this call's values. Collective; a rank that has nothing has no `scan`."""
+    leader = _UnionLeader(session, recent, policy)
 
-    def having() -> Having:
+    def summary() -> TreeSummary:
         if scan is None:
-            return Having(None, {}, recent.tokens(), str(policy))
+            return TreeSummary(None, {}, recent.tokens(), str(policy))
         own = {ascii(leaf.path): leaf.node.encoded for leaf in scan.leaves if type(leaf) is ValueLeaf}
-        return Having(TreePart(scan.root, scan.leaves).digest, own, recent.tokens(), str(policy))
+        return TreeSummary(TreePart(scan.root, scan.leaves).digest, own, recent.tokens(), str(policy))
 
-    answer = session.step(lambda: without_collector(having), leader.begin) or _send_outlines(session, scan, leader)
-    if answer.document is not None:
-        root = document.decode(answer.document, session.world_size)
-        recent.add(answer.token, without_collector(Union, answer.token, root, session.ranks, policy))
-    union = recent.get(answer.token)
-    return union, union.with_values(answer.values)
-
-
-def _send_outlines(session: Session, scan: Scan | None, leader: _Leader) -> United:
-    proposer = None if scan is None else Proposer(scan, _OPTIONS, session.rank, session.leader)
-
-    def propose(request: SendOutlines | SplitOff | None) -> Proposal | None:
-        return None if proposer is None else proposer.first() if request is None else proposer.answer(request)
-
-    answer = session.step(functools.partial(propose, None), leader.collect)
-    while not isinstance(answer, United):
-        answer = session.step(functools.partial(propose, answer), leader.collect)
-    return answer
+    reply = session.step(summary, leader.begin) or exchange_outlines(session, scan, leader.unite)[0]
+    if reply.document is not None:
+        root = document.decode(reply.document, session.world_size)
+        recent.add(reply.token, without_collector(LiveUnion, reply.token, root, session.ranks, policy))
+    union = recent.get(reply.token)
+    return union, union.with_values(reply.values)

@@ -1,0 +1,205 @@
+"""The one driver behind `load`, `restore`, `restore_into`, `reshard` and `reshard_into`.
+
+Every rank plans, and the leader checks the plans together. Then the ranks compare what will share memory, bind, fill
+and build. Nothing of the caller's changes before the comparisons have passed on all ranks.
+"""
+
+import functools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fmesh._binding.calls import Team, bind_meshes
+from fmesh._binding.claims import Binds, check_within
+from fmesh._core.collector import without_collector
+from fmesh._core.errors import CheckpointDamaged, CheckpointError, CheckpointNotFound
+from fmesh._job.failures import Failure
+from fmesh._job.session import Session
+from fmesh._job.timing import Stopwatch, milliseconds_since
+from fmesh._job.verdicts import Vote
+from fmesh._mesh.queries import mesh_text
+from fmesh._objects import meta
+from fmesh._outline.nodes import Outline
+from fmesh._plan.like import Template
+from fmesh._plan.match import make_plan
+from fmesh._plan.plan import Built, FillOptions, Plan, Wanted, allocate, build, reader_of
+from fmesh._restore import agreement
+from fmesh._restore.agreement import FoundNothing, Look, StepsNeeded, Unreadable
+from fmesh._restore.donations import Comparison, check_donations, comparisons_for, invalidate_donations
+from fmesh._restore.supplier import Delivery, Supplier
+from fmesh._restore.target import Target, check_none_stays_on_meta
+from fmesh._storage.interface import MaybeStale
+from fmesh._tensors.views import laid_over
+
+_PAUSE = 0.5
+"""The seconds between two looks at what may be stale."""
+
+
+class Driver:
+    """One rank's part in one public call. Its methods are collective over the team."""
+
+    def __init__(self, team: Team, verb: str, supplier: Supplier, options: FillOptions) -> None:
+        self._team, self._verb, self._supplier, self._options = team, verb, supplier, options
+        self._stopwatch = Stopwatch()
+        self._reports: list[Vote[Sequence[int]]] = []
+        """The bytes and the milliseconds of each rank's filling. Only the leader has them."""
+
+    def new_tree(self, template: Template) -> Any:
+        return self._run(template).built.tree
+
+    def fill_target(self, tree: object) -> None:
+        """The objects' own code runs between the collective calls, since it may make such calls itself."""
+        team, verb, marked = self._team, self._verb, list[meta.Marked]()
+        target = team.before(verb, lambda: Target(tree, reader_of(team), self._options.skips))
+        filling = self._run(target.template, has_meta=bool(target.on_meta))
+        if filling.needs.allocates:
+            team.together(verb, lambda: marked.extend(meta.allocate(target.on_meta, team.device)))
+            self._stopwatch.lap("allocate")
+            target = team.before(verb, lambda: Target(tree, reader_of(team), self._options.skips, is_allocated=True))
+            filling = self._run(target.template)
+        team.together(verb, lambda: target.load(filling.built, marked))
+        self._stopwatch.lap("load")
+
+    def log(self, what: str) -> None:
+        if self._reports:
+            size = sum(len(ranks) * report[0] for ranks, report in self._reports)
+            times = [(ranks, report[1]) for ranks, report in self._reports]
+            self._stopwatch.log(what, size, self._supplier.activity, times)
+
+    def _run(self, template: Template, *, has_meta: bool = False) -> "_Filling":
+        """Makes one collective call. It stops before filling if some rank has to allocate first."""
+        session = self._team.begin(self._verb)
+        filling = _Filling(self._team, session, self._supplier, template, self._options, has_meta=has_meta)
+
+        def steps() -> None:
+            filling.plan_and_check()
+            self._stopwatch.lap("plan")
+            if not filling.needs.allocates:
+                session.step(filling.fill, self._reports.extend)
+                self._stopwatch.lap(self._supplier.phase)
+
+        session.carry_out(steps)
+        return filling
+
+
+class _Filling:
+    """The steps of one collective call, with what each leaves for the next."""
+
+    _outline: Outline
+    _plan: Plan
+    _comparisons: Sequence[Comparison]
+    _delivery: Delivery
+    _outs: Sequence[torch.Tensor]
+    needs: StepsNeeded
+    built: Built
+
+    def __init__(
+        self,
+        team: Team,
+        session: Session,
+        supplier: Supplier,
+        template: Template,
+        options: FillOptions,
+        *,
+        has_meta: bool,
+    ) -> None:
+        self._team, self._session, self._supplier = team, session, supplier
+        self._template, self._options, self._has_meta = template, options, has_meta
+        self._patience_ends: float | None = None
+
+    def plan_and_check(self) -> None:
+        session, backend = self._session, self._team.backend
+        self._supplier.open(session)
+        while (needs := session.step(functools.partial(without_collector, self._look), self._judge)) is None:
+            time.sleep(_PAUSE)
+        self.needs = needs
+        for number in range(needs.comparisons):
+            self._compare(self._comparisons[number] if number < len(self._comparisons) else None)
+        if not needs.allocates:
+            if needs.binds and backend is not None:
+                bind_meshes(backend, session, lambda: map(Binds, self._plan.meshes))
+            self._delivery.agree(session)
+
+    def _look(self) -> Look:
+        """Plans. All that can fail on one rank alone comes here, so that no rank is left waiting for its data."""
+        try:
+            outline = self._outline = self._supplier.outline()
+            with self._supplier.watching():
+                plan = self._plan = make_plan(outline, self._template, self._options)
+                self._check_plan(plan)
+                self._comparisons = list(comparisons_for(plan, self._template, outline.words))
+                # The supplier comes first, so that no memory is allocated for a size that damaged files only claim.
+                self._delivery = self._supplier.prepare(plan.wanted)
+                self._outs = [] if self._has_meta else list(map(_out_for, plan.wanted))
+                # A lazy tree's identity takes reading its tensors, which one rank alone can spare.
+                identity = outline.identity if self._team.size > 1 else ""
+        except (CheckpointNotFound, CheckpointDamaged, MaybeStale) as error:
+            if self._team.backend is None:  # No other rank can have seen something else.
+                raise
+            if isinstance(error, CheckpointNotFound):
+                return FoundNothing(self._supplier.location, str(error))
+            return Unreadable(Failure.of(error))
+        needs = StepsNeeded(len(self._comparisons), self._has_meta, self._team.may_bind and bool(plan.meshes))
+        return agreement.planned(outline, identity, plan, self._options.skips, needs)
+
+    def _check_plan(self, plan: Plan) -> None:
+        team, session = self._team, self._session
+        check_donations(plan, self._template, self._outline.words)
+        check_none_stays_on_meta(self._template, plan, self._options.skips)
+        if team.backend is None or team.may_bind:
+            return
+        for mesh in (*self._template.shard_meshes, *plan.meshes):
+            check_within(mesh, session.rank, session.ranks)
+        if unbound := [mesh for mesh in plan.meshes if not team.has_bound(mesh)]:
+            raise CheckpointError(
+                f"a call over a mesh makes no groups, but mesh {mesh_text(unbound[0])} is not bound. "
+                "Call fmesh.bind for it first, on every rank of the job."
+            )
+
+    def _judge(self, votes: Sequence[Vote[Look]]) -> StepsNeeded | None:
+        """Runs on the leader. None tells the ranks to look again."""
+        if agreement.may_be_stale(votes):
+            self._patience_ends = self._patience_ends or time.monotonic() + self._supplier.patience
+            if time.monotonic() < self._patience_ends:
+                return None
+        return agreement.check_plans(agreement.check_all_found(votes), self._outline, self._template)
+
+    def _compare(self, comparison: Comparison | None) -> None:
+        """A rank with nothing left to compare still takes part, since it may hold what the others fetch."""
+        wanted, deliveries, values = comparison.wanted if comparison else (), list[Delivery](), list[torch.Tensor]()
+
+        def prepare() -> None:
+            with self._supplier.watching():
+                deliveries.append(self._supplier.prepare(wanted))
+            values.extend(map(allocate, wanted))
+
+        def fetch_and_check() -> None:
+            with self._supplier.watching():
+                deliveries[0].fill(values)
+            if comparison is not None:
+                comparison.check(values)
+
+        self._session.run(prepare)
+        deliveries[0].agree(self._session)
+        self._session.run(fetch_and_check)
+
+    def fill(self) -> Sequence[int]:
+        """Returns the bytes that were fetched, and the milliseconds."""
+        start, outs = time.monotonic(), self._outs
+        invalidate_donations(self._plan)
+        with self._supplier.watching():
+            size = without_collector(self._delivery.fill, outs)
+        self.built = without_collector(build, self._plan, outs, self._template.reader, self._team.backend)
+        return size, milliseconds_since(start)
+
+
+def _out_for(wanted: Wanted) -> torch.Tensor:
+    """Returns the memory for a box, as a tensor that any thread may write to, whatever its autograd mode."""
+    if (into := wanted.into) is None:
+        return allocate(wanted)
+    if into.is_inference():
+        with torch.inference_mode(False):
+            return laid_over(into.untyped_storage(), into)
+    return into.detach() if into.requires_grad else into
