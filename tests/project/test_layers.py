@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from repository import FILES, OWN_NAMES, SOURCE, imports, nodes_of, private_attributes
+from repository import FILES, OWN_NAMES, ROOT, SOURCE, imports, nodes_of, private_attributes
 
 TORCH_FREE = ["_version", "_core", "_mesh", "_sharding", "_tree", "_containers", "tree", "_storage"]
 LAYERS = [
@@ -125,3 +125,12 @@ def test_only_the_storage_package_calls_the_file_system(file):
         calls = file_system_calls(file)
         allowed = {"_outline.values": ("pathlib",), "_tensors.staging": ("mmap",)}.get(module_of(file), ())
         assert not [name for name in calls if not name.startswith(allowed)]
+
+
+def test_the_architecture_page_lists_the_rooms_in_order_and_names_files_that_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    rooms = re.findall(r"`(_\w+)/`", page.partition("| Room |")[2].partition("\n## ")[0])
+    assert list(dict.fromkeys(rooms)) == [name for name in LAYERS if name and (SOURCE / name).is_dir()]
+    files = [file.as_posix() for file in [*FILES, *(ROOT / "tests").rglob("*.py"), *(ROOT / "examples").glob("*.py")]]
+    named = re.findall(r"`([\w/]+\.py)`", page)
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
