@@ -31,13 +31,12 @@ from fmesh._core.errors import CheckpointError
 from fmesh._core.inputs import as_int
 from fmesh._core.text import brief
 from fmesh._formats.file_names import GENERATION, MANIFEST, TORCH_METADATA
-from fmesh._formats.native.generations import names_in
 from fmesh._formats.opening import SourceLike, open_source, unless_replaced
 from fmesh._formats.safetensors import MODEL, SUFFIX, looks_like_one
 from fmesh._formats.source import Progress
 from fmesh._storage import locations
 from fmesh._storage.batch import find_file, read_range
-from fmesh._storage.interface import Storage, until_written, where
+from fmesh._storage.interface import Storage, names_in, until_written, where
 from fmesh._storage.locations import PathLike
 from fmesh._tensors.dtypes import CASTABLE, DTYPE_NAMES
 
@@ -155,7 +154,7 @@ def write_pretrained(
         check_one_model(source, leaves, has_key=bool(key))
     if cast_to is not None:
         check_no_scaled_codes(source, leaves)
-    tensors, listed = tensors_among(leaves, cast_to), list(names_in(folder))
+    tensors, listed = tensors_among(leaves, cast_to), names_in(folder)
     earlier = earlier_weights(folder, listed)
     check_no_other_weights(folder, [name for name in listed if name not in earlier], tensors)
     check_same_model(folder, earlier, tensors)

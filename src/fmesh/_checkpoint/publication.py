@@ -15,11 +15,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from fmesh._checkpoint.exported_tensors import OutputFile
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.text import some
-from fmesh._formats.native.generations import ABANDONED_AFTER, is_abandoned, names_in
+from fmesh._formats.native.generations import ABANDONED_AFTER, is_abandoned
 from fmesh._formats.safetensors import INDEX, MAX_HEADER, MODEL, SUFFIX, find_weights, read_contents, read_index
 from fmesh._storage import json_text, writers
 from fmesh._storage.batch import find_file, read_whole
-from fmesh._storage.interface import CannotDelete, Storage, until_written, where
+from fmesh._storage.interface import CannotDelete, Storage, names_in, until_written, where
 from fmesh._storage.posix import Directory
 
 CONFIG = "config.json"
@@ -235,7 +235,7 @@ class Drafts:
         with self._folder.create(name) as output:
             output.write(role.encode())
         for _ in range(2):
-            if name in (listed := list(names_in(self._folder))):
+            if name in (listed := names_in(self._folder)):
                 return listed
         raise CheckpointError(
             f"the listing of {self._folder.location} lacks a file that was just written there, so it cannot tell "

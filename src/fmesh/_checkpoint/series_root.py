@@ -15,11 +15,10 @@ import attrs
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._formats.file_names import MANIFEST, TORCH_MARKERS, TORCH_METADATA, generation_of
 from fmesh._formats.native import data_file, generations, manifest
-from fmesh._formats.native.generations import names_in
 from fmesh._formats.native.manifest import Head
 from fmesh._job.messages import message
 from fmesh._storage import locations
-from fmesh._storage.interface import STEP_FOLDER, Denied, Incomplete, Storage, incomplete, where
+from fmesh._storage.interface import STEP_FOLDER, Denied, Incomplete, Storage, incomplete, names_in, where
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -243,7 +242,7 @@ def _foreign_weights(root: Storage, folder: str) -> str | None:
 
 def _stray_checkpoints(storage: Storage, prefix: str, depth: int) -> Iterator[str]:
     """Yields the files of any checkpoint that lies here or in the folders below, as paths from the root."""
-    names = list(generations.names_in(storage))
+    names = names_in(storage)
     if any(map(generation_of, names)) and MANIFEST not in names:
         yield from [prefix + found] if (found := generations.without_manifest(storage)) else []
         return

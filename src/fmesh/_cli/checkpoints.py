@@ -18,7 +18,6 @@ from fmesh._core.errors import CheckpointNotFound
 from fmesh._core.text import brief, byte_size, counted, dotted, printable, some
 from fmesh._display import table
 from fmesh._display.describe import sharding_text
-from fmesh._formats.native.generations import names_in
 from fmesh._formats.opening import open_source
 from fmesh._formats.source import Progress, opened_ends
 from fmesh._mesh.mesh import Mesh
@@ -27,7 +26,7 @@ from fmesh._outline import values
 from fmesh._outline.nodes import ArrayNode, ContainerNode, PerRankNode, ValueNode, savers_text
 from fmesh._sharding.spec import written
 from fmesh._storage import locations
-from fmesh._storage.interface import Storage
+from fmesh._storage.interface import Storage, names_in
 from fmesh._tree.traversal import Path
 
 Record = dict[str, Any]

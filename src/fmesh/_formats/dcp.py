@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import attrs
 import torch
-from xxhash import xxh3_64
+from xxhash import xxh3_64_digest
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.text import some
@@ -43,7 +43,7 @@ from fmesh._outline.nodes import (
 from fmesh._outline.scan import ArrayLeaf, scan_tree
 from fmesh._plan.plan import Wanted, allocate
 from fmesh._sharding.boxes import Box, Shape, box_shape, boxes_in, moved_into, overlap, relative, slices, whole
-from fmesh._storage.batch import find_file, read_spans, read_whole
+from fmesh._storage.batch import find_file, map_spans, read_spans, read_whole
 from fmesh._storage.interface import ReadLimits, Storage, where
 from fmesh._storage.json_text import checked_shape, require
 from fmesh._storage.spans import File, Range
@@ -230,20 +230,11 @@ def _digests_of(blobs: Sequence[Range], limits: ReadLimits) -> list[bytes]:
     A zip file ends with its directory, which has the CRC of each member, so the end stands for the whole. A blob is
     read whole only if torch was told to compute no CRCs.
     """
-    digests, without_crc = [b""] * len(blobs), []
-
-    def tail_arrived(index: int, data: memoryview) -> None:
-        digests[index] = xxh3_64(data).digest()
-        if _ENTRY_WITHOUT_CRC.search(data):
-            without_crc.append(index)
-
-    def whole_arrived(index: int, data: memoryview) -> None:
-        digests[without_crc[index]] = xxh3_64(data).digest()
-
     tails = [Range(blob.file, blob.offset + max(blob.length - _TAIL, 0), min(blob.length, _TAIL)) for blob in blobs]
-    read_spans(tails, limits, tail_arrived)
-    read_spans([blobs[index] for index in without_crc], limits, whole_arrived)
-    return digests
+    by_tail = map_spans(lambda tail: None if _ENTRY_WITHOUT_CRC.search(tail) else xxh3_64_digest(tail), tails, limits)
+    without_crc = [blob for blob, digest in zip(blobs, by_tail, strict=True) if digest is None]
+    by_whole = iter(map_spans(xxh3_64_digest, without_crc, limits))
+    return [digest or next(by_whole) for digest in by_tail]
 
 
 class TorchSource(InStorage):

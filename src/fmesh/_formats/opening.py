@@ -31,7 +31,7 @@ from fmesh._job import background
 from fmesh._job.messages import message
 from fmesh._storage import locations
 from fmesh._storage.batch import find_file, read_range, read_whole
-from fmesh._storage.interface import Denied, Incomplete, Storage, incomplete, is_step, where
+from fmesh._storage.interface import Denied, Incomplete, Storage, incomplete, is_step, names_in, where
 from fmesh._storage.locations import PathLike
 from fmesh._tree.containers import saved_kind_of
 
@@ -67,7 +67,7 @@ def _present(storage: Storage, names: Sequence[str]) -> list[str]:
             denial = denial or error
     if denial is not None:
         try:
-            generations.names_in(storage)
+            names_in(storage)
         except Denied:
             return found
         raise denial
@@ -224,7 +224,7 @@ def _what_is_there(storage: Storage) -> str:
             return f"it is the index of some weights. Pass its directory, {parent.location}."
         return "it is a file, but no safetensors. Open a torch.save file with torch.load, then bind or restore that."
     # Some object stores go on listing a folder for a while after its last file has gone.
-    names = [name for name in names if not GENERATION.fullmatch(name) or generations.names_in(storage, name)]
+    names = [name for name in names if not GENERATION.fullmatch(name) or names_in(storage, name)]
     if not names:
         return "it is an empty directory."
     if any(map(generation_of, names)):

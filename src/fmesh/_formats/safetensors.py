@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
-from xxhash import xxh3_64
+from xxhash import xxh3_64, xxh3_64_digest
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.text import brief, some
@@ -23,8 +23,8 @@ from fmesh._plan.plan import Wanted
 from fmesh._sharding.boxes import Region, Shape
 from fmesh._sharding.pieces import ShardPiece
 from fmesh._storage import json_text
-from fmesh._storage.batch import find_file, read_range, read_spans, read_whole
-from fmesh._storage.interface import Storage, where
+from fmesh._storage.batch import find_file, map_spans, read_range, read_whole
+from fmesh._storage.interface import Storage, names_in, where
 from fmesh._storage.json_text import checked_shape, require
 from fmesh._storage.spans import File, Range
 from fmesh._tensors.dtypes import FILE_CODES
@@ -268,14 +268,8 @@ class SafetensorsSource(InStorage):
             digest.update(ascii([self.stamps[name] for name in self._files]).encode())
             return digest.hexdigest()
         samples = [sample for entry in self._entries.values() for sample in _samples_of(entry.array)]
-        sums = [b""] * len(samples)
-
-        def arrived(index: int, data: memoryview) -> None:
-            sums[index] = xxh3_64(data).digest()
-
         with self.blaming_changes():
-            read_spans(samples, attrs.evolve(self.limits, gap=0), arrived)
-        digest.update(b"".join(sums))
+            digest.update(b"".join(map_spans(xxh3_64_digest, samples, attrs.evolve(self.limits, gap=0))))
         return digest.hexdigest()
 
     def watch(self) -> None:
@@ -285,10 +279,7 @@ class SafetensorsSource(InStorage):
         """Returns False for a folder that still has weights or an index: it was replaced or damaged, not deleted."""
         if self.location != self.storage.location:
             return super().is_gone()
-        try:
-            return not any(SUFFIX in name for name in self.storage.list())
-        except (FileNotFoundError, NotADirectoryError):
-            return True
+        return not any(SUFFIX in name for name in names_in(self.storage))
 
     def locate(self, wanted: Sequence[Wanted]) -> list[Sequence[Part]]:
         by_kind: dict[tuple[ArrayForm, Region], tuple[list[ShardPiece], tuple[int, int] | None]] = {}

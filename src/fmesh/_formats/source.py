@@ -13,7 +13,7 @@ from fmesh._outline.nodes import ArrayNode, Node, Outline, PickleNode, ends
 from fmesh._plan.plan import CPU, Wanted
 from fmesh._sharding.boxes import Box, as_region, slices, whole
 from fmesh._storage.batch import Allocate, read_spans
-from fmesh._storage.interface import ReadLimits, Storage, where
+from fmesh._storage.interface import ReadLimits, Storage, stamp_or_none, where
 from fmesh._storage.spans import Span
 from fmesh._tensors.memory import Data, bytes_of, host_buffer, memory_of, pinned_buffer
 from fmesh._tree.traversal import Path
@@ -104,14 +104,14 @@ class InStorage(Source):
         return self.storage.limits
 
     def watch_files(self, names: Iterable[str]) -> None:
-        self.stamps.update({name: self._stamp(name) for name in names if name not in self.stamps})
+        self.stamps.update({name: stamp_or_none(self.storage, name) for name in names if name not in self.stamps})
 
     def is_gone(self) -> bool:
         """Returns whether no checkpoint is left here, given that a watched file is missing."""
         return not any(map(self.storage.exists, self.stamps))
 
     def check_unchanged(self) -> None:
-        stamps = {name: self._stamp(name) for name in self.stamps}
+        stamps = {name: stamp_or_none(self.storage, name) for name in self.stamps}
         if None in stamps.values() and self.is_gone():
             raise CheckpointNotFound(f"{self.location} has been deleted since it was opened.")
         for name, stamp in stamps.items():
@@ -128,12 +128,6 @@ class InStorage(Source):
         except CheckpointError:
             self.check_unchanged()
             raise
-
-    def _stamp(self, name: str) -> str | None:
-        try:
-            return self.storage.stamp(name)
-        except FileNotFoundError:
-            return None
 
 
 def opened_ends(outline: Outline, root: Node, prefix: Path = ()) -> Iterator[tuple[Path, Node | CheckpointError]]:

@@ -7,13 +7,14 @@ in the caller's thread, so it sees the caller's CUDA stream and autograd mode.
 import collections
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn, TypeAlias
+from typing import NamedTuple, NoReturn, TypeAlias, TypeVar
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.threads import Helper
 from fmesh._storage.interface import ReadLimits, Storage, not_all_there, where
 from fmesh._storage.spans import File, ReadRequest, Span, aligned, merge_spans
 
+T = TypeVar("T")
 Allocate: TypeAlias = Callable[[int], memoryview]
 """A function that returns a buffer of the given number of bytes."""
 _Failures: TypeAlias = dict[int, CheckpointError]
@@ -166,6 +167,13 @@ def read_spans(
             helper.stop()
         for helper in helpers:  # No helper may write to the caller's memory after this returns.
             helper.join()
+
+
+def map_spans(f: Callable[[memoryview], T], spans: Sequence[Span], limits: ReadLimits) -> list[T]:
+    """Returns `f` of each span's bytes, which are valid only during that call."""
+    results: dict[int, T] = {}
+    read_spans(spans, limits, lambda index, data: results.update({index: f(data)}))
+    return [results[index] for index in range(len(spans))]
 
 
 def find_file(storage: Storage, name: str) -> File:

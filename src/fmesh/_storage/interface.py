@@ -172,6 +172,21 @@ class Storage(Protocol):
     def hold(self) -> Hold: ...
 
 
+def names_in(storage: Storage, folder: str = "") -> Sequence[str]:
+    """Lists a folder. One that is missing, or is a file, counts as empty."""
+    try:
+        return storage.list(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return ()
+
+
+def stamp_or_none(storage: Storage, name: str) -> str | None:
+    try:
+        return storage.stamp(name)
+    except FileNotFoundError:
+        return None
+
+
 def until_written(write: Callable[[], T]) -> T:
     """Repeats `write`, which makes one large file, while its upload is interrupted. Only it still has the bytes."""
     while True:

@@ -19,6 +19,8 @@ from fmesh._storage.interface import (
     ReadLimits,
     Storage,
     check_inside,
+    names_in,
+    stamp_or_none,
     where,
 )
 from fmesh._storage.object_answers import Lister, delimited_keys, fetch, head, holds, stamp_of
@@ -123,13 +125,7 @@ class ObjectStore:
         return self._request("look for", name, head)
 
     def exists(self, name: str) -> bool:
-        return self._stamp_or_none(name) is not None
-
-    def _stamp_or_none(self, name: str) -> str | None:
-        try:
-            return self.stamp(name)
-        except FileNotFoundError:
-            return None
+        return stamp_or_none(self, name) is not None
 
     def appears(self, name: str, seconds: float) -> bool:
         return self.exists(name)
@@ -232,13 +228,13 @@ class ObjectStore:
 
         def put(store: Any) -> Failed | None:
             # Without conditional puts, looking before each try is the best there is.
-            if not has_conditions and self._stamp_or_none(name) != over:
+            if not has_conditions and stamp_or_none(self, name) != over:
                 return Failed(Cause.CONDITION)
             try:
                 self._put_and_check(name, data, mode if has_conditions else "overwrite")
             except Exception as error:
                 # Servers also refuse a put while another is under way, which may yet fail.
-                if failure_of(error).cause is Cause.CONDITION and self._stamp_or_none(name) == over:
+                if failure_of(error).cause is Cause.CONDITION and stamp_or_none(self, name) == over:
                     return Failed(Cause.CONTENDED)
                 raise
             return None
@@ -248,7 +244,7 @@ class ObjectStore:
         error = self._client.error("write", where(self, name), failed)
         if failed.may_pass:
             raise CheckpointError(f"{error} It may have arrived all the same.")
-        if self._stamp_or_none(name) == over:
+        if stamp_or_none(self, name) == over:
             if failed.cause is Cause.DENIED and over is not None and self._client.scheme == "gs":
                 raise Denied(f"{error} On GCS, replacing a file needs the right {right_to_delete(self._client)}.")
             raise error
@@ -282,15 +278,9 @@ class ObjectStore:
 
     def delete(self, name: str, *, durably: bool = False) -> None:
         delete_keys(self._client, [self._key(name)])
-        if durably and self._is_listed(name):  # A gateway's page can pass for the answer to a delete.
-            raise still_there(self._client, self._key(name))
-
-    def _is_listed(self, name: str) -> bool:
         folder, _, own = name.rpartition("/")
-        try:
-            return own in self.list(folder)
-        except (FileNotFoundError, NotADirectoryError):
-            return False
+        if durably and own in names_in(self, folder):  # A gateway's page can pass for the answer to a delete.
+            raise still_there(self._client, self._key(name))
 
     def delete_all(self, names: Sequence[str]) -> None:
         delete_keys(self._client, keys := list(map(self._key, names)))

@@ -15,7 +15,7 @@ from fmesh._formats.file_names import DATA_FILE, MANIFEST, generation_of, mark_f
 from fmesh._formats.native import manifest
 from fmesh._storage import writers
 from fmesh._storage.batch import read_whole
-from fmesh._storage.interface import Incomplete, Storage
+from fmesh._storage.interface import Incomplete, Storage, names_in
 
 ABANDONED_AFTER = 24 * 60 * 60
 """The seconds after which a writer is taken for dead. One on another host cannot be asked whether it lives."""
@@ -31,14 +31,6 @@ def note_familiar(generation: str) -> None:
 
 def is_familiar(generation: str) -> bool:
     return generation in _familiar
-
-
-def names_in(storage: Storage, folder: str = "") -> Iterable[str]:
-    """Lists a folder. One that is missing, or is a file, counts as empty."""
-    try:
-        return storage.list(folder)
-    except (FileNotFoundError, NotADirectoryError):
-        return ()
 
 
 def files_in(storage: Storage, generation: str) -> set[str]:
@@ -67,7 +59,7 @@ def is_marked(storage: Storage, generation: str) -> bool:
 
 def lacks_manifest(storage: Storage) -> bool:
     """Returns whether a look and a listing both lack the manifest. The listing must show a generation to count."""
-    names = list(names_in(storage))
+    names = names_in(storage)
     return any(map(generation_of, names)) and MANIFEST not in names and not storage.exists(MANIFEST)
 
 

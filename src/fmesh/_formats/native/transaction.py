@@ -21,7 +21,16 @@ from fmesh._formats.file_names import DATA_FILE, MANIFEST, mark_file, torch_meta
 from fmesh._formats.native import generations, manifest
 from fmesh._formats.native.manifest import Head
 from fmesh._storage import writers
-from fmesh._storage.interface import CannotDelete, CannotPublish, DraftRemoved, MaybeStale, Storage, where
+from fmesh._storage.interface import (
+    CannotDelete,
+    CannotPublish,
+    DraftRemoved,
+    MaybeStale,
+    Storage,
+    names_in,
+    stamp_or_none,
+    where,
+)
 
 _log = logging.getLogger("fmesh")
 _TRIES = 7
@@ -66,8 +75,7 @@ class Transaction:
                 "go on reading. Choose another path, or remove it first."
             )
         if storage.is_object_store:
-            with contextlib.suppress(FileNotFoundError):
-                self._first_seen = storage.stamp(MANIFEST)
+            self._first_seen = stamp_or_none(storage, MANIFEST)
         if not overwrite and (self._first_seen or storage.exists(MANIFEST)):
             raise CheckpointError(f"{storage.location} already holds a checkpoint. To replace it, pass overwrite=True.")
         if not overwrite and (orphan := generations.without_manifest(storage)) is not None:
@@ -88,7 +96,7 @@ class Transaction:
             return [MANIFEST]
         files: Iterable[str] = ()
         with contextlib.suppress(CheckpointError):
-            files = filter(DATA_FILE.fullmatch, generations.names_in(self._storage, self._earlier))
+            files = filter(DATA_FILE.fullmatch, names_in(self._storage, self._earlier))
         return [MANIFEST, self._earlier, *[f"{self._earlier}/{name}" for name in files][:1]]
 
     def _current_generation(self) -> str | None:
@@ -219,7 +227,7 @@ class Transaction:
         if lost is None or (current := self._current_generation()) not in (self.generation, _UNREADABLE):
             return
         # The files' removal is proved only by a listing that shows the manifest, but no longer the mark.
-        around = list(generations.names_in(storage))
+        around = names_in(storage)
         if current == self.generation and MANIFEST in around and mark_file(self.generation) not in around:
             storage.delete(MANIFEST)
             raise CheckpointError(
@@ -266,7 +274,7 @@ def _shut_out(storage: Storage, generation: str, committed: str | None) -> Seque
     if storage.is_object_store:
         with storage.create(_claim_of(generation)) as output:
             output.write(b"claim")
-    listed = list(generations.names_in(storage))
+    listed = names_in(storage)
     if mark_file(generation) not in listed:
         raise _Contended(
             f"the listing of {storage.location} lacks a file that this save wrote there, so it cannot tell whether "
@@ -290,7 +298,7 @@ def _disarm(storage: Storage, rival: str) -> None:
 
 
 def _give_way(storage: Storage, generation: str, rival: str) -> None:
-    if not (storage.exists(_claim_of(rival)) or MANIFEST in generations.names_in(storage, rival)):
+    if not (storage.exists(_claim_of(rival)) or MANIFEST in names_in(storage, rival)):
         return
     if generations.is_given_up(storage, rival):
         return
