@@ -11,6 +11,7 @@ import attrs
 
 from fmesh._core.errors import BindError
 from fmesh._core.text import name_ranks, sentence, some
+from fmesh._job.failures import ranks_by
 from fmesh._job.messages import message
 from fmesh._job.verdicts import Vote
 from fmesh._mesh.mesh import Mesh
@@ -91,11 +92,8 @@ def absent_from_copies(mesh: Mesh[Any], ranks: Iterable[int]) -> list[int]:
     return [rank for copy in copies for rank in copy if rank not in present]
 
 
-def _who(groups: Iterable[tuple[str, Sequence[int]]], verb: str) -> str:
-    by_text: dict[str, list[int]] = {}
-    for text, ranks in groups:
-        by_text.setdefault(text, []).extend(ranks)
-    parts = [f"{name_ranks(ranks)} {verb} {text}" for text, ranks in by_text.items()]
+def _who(groups: Iterable[tuple[Sequence[int], str]], verb: str) -> str:
+    parts = [f"{name_ranks(ranks)} {verb} {text}" for text, ranks in ranks_by(groups).items()]
     return sentence(some(parts, 6, "; "))
 
 
@@ -120,13 +118,13 @@ def _check_claims(votes: Sequence[Vote[BindRequest]]) -> None:
                 ranks=absent,
             )
         if absent:
-            asked = _who([(_asked_for(request), ranks) for ranks, request in votes], "asked for")
+            asked = _who([(ranks, _asked_for(request)) for ranks, request in votes], "asked for")
             raise BindError(f"every rank in a mesh must bind it. {asked}.", ranks=absent)
 
 
 def decide(votes: Sequence[Vote[BindRequest]]) -> Needs:
     if odd := [rank for ranks, request in votes if request.settings != votes[0].message.settings for rank in ranks]:
-        settings = _who([(request.settings, ranks) for ranks, request in votes], "made")
+        settings = _who([(ranks, request.settings) for ranks, request in votes], "made")
         raise BindError(
             f"every rank must run the same fmesh, and make its Backend with the same arguments. {settings}.", ranks=odd
         )

@@ -12,7 +12,7 @@ from datetime import timedelta
 
 from fmesh._job import liveness
 from fmesh._job.connections import Client, Connections
-from fmesh._job.peers import Ballots, Poll, StoreLost
+from fmesh._job.peers import Ballots, Peers, Poll, StoreLost
 from fmesh._mesh.rank_order import RankOrder
 
 _PIECE = 4 << 20  # A TCPStore drops a request of more than 8 MiB.
@@ -120,7 +120,7 @@ def _beats_key(prefix: str, rank: int) -> str:
     return f"{prefix}beats/{rank}"
 
 
-class StorePeers:
+class StorePeers(Peers):
     is_one_process = False
 
     def __init__(

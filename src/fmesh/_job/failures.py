@@ -1,13 +1,15 @@
 """An error on its way to the other ranks, with its kind, its path and its ranks."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 import attrs
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointNotFound, FmeshError
 from fmesh._core.text import name_ranks, sentence, some
 from fmesh._job.messages import message
+
+K = TypeVar("K")
 
 _KINDS = {kind.__name__: kind for kind in (CheckpointDamaged, CheckpointNotFound)}
 """The error types that callers tell apart. Any other error arrives as the usual error type of its call."""
@@ -53,11 +55,17 @@ def path_from_json(keys: Sequence[Any]) -> tuple[Any, ...]:
     return tuple([path_from_json(key) if type(key) is list else key for key in keys])
 
 
+def ranks_by(pairs: Iterable[tuple[Sequence[int], K]]) -> dict[K, list[int]]:
+    """Joins the lists of ranks that are paired with equal keys. The keys stay in order."""
+    found: dict[K, list[int]] = {}
+    for ranks, key in pairs:
+        found.setdefault(key, []).extend(ranks)
+    return found
+
+
 def combined(verb: str, failures: Sequence[tuple[Sequence[int], Failure]]) -> Failure:
     """Merges the failures of several ranks into one, which keeps their kind only if all have the same."""
-    by_text: dict[str, list[int]] = {}
-    for ranks, failure in failures:
-        by_text.setdefault(failure.text, []).extend(ranks)
+    by_text = ranks_by((ranks, failure.text) for ranks, failure in failures)
     first, failed = failures[0][1], [rank for ranks in by_text.values() for rank in ranks]
     causes = [f"{sentence(name_ranks(ranks))}: {text}" for text, ranks in by_text.items()]
     detail = first.text if len(by_text) == 1 else "\n" + some(causes, 4, "\n")

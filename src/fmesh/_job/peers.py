@@ -1,8 +1,9 @@
 """The other ranks, as a Session sees them. Ballots and verdicts are ASCII without line breaks."""
 
+import abc
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 import attrs
 
@@ -39,40 +40,38 @@ class Poll:
     """This makes the verdict from the ranks that were found dead."""
 
 
-class Peers(Protocol):
-    @property
-    def rank(self) -> int: ...
-    @property
-    def world_size(self) -> int: ...
-    @property
-    def ranks(self) -> RankOrder:
-        """The ranks that make the calls, ascending: all of the job, or a part. The first is the *leader*."""
+class Peers(abc.ABC):
+    """The methods other than `exchange` do nothing by default, which is right where no other process takes part."""
 
-    @property
-    def timeout(self) -> timedelta: ...
-    @property
-    def is_one_process(self) -> bool: ...
+    rank: int
+    world_size: int
+    ranks: RankOrder
+    """The ranks that make the calls, ascending: all of the job, or a part. The first is the *leader*."""
+    timeout: timedelta
+    is_one_process: bool
 
+    @abc.abstractmethod
     def exchange(self, poll: Poll) -> str:
         """Sends this rank's ballot and returns the verdict. That is written once, so a late rank reads the same."""
 
-    def withdraw(self, call: int, step: int, verdict: str) -> None:
+    def withdraw(self, call: int, step: int, verdict: str) -> None:  # noqa: B027
         """Ends a call for all ranks with this verdict, at this step or the next. It does not wait."""
 
-    def halt(self, call: int, verdict: str) -> None:
+    def halt(self, call: int, verdict: str) -> None:  # noqa: B027
         """Gives this verdict to the first call from this one on that has none. It does not wait."""
 
-    def leave(self, call: int, *, all_came: bool) -> None:
+    def leave(self, call: int, *, all_came: bool) -> None:  # noqa: B027
         """Tells the other ranks that this one has received the last verdict of a call."""
 
-    def beat(self) -> None:
+    def beat(self) -> None:  # noqa: B027
         """Sends a heartbeat, which shows that this rank is alive."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Closes the connections to the other ranks."""
 
 
 @attrs.frozen
-class OneProcess:
+class OneProcess(Peers):
     """A world of one, or the fake backend, whose other ranks are imagined and agree with this one."""
 
     rank: int = 0
@@ -84,18 +83,3 @@ class OneProcess:
     def exchange(self, poll: Poll) -> str:
         ranks = range(self.world_size) if len(self.ranks) == self.world_size else self.ranks.expand()
         return poll.judge([(ranks, poll.ballot)])
-
-    def withdraw(self, call: int, step: int, verdict: str) -> None:
-        """Does nothing, since no other rank is waiting."""
-
-    def halt(self, call: int, verdict: str) -> None:
-        """Does nothing, since no other rank is waiting."""
-
-    def leave(self, call: int, *, all_came: bool) -> None:
-        """Does nothing, since no other rank is waiting."""
-
-    def beat(self) -> None:
-        """Does nothing, since no other rank is watching."""
-
-    def close(self) -> None:
-        """Does nothing, since there is no connection."""

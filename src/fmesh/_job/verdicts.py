@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import attrs
 
 from fmesh._core.text import name_ranks, sentence, some
-from fmesh._job.failures import Failure, combined
+from fmesh._job.failures import Failure, combined, ranks_by
 from fmesh._job.messages import message
 
 M = TypeVar("M")
@@ -63,9 +63,7 @@ class GivenUp:
 def find_failure(votes: Sequence[Vote[Ballot]], *, is_one_process: bool) -> Failure | None:
     verb = votes[0].message.call.verb
     if any(ballot.call.verb != verb for _, ballot in votes):
-        verbs: dict[str, list[int]] = {}
-        for ranks, ballot in votes:
-            verbs.setdefault(ballot.call.verb, []).extend(ranks)
+        verbs = ranks_by((ranks, ballot.call.verb) for ranks, ballot in votes)
         calls = sentence("; ".join(f"{name_ranks(ranks)} called {each}" for each, ranks in verbs.items()))
         others = [rank for each, ranks in verbs.items() if each != verb for rank in ranks]
         text = f"every rank must make the same collective call. {calls}. {NO_WAY_ON}"

@@ -16,7 +16,7 @@ from fmesh._formats.file_names import mark_file, new_generation
 from fmesh._formats.native import data_file, generations
 from fmesh._formats.native.manifest import FileRecord, Head
 from fmesh._formats.native.transaction import Transaction
-from fmesh._job.failures import OutOfStep
+from fmesh._job.failures import OutOfStep, ranks_by
 from fmesh._job.messages import message
 from fmesh._job.session import Session
 from fmesh._job.timing import Stopwatch, milliseconds_since
@@ -212,9 +212,7 @@ def _check_same_call(options: SaveOptions, votes: Sequence[Vote[Proposal]]) -> N
     """Raises unless every rank has called the same function with the leader's `options`."""
     check_one_kind(votes)
     if odd := [rank for ranks, sent in votes if sent.options != options for rank in ranks]:
-        by_text: dict[str, list[int]] = {}
-        for ranks, sent in votes:
-            by_text.setdefault(str(sent.options), []).extend(ranks)
+        by_text = ranks_by((ranks, str(sent.options)) for ranks, sent in votes)
         found = some([f"{name_ranks(ranks)} passed {text}" for text, ranks in by_text.items()], 4, "; ")
         what = "overwrite" if options.step is None else "step, rewind"
         raise CheckpointError(f"all ranks must pass the same {what} and on_mismatch, but {found}.", ranks=odd)

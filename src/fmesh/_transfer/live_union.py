@@ -14,6 +14,7 @@ from fmesh._core.collector import without_collector
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import brief, name_path, name_ranks
 from fmesh._job import messages
+from fmesh._job.failures import ranks_by
 from fmesh._job.messages import digest, message
 from fmesh._job.session import Session
 from fmesh._job.verdicts import Vote
@@ -178,9 +179,7 @@ class _UnionLeader:
             raise CheckpointError(
                 f"all ranks must pass the same on_mismatch, but that of {name_ranks(odd)} is not {policy!r}.", ranks=odd
             )
-        ranks: dict[str | None, list[int]] = {}
-        for senders, summary in votes:
-            ranks.setdefault(summary.digest, []).extend(senders)
+        ranks = ranks_by((senders, summary.digest) for senders, summary in votes)
         self._votes, self._token = votes, digest([policy, *[(each, sorted(found)) for each, found in ranks.items()]])
         if not all(self._token in summary.known_tokens for _, summary in votes):
             return None

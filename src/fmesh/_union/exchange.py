@@ -16,6 +16,7 @@ import attrs
 from xxhash import xxh3_64_intdigest
 
 from fmesh._core.collector import without_collector
+from fmesh._job.failures import ranks_by
 from fmesh._job.messages import digest, message
 from fmesh._job.session import Session
 from fmesh._job.verdicts import Vote
@@ -172,25 +173,20 @@ class OutlineInbox:
 
     def take(self, votes: Sequence[Vote[Proposal]]) -> SendOutlines | SplitOff | dict[str, Offer]:
         """Returns the next request or, once no outline is lacking, the offers by digest, ordered by lowest rank."""
-        ranks: dict[str, list[Sequence[int]]] = {}
-        for senders, proposal in votes:
+        for _, proposal in votes:
             for key, outline in proposal.outlines.items():
                 if key not in self._outlines:
                     self._outlines[key] = self._decode(outline)
-            for key in proposal.digests:
-                ranks.setdefault(key, []).append(senders)
-        lacking = sorted({lists[0][0] for key, lists in ranks.items() if key not in self._outlines})
+        by_digest = ranks_by((ranks, key) for ranks, proposal in votes for key in proposal.digests)
+        lacking = sorted({ranks[0] for key, ranks in by_digest.items() if key not in self._outlines})
         if not lacking:
-            return {key: self._offer(key, lists) for key, lists in ranks.items()}
+            return {key: Offer(sorted(ranks), *self._outlines[key]) for key, ranks in by_digest.items()}
         return SendOutlines(lacking) if self._has_split or len(lacking) <= FEW_OUTLINES else self._toward_split(votes)
 
     def _decode(self, outline: OfferedOutline) -> tuple[Node, frozenset[Node]]:
         root = document.decode(outline.document, self._world_size)
         leaves = leaf_nodes(root) if outline.outside else []
         return root, frozenset(leaves[index] for index in outline.outside)
-
-    def _offer(self, key: str, lists: list[Sequence[int]]) -> Offer:
-        return Offer(sorted([rank for ranks in lists for rank in ranks]), *self._outlines[key])
 
     def _toward_split(self, votes: Sequence[Vote[Proposal]]) -> SendOutlines | SplitOff:
         firsts: dict[str, Vote[Proposal]] = {}
