@@ -15,7 +15,7 @@ from fmesh._binding.bound import BoundMesh
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import dotted, name_path, name_ranks, some
 from fmesh._mesh.mesh import Mesh
-from fmesh._mesh.queries import mesh_text, ranks_of
+from fmesh._mesh.queries import axes_of, flat_index, holds, mesh_text, ranks_of
 from fmesh._objects.members import GeneratorMember, Member, share_of, with_names
 from fmesh._objects.optimizers import OTHER, OptimizerMember
 from fmesh._outline import values
@@ -61,7 +61,6 @@ from fmesh._plan.like import (
     unusable,
 )
 from fmesh._plan.optimizers import OptimizerPairing, SavedParameters, place_state
-from fmesh._plan.per_rank import check_mesh_stands, value_index
 from fmesh._plan.placement import Place, Placement, check_is_not_gathered, is_split, kept
 from fmesh._plan.plan import (
     Constant,
@@ -266,7 +265,7 @@ class _Matcher:
         reader = self._reader
         over = None if isinstance(reader, NoRank) else form_for(reader.rank, node.form, node.other_forms).over
         if isinstance(reader, JobRank) and not scope.only_own:
-            check_mesh_stands(over, self._template, reader, self._outline, path)
+            _check_mesh_stands(over, self._template, reader, self._outline, path)
         return self._per_rank(like, over, node, path, scope)
 
     def _with_classes(self, like: Like, node: Node, result: Result, path: Path) -> Result:
@@ -323,7 +322,7 @@ class _Matcher:
             inners = self._outline.per_rank_values(node, range(len(node.writers)), path)
             each = [self._inner(only_keys(like), inner, path, scope) for inner in inners]
             return NewContainer(Shell(tuple, Kind.SEQUENCE, ()), each)
-        index = value_index(node, over, self._reader, self._outline, path)
+        index = _value_index(node, over, self._reader, self._outline, path)
         return NewPerRank(self._inner(like, self._outline.per_rank_values(node, [index], path)[0], path, scope), over)
 
     def _inner(self, like: Like, root: Node, path: Path, scope: Scope) -> Result:
@@ -501,6 +500,54 @@ class _Matcher:
         for left, place in self._optimizers.left_over(live, node, path):
             self._leave(left, place, scope)
         return NewContainer(plain_shell(DICT, results), list(results.values()))
+
+
+def _cannot_deal(outline: Outline, path: Path, problem: str) -> CheckpointError:
+    return CheckpointError(
+        f"{name_path(path)} {problem}. To deal the values out yourself, pass skip=[{dotted(path)!r}] and "
+        f"{outline.words.how_to_deal_values}.",
+        path=path,
+    )
+
+
+def _check_mesh_stands(
+    over: Mesh[Any] | None, template: Template, reader: JobRank, outline: Outline, path: Path
+) -> None:
+    """Where `like` names no mesh for a PerRank, the saved one stands if nothing suggests that the job has changed."""
+    savers = outline.savers
+    if over is not None and template.meshes:
+        if {axis for mesh in template.meshes for axis in axes_of(mesh)}.issuperset(axes_of(over)):
+            return
+    elif reader.team == savers or (over is None and len(reader.team) == len(savers)):
+        return
+    along = f"a world of {len(savers)}" if over is None else f"mesh {mesh_text(over)}"
+    cure = "Name its mesh there with PerRank(None, over=mesh)"
+    raise _cannot_deal(outline, path, f"is a PerRank over {along}, which {template.subject} does not use. {cure}")
+
+
+def _value_index(
+    node: PerRankNode, over: Mesh[Any] | None, reader: OneRank | JobRank, outline: Outline, path: Path
+) -> int:
+    """Returns the number of the reader's value. `over` is the mesh that the values are dealt along now."""
+    rank, saved, savers = reader.rank, len(node.writers), outline.savers
+    team = reader.team if isinstance(reader, JobRank) else savers
+    if over is not None:
+        count, index = over.size, flat_index(over, rank) if holds(over, rank) else None
+    elif node.form.over is None and len(team) == len(savers):
+        place = team.position(rank)
+        count, index = saved, None if place is None else node.writers.position(savers[place])
+    else:
+        place = team.position(rank)
+        count = len(team) if isinstance(reader, JobRank) else saved
+        index = place if place is not None and place < saved else None
+    if count != saved:
+        along = "" if over is None else f", along {mesh_text(over)}"
+        raise _cannot_deal(
+            outline, path, f"holds one value for each of {saved} ranks, but is wanted for {count}{along}"
+        )
+    if index is None:
+        raise _cannot_deal(outline, path, f"holds no value for rank {rank}")
+    return index
 
 
 def _mesh_of(live: Any) -> Mesh[Any]:

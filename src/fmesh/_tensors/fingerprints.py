@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from fmesh._tensors.memory import Data, bytes_of
+from fmesh._tensors.memory import Data, as_tensor, bytes_of
 
 _ROW = 16 << 10
 """On a GPU, each row of this many bytes becomes one sum."""
@@ -62,7 +62,7 @@ def row_sums(array: Data, device: torch.device) -> torch.Tensor:
     sums = [factors[:0]]
     with torch.no_grad():
         for run in _runs(np.frombuffer(array, np.uint8) if isinstance(array, bytes) else array):
-            tensor = run if isinstance(run, torch.Tensor) else torch.from_numpy(np.array(bytes_of(run), np.uint8))
+            tensor = as_tensor(run)
             width = min(len(factors), -(-tensor.nbytes // 4))
             padded = torch.zeros(tensor.nbytes + -tensor.nbytes % (4 * width), dtype=torch.uint8, device=device)
             padded[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)

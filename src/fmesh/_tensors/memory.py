@@ -105,3 +105,8 @@ def bytes_of(data: Data) -> memoryview:
     if isinstance(data, torch.Tensor):
         return memory_of(data) if is_dense(data) else bytes_of(host_copy(data))
     return memoryview(data) if isinstance(data, bytes) else np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
+
+
+def as_tensor(data: Data) -> torch.Tensor:
+    """Returns a tensor as it is, and any other array as a copy of its bytes."""
+    return data if isinstance(data, torch.Tensor) else torch.from_numpy(np.array(bytes_of(data), dtype=np.uint8))

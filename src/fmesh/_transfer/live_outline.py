@@ -2,37 +2,245 @@
 
 The union leaves PerRank values and the parts of tensor subclasses closed. Each rank describes its own in the inner
 outlines that a save would write, and all ranks get all of those.
+
+A repeated call finds its union among the recent ones. Plain values travel apart from the outline and on every call, so
+a counter that goes up needs no new union.
 """
 
 import functools
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, TypeAlias, TypeVar
 
-import numpy as np
+import attrs
 import torch
 
-from fmesh._job.messages import digest
+from fmesh._core.collector import without_collector
+from fmesh._core.errors import CheckpointError
+from fmesh._core.text import brief, name_path, name_ranks
+from fmesh._job import messages
+from fmesh._job.failures import ranks_by
+from fmesh._job.messages import digest, message
 from fmesh._job.session import Session
 from fmesh._job.verdicts import Vote
 from fmesh._mesh import rank_order
-from fmesh._outline import document
+from fmesh._mesh.rank_order import RankOrder
+from fmesh._outline import document, values
 from fmesh._outline.document import Document
-from fmesh._outline.nodes import SENT, AllRanks, ArrayNode, Keeps, Node, Outline, PerRankNode, SavedParts, leaf_nodes
-from fmesh._outline.scan import ArrayLeaf, PerRankLeaf, Scan
-from fmesh._sharding.holders import shard_index
-from fmesh._tensors.memory import Data, bytes_of
-from fmesh._transfer.live_union import LiveUnion, Recent, one_replica, supply_of, unite
+from fmesh._outline.nodes import (
+    DICT,
+    SENT,
+    AllRanks,
+    ArrayForm,
+    ArrayNode,
+    ContainerNode,
+    Keeps,
+    Node,
+    Outline,
+    PerRankNode,
+    SavedParts,
+    ValueNode,
+    leaf_nodes,
+    map_leaf_nodes,
+    walk,
+)
+from fmesh._outline.scan import ArrayLeaf, PerRankLeaf, Scan, ValueLeaf
+from fmesh._sharding.holders import same_replica, shard_index
+from fmesh._sharding.spec import NamedSharding
+from fmesh._tensors.dtypes import DTYPE_NAMES
 from fmesh._transfer.routes import RankShards, ShardTable, Supply
 from fmesh._tree.traversal import Path
-from fmesh._union.copies import CopyGroup, MismatchPolicy, mismatch_error
+from fmesh._union.copies import CURES, CopyGroup, MismatchPolicy, has_copies, mismatch_error
+from fmesh._union.exchange import TreePart, exchange_outlines
+from fmesh._union.union import MergedTree, Offer
 from fmesh._union.writers import Contribution, WrittenArray
 
+T = TypeVar("T")
 _InnerOutlines: TypeAlias = Sequence[tuple[str, Document]]
 """One rank's inner outlines, each with the name of its PerRank or tensor."""
 
+_KEPT_CALLS = 12
 
-def as_tensor(data: Data) -> torch.Tensor:
-    return data if isinstance(data, torch.Tensor) else torch.from_numpy(np.array(bytes_of(data), dtype=np.uint8))
+
+class Recent(Generic[T]):
+    """What the last few calls worked out, by a token that the leader derives from the arguments of all ranks."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, T] = {}
+
+    def tokens(self) -> list[str]:
+        return sorted(self._entries)
+
+    def get(self, token: str) -> T:
+        self._entries[token] = found = self._entries.pop(token)
+        return found
+
+    def add(self, token: str, value: T) -> None:
+        self._entries[token] = value
+        if len(self._entries) > _KEPT_CALLS:
+            del self._entries[next(iter(self._entries))]
+
+
+@message
+@attrs.frozen
+class TreeSummary:
+    """What each rank sends first."""
+
+    digest: str | None
+    """The digest of its outline, or None if it has nothing."""
+    values: Mapping[str, Any]
+    """Its plain values, by the `ascii` of their paths."""
+    known_tokens: Sequence[str]
+    on_mismatch: str
+    """The policy, in words."""
+
+
+@message
+@attrs.frozen
+class UnionReply:
+    """What the leader answers."""
+
+    token: str
+    """The name of this union of these ranks' outlines."""
+    document: Document | None
+    """The union's outline, unless every rank knows the token."""
+    values: Mapping[str, Any]
+
+
+class LiveUnion:
+    """The outline of all ranks' trees, with who holds each array. Arrays are numbered, and tied ones share a number."""
+
+    def __init__(self, token: str, root: Node, everyone: RankOrder, policy: MismatchPolicy) -> None:
+        self.token, self._bare_root = token, root
+        self.nodes: dict[Path, Node] = dict(walk(root))
+        self.numbers: dict[str, int] = {}
+        """The number of each array, by its name."""
+        self.supplies: list[Supply] = []
+        self.has_inner_trees = False
+        self.shared_by: dict[Node, str] = {}
+        """A name for the holders of each array whose copies are to be compared."""
+        self._value_nodes = {node: ascii(path) for path, node in self.nodes.items() if type(node) is ValueNode}
+        self._filled: tuple[str, Node] = "", root
+        for path, node in self.nodes.items():
+            self.has_inner_trees |= type(node) is PerRankNode or (type(node) is ArrayNode and node.in_parts)
+            if type(node) is ArrayNode:
+                holders = _holders(
+                    everyone if isinstance(node.saved_by, AllRanks) else node.saved_by,
+                    node.form,
+                    tuple(node.other_forms),
+                )
+                if not policy.must_agree(path):
+                    holders = _one_replica(node.form.sharding, node.writer)
+                elif (name := _name_if_shared(holders)) is not None:
+                    self.shared_by[node] = name
+                self._add(node, self.numbers.setdefault(node.name, len(self.numbers)), holders)
+
+    def _add(self, node: ArrayNode, number: int, holders: tuple[RankShards, ...]) -> None:
+        if number < len(self.supplies):
+            self.supplies[number] = _supply_of(node.form, tuple(dict.fromkeys(self.supplies[number].holders + holders)))
+        else:
+            self.supplies.append(_supply_of(node.form, holders))
+
+    def with_values(self, encoded: Mapping[str, Any]) -> Node:
+        """Returns the root with a call's plain values. Its other leaves are this union's own nodes."""
+        if (text := messages.encode(encoded)) != self._filled[0]:
+            filled = {node: ValueNode(encoded[key], node.saved_by) for node, key in self._value_nodes.items()}
+            self._filled = text, map_leaf_nodes(self._bare_root, filled)
+        return self._filled[1]
+
+
+def _supply_of(form: ArrayForm, holders: tuple[RankShards, ...]) -> Supply:
+    """An array that is no tensor travels as its bytes."""
+    return Supply(form.shape if form.is_tensor else (form.nbytes,), DTYPE_NAMES[form.read_as], holders)
+
+
+@functools.lru_cache(maxsize=256)
+def _holders(
+    ranks: RankOrder, form: ArrayForm, others: tuple[tuple[RankOrder, ArrayForm], ...]
+) -> tuple[RankShards, ...]:
+    if others:
+        elsewhere = {rank for theirs, _ in others for rank in theirs.expand()}
+        usual = [rank for rank in ranks.expand() if rank not in elsewhere]
+        others = ((rank_order.listed(usual), form), *others) if usual else others
+    return tuple([RankShards(theirs, each.sharding) for theirs, each in others or [(ranks, form)]])
+
+
+@functools.lru_cache(maxsize=256)
+def _one_replica(sharding: NamedSharding | None, rank: int) -> tuple[RankShards, ...]:
+    """Returns the replica that `rank` lies in."""
+    ranks = [rank] if sharding is None else [r for r in sharding.mesh.ranks(rank) if same_replica(sharding, r, rank)]
+    return (RankShards(rank_order.listed(sorted(ranks)), sharding),)
+
+
+@functools.lru_cache(maxsize=256)
+def _name_if_shared(holders: tuple[RankShards, ...]) -> str | None:
+    return digest(holders) if has_copies(holders[0].sharding, len(ShardTable(holders).shard_of)) else None
+
+
+class _UnionLeader:
+    _votes: Sequence[Vote[TreeSummary]]
+    _token: str
+
+    def __init__(self, session: Session, recent: Recent[LiveUnion], policy: MismatchPolicy) -> None:
+        self._session, self._recent, self._policy = session, recent, policy
+
+    def begin(self, votes: Sequence[Vote[TreeSummary]]) -> UnionReply | None:
+        """Returns None if some rank lacks the union, so that the outlines must be exchanged."""
+        policy = votes[0].message.on_mismatch
+        if odd := [rank for senders, summary in votes if summary.on_mismatch != policy for rank in senders]:
+            raise CheckpointError(
+                f"all ranks must pass the same on_mismatch, but that of {name_ranks(odd)} is not {policy!r}.", ranks=odd
+            )
+        ranks = ranks_by((senders, summary.digest) for senders, summary in votes)
+        self._votes, self._token = votes, digest([policy, *[(each, sorted(found)) for each, found in ranks.items()]])
+        if not all(self._token in summary.known_tokens for _, summary in votes):
+            return None
+        return UnionReply(self._token, None, self._values(self._recent.get(self._token).nodes))
+
+    def unite(self, offers: Mapping[str, Offer]) -> UnionReply:
+        root: Node = ContainerNode(DICT, {})
+        if offers:
+            merged = MergedTree(list(offers.values()), self._session.ranks, self._policy, SENT)
+            root = merged.union.outline(lambda leaf: merged.nodes.get(leaf) or ValueNode(None, leaf.saved_by))
+        return UnionReply(self._token, document.encode(root), self._values(dict(walk(root))))
+
+    def _values(self, nodes: Mapping[Path, Node]) -> dict[str, Any]:
+        firsts: dict[str, tuple[Sequence[int], Any]] = {}
+        paths = functools.cache(lambda: {ascii(path): path for path in nodes})
+        for ranks, summary in self._votes:
+            for key, value in summary.values.items():
+                first_ranks, first = firsts.setdefault(key, (ranks, value))
+                if first is value or repr(first) == repr(value):
+                    continue
+                # A path that the union lacks lies in a subtree that gave way to another rank's.
+                if (path := paths().get(key)) is not None and self._policy.must_agree(path):
+                    raise CheckpointError(
+                        f"ranks that pass one path must pass the same value, but {name_path(path)} is "
+                        f"{brief(values.decode(first))} on {name_ranks(first_ranks)} and {brief(values.decode(value))} "
+                        f"on {name_ranks(ranks)}. {CURES}",
+                        path=path,
+                        ranks=[*first_ranks, *ranks],
+                    )
+        return {key: value for key, (_, value) in firsts.items()}
+
+
+def _unite(
+    session: Session, scan: Scan | None, recent: Recent[LiveUnion], policy: MismatchPolicy
+) -> tuple[LiveUnion, Node]:
+    """Returns the union, and its root with this call's values. Collective; a rank that has nothing has no `scan`."""
+    leader = _UnionLeader(session, recent, policy)
+
+    def summary() -> TreeSummary:
+        if scan is None:
+            return TreeSummary(None, {}, recent.tokens(), str(policy))
+        own = {ascii(leaf.path): leaf.node.encoded for leaf in scan.leaves if type(leaf) is ValueLeaf}
+        return TreeSummary(TreePart(scan.root, scan.leaves).digest, own, recent.tokens(), str(policy))
+
+    reply = session.step(summary, leader.begin) or exchange_outlines(session, scan, leader.unite)[0]
+    if reply.document is not None:
+        root = document.decode(reply.document, session.world_size)
+        recent.add(reply.token, without_collector(LiveUnion, reply.token, root, session.ranks, policy))
+    union = recent.get(reply.token)
+    return union, union.with_values(reply.values)
 
 
 @functools.lru_cache(maxsize=256)
@@ -58,7 +266,7 @@ class LiveOutline(Outline):
         device: torch.device,
     ) -> None:
         self.savers, self._rank = session.ranks, session.rank
-        self._union, self.root = unite(session, scan, recent, policy)
+        self._union, self.root = _unite(session, scan, recent, policy)
         self.supplies: list[Supply] = list(self._union.supplies)
         """Who holds each array, by its number. The arrays of the inner outlines follow the union's."""
         self._inner_numbers: dict[Node, int] = {}
@@ -88,7 +296,7 @@ class LiveOutline(Outline):
             elif type(leaf) is ArrayLeaf and not leaf.is_outside and isinstance(node, ArrayNode):
                 form = leaf.node.form
                 contribution.add_array(node.name, form, leaf.data, leaf.path)
-                if node.in_parts and rank not in one_replica(node.form.sharding, node.writer)[0].ranks:
+                if node.in_parts and rank not in _one_replica(node.form.sharding, node.writer)[0].ranks:
                     copies.add(node.name)
                 if (name := union.shared_by.get(node)) is not None:
                     if (group := groups.get(key := (name, id(form)))) is None:
@@ -109,12 +317,12 @@ class LiveOutline(Outline):
                 self._inner |= {(rank, name): root for rank in ranks}
                 for node in (each for each in leaf_nodes(root) if isinstance(each, ArrayNode)):
                     if whole is None:
-                        holders = one_replica(node.form.sharding, node.writer)
+                        holders = _one_replica(node.form.sharding, node.writer)
                     else:  # Any rank that has the same shard of the whole tensor can send this part of it.
                         holders = _equal_holders(self.supplies[whole].holders, node.writer)
                     number = self._inner_numbers[node] = numbers.setdefault((node.name, holders), len(self.supplies))
                     if number == len(self.supplies):
-                        self.supplies.append(supply_of(node.form, holders))
+                        self.supplies.append(_supply_of(node.form, holders))
                     if self._rank in holders[0].ranks and node.name in held:
                         self.own[number] = held[node.name]
 

@@ -25,9 +25,9 @@ from fmesh._sharding.holders import region_of
 from fmesh._sharding.spec import NamedSharding
 from fmesh._tensors.dtypes import DTYPE_NAMES
 from fmesh._tensors.history import history_refused, paths_with_history
+from fmesh._tensors.memory import as_tensor
 from fmesh._tensors.overlap import overlapping_pairs
-from fmesh._transfer.live_outline import LiveOutline, as_tensor
-from fmesh._transfer.live_union import LiveUnion, Recent
+from fmesh._transfer.live_outline import LiveOutline, LiveUnion, Recent
 from fmesh._transfer.mover import Mover, Tensors
 from fmesh._transfer.routes import Traffic, WantedShards, plan_traffic
 from fmesh._transfer.schedule import Limits, Schedule, schedule_for
