@@ -1,6 +1,5 @@
 """The steps under a root. Nothing here changes a file."""
 
-import concurrent.futures
 import contextlib
 import datetime
 import itertools
@@ -13,6 +12,7 @@ from typing import Literal, TypeVar, final
 import attrs
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
+from fmesh._core.threads import map_in_threads
 from fmesh._formats.file_names import MANIFEST, TORCH_MARKERS, TORCH_METADATA, generation_of
 from fmesh._formats.native import data_file, generations, manifest
 from fmesh._formats.native.manifest import Head
@@ -162,20 +162,7 @@ def all_steps(root: Storage, deadline: float = math.inf) -> list[Step]:
 
 def side_by_side(root: Storage, look: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Maps `look` over the items, in threads if the root is in an object store, where each request is slow."""
-    if not root.is_object_store:
-        return list(map(look, items))
-    pool = concurrent.futures.ThreadPoolExecutor(_AT_ONCE, "fmesh-list")
-    try:
-        return list(pool.map(look, items))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-
-
-@attrs.frozen
-class _Look:
-    folders: Sequence[tuple[int, str]]
-    numbers: Sequence[int]
-    trouble: str | None
+    return map_in_threads(look, items, _AT_ONCE) if root.is_object_store else list(map(look, items))
 
 
 def newest_steps(root: Storage, *, only_latest: bool) -> Sequence[Step]:
@@ -188,7 +175,7 @@ def newest_steps(root: Storage, *, only_latest: bool) -> Sequence[Step]:
         folders = step_folders(root)
         steps = list(itertools.islice(newest_first(root, folders), 1 if only_latest else None))
         trouble = next(_troubles(root, folders, steps[0] if steps else None, only_latest=only_latest), None)
-        look = _Look(folders, [step.number for step in steps], trouble)
+        look = folders, [step.number for step in steps], trouble
         if look == earlier and trouble is not None:
             raise CheckpointError(trouble)
         if look == earlier or (steps and steps[0].number == folders[-1][0] and trouble is None):

@@ -6,14 +6,16 @@ Python's executor would not do: it refuses work from an `atexit` hook, and at ex
 
 import atexit
 import contextlib
+import functools
 import math
 import os
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
+A = TypeVar("A")
 T = TypeVar("T")
 
 SLICE = 0.1
@@ -101,6 +103,19 @@ def call_within(seconds: float, call: Callable[[], T]) -> T:
         helper.stop()
     helper.join(time.monotonic() + seconds)
     return result
+
+
+def map_in_threads(f: Callable[[A], T], items: Sequence[A], at_once: int) -> list[T]:
+    """Maps `f` over the items, so many at a time. After a failure, the items that have not begun are left out."""
+    helpers, results = [Helper("fmesh-map") for _ in items[:at_once]], list[T]()
+    try:
+        for start in range(0, len(items), at_once):
+            calls = [functools.partial(f, item) for item in items[start : start + at_once]]
+            results += [task.result() for task in list(map(Helper.start, helpers, calls))]
+    finally:
+        for helper in helpers:
+            helper.stop()
+    return results
 
 
 def before_exit(wake: Callable[[], None]) -> Callable[[], None]:
