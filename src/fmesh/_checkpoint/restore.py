@@ -207,7 +207,8 @@ def load(
 
 def read_from(source: Source, root: AsSaved | AsStandIns) -> Any:
     """Reads from a source that is open already, in this process alone and for no rank."""
-    driver = Driver(team_of(None), "load", SourceSupplier(source.location, source), FillOptions(partial=True))
+    team = team_of(None)
+    driver = Driver(team, "load", SourceSupplier(team, source.location, source), FillOptions(partial=True))
     return driver.new_tree(Template(root, NoRank()))
 
 

@@ -69,8 +69,7 @@ class Series:
     def __init__(self, root: PathLike, *, keep: KeepRule | None = None) -> None:
         if keep is not None and not callable(keep):
             raise TypeError(f"keep must be a function such as fmesh.Keep(last=3), but got {brief(keep)}.")
-        object.__setattr__(self, "root", locations.as_text(root))
-        object.__setattr__(self, "keep", keep)
+        self.__attrs_init__(locations.as_text(root), keep)
 
     def list(self, backend: Callers | None = None) -> tuple[Saved, ...]:
         """The committed steps, ascending. All ranks get the first rank's view.

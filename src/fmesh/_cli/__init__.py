@@ -5,9 +5,10 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import NoReturn
 
-from fmesh._checkpoint.export import as_dtype, as_size
+from fmesh._checkpoint.export import as_dtype, as_size, write_export, write_pretrained
 from fmesh._cli import checkpoints, meshes
 from fmesh._core.errors import FmeshError
 from fmesh._core.text import printable
@@ -66,17 +67,15 @@ def _run(parser: _Parser, given: argparse.Namespace) -> bool:
         return checkpoints.verify(given.path)
     if given.command == "export" and given.pretrained:
         try:
-            dtype, size = (
-                as_dtype(given.dtype),
-                as_size("5GB" if given.max_shard_size is None else given.max_shard_size),
-            )
+            dtype = as_dtype(given.dtype)
+            size = as_size("5GB" if given.max_shard_size is None else given.max_shard_size)
         except ValueError as error:
             parser.error(str(error))
-        checkpoints.export_pretrained(given.path, given.out, given.key, dtype, size)
+        checkpoints.export(partial(write_pretrained, given.path, given.out, given.key, dtype, size), given.out)
     elif given.command == "export":
         if given.dtype is not None or given.max_shard_size is not None:
             parser.error("--dtype and --max-shard-size go with --pretrained")
-        checkpoints.export(given.path, given.out, given.key)
+        checkpoints.export(partial(write_export, given.path, given.out, given.key), given.out)
     elif given.command == "list":
         print(checkpoints.list_steps(given.root, as_json=given.json))
     elif given.command == "inspect":

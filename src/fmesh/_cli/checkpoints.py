@@ -4,13 +4,12 @@ import contextlib
 import json
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tqdm
 
 from fmesh._checkpoint import series_root
-from fmesh._checkpoint.export import write_export, write_pretrained
 from fmesh._checkpoint.exported_tensors import Exported
 from fmesh._checkpoint.series_root import Step
 from fmesh._checkpoint.verify import find_damage
@@ -163,18 +162,8 @@ def verify(path: str) -> bool:
     return not damage
 
 
-def export(path: str, out: str, key: str | None) -> None:
+def export(write: Callable[[Progress], Exported], out: str) -> None:
     with _progress("exporting") as progress:
-        done = write_export(path, out, key, progress)
-    _report(done, out)
-
-
-def export_pretrained(path: str, out: str, key: str | None, dtype: object, max_shard_size: object) -> None:
-    with _progress("exporting") as progress:
-        done = write_pretrained(path, out, key, dtype, max_shard_size, progress)
-    _report(done, out)
-
-
-def _report(done: Exported, out: str) -> None:
+        done = write(progress)
     left = f" Left out, since they are not tensors: {some(done.left_out)}." if done.left_out else ""
     print(printable(f"Wrote {counted(len(done.names), 'tensor')} to {out}.{left}"))

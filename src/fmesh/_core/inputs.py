@@ -1,6 +1,7 @@
 """Turns arguments as people write them into plain ints, strs and tuples, or says what is wrong."""
 
 import enum
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, Protocol, SupportsIndex, TypeAlias
@@ -98,9 +99,7 @@ def as_sizes(value: object, count: int, total: int | None) -> tuple[int, ...]:
         raise LayoutError(f"each axis needs one size and one name, but got sizes {brief(sizes)} for {count} names.")
     if any(size < 1 and size != -1 for size in sizes):
         raise LayoutError(f"axis sizes must be positive, but got {sizes}.")
-    known = 1
-    for size in sizes:
-        known *= abs(size)
+    known = math.prod(map(abs, sizes))
     check_world_size(known)
     if total is None:
         if -1 in sizes:

@@ -1,7 +1,7 @@
 """Draws meshes and shardings. The cost follows what is drawn, not the size of the mesh."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Self, final
 
 from torch.distributed.device_mesh import DeviceMesh
@@ -62,10 +62,6 @@ def _grid(
     return Picture._of(f"{printable(title)}\n{text}", table.as_html(title, texts, hues))
 
 
-def _digits(index: int, sizes: Sequence[int]) -> list[int]:
-    return [index // math.prod(sizes[place + 1 :]) % size for place, size in enumerate(sizes)]
-
-
 def _draw_mesh(mesh: Mesh[Any]) -> Picture:
     """Draws a mesh with its last axis across, and the other axes and the parallel copies down."""
     order, (*names, last), (*sizes, width) = ranks_of(mesh), plain_names(mesh), mesh.axis_sizes
@@ -75,7 +71,7 @@ def _draw_mesh(mesh: Mesh[Any]) -> Picture:
         down, sizes = ["copy ", *down], [mesh.num_copies, *sizes]
 
     def row_label(row: int) -> str:
-        return " ".join(f"{name}{digit}" for name, digit in zip(down, _digits(row, sizes), strict=True))
+        return " ".join(f"{name}{digit}" for name, digit in zip(down, algebra.digits(row, sizes), strict=True))
 
     return _grid(
         repr(mesh),
@@ -100,7 +96,7 @@ def _draw_blocks(sharding: NamedSharding, shape: Shape) -> Picture:
     def locate(block: int) -> tuple[int, list[tuple[int, int]]]:
         """Returns the number of the shard that a block belongs to, and the block's box."""
         shard, part_of = 0, {}
-        for dim, digit in zip(counts, _digits(block, list(counts.values())), strict=True):
+        for dim, digit in zip(counts, algebra.digits(block, list(counts.values())), strict=True):
             part_of[dim], index = divmod(digit, shards.get(dim, 1))
             shard = shard * shards.get(dim, 1) + index
         region = region_of(sharding, shape, order[algebra.offset_at(factors, shard)])

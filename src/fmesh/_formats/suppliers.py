@@ -39,8 +39,19 @@ class _Located(Delivery):
 class SourceSupplier(Supplier):
     """Supplies from a source that is open already. Its subclasses open theirs anew for each look."""
 
-    def __init__(self, location: str, source: Source | None = None) -> None:
-        self.location, self._source = location, source
+    def __init__(self, team: Team, location: str, source: Source | None = None) -> None:
+        self._team, self.location, self._source = team, location, source
+        self._fetched = Fetched(location)
+
+    def open(self, session: Session) -> None:
+        """The ranks may have been given different kinds of source, so they take the same step whatever theirs is."""
+        session.set_location(self.location)
+        self._team.wait_for_background(session)
+        if self._team.size > 1:
+            self._fetched = session.step(lambda: None, lambda votes: self._fetch_for_all())
+
+    def _fetch_for_all(self) -> Fetched:
+        return Fetched(self.location)
 
     @property
     def source(self) -> Source:
@@ -69,25 +80,7 @@ class SourceSupplier(Supplier):
         note_familiar(self.source)
 
 
-class _TeamSupplier(SourceSupplier):
-    """Supplies from what a public call was given as its source."""
-
-    def __init__(self, team: Team, location: str) -> None:
-        super().__init__(location)
-        self._team, self._fetched = team, Fetched(location)
-
-    def open(self, session: Session) -> None:
-        """The ranks may have been given different kinds of source, so they take the same step whatever theirs is."""
-        session.set_location(self.location)
-        self._team.wait_for_background(session)
-        if self._team.size > 1:
-            self._fetched = session.step(lambda: None, lambda votes: self._fetch_for_all())
-
-    def _fetch_for_all(self) -> Fetched:
-        return Fetched(self.location)
-
-
-class FileSupplier(_TeamSupplier):
+class FileSupplier(SourceSupplier):
     def __init__(self, team: Team, storage: Storage) -> None:
         super().__init__(team, storage.location)
         self._storage = storage
@@ -106,7 +99,7 @@ class FileSupplier(_TeamSupplier):
         return self._source
 
 
-class LazySupplier(_TeamSupplier):
+class LazySupplier(SourceSupplier):
     def __init__(self, team: Team, tree: object) -> None:
         super().__init__(team, LazySource.location)
         self._tree = tree

@@ -42,6 +42,11 @@ def offset_at(factors: Sequence[tuple[int, int]], index: int) -> int:
     return offset
 
 
+def digits(index: int, sizes: Sequence[int]) -> list[int]:
+    """Returns the place along each size of an index that counts row-major over them."""
+    return [index // math.prod(sizes[place + 1 :]) % size for place, size in enumerate(sizes)]
+
+
 def index_of(factors: Iterable[tuple[int, int]], position: int) -> int:
     """Returns the index along these factors of a position in a space that their copies tile."""
     index = 0

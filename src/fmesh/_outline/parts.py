@@ -3,7 +3,7 @@
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path
 from fmesh._outline.nodes import STORED, ArrayNode, Outline, SavedParts, Words
-from fmesh._sharding.boxes import Region, as_region, boxes_in, whole
+from fmesh._sharding.boxes import Region, boxes_in
 from fmesh._sharding.holders import region_of
 from fmesh._sharding.pieces import pieces_of
 from fmesh._tree.traversal import Path
@@ -24,7 +24,7 @@ def saved_shards(node: ArrayNode, wanted: Region) -> dict[int, Region]:
     """Returns the shards that have some of a region, by the rank that wrote each."""
     shape, sharding = node.form.shape, node.form.sharding
     ranks = {piece.rank for box, _ in boxes_in(wanted) for piece in pieces_of(shape, sharding, node.writer, box)}
-    return {rank: region_of(sharding, shape, rank) if sharding else as_region(whole(shape)) for rank in sorted(ranks)}
+    return {rank: region_of(sharding, shape, rank) for rank in sorted(ranks)}
 
 
 def find_parts(outline: Outline, node: ArrayNode, wanted: Region, path: Path) -> SavedParts | None:

@@ -151,10 +151,6 @@ def tagged(encoded: Any, tag: str) -> Iterator[list[Any]]:
             yield from tagged(item, tag)
 
 
-def is_enum(encoded: Any) -> bool:
-    return type(encoded) is list and encoded[:1] == ["enum"]
-
-
 @attrs.frozen(repr=False)
 class EnumKey:
     """An enum as a mapping's key, as it is stored. In a path it reads as its value."""
@@ -183,7 +179,7 @@ def decode_key(data: Any) -> Any:
     if type(data) is list and data[:1] == ["tuple"]:
         return tuple(map(decode_key, data[1:]))
     value = decode(data)
-    return EnumKey(data[1], data[2], value) if is_enum(data) else value
+    return EnumKey(data[1], data[2], value) if type(data) is list and data[0] == "enum" else value
 
 
 def plain_key(key: Any, like: object = None) -> Any:

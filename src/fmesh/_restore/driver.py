@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import torch
 
 from fmesh._binding.calls import Team, bind_meshes
@@ -84,30 +85,24 @@ class Driver:
         return filling
 
 
+@attrs.define(eq=False, repr=False)
 class _Filling:
     """The steps of one collective call, with what each leaves for the next."""
 
-    _outline: Outline
-    _plan: Plan
-    _comparisons: Sequence[Comparison]
-    _delivery: Delivery
-    _outs: Sequence[torch.Tensor]
-    needs: StepsNeeded
-    built: Built
-
-    def __init__(
-        self,
-        team: Team,
-        session: Session,
-        supplier: Supplier,
-        template: Template,
-        options: FillOptions,
-        *,
-        has_meta: bool,
-    ) -> None:
-        self._team, self._session, self._supplier = team, session, supplier
-        self._template, self._options, self._has_meta = template, options, has_meta
-        self._patience_ends: float | None = None
+    _team: Team
+    _session: Session
+    _supplier: Supplier
+    _template: Template
+    _options: FillOptions
+    _has_meta: bool
+    _patience_ends: float | None = None
+    _outline: Outline = attrs.field(init=False)
+    _plan: Plan = attrs.field(init=False)
+    _comparisons: Sequence[Comparison] = attrs.field(init=False)
+    _delivery: Delivery = attrs.field(init=False)
+    _outs: Sequence[torch.Tensor] = attrs.field(init=False)
+    needs: StepsNeeded = attrs.field(init=False)
+    built: Built = attrs.field(init=False)
 
     def plan_and_check(self) -> None:
         session, backend = self._session, self._team.backend

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
@@ -13,7 +13,6 @@ from fmesh._core.text import dotted, name_path
 from fmesh._objects import meta
 from fmesh._objects.capture import about_object, find_objects, is_same
 from fmesh._objects.lending import load_as_copy
-from fmesh._objects.members import Member
 from fmesh._plan.like import (
     Like,
     LikeContainer,
@@ -56,7 +55,8 @@ class Target:
         # All ranks load in one order, and go on after a failure, so that the objects' collectives always pair.
         for member, state, path in sorted(loads, key=lambda each: (each[0].order, -len(each[2]), dotted(each[2]))):
             try:
-                load = functools.partial(load_as_copy, member, state, _all_but(member, loads))
+                others = (other for other, _, _ in loads if other is not member)
+                load = functools.partial(load_as_copy, member, state, others)
                 about_object(path, member.given, "cannot load the state of", load)
             except CheckpointError as error:
                 failures.append(error)
@@ -77,10 +77,6 @@ def check_none_stays_on_meta(template: Template, plan: Plan, skips: Selection) -
     on_meta = [(path, like) for path, like in likes if isinstance(like, LikeTensor) and like.local.is_meta]
     if stuck := [path for path, like in on_meta if skips.covers(path) and tie_of(like) not in plan.ties]:
         raise meta.would_stay(stuck, "it is skipped")
-
-
-def _all_but(member: Member, loads: Iterable[tuple[Member, object, Path]]) -> Iterable[Member]:
-    return (other for other, _, _ in loads if other is not member)
 
 
 def _check_rates(scheduler: LRScheduler) -> None:

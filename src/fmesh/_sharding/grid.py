@@ -27,8 +27,8 @@ class _DimChunks:
 
     def runs(self, number: int) -> Runs:
         runs = [chunk(0, self.size, self.packing, part) for part in range(self.packing)]
-        for count, stride in zip(self.counts, row_major_stride(self.counts), strict=True):
-            runs = [chunk(*run, count, number // stride % count) for run in runs]
+        for count, digit in zip(self.counts, algebra.digits(number, self.counts), strict=True):
+            runs = [chunk(*run, count, digit) for run in runs]
         return tuple(runs)
 
     def meeting(self, runs: Runs) -> list[int]:

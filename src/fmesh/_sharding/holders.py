@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from fmesh._mesh import factors as algebra
 from fmesh._mesh.factors import Factors
 from fmesh._mesh.queries import holds, position_of
-from fmesh._sharding.boxes import Region
+from fmesh._sharding.boxes import Region, as_region, whole
 from fmesh._sharding.spec import NamedSharding
 
 
@@ -16,8 +16,8 @@ def check_ndim(sharding: NamedSharding, shape: Sequence[int]) -> None:
     sharding._check_ndim(shape)
 
 
-def region_of(sharding: NamedSharding, shape: Sequence[int], rank: int) -> Region:
-    return sharding._region(shape, rank)
+def region_of(sharding: NamedSharding | None, shape: Sequence[int], rank: int) -> Region:
+    return as_region(whole(shape)) if sharding is None else sharding._region(shape, rank)
 
 
 def held_region(sharding: NamedSharding, shape: Sequence[int], rank: int) -> Region | None:

@@ -149,24 +149,21 @@ class _Aborted(Exception):
     """Makes obstore cancel an upload. Were the pieces just to end, it would complete a truncated file."""
 
 
+@attrs.define(eq=False, repr=False)
 class Upload:
     """An Output. A file of one part is only collected; a longer one goes to a thread that runs `send` on its pieces.
 
     If that fails or falls silent, `write` or `finish` raises an AttemptError.
     """
 
-    def __init__(
-        self,
-        most_collected: float,
-        send: Callable[[AsyncIterator[bytes]], Awaitable[object]],
-        watch: Callable[[], Silence],
-    ) -> None:
-        self._most_collected, self._send, self._watch = most_collected, send, watch
-        self._collected: list[bytes] = []
-        self._waiting: queue.Queue[bytes] = queue.Queue(_PIECES_WAITING)
-        self._sent: Sending[object] | None = None
-        self._is_aborted = False
-        self.size = 0
+    _most_collected: float
+    _send: Callable[[AsyncIterator[bytes]], Awaitable[object]]
+    _watch: Callable[[], Silence]
+    _collected: list[bytes] = attrs.Factory(list)
+    _waiting: queue.Queue[bytes] = attrs.Factory(lambda: queue.Queue(_PIECES_WAITING))
+    _sent: Sending[object] | None = None
+    _is_aborted: bool = False
+    size: int = 0
 
     def write(self, data: bytes | memoryview) -> None:
         view = memoryview(data)

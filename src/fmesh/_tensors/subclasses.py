@@ -5,18 +5,19 @@ A *wrapper* only holds a plain tensor of its own shape and dtype, and is stored 
 
 import enum
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from fmesh._sharding.boxes import row_major_stride
-from fmesh._tensors.memory import check_plain
+from fmesh._tensors.memory import Data, check_plain
 from fmesh._tensors.views import flagged_like, view_key
 from fmesh._torch.dtensor import local_of, waited, with_local
 from fmesh._tree.containers import entries, kind_of
 from fmesh._tree.traversal import leaves_with_path
 
+Plain = TypeVar("Plain", bound=Data)
 Recipe: TypeAlias = dict[str, Any]
 """How parts make a tensor, as a plain value. docs/format.md describes it."""
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -79,7 +80,7 @@ def contents(tensor: torch.Tensor) -> torch.Tensor | Parts:
     return inner
 
 
-def plain_tensors(found: torch.Tensor | Parts) -> list[torch.Tensor]:
+def plain_tensors(found: Plain | Parts) -> list[Plain | torch.Tensor]:
     return list(found.tensors.values()) if isinstance(found, Parts) else [found]
 
 
@@ -207,7 +208,8 @@ def check_can_make(recipe: Recipe) -> None:
 
 def put_together(recipe: Recipe, tensors: Mapping[str, torch.Tensor], like: Any, prefix: str = "") -> torch.Tensor:
     """Rebuilds a subclass from its parts. `like` is None, or a tensor with this very recipe."""
-    cls, context = (_safe_class(recipe), recipe["context"]) if like is None else (type(like), _context_of(like))
+    cls = _safe_class(recipe) if like is None else type(like)
+    context = recipe["context"] if like is None else like.__tensor_flatten__()[1]
     inner = {
         name: tensors[prefix + name]
         if part is None
@@ -217,7 +219,3 @@ def put_together(recipe: Recipe, tensors: Mapping[str, torch.Tensor], like: Any,
     shape = torch.Size(recipe["shape"])
     made: torch.Tensor = cls.__tensor_unflatten__(inner, context, shape, row_major_stride(shape))
     return made
-
-
-def _context_of(tensor: Any) -> Any:
-    return tensor.__tensor_flatten__()[1]

@@ -21,7 +21,7 @@ from fmesh._mesh.mesh import Mesh
 from fmesh._sharding.boxes import Shape, row_major_stride
 from fmesh._sharding.spec import NamedSharding, P, packing, written
 from fmesh._torch.meshes import MeshReader, check_rank_order
-from fmesh._torch.packed import FSDP_ADVICE, may_be_from_fsdp, split_order
+from fmesh._torch.packed import FSDP_ADVICE, dims_splitting, may_be_from_fsdp, split_order
 
 if TYPE_CHECKING:
     from fmesh_torch_protocols import Spec
@@ -52,12 +52,9 @@ def _partitions(spec: "Spec", mesh: Mesh[Any]) -> tuple[list[list[int]], dict[in
     """Returns the mesh dims that split each tensor dim, major first, and the factor of each packed dim."""
     shape, sizes, placements = spec.tensor_meta.shape, mesh.axis_sizes, spec.placements
     refusal = f"only shards and replicas have a P, but this DTensor is placed as {tuple(placements)}"
-    split: list[list[int]] = [[] for _ in shape]
-    for dim, placement in enumerate(placements):
-        if type(placement) is Shard or type(placement) is _StridedShard:
-            split[placement.dim].append(dim)
-        elif type(placement) is not Replicate:
-            raise BindError(f"{refusal}. Redistribute it to Shard or Replicate first.")
+    if any(type(placement) not in (Shard, _StridedShard, Replicate) for placement in placements):
+        raise BindError(f"{refusal}. Redistribute it to Shard or Replicate first.")
+    split = dims_splitting(spec)
     strided = [at for at, dims in enumerate(split) if any(type(placements[dim]) is _StridedShard for dim in dims)]
     packed = {at: int(placements[split[at][0]].split_factor) for at in strided if len(split[at]) == 1}
     # The strided shard of a view is chunked from left to right, and so is every dim beside a packed one. That matches

@@ -62,7 +62,7 @@ def _plan(planner: Any, source: "Spec", target: "Spec", shape: Sequence[int]) ->
     return _steps(source, target, shape)
 
 
-def _dims_splitting(spec: "Spec") -> list[list[int]]:
+def dims_splitting(spec: "Spec") -> list[list[int]]:
     """Returns the mesh dims that split each tensor dim, in mesh order."""
     split: list[list[int]] = [[] for _ in spec.tensor_meta.shape]
     for mesh_dim, placement in enumerate(spec.placements):
@@ -74,7 +74,7 @@ def _dims_splitting(spec: "Spec") -> list[list[int]]:
 def _is_packed(spec: "Spec") -> bool:
     """Returns whether a dim is packed. The strided shards of a view do not count, since torch plans those correctly."""
     return spec.use_strided_shard_as_shard_order and any(
-        split_order(spec.placements, dims, spec.mesh.shape) is None for dims in _dims_splitting(spec)
+        split_order(spec.placements, dims, spec.mesh.shape) is None for dims in dims_splitting(spec)
     )
 
 
@@ -83,7 +83,7 @@ def _cuts(spec: "Spec", shape: Sequence[int]) -> list[list[_Split]]:
     placements, sizes, is_packed = spec.placements, spec.mesh.shape, _is_packed(spec)
     explicit = {entry.tensor_dim: list(entry.mesh_dims) for entry in spec.shard_order or ()}
     cuts = []
-    for tensor_dim, dims in enumerate(_dims_splitting(spec)):
+    for tensor_dim, dims in enumerate(dims_splitting(spec)):
         order = split_order(placements, dims, sizes) if spec.use_strided_shard_as_shard_order else None
         # Beside a packed dim torch cuts from left to right, which gives the nested chunks only where sizes divide.
         if order is not None and (not is_packed or shape[tensor_dim] % math.prod(sizes[dim] for dim in dims) == 0):

@@ -16,6 +16,7 @@ import attrs
 from fmesh._job.messages import message
 from fmesh._job.verdicts import Vote
 from fmesh._mesh import rank_order
+from fmesh._mesh.factors import digits
 from fmesh._mesh.queries import holds
 from fmesh._mesh.rank_order import RankOrder
 from fmesh._sharding.boxes import Box, Region, Shape, boxes_in, moved_into, outside_of, overlap, region_shape, relative
@@ -130,12 +131,9 @@ def plan_traffic(supplies: Sequence[Supply], votes: Sequence[Vote[WantedShards]]
         demands = [
             Demand(distribution_of(tuple(askers)), dtype, slot) for (slot, dtype, _), askers in asked[array].items()
         ]
-        ordered = [each for each in demands if each.dtype == held_as] + [
-            each for each in demands if each.dtype != held_as
-        ]
-        routes.setdefault(
-            (shape, held_as, distributions.setdefault(holders, len(distributions)), tuple(ordered)), []
-        ).append(array)
+        ordered = tuple(sorted(demands, key=lambda each: each.dtype != held_as))
+        held_by = distributions.setdefault(holders, len(distributions))
+        routes.setdefault((shape, held_as, held_by, ordered), []).append(array)
     return Traffic(list(distributions), [Route(arrays, *key) for key, arrays in routes.items()])
 
 
@@ -295,11 +293,7 @@ class Flow:
 
 def _pick(lists: Sequence[Sequence[int]], place: int) -> list[int]:
     """Returns item number `place` of the lists' Cartesian product."""
-    picked = []
-    for items in reversed(lists):
-        place, index = divmod(place, len(items))
-        picked.append(items[index])
-    return picked[::-1]
+    return [items[digit] for items, digit in zip(lists, digits(place, list(map(len, lists))), strict=True)]
 
 
 def _common(source: Region, target: Region, left_out: Sequence[Region]) -> list[Piece]:

@@ -20,7 +20,6 @@ from fmesh._outline.scan import PerRankLeaf, Scan, States, ValueLeaf, scan_tree
 from fmesh._plan.like import is_empty
 from fmesh._plan.plan import Wanted
 from fmesh._restore.supplier import Delivery, Supplier
-from fmesh._sharding.boxes import as_region, whole
 from fmesh._sharding.holders import region_of
 from fmesh._sharding.spec import NamedSharding
 from fmesh._tensors.dtypes import DTYPE_NAMES
@@ -135,11 +134,7 @@ class _Transfer(Delivery):
                 continue
             (wanted, into), number = donated[first], numbers[second - len(donated)]
             source, (_, form, _, path) = self._sources[number], self._outline.own[number]
-            held = (
-                region_of(form.sharding, form.shape, self._backend.rank)
-                if form.sharding
-                else as_region(whole(form.shape))
-            )
+            held = region_of(form.sharding, form.shape, self._backend.rank)
             is_same_shard = (self._outline.number_of(wanted.array), wanted.region) == (number, held)
             if not (is_same_shard and _view_of(into) == _view_of(source)):
                 raise CheckpointError(

@@ -28,7 +28,7 @@ from fmesh._sharding.holders import cuts
 from fmesh._sharding.spec import NamedSharding, packing
 from fmesh._tensors.fingerprints import fingerprints, start_fingerprint
 from fmesh._tensors.memory import Data
-from fmesh._tensors.subclasses import Parts
+from fmesh._tensors.subclasses import Parts, plain_tensors
 from fmesh._tree.selection import Selection, as_selection
 from fmesh._tree.traversal import Path
 
@@ -147,18 +147,14 @@ def has_copies(sharding: NamedSharding | None, holders: int) -> bool:
 def fingerprints_of(arrays: Iterable[Data | Parts], device: torch.device) -> list[Fingerprint]:
     """`device` is the Backend's. An array that occurs several times, as a tied one does, is read once."""
     arrays = list(arrays)
-    plain = {id(part): part for each in arrays for part in _parts_of(each)}
+    plain = {id(part): part for each in arrays for part in plain_tensors(each)}
     found = dict(zip(plain, fingerprints(list(plain.values()), device), strict=True))
     return [
-        Fingerprint([values.encode(each.recipe), *[found[id(part)] for part in _parts_of(each)]])
+        Fingerprint([values.encode(each.recipe), *[found[id(part)] for part in plain_tensors(each)]])
         if isinstance(each, Parts)
         else Fingerprint(found[id(each)])
         for each in arrays
     ]
-
-
-def _parts_of(array: Data | Parts) -> Iterable[Data]:
-    return array.tensors.values() if isinstance(array, Parts) else (array,)
 
 
 class Copies:

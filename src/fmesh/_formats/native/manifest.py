@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -56,10 +56,6 @@ class FileRecordV1:
 _AnyFileRecord: TypeAlias = FileRecord | FileRecordV1
 
 
-def _as_pairs(metrics: Mapping[str, float] | Iterable[tuple[str, float]]) -> Sequence[tuple[str, float]]:
-    return list(dict(metrics).items())
-
-
 @message
 @attrs.frozen
 class Head:
@@ -72,7 +68,7 @@ class Head:
     """A random name of the job, which tells its parts from those of another."""
     time: int | None = None
     """The time of the commit, in microseconds since 1970."""
-    metrics: Sequence[tuple[str, float]] = attrs.field(default=(), converter=_as_pairs)
+    metrics: Sequence[tuple[str, float]] = ()
     """The metrics as pairs, and not as a dict: a message takes a dict with the key "$" for a tagged value."""
 
     def is_of_another_part(self, job: str | None, savers: RankOrder, world_size: int) -> bool:
@@ -170,9 +166,7 @@ def _head(body: dict[str, Any]) -> Head:
     require(time is None or (type(time) is int and time in _TIMES), "its time is out of range")
     metrics = {name: values.decode(value) for name, value in body.get("metrics", {}).items()}
     require(all(type(value) in (int, float) for value in metrics.values()), "a metric is not a number")
-    return Head(
-        generation=body["generation"], world_size=world_size, savers=savers, job=job, time=time, metrics=metrics
-    )
+    return Head(body["generation"], world_size, savers, job, time, list(metrics.items()))
 
 
 def _files(body: dict[str, Any]) -> dict[int, _AnyFileRecord]:
