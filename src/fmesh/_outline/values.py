@@ -109,7 +109,8 @@ def _encode_other(value: Any) -> list[Any]:
         return ["spec", written(value)]
     if kind is NamedSharding:
         return ["sharding", mesh_to_json(value.mesh), written(value.spec)]
-    raise UnknownType(f"a tree of state cannot hold a {kind.__module__}.{kind.__qualname__}".replace("builtins.", ""))
+    name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+    raise UnknownType(f"a tree of state cannot hold an instance of {name}")
 
 
 def _encode_moment(value: datetime.datetime | datetime.time) -> list[Any]:
