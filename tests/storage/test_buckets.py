@@ -21,7 +21,7 @@ from fmesh._cli import main
 
 import s3
 from compare import assert_same
-from harness import alone, bound_run, free_port, grid, message_of, put, run, same_on_all
+from harness import alone, bound_run, free_port, grid, message_of, put, run, run_python, same_on_all
 from other_tools import download, keys_under, upload
 from pretrained import write_folder
 from runs import make_run
@@ -51,6 +51,18 @@ def test_a_run_lives_in_a_bucket(url, port):
     expected = bound_run(2, first)[0]
     torch.testing.assert_close(bound_run(3, second)[0], expected)
     assert sorted(key.split("/")[0] for key in keys_under(port, url)) == ["step-3"] * 3 + ["step-4"] * 3
+
+
+@pytest.mark.slow
+def test_a_background_save_that_outlives_the_script_still_prunes(url, port):
+    script = f"""
+import fmesh, torch
+series = fmesh.Series({url!r}, keep=fmesh.Keep(last=1))
+series.save(1, torch.ones(2))
+series.save_async(2, torch.ones(2))
+"""
+    assert "could not prune" not in run_python("-c", script)
+    assert {key.split("/")[0] for key in keys_under(port, url)} == {"step-2"}
 
 
 def test_every_local_call_and_command_takes_a_url(url, port, tmp_path, capfd):
