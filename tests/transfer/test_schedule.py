@@ -13,7 +13,7 @@ from fmesh._job import messages
 from fmesh._job.verdicts import Vote
 from fmesh._mesh.rank_order import listed
 from fmesh._transfer import schedule
-from fmesh._transfer.routes import RankShards, Supply, WantedShards, plan_traffic
+from fmesh._transfer.routes import HeldArray, RankShards, WantedShards, plan_traffic
 from fmesh._transfer.schedule import Limits, schedule_for
 
 WORLD, SHAPE = 4096, (260, 24)
@@ -37,12 +37,14 @@ CASES = {
 
 
 def traffic_of(source, targets, count, shape=SHAPE):
-    supplies = [Supply(shape, "float32", (RankShards(listed(sorted(source.mesh.universe.ranks)), source),))] * count
+    held_arrays = [
+        HeldArray(shape, "float32", (RankShards(listed(sorted(source.mesh.universe.ranks)), source),))
+    ] * count
     wanted = [
         Vote(sorted(each.mesh.universe.ranks), WantedShards(range(count), ["bfloat16"] * count, [0] * count, [each]))
         for each in targets
     ]
-    return plan_traffic(supplies, wanted)
+    return plan_traffic(held_arrays, wanted)
 
 
 def shard_of(sharding, rank, numbers):

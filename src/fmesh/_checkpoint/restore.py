@@ -107,14 +107,14 @@ def restore(
     team = team_of(backend, may_be_none=False)
 
     def checked() -> tuple[SourceSupplier, FillOptions, Template]:
-        options = as_options(skip, partial, donate, cast)
+        options = as_options(skip, partial, cast, donate=donate)
         if donate and like is None:
             raise CheckpointError("donate=True reads into the tensors of `like`, but there is no `like`.")
         return supplier_for(path, team), options, read_like(like, reader_of(team))
 
     supplier, options, template = team.before("restore", checked)
     driver = Driver(team, "restore", supplier, options)
-    with supplier.becoming_familiar():
+    with supplier.allowing_replacement():
         tree = driver.new_tree(template)
     driver.log(f"restored {supplier.location}")
     return tree
@@ -152,10 +152,10 @@ def restore_into(
     """
     team = team_of(backend)
     options, supplier = team.before(
-        "restore_into", lambda: (as_options(skip, partial, True, cast), supplier_for(source, team))
+        "restore_into", lambda: (as_options(skip, partial, cast, donate=True), supplier_for(source, team))
     )
     driver = Driver(team, "restore_into", supplier, options)
-    with supplier.becoming_familiar():
+    with supplier.allowing_replacement():
         driver.fill_target(target)
     driver.log(f"restored {supplier.location}")
 
@@ -189,7 +189,7 @@ def load(
             `restore_into`, `restore`, `load` and the exports, which read only what they need.
     """
     reader: Reader = NoRank() if rank is None else OneRank(as_int(rank, "rank"))
-    team, options = team_of(None), as_options((), True, False, cast)
+    team, options = team_of(None), as_options(skip=(), partial=True, cast=cast, donate=False)
     if as_flag(lazy, "lazy"):
         if like is not None or rank is not None or cast:
             raise CheckpointError(
@@ -201,7 +201,7 @@ def load(
     supplier, template = supplier_for(path, team), read_like(like, reader)
     # A call whose `like` has no tensor is only a look, after which this job must not replace the checkpoint unasked.
     is_a_look = like is not None and not any(isinstance(each, LikeTensor) for _, each in template.likes())
-    with contextlib.nullcontext() if is_a_look else supplier.becoming_familiar():
+    with contextlib.nullcontext() if is_a_look else supplier.allowing_replacement():
         return Driver(team, "load", supplier, options).new_tree(template)
 
 

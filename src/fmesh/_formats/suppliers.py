@@ -69,7 +69,7 @@ class SourceSupplier(Supplier):
         return unless_replaced(self.source)
 
     @contextlib.contextmanager
-    def becoming_familiar(self) -> Iterator[None]:
+    def allowing_replacement(self) -> Iterator[None]:
         """Surrounds a whole call. Once that has restored a checkpoint or found it damaged, a save may replace it."""
         try:
             yield

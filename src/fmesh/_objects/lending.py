@@ -34,7 +34,7 @@ def load_as_copy(member: Member, state: object, others: Iterable[Member]) -> Non
         member.load(lent)
     if any(_sample(plain) != before for plain, before in samples):
         raise ValueError(
-            "it has changed its weights outside torch, as through numpy(), and the saved values lay in that very "
+            "it has changed its weights outside torch, as through numpy(), and the new values lay in that very "
             "memory. Use torch's own operations in load_state_dict"
         )
     kept = loan.move_out(loose_tensors(member.given))
@@ -42,7 +42,7 @@ def load_as_copy(member: Member, state: object, others: Iterable[Member]) -> Non
     if unloaded and unloaded - storages_of(each for other in others for each in other.weights):
         raise ValueError(
             "its state_dict shows a model's weights, which were therefore read in place, but it has only stored them. "
-            "The model now has the saved values too. Have its state_dict give tensors of its own"
+            "The model now has the new values too. Have its state_dict give tensors of its own"
         )
 
 

@@ -131,7 +131,7 @@ def group_options(entries: Mapping[str, Any], names: Sequence[str]) -> Mapping[s
             odd = [key for key in expected | found if expected.get(key) != found.get(key)]
             ours, theirs = ({dotted(key): each.get(key) for key in odd} for each in (expected, found))
             raise CheckpointError(
-                f"{known[0]!r} and {name!r} are in one group, but were saved with different options: "
+                f"{known[0]!r} and {name!r} are in one group, but come with different options: "
                 f"{ours} and {theirs}. Group the parameters as they were."
             )
     options: Mapping[str, Any] = copy.deepcopy(first)

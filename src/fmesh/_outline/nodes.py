@@ -367,15 +367,20 @@ def ends(root: Node, prefix: Path = ()) -> list[tuple[Path, Node]]:
     return [pair for pair in visible if type(node := pair[1]) is not ContainerNode or not node.without_attributes()]
 
 
+def with_article(name: str) -> str:
+    """A "u" gets "a", as in "a uint8 tensor"."""
+    return f"{'an' if name[:1].lower() in 'aeio' else 'a'} {name}"
+
+
 def describe(node: Node) -> str:
     """Returns a phrase that says in a message what a node is."""
     if isinstance(node, ArrayNode):
         form = node.form
         grad = " that requires grad" if form.requires_grad else ""
         split = f" as {form.sharding}" if form.sharding else ""
-        return f"a {form.dtype} {form.kind} of shape {form.shape}{grad}{split}"
+        return f"{with_article(form.dtype)} {form.kind} of shape {form.shape}{grad}{split}"
     if isinstance(node, ContainerNode):
-        return f"a {node.form.kind} of {len(node.children)}"
+        return f"{with_article(node.form.kind)} of {len(node.without_attributes())}"
     if isinstance(node, PerRankNode):
         return f"a PerRank over {'all ranks' if node.form.over is None else f'mesh {mesh_text(node.form.over)}'}"
     return "a plain value"

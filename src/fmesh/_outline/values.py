@@ -121,7 +121,7 @@ def _encode_moment(value: datetime.datetime | datetime.time) -> list[Any]:
         return ["zoned", value.isoformat(), value.fold, zone.key]
     if zone is not None and zone.utcoffset(None) is None:  # Only a zone with one offset can give it without a date.
         raise ValueError(
-            f"a time zone whose offset changes is saved by name, so it must be a zoneinfo.ZoneInfo, but got "
+            f"a time zone whose offset changes goes by its name, so it must be a zoneinfo.ZoneInfo, but got "
             f"{brief(zone)}. Convert the time with astimezone(zoneinfo.ZoneInfo(name))"
         )
     return [type(value).__name__, value.isoformat(), value.fold]
@@ -133,7 +133,7 @@ def _decode_zoned(text: str, fold: int, name: str) -> datetime.datetime:
         zone = zoneinfo.ZoneInfo(name)
     except (zoneinfo.ZoneInfoNotFoundError, OSError):
         raise MissingZone(
-            f"the checkpoint holds a time in the zone {brief(name)}, which this host does not know. "
+            f"there is a time in the zone {brief(name)}, which this host does not know. "
             "Install or upgrade the package tzdata."
         ) from None
     found = saved.replace(tzinfo=zone, fold=fold)
@@ -239,7 +239,7 @@ def _member(class_name: str, name: str | None, value: object, like: object) -> o
             try:
                 return cls(value)
             except ValueError:
-                raise ValueError(f"{class_name}.{name} was saved, but that enum no longer has it") from None
+                raise ValueError(f"{class_name}.{name} is to go there, but that enum no longer has it") from None
     # The class may have been renamed.
     same = (cls.__members__[name] for cls in classes if name is not None and name in cls.__members__)
     return next((member for member in same if member.value == value), value)

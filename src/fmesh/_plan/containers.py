@@ -134,7 +134,7 @@ class ClassFinder:
     def _no_class(self, path: Path, what: str) -> CheckpointError:
         return CheckpointError(
             f"{name_path(path)} was {self._words.saved} with {what}, but the target has none of that class there, and "
-            "loading imports nothing. Start with any instance of the class in that place, or in a list or a dict as "
+            "fmesh imports nothing. Start with any instance of the class in that place, or in a list or a dict as "
             "one of its items.",
             path=path,
         )
@@ -206,7 +206,7 @@ def _is_of_same_layer(key: Any, other: Any) -> bool:
     return str(key).startswith(f"{layer}.") if (layer := str(other).rpartition(".")[0]) else "." not in str(key)
 
 
-def cannot_be_saved(like: Like, keeps: Keeps) -> bool:
+def may_be_dropped(like: Like, keeps: Keeps) -> bool:
     """Returns whether `like` holds nothing but empty containers, and the format drops those."""
     return not keeps.empty_containers and not leaves_with_path(like.given)
 

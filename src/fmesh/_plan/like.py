@@ -205,11 +205,14 @@ class _LikeWalker:
         children = [self._visit(item, path + (key,), depth + 1, owner) for key, item in zip(keys, items, strict=True)]
         shell, has_tensors = shell_of(given, kind, keys), any(map(asks_for_tensors, children))
         if owner is not None:
+            # In an object's state, the keys of weights are fixed, and so are the top keys of a module or an optimizer.
             has_weights = is_mapping(shell) and any(type(each) is LikeTensor and each.is_strict for each in children)
             is_closed = has_weights or (owner.is_closed and given is owner.state)
         elif self._is_target:
+            # A target's own keys are fixed, but a container of plain values below them, such as a history, may grow.
             is_closed = has_tensors or (is_mapping(shell) and not depth)
         else:
+            # In `like`, a dict that has keys gives exactly those, even if it holds only plain values.
             is_closed = has_tensors or (kind is Kind.MAPPING and bool(children))
         return LikeContainer(given, shell, children, has_tensors, is_closed)
 

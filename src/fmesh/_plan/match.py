@@ -37,8 +37,9 @@ from fmesh._outline.nodes import (
     leaf_nodes,
     savers_text,
     walk,
+    with_article,
 )
-from fmesh._plan.containers import ClassFinder, cannot_be_saved, in_class_of, not_saved, plain_shell, saved_keys
+from fmesh._plan.containers import ClassFinder, in_class_of, may_be_dropped, not_saved, plain_shell, saved_keys
 from fmesh._plan.like import (
     ANYTHING,
     AsNothing,
@@ -100,7 +101,7 @@ class Scope(NamedTuple):
     """The rules that hold from some node downwards."""
 
     fit: Fit
-    place: Placer | None = None
+    placer: Placer | None = None
     """Places the arrays that no live tensor takes. With it, this rank also takes the keys that it lacks."""
     is_inner: bool = False
     """Whether the node lies in a PerRank's value or in a pickle, which no other rank can cover."""
@@ -243,7 +244,7 @@ class _Matcher:
         hint = " Wrap it in fmesh.PerRank." if isinstance(node, PerRankNode) else ""
         hint = " A P has no mesh: write NamedSharding(mesh, P(...))." if isinstance(like.given, P) else hint
         return CheckpointError(
-            f"{self._subject} has a {type(like.given).__name__} at {name_path(path)}, but {self._words.source} has "
+            f"{self._subject} has {with_article(type(like.given).__name__)} at {name_path(path)}, but {self._words.source} has "
             f"{describe(node)}.{hint}",
             path=path,
         )
@@ -259,7 +260,7 @@ class _Matcher:
         if isinstance(node, ValueNode):
             return self._with_classes(like, node, self._value(like, node, path), path)
         if isinstance(node, ArrayNode):
-            return (scope.place or self._placement.unasked)(node, path)
+            return (scope.placer or self._placement.unasked)(node, path)
         if isinstance(node, ContainerNode):
             return self._container(like, node, path, scope)
         reader = self._reader
@@ -284,12 +285,14 @@ class _Matcher:
         if is_live and not (isinstance(reader, JobRank) and reader.has_backend):
             if mesh == _mesh_of(given):
                 return Constant(given)
-            cause = f"mesh {mesh_text(mesh)} was saved there, and only a call with a Backend can bind that"
+            cause = (
+                f"mesh {mesh_text(mesh)} was {self._words.saved} there, and only a call with a Backend can bind that"
+            )
             raise unusable(self._subject, path, ValueError(f"{cause}. Put None there to get it unbound"))
         if isinstance(reader, JobRank) and ranks_of(mesh).highest >= reader.world_size:
             raise CheckpointError(
                 f"{name_path(path)} is a mesh bound to {mesh_text(mesh)}, which does not fit in a world of "
-                f"{reader.world_size}. Leave it out with skip=[{dotted(path)!r}]; fmesh.load gives it unbound.",
+                f"{reader.world_size}. Leave it out with skip=[{dotted(path)!r}], or put a Mesh there to get it unbound.",
                 path=path,
             )
         self._placement.meshes[mesh] = None
@@ -307,8 +310,8 @@ class _Matcher:
         # Memory that a strict tensor shares has values of its own to get.
         if tie_of(like) not in self._template.strict_ties and placement.fits(like, node, path):
             return placement.as_tensor(like, node, path, may_donate=like.offers_memory)
-        if scope.place is not None:
-            return scope.place(node, path)
+        if scope.placer is not None:
+            return scope.placer(node, path)
         place = placement.place_of(like)
         if place.sharding is not None and len(node.form.shape) == len(like.shape):
             return placement.at(place, node, path)
@@ -343,24 +346,24 @@ class _Matcher:
         is_exact = is_closed and scope.fit is Fit.EXACT
         results: dict[Any, Result] = {}
         for key in {**likes, **saved} if is_exact else {**saved, **likes}:
-            child, own, place = saved.get(key), likes.get(key), path + (key,)
+            child, own, child_path = saved.get(key), likes.get(key), path + (key,)
             if child is None:
-                if self._stays(like, likes, node, place, scope):
+                if self._stays(like, likes, node, child_path, scope):
                     results[key] = kept(likes[key])
-            elif has_skips and place in skips:
+            elif has_skips and child_path in skips:
                 if own is not None or not (node.form.is_mapping or is_exact):
                     results[key] = kept(own or ANYTHING)
             elif scope.may_be_owned and self._declines(node, child, is_live=own is not None):
                 continue
             elif own is not None:
-                results[key] = self._match(own, child, place, scope)
+                results[key] = self._match(own, child, child_path, scope)
             elif key is ATTRIBUTES:
                 if not (is_exact and isinstance(like, LikeContainer) and like.shell.attributes is None):
-                    results[key] = self._gained(like, child, place, scope)
+                    results[key] = self._gained(like, child, child_path, scope)
             elif is_exact or (node.form.is_mapping and (is_closed or self._is_anothers(like, node, child, scope))):
-                self._leave(child, place, scope)
+                self._leave(child, child_path, scope)
             else:
-                results[key] = self._gained(like, child, place, scope)
+                results[key] = self._gained(like, child, child_path, scope)
         if is_exact and isinstance(like, LikeContainer):
             return NewContainer(like.shell, [results[key] for key in likes], results.get(ATTRIBUTES))
         return self._with_classes(like, node, in_class_of(like, node, self._outline, results, path), path)
@@ -374,7 +377,7 @@ class _Matcher:
             return False
         if scope.fit is Fit.EXACT and not (like.is_closed or (is_mapping(like.shell) and node.form.is_mapping)):
             return False
-        if cannot_be_saved(own, self._outline.keeps):
+        if may_be_dropped(own, self._outline.keeps):
             return True
         if scope.fit is Fit.LOOSE and not (like.is_closed or _is_required(own)):
             return False
@@ -412,18 +415,22 @@ class _Matcher:
             self._uncovered.append(node)
 
     def _is_anothers(self, like: Like, parent: Node, node: Node, scope: Scope) -> bool:
-        """Returns whether a saved key that this rank's object lacks is left to other ranks, of which one needs it."""
+        """Returns whether a saved key that this rank's object lacks belongs to another rank, which must then cover it.
+
+        Otherwise the object gets the key, as it does when its state has simply grown.
+        """
         reader = self._reader
-        if scope.fit is not Fit.LOOSE or scope.is_inner or scope.place is not None:
+        if scope.fit is not Fit.LOOSE or scope.is_inner or scope.placer is not None:
             return False
         if not isinstance(reader, JobRank) or len(reader.team) == 1:
             return False
-        # This rank saved the mapping without the key, as with a loader's "dp_rank_3". Once the job has grown, what
-        # a rank had says nothing of what it needs.
+        # The key is another's if this rank saved the mapping without it, as a loader does with "dp_rank_3". That proves
+        # nothing in a job with more ranks than saved, where the ranks have new roles.
         has_grown = len(reader.team) > len(self._outline.savers)
         if reader.rank in parent.saved_by and reader.rank not in node.saved_by and not has_grown:
             return True
-        # This rank lists its own tensors, and cannot place the shards of this one, which is a pipeline stage's.
+        # It is also another's if it holds shards that this rank has no mesh for or that only some ranks saved, while
+        # the object has tensors of its own there. That is how the weights of another pipeline stage look.
         split = [each for each in leaf_nodes(node) if isinstance(each, ArrayNode) and is_split(each)]
         stands = node.saved_by is ALL_RANKS and all(map(self._placement.standing_sharding, split))
         return bool(split) and isinstance(like, LikeContainer) and like.has_tensors and not stands
@@ -436,8 +443,8 @@ class _Matcher:
         reader, savers = self._reader, self._outline.savers
         if node.saved_by == parent.saved_by or not isinstance(reader, JobRank) or len(reader.team) == 1:
             return False
-        place = reader.team.position(reader.rank) if len(reader.team) == len(savers) else None
-        is_own = is_live or (place is not None and savers[place] in node.saved_by)
+        position = reader.team.position(reader.rank) if len(reader.team) == len(savers) else None
+        is_own = is_live or (position is not None and savers[position] in node.saved_by)
         (self._claimed if is_own else self._declined).append(node)
         return not is_own
 
@@ -481,7 +488,7 @@ class _Matcher:
     ) -> Result:
         entries, results = self._optimizers.entries(like, member, live, node, path), dict[str, Result]()
         for named in member.named:
-            (state, options), own, place = entries[named.name], by_key(live[named.name]), path + (named.name,)
+            (state, options), own, entry_path = entries[named.name], by_key(live[named.name]), path + (named.name,)
             entry = {"state": kept(own["state"]), "options": Constant(None)}
             if state is not None:
                 parameter = like.parameters[id(named.parameter)]
@@ -489,16 +496,16 @@ class _Matcher:
                     place_state, self._placement, self._saved_parameters, named, parameter, state
                 )
                 is_whole = parameter.sharding is None or not any(parameter.sharding.spec.partitions)
-                inner = scope._replace(place=beside, may_be_owned=is_whole)
-                entry["state"] = self._match(own["state"], state, place + ("state",), inner)
+                inner = scope._replace(placer=beside, may_be_owned=is_whole)
+                entry["state"] = self._match(own["state"], state, entry_path + ("state",), inner)
             if options is not None:
-                inner = scope._replace(place=self._placement.unasked)
-                entry["options"] = self._match(own["options"], options, place + ("options",), inner)
+                inner = scope._replace(placer=self._placement.unasked)
+                entry["options"] = self._match(own["options"], options, entry_path + ("options",), inner)
             results[named.name] = NewContainer(plain_shell(DICT, entry), list(entry.values()))
         if OTHER in node.children and path + (OTHER,) not in self._skips:
             results[OTHER] = self._match(live.get(OTHER, ANYTHING), node.children[OTHER], path + (OTHER,), scope)
-        for left, place in self._optimizers.left_over(live, node, path):
-            self._leave(left, place, scope)
+        for left, entry_path in self._optimizers.left_over(live, node, path):
+            self._leave(left, entry_path, scope)
         return NewContainer(plain_shell(DICT, results), list(results.values()))
 
 
@@ -534,12 +541,12 @@ def _value_index(
     if over is not None:
         count, index = over.size, flat_index(over, rank) if holds(over, rank) else None
     elif node.form.over is None and len(team) == len(savers):
-        place = team.position(rank)
-        count, index = saved, None if place is None else node.writers.position(savers[place])
+        position = team.position(rank)
+        count, index = saved, None if position is None else node.writers.position(savers[position])
     else:
-        place = team.position(rank)
+        position = team.position(rank)
         count = len(team) if isinstance(reader, JobRank) else saved
-        index = place if place is not None and place < saved else None
+        index = position if position is not None and position < saved else None
     if count != saved:
         along = "" if over is None else f", along {mesh_text(over)}"
         raise _cannot_deal(

@@ -10,7 +10,7 @@ from fmesh._core.text import name_path, some
 from fmesh._objects.members import bare
 from fmesh._objects.optimizers import OTHER, NamedParameter, OptimizerMember, group_options, stride_for
 from fmesh._outline.nodes import DICT, ArrayNode, ContainerNode, Node, Outline, leaf_nodes, walk
-from fmesh._plan.containers import cannot_be_saved, not_saved
+from fmesh._plan.containers import may_be_dropped, not_saved
 from fmesh._plan.like import Like, LikeObject, LikeTensor, Template, by_key, unusable
 from fmesh._plan.optimizer_layouts import by_parameter, children_of, value_of
 from fmesh._plan.placement import Place, Placement, is_split
@@ -75,7 +75,7 @@ class OptimizerPairing:
         """Compares the settings of an optimizer or a scheduler. A new version only adds some, or only drops some."""
         ours, theirs = by_key(live), children_of(self._outline, node).keys() - {"initial_lr"}
         absent = [key for key in ours.keys() - theirs - {"initial_lr"} if path + (key,) not in self._skips]
-        lacking = [key for key in absent if not cannot_be_saved(ours[key], self._outline.keeps)]
+        lacking = [key for key in absent if not may_be_dropped(ours[key], self._outline.keeps)]
         if lacking and (unknown := theirs - ours.keys()):
             cause = (
                 f"it has {some(sorted(map(repr, lacking)))}, but what was {self._words.saved} has "

@@ -82,7 +82,7 @@ class FillOptions:
     cast: bool = False
 
 
-def as_options(skip: object, partial: object, donate: object, cast: object) -> FillOptions:
+def as_options(skip: object, partial: object, cast: object, *, donate: object) -> FillOptions:
     return FillOptions(
         skips=as_skips(skip),
         partial=as_flag(partial, "partial"),

@@ -26,10 +26,16 @@ class Comparison(NamedTuple):
     """The tensors that the boxes will go into, if those share only some of their memory. If not, the boxes are tied."""
 
     def check(self, values: Sequence[torch.Tensor]) -> None:
-        places = _laid_out_like(self.overlapping) if self.overlapping else [values[0], values[0]]
-        for place, value in zip(places, values, strict=True) if self.overlapping else ():
-            place.copy_(value)
-        if any(bytes_of(place) != bytes_of(value) for place, value in zip(places, values, strict=True)):
+        first, second = values
+        if self.overlapping:
+            # The values agree if both are intact after they have been written to memory that overlaps alike.
+            first_memory, second_memory = _laid_out_like(self.overlapping)
+            first_memory.copy_(first)
+            second_memory.copy_(second)
+            agree = bytes_of(first_memory) == bytes_of(first) and bytes_of(second_memory) == bytes_of(second)
+        else:
+            agree = bytes_of(first) == bytes_of(second)
+        if not agree:
             raise self.error
 
 

@@ -51,7 +51,11 @@ class Driver:
         return self._run(template).built.tree
 
     def fill_target(self, tree: object) -> None:
-        """The objects' own code runs between the collective calls, since it may make such calls itself."""
+        """The objects' own code runs between the collective calls, since it may make such calls itself.
+
+        If any rank has tensors on the meta device, the first run only checks, so that a call which is refused allocates
+        nothing. Allocating replaces the tensors that the template refers to, so the target is then read and run again.
+        """
         team, verb, marked = self._team, self._verb, list[meta.Marked]()
         target = team.before(verb, lambda: Target(tree, reader_of(team), self._options.skips))
         filling = self._run(target.template, has_meta=bool(target.on_meta))
@@ -128,7 +132,7 @@ class _Filling:
                 # The supplier comes first, so that no memory is allocated for a size that damaged files only claim.
                 self._delivery = self._supplier.prepare(plan.wanted)
                 self._outs = [] if self._has_meta else list(map(_out_for, plan.wanted))
-                # A lazy tree's identity takes reading its tensors, which one rank alone can spare.
+                # A lazy tree's identity hashes its plain tensors. A single rank has nobody to compare that with.
                 identity = outline.identity if self._team.size > 1 else ""
         except (CheckpointNotFound, CheckpointDamaged, MaybeStale) as error:
             if self._team.backend is None:  # No other rank can have seen something else.

@@ -54,11 +54,11 @@ def check_plain(tensor: torch.Tensor) -> None:
         if sharded_tensor.is_sharded_tensor(tensor):
             raise ValueError(sharded_tensor.ADVICE)
         raise ValueError(
-            f"a checkpoint cannot hold the tensor subclass {type(tensor).__name__}. It takes those that have "
-            "__tensor_flatten__ and plain tensors inside. Save its parts"
+            f"fmesh cannot take the tensor subclass {type(tensor).__name__}. It takes those that have "
+            "__tensor_flatten__ and plain tensors inside. Pass its parts"
         )
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.dtype not in DTYPE_NAMES:
-        raise ValueError(f"a checkpoint holds dense tensors, not sparse, nested or quantized ones ({tensor.dtype})")
+        raise ValueError(f"fmesh takes dense tensors, not sparse, nested or quantized ones ({tensor.dtype})")
     # FSDP frees unsharded parameters by resizing their storage.
     if not tensor.untyped_storage().nbytes() and tensor.numel():
         raise ValueError("this tensor's memory has been freed. Under FSDP, use the model's state_dict()")

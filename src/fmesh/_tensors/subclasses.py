@@ -190,11 +190,11 @@ def _safe_class(recipe: Recipe) -> Any:
     cls = next((cls for cls, alias in classes if name in (alias, _class_name(cls))), None)
     if cls is None or cls is DTensor or not _can_flatten(cls):
         raise ValueError(
-            f"it is a {name}, and loading imports nothing. Import its package, and if that does not do it, pass the "
-            "class to torch.serialization.add_safe_globals. Or give a tensor of that class to restore it like"
+            f"it is a {name}, and fmesh imports nothing. Import its package, and if that does not do it, pass the "
+            "class to torch.serialization.add_safe_globals. Or put a tensor of that class there"
         )
     if not recipe["exact"]:
-        raise ValueError(f"the settings of a {name} are not plain values. Give such a tensor to restore it like")
+        raise ValueError(f"the settings of a {name} are not plain values. Put such a tensor there")
     return cls
 
 

@@ -47,7 +47,7 @@ from fmesh._outline.scan import ArrayLeaf, PerRankLeaf, Scan, ValueLeaf
 from fmesh._sharding.holders import same_replica, shard_index
 from fmesh._sharding.spec import NamedSharding
 from fmesh._tensors.dtypes import DTYPE_NAMES
-from fmesh._transfer.routes import RankShards, ShardTable, Supply
+from fmesh._transfer.routes import HeldArray, RankShards, ShardTable
 from fmesh._tree.traversal import Path
 from fmesh._union.copies import CURES, CopyGroup, MismatchPolicy, has_copies, mismatch_error
 from fmesh._union.exchange import TreePart, exchange_outlines
@@ -114,10 +114,10 @@ class LiveUnion:
         self.nodes: dict[Path, Node] = dict(walk(root))
         self.numbers: dict[str, int] = {}
         """The number of each array, by its name."""
-        self.supplies: list[Supply] = []
+        self.held_arrays: list[HeldArray] = []
         self.has_inner_trees = False
-        self.shared_by: dict[Node, str] = {}
-        """A name for the holders of each array whose copies are to be compared."""
+        self.holders_digests: dict[Node, str] = {}
+        """A digest of the holders of each array whose copies are to be compared."""
         self._value_nodes = {node: ascii(path) for path, node in self.nodes.items() if type(node) is ValueNode}
         self._filled: tuple[str, Node] = "", root
         for path, node in self.nodes.items():
@@ -130,15 +130,17 @@ class LiveUnion:
                 )
                 if not policy.must_agree(path):
                     holders = _one_replica(node.form.sharding, node.writer)
-                elif (name := _name_if_shared(holders)) is not None:
-                    self.shared_by[node] = name
+                elif (name := _digest_if_shared(holders)) is not None:
+                    self.holders_digests[node] = name
                 self._add(node, self.numbers.setdefault(node.name, len(self.numbers)), holders)
 
     def _add(self, node: ArrayNode, number: int, holders: tuple[RankShards, ...]) -> None:
-        if number < len(self.supplies):
-            self.supplies[number] = _supply_of(node.form, tuple(dict.fromkeys(self.supplies[number].holders + holders)))
+        if number < len(self.held_arrays):
+            self.held_arrays[number] = _held_array(
+                node.form, tuple(dict.fromkeys(self.held_arrays[number].holders + holders))
+            )
         else:
-            self.supplies.append(_supply_of(node.form, holders))
+            self.held_arrays.append(_held_array(node.form, holders))
 
     def with_values(self, encoded: Mapping[str, Any]) -> Node:
         """Returns the root with a call's plain values. Its other leaves are this union's own nodes."""
@@ -148,9 +150,9 @@ class LiveUnion:
         return self._filled[1]
 
 
-def _supply_of(form: ArrayForm, holders: tuple[RankShards, ...]) -> Supply:
+def _held_array(form: ArrayForm, holders: tuple[RankShards, ...]) -> HeldArray:
     """An array that is no tensor travels as its bytes."""
-    return Supply(form.shape if form.is_tensor else (form.nbytes,), DTYPE_NAMES[form.read_as], holders)
+    return HeldArray(form.shape if form.is_tensor else (form.nbytes,), DTYPE_NAMES[form.read_as], holders)
 
 
 @functools.lru_cache(maxsize=256)
@@ -172,7 +174,7 @@ def _one_replica(sharding: NamedSharding | None, rank: int) -> tuple[RankShards,
 
 
 @functools.lru_cache(maxsize=256)
-def _name_if_shared(holders: tuple[RankShards, ...]) -> str | None:
+def _digest_if_shared(holders: tuple[RankShards, ...]) -> str | None:
     return digest(holders) if has_copies(holders[0].sharding, len(ShardTable(holders).shard_of)) else None
 
 
@@ -267,7 +269,7 @@ class LiveOutline(Outline):
     ) -> None:
         self.savers, self._rank = session.ranks, session.rank
         self._union, self.root = _unite(session, scan, recent, policy)
-        self.supplies: list[Supply] = list(self._union.supplies)
+        self.held_arrays: list[HeldArray] = list(self._union.held_arrays)
         """Who holds each array, by its number. The arrays of the inner outlines follow the union's."""
         self._inner_numbers: dict[Node, int] = {}
         self.own: dict[int, WrittenArray] = {}
@@ -276,7 +278,7 @@ class LiveOutline(Outline):
         """The inner outlines, by rank and name."""
         self._contribution = Contribution(session.rank, policy, {})
         described = self._contribute(scan)
-        if self._union.has_inner_trees or self._union.shared_by:
+        if self._union.has_inner_trees or self._union.holders_digests:
             error = functools.partial(mismatch_error, SENT)
             gathered = self._contribution.copies.check(session, device, error, lambda: described, _with_outlines)
             self._take_inner(gathered, session.world_size)
@@ -298,7 +300,7 @@ class LiveOutline(Outline):
                 contribution.add_array(node.name, form, leaf.data, leaf.path)
                 if node.in_parts and rank not in _one_replica(node.form.sharding, node.writer)[0].ranks:
                     copies.add(node.name)
-                if (name := union.shared_by.get(node)) is not None:
+                if (name := union.holders_digests.get(node)) is not None:
                     if (group := groups.get(key := (name, id(form)))) is None:
                         shard = 0 if form.sharding is None else shard_index(form.sharding, rank)
                         group = groups[key] = CopyGroup(digest([name, shard]))
@@ -319,10 +321,10 @@ class LiveOutline(Outline):
                     if whole is None:
                         holders = _one_replica(node.form.sharding, node.writer)
                     else:  # Any rank that has the same shard of the whole tensor can send this part of it.
-                        holders = _equal_holders(self.supplies[whole].holders, node.writer)
-                    number = self._inner_numbers[node] = numbers.setdefault((node.name, holders), len(self.supplies))
-                    if number == len(self.supplies):
-                        self.supplies.append(_supply_of(node.form, holders))
+                        holders = _equal_holders(self.held_arrays[whole].holders, node.writer)
+                    number = self._inner_numbers[node] = numbers.setdefault((node.name, holders), len(self.held_arrays))
+                    if number == len(self.held_arrays):
+                        self.held_arrays.append(_held_array(node.form, holders))
                     if self._rank in holders[0].ranks and node.name in held:
                         self.own[number] = held[node.name]
 
@@ -331,7 +333,7 @@ class LiveOutline(Outline):
 
     @property
     def identity(self) -> str:
-        return digest([self._union.token, [list(each) for each in self.supplies[len(self._union.supplies) :]]])
+        return digest([self._union.token, [list(each) for each in self.held_arrays[len(self._union.held_arrays) :]]])
 
     def per_rank_values(self, node: PerRankNode, indices: Sequence[int], path: Path) -> list[Node]:
         return [self._inner[rank, node.name] for rank in node.writers.take(indices)]

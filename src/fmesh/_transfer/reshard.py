@@ -1,5 +1,6 @@
 """`reshard` and `reshard_into`, which move state between the meshes of one job."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, overload
 
@@ -68,7 +69,8 @@ def reshard(
     Raises:
         CheckpointError: on every rank, if anything fails on any. Messages call the ranks' trees the source.
     """
-    team, driver = _driver_for("reshard", tree, backend, on_mismatch, lambda: as_options(skip, partial, donate, cast))
+    options = functools.partial(as_options, skip, partial, cast, donate=donate)
+    team, driver = _driver_for("reshard", tree, backend, on_mismatch, options)
 
     def template() -> Template:
         if donate and like is None:
@@ -107,7 +109,8 @@ def reshard_into(
         CheckpointError: on every rank, if anything fails on any. Keys, shapes, dtypes, ties and replicas are checked
             before anything changes. Messages call the ranks' trees the source.
     """
-    _, driver = _driver_for("reshard_into", tree, backend, on_mismatch, lambda: as_options(skip, partial, True, cast))
+    options = functools.partial(as_options, skip, partial, cast, donate=True)
+    _, driver = _driver_for("reshard_into", tree, backend, on_mismatch, options)
     driver.fill_target(target)
     driver.log("resharded")
 

@@ -71,7 +71,7 @@ class Traffic:
     routes: Sequence[Route]
 
 
-class Supply(NamedTuple):
+class HeldArray(NamedTuple):
     """An array that some ranks have."""
 
     shape: Shape
@@ -101,7 +101,7 @@ def _alike_but_for_meshes(votes: Sequence[Vote[WantedShards]]) -> list[list[Vote
     return list(groups.values())
 
 
-def plan_traffic(supplies: Sequence[Supply], votes: Sequence[Vote[WantedShards]]) -> Traffic:
+def plan_traffic(held_arrays: Sequence[HeldArray], votes: Sequence[Vote[WantedShards]]) -> Traffic:
     groups = _alike_but_for_meshes(votes)
     # This lists, for each array and each way to want it, the groups that do so, each with the index of its sharding.
     asked: dict[int, dict[tuple[int, str, Hashable], list[tuple[int, int]]]] = {}
@@ -127,7 +127,7 @@ def plan_traffic(supplies: Sequence[Supply], votes: Sequence[Vote[WantedShards]]
 
     routes: dict[tuple[Shape, str, int, tuple[Demand, ...]], list[int]] = {}
     for array in sorted(asked):
-        shape, held_as, holders = supplies[array]
+        shape, held_as, holders = held_arrays[array]
         demands = [
             Demand(distribution_of(tuple(askers)), dtype, slot) for (slot, dtype, _), askers in asked[array].items()
         ]

@@ -167,7 +167,7 @@ class _Transfer(Delivery):
         token = digest([self._outline.identity, wanted])
         if all(token in sent.known_tokens for _, sent in votes):
             return RouteReply(token, None)
-        return RouteReply(token, without_collector(plan_traffic, self._outline.supplies, wanted))
+        return RouteReply(token, without_collector(plan_traffic, self._outline.held_arrays, wanted))
 
     def _add_schedule(self, token: str, traffic: Traffic) -> None:
         schedule = without_collector(schedule_for, traffic, self._backend.rank, LIMITS)
