@@ -422,7 +422,9 @@ def test_a_scheduler_refuses_groups_that_have_moved(tmp_path):
         return [model, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)]
 
     save(tmp_path, make(1))
-    assert "has the rates [0.1, 0.001]" in message_of(CheckpointError, restore_into, tmp_path, make(-1))
+    torch.nn.init.zeros_((run := make(-1))[0].up.weight)
+    assert "has the rates [0.1, 0.001]" in message_of(CheckpointError, restore_into, tmp_path, run)
+    assert not run[0].up.weight.any()
     restore_into(tmp_path, run := make(-1), skip=["2"])
     assert [group["lr"] for group in run[1].param_groups] == [0.001, 0.1]
 

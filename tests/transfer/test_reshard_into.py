@@ -1,6 +1,8 @@
 """`reshard_into`, against the same model and optimizer kept whole in one process."""
 
 import copy
+import datetime
+import enum
 import re
 
 import pytest
@@ -201,6 +203,11 @@ def test_generators_schedulers_and_values_of_each_rank_move_too():
     bound_run(2, job)
 
 
+class Seasonal(datetime.tzinfo):
+    def utcoffset(self, moment):
+        return moment and datetime.timedelta(hours=moment.month // 6)
+
+
 def mistakes(backend):
     """Yields what rank 1 gets wrong, as a phrase of the error and the changes to a sound call."""
     wide, fewer, more = Net(1), Net(1), Net(1)
@@ -222,6 +229,20 @@ def mistakes(backend):
     yield "it is expanded", {"flat": grid(2)}, {"flat": torch.zeros(1).expand(2)}, {}
     yield "Wrap it in fmesh.PerRank", {"own": PerRank(1, make_mesh((1,), ("x",), ranks=[1]))}, {"own": grid(1)}, {}
     yield "must send", {"half": sharded}, {"half": grid(4)}, {}
+    yield "would keep their old values", {"half": grid(4)}, {"half": sharded}, {}
+    yield "cannot fill an instance of generator", {}, {"step": Net(1).parameters()}, {}
+    yield "the source has an OrderedDict of 2", {"odd": nn.Linear(1, 1)}, {"odd": grid(1)}, {}
+    yield "takes dense tensors", {"odd": grid(2).to_sparse()}, {}, {}
+    yield "the tensor subclass Odd", {"odd": grid(2).as_subclass(type("Odd", (torch.Tensor,), {}))}, {}, {}
+    yield "must be a zoneinfo.ZoneInfo", {"odd": datetime.datetime(2020, 1, 1, tzinfo=Seasonal())}, {}, {}
+    before, after = enum.Enum("Phase", {"WARM": 1}), enum.Enum("Phase", {"COLD": 2})
+    yield "no longer has it", {"odd": before.WARM}, {"odd": after.COLD}, {}
+    yield "has none of that class", {"odd": before.WARM}, {"odd": None}, {}
+    yield "does not fit in a world", {"odd": make_mesh((4,), ("x",))}, {"odd": sharded.device_mesh}, {}
+    sent = Net(0)
+    apart = torch.optim.AdamW([{"params": sent.up.parameters(), "lr": 1.0}, {"params": sent.down.parameters()}])
+    joint = torch.optim.AdamW([*net.up.parameters(), *net.down.parameters()])
+    yield "different options", {"net": sent, "odd": apart}, {"net": net, "odd": joint}, {}
 
 
 def test_all_is_checked_before_anything_changes_and_no_error_speaks_of_files():
@@ -253,5 +274,64 @@ def test_nothing_may_be_had_or_wanted():
         assert "no rank's target covers" in message_of(CheckpointError, reshard_into, {"step": 1}, {}, backend)
         assert "pass {}" in message_of(CheckpointError, reshard_into, {"step": 1}, None, backend)
         assert "not in the source" in message_of(CheckpointError, reshard_into, {}, Net(0), backend)
+
+    bound_run(2, job)
+
+
+def test_the_options_of_a_rank_that_asks_for_nothing_excuse_no_other_rank():
+    def job(backend):
+        target = nn.Linear(2, 2, bias=False) if backend.rank else {}
+        tree = {} if backend.rank else {"weight": grid(2, 2), "bias": grid(2)}
+        for options in ({"partial": True}, {"skip": ["bias"]}):
+            senders, receivers = ({}, options) if backend.rank else (options, {})
+            assert "holds 'bias'" in message_of(CheckpointError, reshard_into, tree, target, backend, **senders)
+            reshard_into(tree, target, backend, **receivers)
+            assert not backend.rank or target.weight.equal(grid(2, 2))
+
+    bound_run(2, job)
+
+
+def test_like_none_gives_nothing_back_to_a_rank_that_passed_nothing():
+    def job(backend):
+        for tree in ([grid(1)], grid(1), 5, {"step": 5}):
+            for nothing in ({}, None):
+                found = reshard(tree if backend.rank else nothing, backend, like=None)
+                assert repr(found) == repr(tree if backend.rank else {})
+
+    bound_run(2, job)
+
+
+def test_the_source_may_hold_weights_that_fsdp2_has_gathered_from_the_targets_shards():
+    def job(backend):
+        bound = fmesh.bind(make_mesh((2,), ("dp",)), backend)
+        fills = (
+            lambda tree, target: reshard_into(tree if backend.rank else {}, target, backend),
+            lambda tree, target: reshard(tree, backend, like=target, donate=True),
+            lambda tree, target: fmesh.restore_into(tree, target, backend),
+        )
+        for fill in fills:
+            torch.manual_seed(0)
+            weight = (layer := nn.Linear(64, 64)).weight.detach().clone()
+            shards = fully_shard(layer, mesh=bound.device_mesh).state_dict()
+            with torch.no_grad():
+                layer(torch.zeros(64))
+                tree = {"weight": layer.weight, "copy": layer.weight, "bias": grid(64)}
+                fill(tree, target := shards | {"copy": torch.zeros(64, 64)})
+                assert layer(torch.zeros(64)).equal(grid(64))
+            assert target["copy"].equal(weight) and shards["weight"].full_tensor().equal(weight)
+
+    bound_run(2, job)
+
+
+def test_the_optimizer_of_a_model_with_a_tied_head_moves_to_pipeline_stages():
+    def job(backend):
+        step(whole := Net(0), optimizer := adamw(whole))
+        names = ("down", "head") if backend.rank else ("embed", "up")
+        stage = nn.ModuleDict({name: getattr(Net(1), name) for name in names})
+        target = {"net": stage, "optimizer": adamw(stage)}
+        reshard_into({"net": whole, "optimizer": optimizer}, target, backend, skip=["net.shift"])
+        for name, parameter in stage.named_parameters():
+            expected = optimizer.state[whole.get_parameter(name)]["exp_avg"]
+            assert target["optimizer"].state[parameter]["exp_avg"].equal(expected)
 
     bound_run(2, job)

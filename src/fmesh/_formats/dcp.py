@@ -34,6 +34,7 @@ from fmesh._outline.nodes import (
     ArrayForm,
     ArrayNode,
     ContainerNode,
+    Keeps,
     Node,
     PickleNode,
     ValueNode,
@@ -239,6 +240,7 @@ def _digests_of(blobs: Sequence[Range], limits: ReadLimits) -> list[bytes]:
 
 class TorchSource(InStorage):
     format = Format("torch", "torch's distributed checkpoint", "torch's format has no checksum for its metadata.")
+    keeps = Keeps(ranks=False, key_types=False, empty_containers=False, drops_empty_dicts=True, ties=False)
 
     def __init__(self, storage: Storage, first: str, fetched: bytes | None = None) -> None:
         """`first` names the metadata file, or rank 0's. `fetched` is its contents, if another rank has read them."""

@@ -138,6 +138,19 @@ def group_options(entries: Mapping[str, Any], names: Sequence[str]) -> Mapping[s
     return options
 
 
+def check_rates(rates: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> None:
+    """An optimizer's options follow its parameters, but a scheduler's `rates` for each option go by group number."""
+    for option, listed in rates.items():
+        if listed is None or any(group.get(option) is None for group in groups):
+            continue
+        theirs, ours = list(map(float, listed)), [float(group[option]) for group in groups]
+        if len(theirs) != len(ours) or (theirs != ours and sorted(theirs) == sorted(ours)):
+            raise ValueError(
+                f"it has the rates {theirs}, but the optimizer's groups now have {ours}. Give the optimizer the groups "
+                "that it had, in their order"
+            )
+
+
 def _load_entries(optimizer: Any, names: Sequence[Sequence[str]], entries: Mapping[str, Any]) -> None:
     """Calls the optimizer's `load_state_dict`, which takes the tensors themselves and makes no copy."""
     packed, other = optimizer.state_dict(), dict(entries.get(OTHER, {}))

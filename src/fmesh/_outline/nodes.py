@@ -254,6 +254,9 @@ class Keeps:
     key_types: bool
     """Whether keys keep their types. If not, every key of a mapping has become a string."""
     empty_containers: bool
+    """Whether it surely has all that were saved. If not, an object's state keeps those that it has."""
+    drops_empty_dicts: bool = False
+    """Whether it takes a tree with empty dicts, and leaves them out. Only then may those of `like` be missing."""
     ties: bool
     """Whether it records ties. If not, a tied tensor is stored under each of its names."""
 

@@ -34,6 +34,7 @@ from fmesh._plan.like import (
     LikeTensor,
     Template,
     asks_for_tensors,
+    is_mapping,
     likes_in,
 )
 from fmesh._plan.plan import JobRank, NewContainer, Result
@@ -81,9 +82,12 @@ def _stored_key(key: Any, saved: Mapping[Any, object]) -> Any:
 
 
 def in_class_of(
-    like: Like, node: ContainerNode, outline: Outline, results: dict[Any, Result], path: Path
+    like: Like, node: ContainerNode, outline: Outline, results: dict[Any, Result], path: Path, *, is_exact: bool
 ) -> NewContainer:
-    """Returns a container of `results`, which go by saved key, in `like`'s class where that adds to the saved one."""
+    """Returns a container of `results`, which go by saved key, in `like`'s class where that adds to the saved one.
+
+    With `is_exact`, a mapping or a namespace always has `like`'s class, though a plain dict admits any kind of dict.
+    """
     children, keeps = {key: each for key, each in results.items() if key is not ATTRIBUTES}, outline.keeps
     form, attributes = node.form, results.get(ATTRIBUTES)
     if not isinstance(like, LikeContainer):
@@ -102,7 +106,15 @@ def in_class_of(
         like_keys = {key: int(key) for key in children if _INT.fullmatch(str(key))} | like_keys
     keys = tuple([like_keys[key] if key in like_keys else _live_key(key, own) for key in children])
     is_subclass = own.cls not in _PLAIN_CLASSES and own.kind is CONTAINERS[form.kind][1]
-    shell = attrs.evolve(own, keys=keys) if is_subclass else plain_shell(form, keys)
+    admits_saved = own.cls is dict and CONTAINERS[form.kind][1] is Kind.MAPPING
+    has_own_class = is_subclass or (is_exact and is_mapping(own) and form.is_mapping and not admits_saved)
+    if has_own_class and own.kind is Kind.NAMESPACE and (odd := [key for key in keys if not isinstance(key, str)]):
+        raise CheckpointError(
+            f"the namespace at {name_path(path)} cannot take the key {odd[0]!r} that {outline.words.source} has there. "
+            "Put a dict there.",
+            path=path,
+        )
+    shell = attrs.evolve(own, keys=keys) if has_own_class else plain_shell(form, keys)
     return NewContainer(shell, list(children.values()), attributes)
 
 

@@ -1,6 +1,8 @@
 """Reads what a rank asks for, which is a `like` or a target, into a `Template`. No other code looks into either."""
 
+import enum
 import functools
+import io
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,6 +19,7 @@ from fmesh._mesh.mesh import HasMesh, Mesh
 from fmesh._objects.capture import FoundObject
 from fmesh._objects.members import Member
 from fmesh._objects.optimizers import OptimizerMember
+from fmesh._outline import values
 from fmesh._outline.nodes import ArrayNode, Node
 from fmesh._plan.plan import NoRank, OneRank, Reader
 from fmesh._sharding.boxes import Shape, as_shape
@@ -28,6 +31,7 @@ from fmesh._tensors.subclasses import Parts, contents, tie_key
 from fmesh._tensors.views import ShardReader
 from fmesh._torch.dtensor import spec_of, waited
 from fmesh._tree.containers import Kind, Shell, entries, saved_kind_of, shell_of
+from fmesh._tree.selection import Selection
 from fmesh._tree.traversal import MAX_DEPTH, Path, too_deep
 
 
@@ -125,6 +129,18 @@ class Template:
     shard_meshes: Collection[Mesh[Any]] = ()
     """The meshes that its tensors and PerRanks lie on."""
     is_target: bool = False
+    unknown: Sequence[tuple[Path, object]] = ()
+    """The leaves outside objects' states that are of no type that a tree of state holds."""
+
+    def check_can_be_filled(self, skips: Selection) -> None:
+        """An unknown leaf would be replaced as a plain value is, and any tensors behind it would stay as they are."""
+        for path, given in self.unknown:
+            if not skips.covers(path):
+                cause = (
+                    f"fmesh cannot fill an instance of {type(given).__name__}. Pass the model itself, a dict or a list "
+                    "of tensors, or an object with state_dict and load_state_dict. To take whatever there is, put None"
+                )
+                raise unusable(self.subject, path, ValueError(cause))
 
     @property
     def subject(self) -> str:
@@ -171,6 +187,7 @@ class _LikeWalker:
         self._has_rank = not isinstance(reader, NoRank)
         self._shards = ShardReader()
         self._seen: set[int] = set()
+        self._unknown: list[tuple[Path, object]] = []
         self._shard_meshes: set[Mesh[Any]] = set()
         self._meshes: dict[Mesh[Any], DeviceMesh | None] = {}
         members = [member for found in objects.values() for member in found.members]
@@ -179,7 +196,7 @@ class _LikeWalker:
 
     def template(self) -> Template:
         root = without_collector(self._visit, self._tree, (), 0, None)
-        return Template(root, self._reader, self._meshes, self._shard_meshes, self._is_target)
+        return Template(root, self._reader, self._meshes, self._shard_meshes, self._is_target, self._unknown)
 
     def _visit(self, given: Any, path: Path, depth: int, owner: Member | None) -> Like:
         """`owner` is the object in whose state `given` lies."""
@@ -191,6 +208,8 @@ class _LikeWalker:
                 like = self._leaf(given)
             except (ValueError, FmeshError) as error:
                 raise unusable(_subject(is_target=self._is_target), path, error) from None
+            if owner is None and isinstance(like, LikeAnything) and not _is_plain(given):
+                self._unknown.append((path, given))
             if owner is None or not isinstance(like, LikeTensor):
                 return like
             return like._replace(is_strict=id(given) in self._weights, offers_memory=id(given) in self._in_place[owner])
@@ -270,6 +289,16 @@ class _LikeWalker:
             self._shard_meshes.add(sharding.mesh)
             if self._meshes.get(sharding.mesh) is None:
                 self._meshes[sharding.mesh] = device_mesh
+
+
+def _is_plain(given: object) -> bool:
+    if isinstance(given, np.ndarray | bytes | io.BytesIO | enum.Enum | Mesh | HasMesh | DeviceMesh):
+        return True
+    try:
+        values.encode(given)
+    except ValueError as error:
+        return not isinstance(error, values.UnknownType)
+    return True
 
 
 def asks_for_tensors(like: Like) -> bool:

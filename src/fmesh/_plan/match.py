@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from fmesh._binding.bound import BoundMesh
 from fmesh._core.errors import CheckpointError
-from fmesh._core.text import dotted, name_path, name_ranks, some
+from fmesh._core.text import did_you_mean, dotted, name_path, name_ranks, some
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import axes_of, flat_index, holds, mesh_text, ranks_of
 from fmesh._objects.members import GeneratorMember, Member, share_of, with_names
@@ -148,6 +148,7 @@ class _Matcher:
             if tie_of(like) not in placement.tied_results:
                 raise not_saved(self._template, self._words, like, parent, path, keys)
         placement.scales.check(placement.wanted, self._skips)
+        self._optimizers.check_schedulers()
         if self._uncovered_inner:
             raise uncovered_error(self._template, self._words, self._uncovered_inner)
         return Plan(
@@ -244,8 +245,8 @@ class _Matcher:
         hint = " Wrap it in fmesh.PerRank." if isinstance(node, PerRankNode) else ""
         hint = " A P has no mesh: write NamedSharding(mesh, P(...))." if isinstance(like.given, P) else hint
         return CheckpointError(
-            f"{self._subject} has {with_article(type(like.given).__name__)} at {name_path(path)}, but {self._words.source} has "
-            f"{describe(node)}.{hint}",
+            f"{self._subject} has {with_article(type(like.given).__name__)} at {name_path(path)}, but "
+            f"{self._words.source} has {describe(node)}.{hint}",
             path=path,
         )
 
@@ -285,14 +286,13 @@ class _Matcher:
         if is_live and not (isinstance(reader, JobRank) and reader.has_backend):
             if mesh == _mesh_of(given):
                 return Constant(given)
-            cause = (
-                f"mesh {mesh_text(mesh)} was {self._words.saved} there, and only a call with a Backend can bind that"
-            )
+            cause = f"mesh {mesh_text(mesh)} was {self._words.saved} there, and it takes a Backend to bind that"
             raise unusable(self._subject, path, ValueError(f"{cause}. Put None there to get it unbound"))
         if isinstance(reader, JobRank) and ranks_of(mesh).highest >= reader.world_size:
             raise CheckpointError(
                 f"{name_path(path)} is a mesh bound to {mesh_text(mesh)}, which does not fit in a world of "
-                f"{reader.world_size}. Leave it out with skip=[{dotted(path)!r}], or put a Mesh there to get it unbound.",
+                f"{reader.world_size}. Leave it out with skip=[{dotted(path)!r}], or put a Mesh there to get it "
+                "unbound.",
                 path=path,
             )
         self._placement.meshes[mesh] = None
@@ -366,7 +366,8 @@ class _Matcher:
                 results[key] = self._gained(like, child, child_path, scope)
         if is_exact and isinstance(like, LikeContainer):
             return NewContainer(like.shell, [results[key] for key in likes], results.get(ATTRIBUTES))
-        return self._with_classes(like, node, in_class_of(like, node, self._outline, results, path), path)
+        result = in_class_of(like, node, self._outline, results, path, is_exact=scope.fit is Fit.EXACT)
+        return self._with_classes(like, node, result, path)
 
     def _stays(self, like: Like, likes: dict[Any, Like], node: ContainerNode, path: Path, scope: Scope) -> bool:
         """Returns whether the template's item at `path`, which was not saved, stays. Raises if it had to be saved."""
@@ -377,7 +378,7 @@ class _Matcher:
             return False
         if scope.fit is Fit.EXACT and not (like.is_closed or (is_mapping(like.shell) and node.form.is_mapping)):
             return False
-        if may_be_dropped(own, self._outline.keeps):
+        if may_be_dropped(own, self._outline.keeps) and (scope.fit is Fit.LOOSE or self._was_empty(likes, node, path)):
             return True
         if scope.fit is Fit.LOOSE and not (like.is_closed or _is_required(own)):
             return False
@@ -386,6 +387,15 @@ class _Matcher:
         # A format that keeps no ties may have stored this tensor under another of its names.
         self._awaiting_ties.append((own, node, path, list(likes)))
         return True
+
+    def _was_empty(self, likes: dict[Any, Like], parent: ContainerNode, path: Path) -> bool:
+        """Returns whether a key that `parent` lacks is an empty dict which the format has dropped, and not a typo."""
+        below = [each for _, each in likes_in(likes[path[-1]])]
+        is_dicts = all(isinstance(each, LikeContainer) and each.shell.kind is Kind.MAPPING for each in below)
+        # Without `partial`, the key that was meant is reported anyway, unless another rank takes it.
+        unread = [key for key in parent.without_attributes() if key not in likes] if self._options.partial else []
+        meant = did_you_mean(str(path[-1]), [str(key) for key in unread if (*path[:-1], key) not in self._skips])
+        return self._outline.keeps.drops_empty_dicts and is_dicts and not meant
 
     def _is_all_skipped(self, like: Like, path: Path) -> bool:
         children = by_key(like)
@@ -454,6 +464,7 @@ class _Matcher:
         node = self._optimizers.by_parameter(like, node, path)
         if isinstance(node, ContainerNode):
             aliases = {alias: name for member in like.members for alias, name in member.aliases().items()}
+            aliases = self._saved_parameters.tied_names(like, node) | aliases
             node = with_names(node, [key for state in like.states for key in by_key(state)], aliases)
             self._renamed.append((node, path))
         results = []
@@ -474,7 +485,7 @@ class _Matcher:
         if isinstance(member, OptimizerMember) and isinstance(node, ContainerNode):
             return self._optimizer(like, member, by_key(state), node, path, scope)
         if isinstance(member.given, LRScheduler):
-            self._optimizers.check_same_class(state, node, path)
+            self._optimizers.add_scheduler(member.given, state, node, path)
         return self._match(state, node, path, scope)
 
     def _optimizer(

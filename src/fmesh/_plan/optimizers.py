@@ -5,10 +5,13 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from torch.optim.lr_scheduler import LRScheduler
+
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import name_path, some
+from fmesh._objects.capture import about_object
 from fmesh._objects.members import bare
-from fmesh._objects.optimizers import OTHER, NamedParameter, OptimizerMember, group_options, stride_for
+from fmesh._objects.optimizers import OTHER, NamedParameter, OptimizerMember, check_rates, group_options, stride_for
 from fmesh._outline.nodes import DICT, ArrayNode, ContainerNode, Node, Outline, leaf_nodes, walk
 from fmesh._plan.containers import may_be_dropped, not_saved
 from fmesh._plan.like import Like, LikeObject, LikeTensor, Template, by_key, unusable
@@ -32,6 +35,9 @@ class OptimizerPairing:
 
     def __init__(self, outline: Outline, template: Template, skips: Selection) -> None:
         self._outline, self._words, self._template, self._skips = outline, outline.words, template, skips
+        self._groups: dict[int, list[Mapping[str, Any]]] = {}
+        """The options that each optimizer's groups will get, by the optimizer's id."""
+        self._schedulers: list[tuple[LRScheduler, dict[str, Any], Path]] = []
 
     def by_parameter(self, like: LikeObject, node: Node, path: Path) -> Node:
         """Returns `node` with one entry for each parameter, if all the members of `like` are optimizers."""
@@ -59,9 +65,23 @@ class OptimizerPairing:
             else:
                 raise not_saved(self._template, self._words, parameter, node, place, live)
             options[name] = {"options": self._plain_options(found[name].options, place + ("options",))}
-        for names in member.groups:
-            group_options(options, names)  # This refuses a new grouping before anything is read.
+        # This refuses a new grouping before anything is read.
+        self._groups[id(member.given)] = [group_options(options, names) for names in member.groups]
         return found
+
+    def add_scheduler(self, scheduler: LRScheduler, live: Like, node: Node, path: Path) -> None:
+        self.check_same_class(live, node, path)
+        if scheduler.load_state_dict.__module__ == LRScheduler.__module__:  # Other code may adapt the rates.
+            saved = self._plain_options(node, path) or {}
+            self._schedulers.append(
+                (scheduler, {"initial_lr": saved.get("base_lrs"), "lr": saved.get("_last_lr")}, path)
+            )
+
+    def check_schedulers(self) -> None:
+        """Refuses a scheduler whose saved rates do not fit the groups, once all optimizers have been paired."""
+        for scheduler, rates, path in self._schedulers:
+            if groups := self._groups.get(id(getattr(scheduler, "optimizer", None))):
+                about_object(path, scheduler, "cannot resume", functools.partial(check_rates, rates, groups))
 
     def left_over(self, live: Mapping[Any, Like], node: ContainerNode, path: Path) -> Iterator[tuple[Node, Path]]:
         """Yields the saved states of parameters that the optimizer lacks. Their options alone are no loss."""
@@ -123,6 +143,21 @@ class SavedParameters:
         name = bare(named.path[-1] if named.path else named.name)
         found = [pair for pair in self._by_name.get(name, ()) if pair[1].form.shape == named.parameter.shape]
         return [node for parent, node in found if parent == named.path[:-1]] or [node for _, node in found]
+
+    def tied_names(self, like: LikeObject, saved: ContainerNode) -> dict[str, str]:
+        """For each parameter that has no saved entry, maps the names that it was tied to in the saved model to its own.
+
+        A whole model's optimizer has a tied head under the embedding's name, which the last pipeline stage lacks.
+        """
+        found = {}
+        for named in (each for member in like.members if isinstance(member, OptimizerMember) for each in member.named):
+            if named.name not in saved.children and named.path:
+                model, prefix = named.path[:-1], named.name.removesuffix(named.path[-1])
+                own = {node.name for parent, node in self._by_name.get(bare(named.path[-1]), ()) if parent == model}
+                for name, arrays in self._by_name.items() if own else ():
+                    if any(parent == model and node.name in own for parent, node in arrays):
+                        found[prefix + name] = named.name
+        return found
 
 
 def place_state(

@@ -12,9 +12,10 @@ from fmesh._job.failures import Failure, combined
 from fmesh._job.messages import message
 from fmesh._job.verdicts import Vote
 from fmesh._outline.nodes import Node, Outline, Words, ends, walk
-from fmesh._plan.like import Template
+from fmesh._plan.like import AsNothing, Template
 from fmesh._plan.match import uncovered_error
 from fmesh._plan.plan import Plan
+from fmesh._restore.shards import Digests, differ_within_a_copy
 from fmesh._tree.selection import Selection
 from fmesh._tree.traversal import Path
 
@@ -41,6 +42,8 @@ class StepsNeeded:
     allocates: bool
     """Whether the target has tensors on the meta device."""
     binds: bool
+    listers: Sequence[int] = ()
+    """The ranks that must list their sharded tensors. Only the leader names any."""
 
 
 @message
@@ -56,6 +59,8 @@ class Planned:
     skips_found: Sequence[str]
     skips_not_found: Sequence[str]
     needs: StepsNeeded
+    asks_for_nothing: bool
+    shards: Digests
 
 
 Look: TypeAlias = Planned | FoundNothing | Unreadable
@@ -85,10 +90,19 @@ def _runs(root: Node, subtrees: Sequence[Node]) -> list[tuple[int, int]]:
     return runs
 
 
-def planned(outline: Outline, identity: str, plan: Plan, skips: Selection, needs: StepsNeeded) -> Planned:
+def planned(
+    outline: Outline,
+    identity: str,
+    template: Template,
+    plan: Plan,
+    skips: Selection,
+    needs: StepsNeeded,
+    shards: Digests,
+) -> Planned:
     uncovered, claimed, declined = (_runs(outline.root, each) for each in (plan.uncovered, plan.claimed, plan.declined))
     found, not_found = (sorted(map(repr, each)) for each in (plan.found_skips, skips.entries - plan.found_skips))
-    return Planned(identity, outline.location, uncovered, claimed, declined, found, not_found, needs)
+    is_idle = isinstance(template.root, AsNothing)
+    return Planned(identity, outline.location, uncovered, claimed, declined, found, not_found, needs, is_idle, shards)
 
 
 def _counts(size: int, runs: Iterable[tuple[int, int]]) -> list[int]:
@@ -152,10 +166,18 @@ def check_plans(votes: Sequence[Vote[Planned]], outline: Outline, template: Temp
             "or a compiled pattern."
         )
     _check_owned_state_is_claimed(votes, root, words)
-    if all(sent.uncovered for _, sent in votes):
+    # The `skip` and `partial` of a rank that asks for nothing must not excuse what the other ranks lack.
+    asking = [sent for _, sent in votes if not sent.asks_for_nothing] or [sent for _, sent in votes]
+    if all(sent.uncovered for sent in asking):
         leaves = _sorted_ends(root)
-        counts = _counts(len(leaves), (run for _, sent in votes for run in sent.uncovered))
-        if left := {path for (path, _), count in zip(leaves, counts, strict=True) if count == len(votes)}:
+        counts = _counts(len(leaves), (run for sent in asking for run in sent.uncovered))
+        if left := {path for (path, _), count in zip(leaves, counts, strict=True) if count == len(asking)}:
             raise uncovered_error(template, words, [path for path, _ in ends(root) if path in left])
     needs = [sent.needs for _, sent in votes]
-    return StepsNeeded(max(n.comparisons for n in needs), any(n.allocates for n in needs), any(n.binds for n in needs))
+    must_list = differ_within_a_copy([Vote(ranks, sent.shards) for ranks, sent in votes])
+    return StepsNeeded(
+        comparisons=max(each.comparisons for each in needs),
+        allocates=any(each.allocates for each in needs),
+        binds=any(each.binds for each in needs),
+        listers=[ranks[0] for ranks, _ in votes] if must_list else (),
+    )

@@ -1,5 +1,6 @@
 """Makes it safe to read into a caller's own tensors: what is refused, what is compared first, and what is dropped."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -95,14 +96,18 @@ def check_donations(plan: Plan, template: Template, words: Words) -> None:
         raise CheckpointError(f"cannot read into {name_path(wanted.path)}: {cause}", path=wanted.path)
 
 
-def invalidate_donations(plan: Plan) -> None:
+@contextlib.contextmanager
+def overwriting_donations(plan: Plan) -> Iterator[None]:
     """A supplier's writes go past torch, so this drops what autograd, subclasses and FSDP2 have kept of the tensors."""
     tensors = [tensor for _, tensor in _donated(plan)]
     gathered = modules.gathered_weights() if tensors else []
     storages = storages_of(tensors) if gathered else set()
-    for each in gathered:
-        if not storages.isdisjoint(storages_of(each.shards())):
-            each.drop()
+    stale = [each for each in gathered if not storages.isdisjoint(storages_of(each.shards()))]
     for tensor in plan.donors:
         drop_caches(tensor)
     torch.autograd.graph.increment_version([*tensors, *plan.donors])
+    try:
+        yield
+    finally:  # The supplier may be reading from these very copies, so they are freed only once it has stopped.
+        for each in stale:
+            each.drop()

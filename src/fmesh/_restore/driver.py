@@ -28,7 +28,8 @@ from fmesh._plan.match import make_plan
 from fmesh._plan.plan import Built, FillOptions, Plan, Wanted, allocate, build, reader_of
 from fmesh._restore import agreement
 from fmesh._restore.agreement import FoundNothing, Look, StepsNeeded, Unreadable
-from fmesh._restore.donations import Comparison, check_donations, comparisons_for, invalidate_donations
+from fmesh._restore.donations import Comparison, check_donations, comparisons_for, overwriting_donations
+from fmesh._restore.shards import PassedShards, check_listings
 from fmesh._restore.supplier import Delivery, Supplier
 from fmesh._restore.target import Target, check_none_stays_on_meta
 from fmesh._storage.interface import MaybeStale
@@ -100,6 +101,9 @@ class _Filling:
     _options: FillOptions
     _has_meta: bool
     _patience_ends: float | None = None
+    _shards: PassedShards | None = None
+    _kinds: Sequence[Sequence[int]] = ()
+    """The sets of ranks that reported the same plan. Only the leader has them."""
     _outline: Outline = attrs.field(init=False)
     _plan: Plan = attrs.field(init=False)
     _comparisons: Sequence[Comparison] = attrs.field(init=False)
@@ -114,6 +118,11 @@ class _Filling:
         while (needs := session.step(functools.partial(without_collector, self._look), self._judge)) is None:
             time.sleep(_PAUSE)
         self.needs = needs
+        if needs.listers:
+            session.step(
+                lambda: self._shards.listing() if self._shards and session.rank in needs.listers else [],
+                lambda votes: check_listings(self._kinds, votes, self._template.subject),
+            )
         for number in range(needs.comparisons):
             self._compare(self._comparisons[number] if number < len(self._comparisons) else None)
         if not needs.allocates:
@@ -141,10 +150,15 @@ class _Filling:
                 return FoundNothing(self._supplier.location, str(error))
             return Unreadable(Failure.of(error))
         needs = StepsNeeded(len(self._comparisons), self._has_meta, self._team.may_bind and bool(plan.meshes))
-        return agreement.planned(outline, identity, plan, self._options.skips, needs)
+        if self._options.donate:
+            self._shards = PassedShards(self._template, self._options.skips, self._session.rank)
+        shards = self._shards.digests() if self._shards else ()
+        return agreement.planned(outline, identity, self._template, plan, self._options.skips, needs, shards)
 
     def _check_plan(self, plan: Plan) -> None:
         team, session = self._team, self._session
+        if self._options.donate:
+            self._template.check_can_be_filled(self._options.skips)
         check_donations(plan, self._template, self._outline.words)
         check_none_stays_on_meta(self._template, plan, self._options.skips)
         if team.backend is None or team.may_bind:
@@ -163,6 +177,7 @@ class _Filling:
             self._patience_ends = self._patience_ends or time.monotonic() + self._supplier.patience
             if time.monotonic() < self._patience_ends:
                 return None
+        self._kinds = [ranks for ranks, _ in votes]
         return agreement.check_plans(agreement.check_all_found(votes), self._outline, self._template)
 
     def _compare(self, comparison: Comparison | None) -> None:
@@ -187,8 +202,7 @@ class _Filling:
     def fill(self) -> Sequence[int]:
         """Returns the bytes that were fetched, and the milliseconds."""
         start, outs = time.monotonic(), self._outs
-        invalidate_donations(self._plan)
-        with self._supplier.watching():
+        with overwriting_donations(self._plan), self._supplier.watching():
             size = without_collector(self._delivery.fill, outs)
         self.built = without_collector(build, self._plan, outs, self._template.reader, self._team.backend)
         return size, milliseconds_since(start)

@@ -13,6 +13,7 @@ from fmesh._core.text import dotted, name_path
 from fmesh._objects import meta
 from fmesh._objects.capture import about_object, find_objects, is_same
 from fmesh._objects.lending import load_as_copy
+from fmesh._objects.optimizers import check_rates
 from fmesh._plan.like import (
     Like,
     LikeContainer,
@@ -41,6 +42,7 @@ class Target:
         self.template = read_target(tree, reader, self._objects)
         if not reader.has_backend and self.template.shard_meshes:
             raise CheckpointError("the target has sharded tensors or a PerRank over a mesh, so pass the Backend.")
+        self.template.check_can_be_filled(skips)
         if isinstance(self.template.root, Like):
             _check_has_places(self.template.root, skips)
 
@@ -80,20 +82,11 @@ def check_none_stays_on_meta(template: Template, plan: Plan, skips: Selection) -
 
 
 def _check_rates(scheduler: LRScheduler) -> None:
-    """An optimizer's options follow its parameters, but a scheduler has lists with an item for each group."""
-    groups = scheduler.optimizer.param_groups
-    lists = {"initial_lr": getattr(scheduler, "base_lrs", None), "lr": None}
+    """Checks what the plan could not: rates that are tensors, and a scheduler that loads in its own way."""
+    rates = {"initial_lr": getattr(scheduler, "base_lrs", None)}
     with contextlib.suppress(AttributeError):  # Not all have one before their first step.
-        lists["lr"] = scheduler.get_last_lr()
-    for option, listed in lists.items():
-        if listed is None or any(option not in group for group in groups):
-            continue
-        theirs, ours = list(map(float, listed)), [float(group[option]) for group in groups]
-        if len(theirs) != len(ours) or (theirs != ours and sorted(theirs) == sorted(ours)):
-            raise ValueError(
-                f"it has the rates {theirs}, but the optimizer's groups now have {ours}. Give the optimizer the groups "
-                "that it had, in their order"
-            )
+        rates["lr"] = scheduler.get_last_lr()
+    check_rates(rates, scheduler.optimizer.param_groups)
 
 
 def _is_mutable(container: Any, kind: Kind) -> bool:

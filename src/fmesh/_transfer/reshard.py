@@ -75,6 +75,8 @@ def reshard(
     def template() -> Template:
         if donate and like is None:
             raise CheckpointError("donate=True fills the tensors of `like`, but it is None. To want nothing, pass {}.")
+        if like is None and (tree is None or is_empty(tree)):  # This rank gets back what it passed, which is nothing.
+            return Template(AsNothing({}), reader_of(team))
         return Template(AsNothing(like), reader_of(team)) if is_empty(like) else read_like(like, reader_of(team))
 
     result = driver.new_tree(team.before("reshard", template))

@@ -4,6 +4,7 @@ import collections
 import functools
 from collections.abc import Iterator, Sequence
 
+import attrs
 import torch
 from xxhash import xxh3_64
 
@@ -108,6 +109,7 @@ class LazySource(Source):
                 self._arrays[leaf.node.name] = expressions.get(id(leaf.data), leaf.data)
         self._expressions = all_within(stand_ins)
         self.origins = list({id(e.source): e.source for e in self._expressions if isinstance(e, Stored)}.values())
+        self.keeps = attrs.evolve(self.keeps, drops_empty_dicts=any(e.keeps.drops_empty_dicts for e in self.origins))
         self.check_unchanged()
 
     @property
