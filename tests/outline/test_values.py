@@ -98,7 +98,7 @@ def test_an_enum_goes_by_name_when_its_members_are_renumbered(tmp_path):
     assert load(tmp_path, like=[longer.A]) == [longer.B]
     save(tmp_path / "keys", {member: member.name for member in enum.Enum("Mode", "A B")})
     assert load(tmp_path / "keys", like={longer.A: None, longer.B: None}) == {longer.A: "A", longer.B: "B"}
-    assert "Mode.B was saved" in message_of(CheckpointError, load, tmp_path, like=[shorter.A])
+    assert "is Mode.B, but" in message_of(CheckpointError, load, tmp_path, like=[shorter.A])
 
 
 @pytest.mark.slow

@@ -239,7 +239,7 @@ def _member(class_name: str, name: str | None, value: object, like: object) -> o
             try:
                 return cls(value)
             except ValueError:
-                raise ValueError(f"{class_name}.{name} is to go there, but that enum no longer has it") from None
+                raise ValueError(f"the value is {class_name}.{name}, but that enum no longer has it") from None
     # The class may have been renamed.
     same = (cls.__members__[name] for cls in classes if name is not None and name in cls.__members__)
     return next((member for member in same if member.value == value), value)
