@@ -15,6 +15,8 @@ LAYERS = [
     "_mesh",
     "_torch.placements",
     "_sharding",
+    "_torch.version",
+    "_torch.tracing",
     "_tree",
     "_containers",
     "tree",
@@ -38,6 +40,8 @@ LAYERS = [
     "dcp",
     "",
 ]
+# `Mesh.sharding` makes a value that holds its mesh, so these two modules know each other.
+UPWARD = {"_mesh.mesh": {"_sharding.spec.NamedSharding", "_sharding.spec.P"}}
 FILE_SYSTEM = re.compile(
     r"(open|io\.open|io\.FileIO|torch\.load|pathlib|shutil|fcntl|tempfile|mmap|glob)\b"
     r"|os\.(?!environ|register_at_fork|getpid)"
@@ -62,7 +66,7 @@ def test_a_module_imports_only_from_the_layers_above_it(file):
         package, _, rest = name.partition(".")
         assert package, f"{name} is relative"
         if package == "fmesh":
-            assert layer_of(rest) <= layer, name
+            assert layer_of(rest) <= layer or rest in UPWARD.get(module_of(file), ()), name
         assert not is_torch_free or package not in ("torch", "numpy"), name
     assert not is_torch_free or not re.search(r"type: *ignore|\bcast\b", file.read_text())
 

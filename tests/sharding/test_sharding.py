@@ -135,3 +135,11 @@ def test_placements_that_p_cannot_express_are_refused_by_path():
             assert torch.equal(fmesh.bind(viewed, backend).full_tensor(), grid(8))
 
     bound_run(4, job)
+
+
+def test_a_mesh_makes_its_shardings():
+    mesh = fmesh.make_mesh((2, 2), ("dp", "tp"))
+    for partitions in [(), ("dp", None), (None, ("tp", "dp")), ((2, "tp"), ["dp"])]:
+        assert mesh.sharding(*partitions) == fmesh.NamedSharding(mesh, fmesh.P(*partitions))
+    with pytest.raises(fmesh.AxisError, match="Did you mean 'tp'"):
+        mesh.sharding("tpp")

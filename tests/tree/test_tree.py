@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 import gc
+import types
 import typing
 
 import attrs
@@ -89,9 +90,39 @@ def test_map_over_several_trees():
     with pytest.raises(TreeError, match="at 'a' the (first|other) lacks 1"):
         tree.map(max, {"a": [1]}, {"a": [1, 2]})
     with pytest.raises(TreeError, match="at 'a' the first has a sequence"):
-        tree.map(max, {"a": [1]}, {"a": 1})
+        tree.map(max, {"a": [1]}, {"a": {0: 1}})
     with pytest.raises(ZeroDivisionError, match="at 'a.1'"):
         tree.map(lambda x: 1 / x, {"a": [1, 0]})
+
+
+def test_the_other_trees_may_be_prefixes_of_the_first():
+    weights = {"body": [Pair(1, 2), {"w": 3}], "head": 4, "empty": ()}
+    specs = {"head": fmesh.P("tp"), "empty": None, "body": [fmesh.P(), None]}
+    assert tree.leaves(tree.map(lambda _, spec: spec, weights, specs)) == [fmesh.P(), fmesh.P(), None, fmesh.P("tp")]
+    assert tree.map(pow, weights, 2) == {"body": [Pair(1, 4), {"w": 9}], "head": 16, "empty": ()}
+    rows = tree.map_with_path(lambda *args: args, {"a": [1], "b": 2}, {"a": "text", "b": [3]}, None)
+    assert rows == {"a": [(("a", 0), 1, "text", None)], "b": (("b",), 2, [3], None)}
+
+
+def test_the_first_tree_may_be_a_prefix_as_in_jax():
+    assert tree.map(lambda rate, part: [rate * x for x in part], {"a": 2}, {"a": (1, 3)}) == {"a": [2, 6]}
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"a": 1}, "at the root the other lacks 'b'"),
+        ({"a": 1, "c": 1}, "at the root the first lacks 'c', and the other lacks 'b'"),
+        ({"a": [1], "b": 1}, "at 'a' the other lacks 1"),
+        ({"a": Pair(1, 2), "b": 1}, "at 'a' the first has a sequence container"),
+        ({"a": iter([1, 2]), "b": 1}, "at 'a' the first has a sequence container"),
+        ({"a": {0: 1, 1: 2}.values(), "b": 1}, "at 'a' the first has a sequence container"),
+        (types.MappingProxyType({"a": 1, "b": 1}), "at the root the first has a mapping container"),
+    ],
+)
+def test_what_is_no_prefix_is_an_error(other, message):
+    with pytest.raises(TreeError, match=message):
+        tree.map(max, {"a": [1, 2], "b": 3}, other)
 
 
 def test_get_and_set_leave_the_tree_alone():

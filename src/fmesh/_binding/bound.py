@@ -1,5 +1,6 @@
 """A mesh together with the Backend that holds its groups."""
 
+import operator
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, final
 
@@ -11,9 +12,8 @@ from fmesh._binding.backend import Backend
 from fmesh._binding.live import Live
 from fmesh._core.errors import AxisError, BindError
 from fmesh._core.value import Opaque
-from fmesh._mesh import factors as algebra
 from fmesh._mesh.mesh import A, HasMesh, Mesh
-from fmesh._mesh.queries import axis_factors, axis_number, holds, mesh_text, plain_names, position_of
+from fmesh._mesh.queries import axis_number, mesh_text, plain_names
 from fmesh._torch.dispatch import is_simulating_ranks
 
 
@@ -26,7 +26,7 @@ def _check_is_one_rank(ours: str, torchs: str) -> None:
 
 
 @final
-@attrs.frozen(repr=False)
+@attrs.frozen(init=False, repr=False)
 class BoundMesh(Live, Opaque, HasMesh, Generic[A]):
     """What `bind` makes of a mesh: this rank's copy of it, with live groups.
 
@@ -37,12 +37,27 @@ class BoundMesh(Live, Opaque, HasMesh, Generic[A]):
     backend: Backend
     # Slices stay with their parent's DeviceMesh, adopted or ours, so that torch can concatenate them.
     _adopted: bool = attrs.field(default=False, alias="_adopted", kw_only=True)
+    # This rank's coordinates, or None if it is outside the mesh. Compiled code reads these, and so is not guarded on
+    # the ranks of the whole universe.
+    _place: tuple[int, ...] | None = attrs.field(init=False, eq=False)
+
+    def __init__(self, mesh: Mesh[A], backend: Backend, *, _adopted: bool = False) -> None:
+        coordinate = mesh.coordinate(backend.rank)
+        self._assign(mesh, backend, _adopted, None if coordinate is None else tuple(coordinate.values()))
+
+    def _assign(self, mesh: Mesh[A], backend: Backend, adopted: bool, place: tuple[int, ...] | None) -> None:
+        object.__setattr__(self, "mesh", mesh)
+        object.__setattr__(self, "backend", backend)
+        object.__setattr__(self, "_adopted", adopted)
+        object.__setattr__(self, "_place", place)
 
     @property
     def coordinate(self) -> Mapping[A, int] | None:
         """This rank's place along each axis, or None if it is outside the mesh."""
         _check_is_one_rank("coordinate", "get_coordinate()")
-        return self.mesh.coordinate(self.backend.rank)
+        if self._place is None:
+            return None
+        return dict(zip(self.mesh.axis_names, map(operator.index, self._place), strict=True))
 
     @property
     def shape(self) -> Mapping[A, int]:
@@ -55,9 +70,10 @@ class BoundMesh(Live, Opaque, HasMesh, Generic[A]):
     def axis_index(self, axis: A) -> int:
         """This rank's coordinate along `axis`. Outside the mesh that is a BindError, so the result is never None."""
         number = axis_number(self.mesh, axis)
-        self._check_member()
+        place = self._check_member()
         _check_is_one_rank("axis_index", "get_local_rank(axis)")
-        return algebra.index_of(axis_factors(self.mesh)[number], position_of(self.mesh, self.backend.rank))
+        # `torch.compile` takes an int that has changed between calls for a symbol. `index` makes it a number again.
+        return operator.index(place[number])
 
     @property
     def device_mesh(self) -> DeviceMesh:
@@ -77,7 +93,12 @@ class BoundMesh(Live, Opaque, HasMesh, Generic[A]):
         return self.backend._group(self.mesh[name], self._adopted)
 
     def __getitem__(self, axes: A | tuple[A, ...] | list[A]) -> "BoundMesh[A]":
-        return BoundMesh(self.mesh[axes], self.backend, _adopted=self._adopted)
+        mesh, own, place = self.mesh[axes], self.mesh.axis_names, self._place
+        if place is not None:
+            place = tuple([place[own.index(name)] for name in mesh.axis_names])
+        sliced: BoundMesh[A] = object.__new__(BoundMesh)
+        sliced._assign(mesh, self.backend, self._adopted, place)
+        return sliced
 
     __iter__ = None
 
@@ -88,12 +109,14 @@ class BoundMesh(Live, Opaque, HasMesh, Generic[A]):
             hint += f" Its Mesh has: use `.mesh.{name}`." if hasattr(Mesh, name) else ""
             raise AttributeError(f"a BoundMesh has no attribute {name!r}.{hint}")
 
-    def _check_member(self) -> None:
-        if not holds(self.mesh, self.backend.rank):
+    def _check_member(self) -> tuple[int, ...]:
+        """Returns this rank's coordinates. Outside the mesh it raises a BindError."""
+        if self._place is None:
             raise BindError(
                 f"rank {self.backend.rank} is outside mesh {mesh_text(self.mesh)}, so it has no place and no group "
                 "there. Check `coordinate is not None` first."
             )
+        return self._place
 
     def __repr__(self) -> str:
         return f"BoundMesh({self.mesh}, {self.backend})"

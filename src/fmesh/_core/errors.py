@@ -13,7 +13,8 @@ class FmeshError(Exception):
     """
 
     def __init__(self, *args: object, path: tuple[Any, ...] | None = None, ranks: Iterable[int] = ()) -> None:
-        super().__init__(*args)
+        # `torch.compile` cannot trace `super().__init__`, and would report that instead of this error.
+        self.args = args
         self.path = path
         self.ranks = tuple(sorted(set(ranks)))
 

@@ -3,7 +3,7 @@
 import enum
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import Any, Protocol, SupportsIndex, TypeAlias
 
 from fmesh._core.errors import AxisError, LayoutError
@@ -64,8 +64,14 @@ def as_ints(value: object, what: str) -> tuple[int, ...]:
     return tuple([item if type(item) is int else as_int(item, f"each of {what}") for item in items])
 
 
-plain_str: Callable[[str], str] = str.__str__
-"""Converts a str subclass to a plain str. `str()` of a `(str, Enum)` member would give its Python name instead."""
+def plain_str(text: str) -> str:
+    """Converts a str subclass to a plain str. `str()` of a `(str, Enum)` member would give its Python name instead."""
+    if type(text) is str:
+        return text
+    # `torch.compile` cannot trace `str.__str__`, so the common cases do without it.
+    if isinstance(text, enum.Enum) and type(text.value) is str and text.value == text:
+        return text.value
+    return str.__str__(text)
 
 
 def as_name(name: object) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from fmesh._core.inputs import as_names, as_sizes
 from fmesh._mesh import rank_order
-from fmesh._mesh.layout import Layout, set_sizes, set_strides
+from fmesh._mesh.layout import Layout, trusted_layout
 from fmesh._mesh.mesh import Mesh, assemble
 from fmesh._mesh.universe import Universe
 
@@ -45,7 +45,5 @@ def mesh_from_message(sizes: list[list[int]], strides: list[list[int]], names: l
         universe = object.__new__(Universe)
         universe._load(*json.loads(root))
         _universes[root] = universe
-    layout = object.__new__(Layout)
-    set_sizes(layout, tuple(map(tuple, sizes)))
-    set_strides(layout, tuple(map(tuple, strides)))
+    layout = trusted_layout(tuple(map(tuple, sizes)), tuple(map(tuple, strides)))
     return assemble(layout, tuple(names), universe)

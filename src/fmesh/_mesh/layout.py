@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable
 from typing import Any, Self, SupportsIndex, final
 
@@ -65,8 +66,8 @@ class Layout(Value):
 
     def _assign(self, axes: Iterable[Iterable[tuple[int, int]]]) -> None:
         merged = [algebra.merge(axis) for axis in axes]
-        set_sizes(self, tuple([tuple([size for size, _ in axis]) for axis in merged]))
-        set_strides(self, tuple([tuple([stride for _, stride in axis]) for axis in merged]))
+        object.__setattr__(self, "sizes", tuple([tuple([size for size, _ in axis]) for axis in merged]))
+        object.__setattr__(self, "strides", tuple([tuple([stride for _, stride in axis]) for axis in merged]))
         extent = 1
         for stride, size in sorted([(stride, size) for axis in merged for size, stride in axis]):
             if stride % extent:
@@ -89,11 +90,12 @@ class Layout(Value):
 
     @property
     def _axis_sizes(self) -> tuple[int, ...]:
-        return tuple(map(math.prod, self.sizes))
+        # `torch.compile` takes an int that has changed between calls for a symbol. `index` makes it a number again.
+        return tuple(map(operator.index, map(math.prod, self.sizes)))
 
     @property
     def _size(self) -> int:
-        return math.prod(map(math.prod, self.sizes))
+        return math.prod(self._axis_sizes)
 
     @property
     def _extent(self) -> int:
@@ -143,9 +145,12 @@ class Layout(Value):
         return Layout._of([algebra.complement(self._flat, span)])
 
 
-# The slots' own setters are the cheapest way past `frozen`. They are for results that are valid by construction.
-set_sizes = vars(Layout)["sizes"].__set__
-set_strides = vars(Layout)["strides"].__set__
+def trusted_layout(sizes: tuple[tuple[int, ...], ...], strides: tuple[tuple[int, ...], ...]) -> Layout:
+    """Builds a layout from parts that are known to be canonical, without checking them."""
+    layout = object.__new__(Layout)
+    object.__setattr__(layout, "sizes", sizes)
+    object.__setattr__(layout, "strides", strides)
+    return layout
 
 
 def check_layout(value: object) -> None:

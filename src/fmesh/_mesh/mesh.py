@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Any, Generic, SupportsIndex, final
+from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, final
 
 import attrs
 from typing_extensions import TypeVar
@@ -13,13 +13,14 @@ from fmesh._core.text import brief, did_you_mean
 from fmesh._core.value import Value
 from fmesh._mesh import factors as algebra
 from fmesh._mesh import rank_order
-from fmesh._mesh.layout import Layout, check_layout, set_sizes, set_strides
+from fmesh._mesh.layout import Layout, check_layout, trusted_layout
 from fmesh._mesh.rank_order import RankOrder, Strided
 from fmesh._mesh.universe import Ranks, Universe, axes_text
 
-A = TypeVar("A", bound=str, default=Any)
+if TYPE_CHECKING:
+    from fmesh._sharding.spec import NamedSharding
 
-_new = object.__new__
+A = TypeVar("A", bound=str, default=Any)
 
 
 @final
@@ -76,7 +77,7 @@ class Mesh(Value, Generic[A]):
     def _load(self, *fields: Any) -> None:
         if len(fields) != 4:
             raise TypeError(f"expected sizes, strides, names and a universe, but got {brief(fields)}.")
-        universe = _new(Universe)
+        universe = object.__new__(Universe)
         universe._load(*fields[3])
         self._assign(Layout(fields[0], fields[1]), fields[2], universe)
 
@@ -113,21 +114,13 @@ class Mesh(Value, Generic[A]):
         """The mesh of these axes, in the order given."""
         # A subset of valid axes is valid, so this hot path checks only the names.
         old, own = self.layout, self.axis_names
-        layout: Layout = _new(Layout)
-        mesh: Mesh[A] = _new(Mesh)
         if isinstance(axes, str) and axes in own:
             index = own.index(axes)
-            set_sizes(layout, (old.sizes[index],))
-            set_strides(layout, (old.strides[index],))
-            _set_names(mesh, (own[index],))
-        else:
-            indices = self._indices(axes if isinstance(axes, tuple | list) else (axes,))
-            set_sizes(layout, tuple([old.sizes[index] for index in indices]))
-            set_strides(layout, tuple([old.strides[index] for index in indices]))
-            _set_names(mesh, tuple([own[index] for index in indices]))
-        _set_layout(mesh, layout)
-        _set_universe(mesh, self.universe)
-        return mesh
+            return assemble(trusted_layout((old.sizes[index],), (old.strides[index],)), (own[index],), self.universe)
+        indices = self._indices(axes if isinstance(axes, tuple | list) else (axes,))
+        sizes, strides = [old.sizes[index] for index in indices], [old.strides[index] for index in indices]
+        names = tuple([own[index] for index in indices])
+        return assemble(trusted_layout(tuple(sizes), tuple(strides)), names, self.universe)
 
     def __contains__(self, axis: str) -> bool:
         """Whether it has an axis of this name. For a rank, ask `coordinate`."""
@@ -210,6 +203,18 @@ class Mesh(Value, Generic[A]):
         steps = [algebra.offsets(axis) for axis in axes]
         steps[at] = [steps[at][index] for index in chosen]
         return rank_order.listed(order.take(map(sum, itertools.product(*steps))))
+
+    def sharding(self, *partitions: A | tuple[A, ...] | tuple[int, A] | list[A] | None) -> "NamedSharding[A]":
+        """`NamedSharding(self, P(*partitions))`, with axis names that a type checker can check.
+
+        >>> fmesh.make_mesh((2, 2), ("dp", "tp")).sharding(None, "tp")
+        NamedSharding(Mesh(dp=2, tp=2), P(None, 'tp'))
+        """
+        # A sharding holds its mesh, so its module imports this one, and can be imported here only at the call.
+        from fmesh._sharding.spec import NamedSharding, P
+
+        given: tuple[Any, ...] = partitions
+        return NamedSharding(self, P(*given))
 
     def copies(self) -> tuple[tuple[int, ...], ...]:
         """The ranks of every parallel copy, each row-major."""
@@ -306,17 +311,12 @@ class Mesh(Value, Generic[A]):
         return f"Mesh{self._text()}"
 
 
-_set_layout = vars(Mesh)["layout"].__set__
-_set_names = vars(Mesh)["axis_names"].__set__
-_set_universe = vars(Mesh)["universe"].__set__
-
-
 def assemble(layout: Layout, names: tuple[Any, ...], universe: Universe) -> Mesh[Any]:
     """Builds a mesh from parts that are known to fit, without checking them."""
-    mesh: Mesh[Any] = _new(Mesh)
-    _set_layout(mesh, layout)
-    _set_names(mesh, names)
-    _set_universe(mesh, universe)
+    mesh: Mesh[Any] = object.__new__(Mesh)
+    object.__setattr__(mesh, "layout", layout)
+    object.__setattr__(mesh, "axis_names", names)
+    object.__setattr__(mesh, "universe", universe)
     return mesh
 
 

@@ -25,7 +25,7 @@ Written: TypeAlias = tuple[tuple[str | int, ...], ...]
 
 
 def _is_int(item: object) -> bool:
-    return isinstance(item, SupportsIndex) and not isinstance(item, bool)
+    return not isinstance(item, str | bool) and (type(item) is int or isinstance(item, SupportsIndex))
 
 
 def _read_partition(given: object) -> tuple[int, tuple[str, ...]]:

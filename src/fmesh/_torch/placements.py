@@ -4,6 +4,7 @@ This is the one module of `_torch` that `_sharding` may import. It is plain Pyth
 """
 
 import math
+import operator
 from collections.abc import Sequence
 
 from torch.distributed.tensor import Placement as Placement
@@ -25,6 +26,6 @@ def placements_for(
         for count, axis in enumerate(axes):
             # torch cuts in mesh order. A split factor stands for the cuts that come first here, but later there.
             factor = math.prod([axis_sizes[major] for major in axes[:count] if major > axis])
-            factor *= packing[dim] if packing else 1
+            factor *= operator.index(packing[dim]) if packing else 1  # A placement takes no symbolic int.
             placements[axis] = Shard(dim) if factor == 1 else _StridedShard(dim, split_factor=factor)
     return tuple(placements)

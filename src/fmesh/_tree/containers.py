@@ -12,6 +12,7 @@ from typing import Any
 import attrs
 
 from fmesh._core.value import Opaque
+from fmesh._torch.tracing import attributes_of, is_traced, new_namedtuple, not_traced
 
 MISSING: Any = object()
 
@@ -28,7 +29,17 @@ class Kind(enum.Enum):
     """Only checkpoints look inside a namespace. To `fmesh.tree` it is a leaf."""
 
 
-@functools.lru_cache(maxsize=1024)
+# torch 2.11 cannot trace `hasattr` on the class of a value that compiled code has made.
+@not_traced
+def _is_namedtuple(cls: type) -> bool:
+    return hasattr(cls, "_fields")
+
+
+@not_traced
+def _has_fields(cls: type) -> bool:
+    return dataclasses.is_dataclass(cls) or attrs.has(cls)
+
+
 def _kind_of(cls: type) -> Kind | None:
     if issubclass(cls, Opaque):
         return None
@@ -36,18 +47,22 @@ def _kind_of(cls: type) -> Kind | None:
         return Kind.MAPPING
     if issubclass(cls, tuple):
         # Other tuple classes, torch.Size for one, have constructors and invariants of their own.
-        return Kind.SEQUENCE if cls is tuple else Kind.NAMEDTUPLE if hasattr(cls, "_fields") else None
+        return Kind.SEQUENCE if cls is tuple else Kind.NAMEDTUPLE if _is_namedtuple(cls) else None
     if issubclass(cls, list | collections.deque):
         return Kind.SEQUENCE
     if issubclass(cls, enum.Enum):
         return None
-    return Kind.FIELDS if dataclasses.is_dataclass(cls) or attrs.has(cls) else None
+    return Kind.FIELDS if _has_fields(cls) else None
+
+
+_cached_kind_of = functools.lru_cache(maxsize=1024)(_kind_of)
 
 
 def kind_of(node: object) -> Kind | None:
     """Returns the kind of container that `node` is, or None for a leaf."""
     cls: Any = type(node)
-    return _kind_of(cls)
+    # `torch.compile` would pass over the cache too, but with a warning.
+    return _kind_of(cls) if is_traced() else _cached_kind_of(cls)
 
 
 def saved_kind_of(node: object) -> Kind | None:
@@ -73,19 +88,41 @@ def entries(node: Any, kind: Kind) -> tuple[Collection[Any], Collection[Any]]:
     return names, [getattr(node, name) for name in names]
 
 
-@attrs.frozen
+def _add_attributes(node: Any, attributes: dict[str, Any]) -> None:
+    # torch 2.11 cannot trace `update` on a `__dict__`.
+    for name, value in attributes.items():
+        node.__dict__[name] = value
+
+
+@attrs.frozen(init=False)
 class Shell:
     """A container without its children. Two are equal if they have the same class and keys."""
 
     cls: Any
     kind: Kind
     keys: tuple[Any, ...]
-    setting: Any = attrs.field(default=None, eq=False)
+    setting: Any = attrs.field(eq=False)
     """A defaultdict's factory or a deque's maxlen."""
-    attributes: dict[str, Any] | None = attrs.field(default=None, eq=False)
+    attributes: dict[str, Any] | None = attrs.field(eq=False)
     """Instance attributes that are not children, such as a state dict's `_metadata`."""
-    mirrored: Collection[str] | None = attrs.field(default=(), eq=False)
+    mirrored: Collection[str] | None = attrs.field(eq=False)
     """The keys of a mapping that are attributes too, or None if the mapping is its own `__dict__`."""
+
+    def __init__(
+        self,
+        cls: Any,
+        kind: Kind,
+        keys: tuple[Any, ...],
+        setting: Any = None,
+        attributes: dict[str, Any] | None = None,
+        mirrored: Collection[str] | None = (),
+    ) -> None:
+        object.__setattr__(self, "cls", cls)
+        object.__setattr__(self, "kind", kind)
+        object.__setattr__(self, "keys", keys)
+        object.__setattr__(self, "setting", setting)
+        object.__setattr__(self, "attributes", attributes)
+        object.__setattr__(self, "mirrored", mirrored)
 
     def fill(self, children: Sequence[Any]) -> Any:
         """Builds a container of the same class. Its `__init__` is not run, since that may reject or alter children."""
@@ -94,9 +131,11 @@ class Shell:
             return dict(zip(self.keys, children, strict=True))
         if cls is list or cls is tuple:
             return cls(children)
-        node = tuple.__new__(cls, children) if self.kind is Kind.NAMEDTUPLE else cls.__new__(cls)
+        if cls is collections.deque:
+            return collections.deque(children, self.setting)
+        node = new_namedtuple(cls, children) if self.kind is Kind.NAMEDTUPLE else cls.__new__(cls)
         if self.attributes:
-            vars(node).update(self.attributes)
+            _add_attributes(node, self.attributes)
         if self.kind is Kind.MAPPING:
             self._fill_mapping(node, children)
         elif self.kind is Kind.NAMESPACE:
@@ -121,7 +160,7 @@ class Shell:
         if self.mirrored is None:
             object.__setattr__(node, "__dict__", node)
         elif self.mirrored:
-            vars(node).update({key: node[key] for key in self.mirrored if key in node})
+            _add_attributes(node, {key: node[key] for key in self.mirrored if key in node})
 
 
 # Stored pickles name this module. They also rest on the order of Shell's fields and on the numbers of Kind.
@@ -137,8 +176,8 @@ def shell_of(node: Any, kind: Kind, keys: Collection[Any]) -> Shell:
         setting = node.default_factory
     elif isinstance(node, collections.deque):
         setting = node.maxlen
-    state = getattr(node, "__dict__", {})
-    if state is node:
+    state = attributes_of(node, keys)
+    if type(state) is cls and state is node:
         return Shell(cls, kind, tuple(keys), setting, None, None)
     mirrored: Collection[str] = ()
     if kind is Kind.MAPPING:

@@ -4,7 +4,7 @@ None of them is a recursive closure. Such a closure refers to itself, so it woul
 the next garbage collection, which training loops often put off.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence
 from typing import Any, Protocol, TypeAlias, final, overload
 
 import attrs
@@ -14,6 +14,7 @@ from fmesh._core.collector import without_collector
 from fmesh._core.errors import FmeshError, TreeError
 from fmesh._core.text import brief, name_path, some
 from fmesh._core.value import Opaque
+from fmesh._torch.tracing import is_traced
 from fmesh._tree.containers import MISSING, Kind, Shell, child_at, entries, kind_of, shell_of
 
 MAX_DEPTH = 100
@@ -42,12 +43,16 @@ def too_deep(root: object, path: Path) -> TreeError:
 
 
 @final
-@attrs.frozen(repr=False)
+@attrs.frozen(init=False, repr=False)
 class Structure(Opaque):
     """A tree without its leaves. Equal for trees with the same containers and keys in the same order. Local."""
 
     _nodes: tuple[Shell | None, ...]
     num_leaves: int
+
+    def __init__(self, nodes: tuple[Shell | None, ...], num_leaves: int) -> None:
+        object.__setattr__(self, "_nodes", nodes)
+        object.__setattr__(self, "num_leaves", num_leaves)
 
     def __repr__(self) -> str:
         return f"Structure({self.num_leaves} leaves)"
@@ -126,7 +131,7 @@ def leaves_with_path(tree: object, is_leaf: IsLeaf | None = None) -> list[tuple[
     [(('a', 0), 1), (('a', 1), None)]
     """
     found: list[tuple[Path, Any]] = []
-    if is_leaf is None:
+    if is_leaf is None and not is_traced():
         without_collector(_collect, tree, (), tree, None, found, set())
     else:
         _collect(tree, (), tree, is_leaf, found, set())
@@ -162,24 +167,29 @@ def _map(
 
 
 def map_with_path(f: Callable[..., Any], tree: object, *rest: object, is_leaf: IsLeaf | None = None) -> Any:
-    """A new tree of `f(path, leaf, *others)`, where `others` are what each of `rest` has at that path. Local."""
+    """A new tree of `f(path, leaf, *others)`, with trees matched as in `map`. Local."""
     return _map(tree, rest, (), tree, f, is_leaf)
 
 
 def _matching_children(other: Any, kind: Kind, keys: list[Any], path: Path) -> list[Any]:
-    rule = f"trees that are mapped together must match, but at {name_path(path)}"
-    if kind_of(other) is not kind:
-        raise TreeError(
-            f"{rule} the first has a {kind.name.lower()} container and another has {brief(other)}.", path=path
-        )
+    """Returns what `other` has under each key. A leaf stands for every child, which makes its tree a prefix."""
+    own = kind_of(other)
+    # Whoever passes `model.parameters()` or `state.values()` means its items, and not one value for all.
+    if own is None and not isinstance(other, (Iterator, Mapping, MappingView)):
+        return [other] * len(keys)
+    if own is not kind:
+        raise _mismatch(path, f"the first has a {kind.name.lower()} container and another has {brief(other)}")
     children = dict(zip(*entries(other, kind), strict=True))
-    if odd := children.keys() ^ keys:
-        sides = ("first", keys), ("other", list(children))
-        lacking = [
-            f"the {side} lacks {some(sorted(map(repr, odd - set(has))))}" for side, has in sides if odd - set(has)
-        ]
-        raise TreeError(f"{rule} {', and '.join(lacking)}.", path=path)
-    return [children[key] for key in keys]
+    found = [children[key] for key in keys if key in children]
+    if not len(found) == len(keys) == len(children):
+        sides = ("first", set(children) - set(keys)), ("other", set(keys) - set(children))
+        lacking = [f"the {side} lacks {some(sorted(map(repr, odd)))}" for side, odd in sides if odd]
+        raise _mismatch(path, ", and ".join(lacking))
+    return found
+
+
+def _mismatch(path: Path, found: str) -> TreeError:
+    return TreeError(f"trees that are mapped together must match, but at {name_path(path)} {found}.", path=path)
 
 
 class _Tensor(Protocol[Leaves]):
@@ -201,8 +211,13 @@ def map_leaves(f: Callable[..., Any], tree: object, other: object, /, *rest: obj
 def map_leaves(f: Callable[..., Any], tree: object, *rest: object, is_leaf: IsLeaf | None = None) -> Any:
     """A new tree of `f(leaf, *others)`. Dicts are matched by key, whatever their order. Local.
 
+    The result has the shape of `tree`. Each of `rest` may end earlier, and its leaf then goes with every leaf below
+    that place. Where it goes deeper, `f` gets its subtree, as in JAX. `is_leaf` is asked about `tree` alone.
+
     >>> fmesh.tree.map(lambda a, b: a + b, {"x": 1, "y": (2,)}, {"y": (20,), "x": 10})
     {'x': 11, 'y': (22,)}
+    >>> fmesh.tree.map(lambda weight, rate: weight * rate, {"body": [1, 2], "head": 3}, {"body": 10, "head": 0})
+    {'body': [10, 20], 'head': 0}
     """
     return map_with_path(lambda _, *leaves: f(*leaves), tree, *rest, is_leaf=is_leaf)
 
