@@ -3,15 +3,18 @@
 import re
 import subprocess
 import sys
+import typing
+from unittest import mock
 
 import pytest
+import typing_trees
 
+from harness import bound_run
 from repository import ROOT, blocks
 
 SOURCES = {
-    "sample": (ROOT / "tests" / "project" / "typing_sample.py").read_text(),
-    "docs": blocks(ROOT / "docs" / "typing.md", "python")[0][1],
-    "coordinate": blocks(ROOT / "docs" / "typing.md", "python")[1][1],
+    **{file.stem: file.read_text() for file in sorted((ROOT / "tests" / "project").glob("typing_*.py"))},
+    **{f"docs-{number}": code for number, (_, code) in enumerate(blocks(ROOT / "docs" / "typing.md", "python"))},
 }
 
 
@@ -31,3 +34,35 @@ def test_mypy_reports_exactly_the_marked_lines(name, tmp_path):
     assert errors == {number for number, line in lines.items() if line.endswith("# error")}, output
     assert revealed == {number: line.split("# is ")[1] for number, line in lines.items() if "# is " in line}
     assert output.count(": error:") == len(re.findall(r"typing_sample.py:\d+: error:", output)), output
+
+
+def has_type(value, hint):
+    """Whether a value is of this type, items included. The fields of a class are not looked at."""
+    origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if hint is typing.Any:
+        return True
+    if typing.is_typeddict(hint):
+        return type(value) is dict and value.keys() == hint.__required_keys__
+    if not isinstance(value, origin):
+        return False
+    if arguments and issubclass(origin, dict):
+        return all(has_type(key, arguments[0]) and has_type(item, arguments[1]) for key, item in value.items())
+    if origin is list or ... in arguments:
+        return all(has_type(item, arguments[0]) for item in value)
+    return origin is not tuple or (len(value) == len(arguments) and all(map(has_type, value, arguments)))
+
+
+def test_the_types_that_checkers_infer_are_those_of_the_values(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert not has_type({"a": [1]}, dict[str, list[str]]) and not has_type((1, 2), tuple[int, str])
+
+    def checked(value, hint):
+        assert has_type(value, hint), (value, hint)
+        return value
+
+    def job(backend):
+        with mock.patch.object(typing_trees, "assert_type", side_effect=checked) as calls:
+            typing_trees.main(backend)
+        return calls.call_count
+
+    assert bound_run(1, job) == [SOURCES["typing_trees"].count("assert_type(")]

@@ -1,5 +1,6 @@
 """User code for test_typing.py. It is checked, never run."""
 
+import collections
 import dataclasses
 import enum
 import re
@@ -68,7 +69,7 @@ def trees(backend: fmesh.Backend, shard: fmesh.LocalShard, state: dict[str, torc
     tensor = fmesh.bind(shard, backend)
     reveal_type(tensor)  # is DTensor
     reveal_type(fmesh.unbind(tensor))  # is LocalShard
-    reveal_type(fmesh.bind(state, backend))  # is dict[str, Any]
+    reveal_type(fmesh.bind(state, backend))  # is dict[str, Tensor]
     reveal_type(fmesh.tree.set(state, ("a",), tensor))  # is dict[str, Tensor]
     reveal_type(fmesh.PerRank(3).value)  # is int
     fmesh.bind(shard, "cuda")  # error
@@ -117,8 +118,8 @@ def through_containers(mesh: fmesh.Mesh[Axis], other: fmesh.Mesh[Name], backend:
     mesh.rank_at({"dp": 0, "tpp": 0})  # error
     reveal_type(sharding.placements)  # is tuple[Placement, ...]
     reveal_type(fmesh.device_put(np.ones(3), sharding, backend))  # is DTensor
-    reveal_type(fmesh.device_put({"w": torch.ones(3)}, sharding, backend))  # is dict[str, Any]
-    reveal_type(fmesh.reshard({}, backend, like={"w": sharding}))  # is dict[str, Any]
+    reveal_type(fmesh.device_put({"w": torch.ones(3)}, sharding, backend))  # is dict[str, DTensor]
+    reveal_type(fmesh.reshard({}, backend, like={"w": sharding}))  # is dict[str, DTensor]
     fmesh.clip_grad_norm_([], 1.0, first, distinct="pp")  # error
 
 
@@ -143,3 +144,16 @@ def as_released(mesh: fmesh.Mesh[Axis], other: fmesh.Mesh[Name], state: dict[str
     fmesh.bind([mesh, other, 3], backend)[1].group(Name.DP)
     fmesh.bind(state, backend)["w"].to_local()
     fmesh.tree.map(lambda x: x, None)
+
+
+def mixed_trees(run: Run, x: torch.Tensor, sharding: fmesh.NamedSharding, backend: fmesh.Backend) -> object:
+    fmesh.restore("path", backend, like={"run": run, "x": x})["run"].weight.sum()
+    fmesh.restore("path", backend, like={"model": {"w": x}, "extra": {}})["extra"]["anything"]
+    fmesh.bind([run, x], backend)[0].weight.sum()
+    fmesh.tree.map(lambda w: w.cpu(), collections.deque([x]))
+    fmesh.tree.map(lambda w: w.to_local(), [x, x])
+    fmesh.device_put({"w": x}, sharding, backend)["w"].full_tensor()
+    tensors: dict[str, torch.Tensor] = fmesh.device_put({"w": x}, sharding, backend)
+    objects: dict[str, object] = fmesh.device_put({"w": x}, sharding, backend)
+    structure: fmesh.tree.Structure = fmesh.tree.flatten(run)[1]
+    return tensors, objects, structure

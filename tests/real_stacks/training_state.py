@@ -1,8 +1,5 @@
 """The training state of real libraries. Run it with .ci/real-stacks."""
 
-import subprocess
-import sys
-
 import peft
 import pytest
 import torch
@@ -20,7 +17,6 @@ from fmesh import CheckpointError, P, PerRank, bind, load, make_mesh, restore_in
 
 from compare import assert_same
 from harness import alone, bound_run, grid, message_of, same_on_all
-from repository import ROOT, blocks
 
 
 def mesh_of(backend, axis="dp"):
@@ -183,11 +179,3 @@ def test_a_peft_llama_and_its_configs_resume(tmp_path):
         assert go(found) == go(run)
 
     bound_run(2, job)
-
-
-def test_pyright_accepts_the_documented_way_to_a_coordinate(tmp_path):
-    (tmp_path / "sample.py").write_text(blocks(ROOT / "docs" / "typing.md", "python")[1][1])
-    (tmp_path / "pyrightconfig.json").write_text('{"typeCheckingMode": "strict"}')
-    command = [sys.executable, "-m", "pyright", "--pythonpath", sys.executable]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
-    assert "axis_index" in (tmp_path / "sample.py").read_text() and "0 errors" in result.stdout, result.stdout

@@ -13,9 +13,11 @@ from fmesh._binding.claims import Binds, check_fits
 from fmesh._binding.unbind import Unbinder, map_state
 from fmesh._core.errors import BindError
 from fmesh._mesh.mesh import A, Mesh
+from fmesh._tensors.hints import Placed
 from fmesh._tensors.shard import LocalShard, global_stride
 from fmesh._tensors.views import flagged_like, view_key
 from fmesh._torch.dtensor import DTensorMaker
+from fmesh._tree.hints import StateTree
 from fmesh._tree.traversal import Path
 
 K = TypeVar("K")
@@ -104,6 +106,14 @@ def bind(value: tuple[Mesh[A], ...], backend: Backend) -> tuple[BoundMesh[A], ..
 def bind(value: list[Mesh[A]], backend: Backend) -> list[BoundMesh[A]]: ...
 @overload
 def bind(value: dict[K, Mesh[A]], backend: Backend) -> dict[K, BoundMesh[A]]: ...
+@overload
+def bind(value: tuple[LocalShard, ...], backend: Backend) -> tuple[DTensor, ...]: ...
+@overload
+def bind(value: list[LocalShard], backend: Backend) -> list[Placed]: ...
+@overload
+def bind(value: dict[K, LocalShard], backend: Backend) -> dict[K, Placed]: ...
+@overload
+def bind(value: StateTree, backend: Backend) -> StateTree: ...
 @overload
 def bind(value: dict[K, Any], backend: Backend) -> dict[K, Any]: ...
 @overload

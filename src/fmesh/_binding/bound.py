@@ -26,7 +26,7 @@ def _check_is_one_rank(ours: str, torchs: str) -> None:
 
 
 @final
-@attrs.frozen(init=False, repr=False)
+@attrs.frozen(init=False, repr=False, match_args=False)
 class BoundMesh(Live, Opaque, HasMesh, Generic[A]):
     """What `bind` makes of a mesh: this rank's copy of it, with live groups.
 

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 from collections import OrderedDict
-from typing import Any, ClassVar, Protocol, SupportsIndex, TypeVar, overload
+from typing import Any, Never, SupportsIndex, TypedDict, Unpack, overload
+
+from torch.distributed.tensor import DTensor
 
 from fmesh._binding.calls import Callers, team_of
 from fmesh._core.collector import without_collector
@@ -19,62 +21,65 @@ from fmesh._plan.containers import plain_shell
 from fmesh._plan.like import AsSaved, AsStandIns, LikeTensor, Template, read_like
 from fmesh._plan.plan import FillOptions, NoRank, OneRank, Reader, as_options, reader_of
 from fmesh._restore.driver import Driver
+from fmesh._sharding.spec import NamedSharding
+from fmesh._tensors.hints import Placed, Sharded, Unbound
 from fmesh._tensors.info import TensorInfo
 from fmesh._tensors.per_rank import PerRank
+from fmesh._tensors.shard import LocalShard
+from fmesh._tree.hints import ClassTree, Key, StateTree
 from fmesh._tree.selection import Skips
 
 
-class _Dataclass(Protocol):
-    __dataclass_fields__: ClassVar[dict[str, Any]]
+class _RestoreOptions(TypedDict, total=False):
+    skip: Skips
+    partial: bool
+    donate: bool
+    cast: bool
 
 
-Fields = TypeVar("Fields", bound=_Dataclass)
+class _LoadOptions(TypedDict, total=False):
+    rank: SupportsIndex | None
+    cast: bool
 
 
 @overload
 def restore(
-    path: SourceLike,
-    backend: Callers,
-    *,
-    like: OrderedDict[str, Any],
-    skip: Skips = ...,
-    partial: bool = ...,
-    donate: bool = ...,
-    cast: bool = ...,
+    path: SourceLike, backend: Callers, *, like: dict[Never, Never], **options: Unpack[_RestoreOptions]
+) -> dict[Any, Any]: ...
+@overload
+def restore(
+    path: SourceLike, backend: Callers, *, like: list[Never] | tuple[()], **options: Unpack[_RestoreOptions]
+) -> Any: ...
+@overload
+def restore(
+    path: SourceLike, backend: Callers, *, like: StateTree, **options: Unpack[_RestoreOptions]
+) -> StateTree: ...
+@overload
+def restore(
+    path: SourceLike, backend: Callers, *, like: NamedSharding | LocalShard, **options: Unpack[_RestoreOptions]
+) -> DTensor: ...
+@overload
+def restore(
+    path: SourceLike, backend: Callers, *, like: OrderedDict[str, Any], **options: Unpack[_RestoreOptions]
 ) -> OrderedDict[str, Any]: ...
 @overload
 def restore(
-    path: SourceLike,
-    backend: Callers,
-    *,
-    like: dict[str, Any],
-    skip: Skips = ...,
-    partial: bool = ...,
-    donate: bool = ...,
-    cast: bool = ...,
+    path: SourceLike, backend: Callers, *, like: dict[Key, Sharded], **options: Unpack[_RestoreOptions]
+) -> dict[Key, Placed]: ...
+@overload
+def restore(
+    path: SourceLike, backend: Callers, *, like: list[Sharded], **options: Unpack[_RestoreOptions]
+) -> list[Placed]: ...
+@overload
+def restore(
+    path: SourceLike, backend: Callers, *, like: tuple[Sharded, ...], **options: Unpack[_RestoreOptions]
+) -> tuple[DTensor, ...]: ...
+@overload
+def restore(
+    path: SourceLike, backend: Callers, *, like: dict[str, Any], **options: Unpack[_RestoreOptions]
 ) -> dict[str, Any]: ...
 @overload
-def restore(
-    path: SourceLike,
-    backend: Callers,
-    *,
-    like: Fields,
-    skip: Skips = ...,
-    partial: bool = ...,
-    donate: bool = ...,
-    cast: bool = ...,
-) -> Fields: ...
-@overload
-def restore(
-    path: SourceLike,
-    backend: Callers,
-    *,
-    like: object = ...,
-    skip: Skips = ...,
-    partial: bool = ...,
-    donate: bool = ...,
-    cast: bool = ...,
-) -> Any: ...
+def restore(path: SourceLike, backend: Callers, *, like: object = None, **options: Unpack[_RestoreOptions]) -> Any: ...
 def restore(
     path: SourceLike,
     backend: Callers,
@@ -162,16 +167,33 @@ def restore_into(
 
 @overload
 def load(
-    path: SourceLike, *, like: OrderedDict[str, Any], rank: SupportsIndex | None = ..., cast: bool = ...
+    path: SourceLike, *, like: OrderedDict[Key, Unbound], **options: Unpack[_LoadOptions]
+) -> OrderedDict[Key, LocalShard]: ...
+@overload
+def load(path: SourceLike, *, like: dict[Never, Never], **options: Unpack[_LoadOptions]) -> dict[Any, Any]: ...
+@overload
+def load(path: SourceLike, *, like: list[Never] | tuple[()], **options: Unpack[_LoadOptions]) -> Any: ...
+@overload
+def load(path: SourceLike, *, like: ClassTree, **options: Unpack[_LoadOptions]) -> ClassTree: ...
+# mypy is right that a Tensor may be a DTensor, and then comes back as a LocalShard. docs/typing.md says so.
+@overload
+def load(path: SourceLike, *, like: Unbound, **options: Unpack[_LoadOptions]) -> LocalShard: ...  # type: ignore[overload-overlap]
+@overload
+def load(path: SourceLike, *, like: dict[Key, Unbound], **options: Unpack[_LoadOptions]) -> dict[Key, LocalShard]: ...
+@overload
+def load(path: SourceLike, *, like: list[Unbound], **options: Unpack[_LoadOptions]) -> list[LocalShard]: ...
+@overload
+def load(path: SourceLike, *, like: tuple[Unbound, ...], **options: Unpack[_LoadOptions]) -> tuple[LocalShard, ...]: ...  # type: ignore[overload-overlap]
+@overload
+def load(path: SourceLike, *, like: StateTree, **options: Unpack[_LoadOptions]) -> StateTree: ...
+@overload
+def load(
+    path: SourceLike, *, like: OrderedDict[str, Any], **options: Unpack[_LoadOptions]
 ) -> OrderedDict[str, Any]: ...
 @overload
-def load(
-    path: SourceLike, *, like: dict[str, Any], rank: SupportsIndex | None = ..., cast: bool = ...
-) -> dict[str, Any]: ...
+def load(path: SourceLike, *, like: dict[str, Any], **options: Unpack[_LoadOptions]) -> dict[str, Any]: ...
 @overload
-def load(
-    path: SourceLike, *, like: object = ..., rank: SupportsIndex | None = ..., cast: bool = ..., lazy: bool = ...
-) -> Any: ...
+def load(path: SourceLike, *, like: object = None, lazy: bool = False, **options: Unpack[_LoadOptions]) -> Any: ...
 def load(
     path: SourceLike, *, like: object = None, rank: SupportsIndex | None = None, cast: bool = False, lazy: bool = False
 ) -> Any:

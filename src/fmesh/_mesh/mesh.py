@@ -24,7 +24,7 @@ A = TypeVar("A", bound=str, default=Any)
 
 
 @final
-@attrs.frozen(init=False, repr=False, getstate_setstate=False)
+@attrs.frozen(init=False, repr=False, getstate_setstate=False, match_args=False)
 class Mesh(Value, Generic[A]):
     """Named axes over a universe of ranks: the same value on every rank, with no group or device in it.
 

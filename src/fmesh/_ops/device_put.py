@@ -21,6 +21,7 @@ from fmesh._sharding.boxes import Region, Shape, boxes_in, region_shape, slices
 from fmesh._sharding.holders import held_region
 from fmesh._sharding.spec import NamedSharding
 from fmesh._tensors.dtypes import TORCH_DTYPES
+from fmesh._tensors.hints import Placed
 from fmesh._tensors.history import history_refused, would_lose_gradients
 from fmesh._tensors.memory import has_no_memory
 from fmesh._tensors.per_rank import PerRank
@@ -29,11 +30,15 @@ from fmesh._tensors.views import flagged_like, view_key
 from fmesh._torch.dispatch import is_simulating_ranks
 from fmesh._torch.dtensor import DTensorMaker, check_can_place
 from fmesh._tree.containers import kind_of
+from fmesh._tree.hints import ClassTree, Key, StateTree
 from fmesh._tree.traversal import Path, broadcast, flatten, leaves_with_path, unflatten
 from fmesh._union.copies import Copies, CopyGroup, Finding
 
-K = TypeVar("K")
 Whole: TypeAlias = torch.Tensor | np.ndarray[Any, Any]
+W = TypeVar("W", bound=Whole)
+# With plain types for these two, mypy would find the overloads ambiguous for a NamedSharding[Any], and give Any.
+One = TypeVar("One", bound=NamedSharding)
+Prefix = TypeVar("Prefix")
 
 
 class _Variety(NamedTuple):
@@ -208,11 +213,21 @@ class _Putter:
 
 
 @overload
-def device_put(tensor: Whole, sharding: NamedSharding, backend: Backend) -> DTensor: ...
+def device_put(tensor: Whole, sharding: One, backend: Backend) -> DTensor: ...
 @overload
-def device_put(tensor: dict[K, Any], sharding: object, backend: Backend) -> dict[K, Any]: ...
+def device_put(tensor: ClassTree, sharding: Prefix, backend: Backend) -> ClassTree: ...
 @overload
-def device_put(tensor: object, sharding: object, backend: Backend) -> Any: ...
+def device_put(tensor: dict[Key, W], sharding: One, backend: Backend) -> dict[Key, Placed]: ...
+@overload
+def device_put(tensor: list[W], sharding: One, backend: Backend) -> list[Placed]: ...
+@overload
+def device_put(tensor: tuple[W, ...], sharding: One, backend: Backend) -> tuple[DTensor, ...]: ...
+@overload
+def device_put(tensor: StateTree, sharding: Prefix, backend: Backend) -> StateTree: ...
+@overload
+def device_put(tensor: dict[Key, Any], sharding: Prefix, backend: Backend) -> dict[Key, Any]: ...
+@overload
+def device_put(tensor: object, sharding: Prefix, backend: Backend) -> Any: ...
 def device_put(tensor: object, sharding: object, backend: Backend) -> Any:
     """DTensors made from whole tensors that every rank has. Each rank copies out its blocks; none is sent.
 

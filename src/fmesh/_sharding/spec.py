@@ -43,7 +43,7 @@ def _read_partition(given: object) -> tuple[int, tuple[str, ...]]:
 
 
 @final
-@attrs.frozen(init=False, repr=False, getstate_setstate=False)
+@attrs.frozen(init=False, repr=False, getstate_setstate=False, match_args=False)
 class P(Value):
     """A partition spec: for each tensor dim, the mesh axes that split it, major first, or None. Local.
 
@@ -96,7 +96,7 @@ def packing(spec: P) -> tuple[int, ...]:
 
 
 @final
-@attrs.frozen(init=False, repr=False, getstate_setstate=False)
+@attrs.frozen(init=False, repr=False, getstate_setstate=False, match_args=False)
 class NamedSharding(Value, Generic[A]):
     """A partition spec on a mesh. Axes that the spec does not name hold replicas. All its methods are local.
 

@@ -11,7 +11,7 @@ from fmesh._sharding.spec import NamedSharding
 
 
 @final
-@attrs.frozen
+@attrs.frozen(match_args=False)
 class TensorInfo(Opaque):
     """A saved tensor, numpy array or bytes object without its data. `sharding` is None if it was not sharded. Local.
 

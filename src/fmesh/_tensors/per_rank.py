@@ -13,7 +13,7 @@ T = TypeVar("T", default=Any)
 
 
 @final
-@attrs.frozen(init=False, getstate_setstate=False)
+@attrs.frozen(init=False, getstate_setstate=False, match_args=False)
 class PerRank(Value, Generic[T]):
     """A subtree that differs along the mesh `over`, or by default on every rank: a data cursor, RNG state. Local.
 

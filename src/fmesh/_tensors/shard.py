@@ -28,7 +28,7 @@ def check_local_shape(found: Sequence[int], sharding: NamedSharding, shape: Shap
 
 
 @final
-@attrs.frozen(init=False, repr=False, eq=False, getstate_setstate=False)
+@attrs.frozen(init=False, repr=False, eq=False, getstate_setstate=False, match_args=False)
 class LocalShard(Value):
     """What `unbind` makes of a DTensor. It holds no group, so `torch.save` can store it. Local.
 

@@ -1,8 +1,11 @@
 """`reshard` and `reshard_into`, which move state between the meshes of one job."""
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any, Never, TypedDict, Unpack, overload
+
+from torch.distributed.tensor import DTensor
 
 from fmesh._binding.backend import Backend, check_backend_argument
 from fmesh._binding.bound import BoundMesh
@@ -12,35 +15,59 @@ from fmesh._objects.capture import states_or_error
 from fmesh._plan.like import AsNothing, Template, is_empty, read_like
 from fmesh._plan.plan import FillOptions, as_options, reader_of
 from fmesh._restore.driver import Driver
+from fmesh._sharding.spec import NamedSharding
+from fmesh._tensors.hints import Placed, Sharded
+from fmesh._tensors.shard import LocalShard
 from fmesh._transfer.supplier import RanksSupplier
+from fmesh._tree.hints import Key, StateTree
 from fmesh._tree.selection import Skips
 from fmesh._union.copies import OnMismatch, as_policy
 
 
+class _ReshardOptions(TypedDict, total=False):
+    skip: Skips
+    partial: bool
+    donate: bool
+    cast: bool
+    on_mismatch: OnMismatch
+
+
 @overload
 def reshard(
-    tree: object,
-    backend: Backend,
-    *,
-    like: dict[str, Any],
-    skip: Skips = ...,
-    partial: bool = ...,
-    donate: bool = ...,
-    cast: bool = ...,
-    on_mismatch: OnMismatch = ...,
+    tree: object, backend: Backend, *, like: dict[Never, Never], **options: Unpack[_ReshardOptions]
+) -> dict[Any, Any]: ...
+@overload
+def reshard(
+    tree: object, backend: Backend, *, like: list[Never] | tuple[()], **options: Unpack[_ReshardOptions]
+) -> Any: ...
+@overload
+def reshard(tree: object, backend: Backend, *, like: StateTree, **options: Unpack[_ReshardOptions]) -> StateTree: ...
+@overload
+def reshard(
+    tree: object, backend: Backend, *, like: NamedSharding | LocalShard, **options: Unpack[_ReshardOptions]
+) -> DTensor: ...
+@overload
+def reshard(
+    tree: object, backend: Backend, *, like: OrderedDict[str, Any], **options: Unpack[_ReshardOptions]
+) -> OrderedDict[str, Any]: ...
+@overload
+def reshard(
+    tree: object, backend: Backend, *, like: dict[Key, Sharded], **options: Unpack[_ReshardOptions]
+) -> dict[Key, Placed]: ...
+@overload
+def reshard(
+    tree: object, backend: Backend, *, like: list[Sharded], **options: Unpack[_ReshardOptions]
+) -> list[Placed]: ...
+@overload
+def reshard(
+    tree: object, backend: Backend, *, like: tuple[Sharded, ...], **options: Unpack[_ReshardOptions]
+) -> tuple[DTensor, ...]: ...
+@overload
+def reshard(
+    tree: object, backend: Backend, *, like: dict[str, Any], **options: Unpack[_ReshardOptions]
 ) -> dict[str, Any]: ...
 @overload
-def reshard(
-    tree: object,
-    backend: Backend,
-    *,
-    like: object,
-    skip: Skips = ...,
-    partial: bool = ...,
-    donate: bool = ...,
-    cast: bool = ...,
-    on_mismatch: OnMismatch = ...,
-) -> Any: ...
+def reshard(tree: object, backend: Backend, *, like: object, **options: Unpack[_ReshardOptions]) -> Any: ...
 def reshard(
     tree: object,
     backend: Backend,

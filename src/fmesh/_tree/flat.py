@@ -1,10 +1,12 @@
 """Trees as flat mappings from dotted names."""
 
+from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, overload
 
 from fmesh._core.errors import TreeError
 from fmesh._core.text import brief, did_you_mean, dotted, some
+from fmesh._tree.hints import ClassTree, Key, Leaf, New, Row, TensorOf
 from fmesh._tree.traversal import MAX_DEPTH, flatten, leaves_with_path, unflatten
 
 
@@ -59,6 +61,22 @@ def _nested(flat: Mapping[str, Any]) -> Any:
     return flat[""] if list(flat) == [""] else _finished(root)
 
 
+@overload
+def from_flat(flat: Mapping[str, New], like: ClassTree) -> ClassTree: ...
+@overload
+def from_flat(flat: Mapping[str, New], like: Leaf) -> New: ...
+@overload
+def from_flat(flat: Mapping[str, New], like: OrderedDict[Key, Leaf]) -> OrderedDict[Key, New]: ...
+@overload
+def from_flat(flat: Mapping[str, New], like: dict[Key, Leaf]) -> dict[Key, New]: ...
+@overload
+def from_flat(flat: Mapping[str, New], like: list[Leaf]) -> list[New]: ...
+@overload
+def from_flat(flat: Mapping[str, New], like: tuple[Leaf, ...]) -> tuple[New, ...]: ...
+@overload
+def from_flat(flat: Mapping[str, TensorOf[object]], like: dict[Key, Row]) -> dict[Key, Row]: ...
+@overload
+def from_flat(flat: Mapping[str, New], like: object = None) -> Any: ...
 def from_flat(flat: Mapping[str, Any], like: object = None) -> Any:
     """A tree from dotted names. Local.
 

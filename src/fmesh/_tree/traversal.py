@@ -4,8 +4,9 @@ None of them is a recursive closure. Such a closure refers to itself, so it woul
 the next garbage collection, which training loops often put off.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence
-from typing import Any, Protocol, TypeAlias, final, overload
+from typing import Any, Generic, TypeAlias, final, overload
 
 import attrs
 from typing_extensions import TypeVar
@@ -16,13 +17,14 @@ from fmesh._core.text import brief, name_path, some
 from fmesh._core.value import Opaque
 from fmesh._torch.tracing import is_traced
 from fmesh._tree.containers import MISSING, Kind, Shell, child_at, entries, kind_of, shell_of
+from fmesh._tree.hints import ClassTree, Key, Leaf, New, NoTensor, NotFlat, Row, TensorOf
 
 MAX_DEPTH = 100
 
 Path: TypeAlias = tuple[Any, ...]
 IsLeaf: TypeAlias = Callable[[Any], bool]
-Leaves = TypeVar("Leaves", covariant=True, default=Any)
-"""The type of a flat mapping's tensors. A type checker knows nothing about the leaves of any other tree."""
+Tree = TypeVar("Tree", covariant=True, default=Any)
+T = TypeVar("T")
 
 
 def too_deep(root: object, path: Path) -> TreeError:
@@ -44,7 +46,7 @@ def too_deep(root: object, path: Path) -> TreeError:
 
 @final
 @attrs.frozen(init=False, repr=False)
-class Structure(Opaque):
+class Structure(Opaque, Generic[Tree]):
     """A tree without its leaves. Equal for trees with the same containers and keys in the same order. Local."""
 
     _nodes: tuple[Shell | None, ...]
@@ -77,6 +79,22 @@ def _flatten(
         _flatten(child, path + (key,), root, is_leaf, leaves, nodes)
 
 
+@overload
+def flatten(tree: ClassTree) -> tuple[list[Any], Structure[ClassTree]]: ...
+@overload
+def flatten(tree: Leaf) -> tuple[list[Leaf], Structure[Leaf]]: ...
+@overload
+def flatten(tree: OrderedDict[Key, Leaf]) -> tuple[list[Leaf], Structure[OrderedDict[Key, Leaf]]]: ...
+@overload
+def flatten(tree: dict[Key, Leaf]) -> tuple[list[Leaf], Structure[dict[Key, Leaf]]]: ...
+@overload
+def flatten(tree: list[Leaf]) -> tuple[list[Leaf], Structure[list[Leaf]]]: ...
+@overload
+def flatten(tree: tuple[Leaf, ...]) -> tuple[list[Leaf], Structure[tuple[Leaf, ...]]]: ...
+@overload
+def flatten(tree: T) -> tuple[list[Any], Structure[T]]: ...
+@overload
+def flatten(tree: object, is_leaf: IsLeaf | None) -> tuple[list[Any], Structure]: ...
 def flatten(tree: object, is_leaf: IsLeaf | None = None) -> tuple[list[Any], Structure]:
     """The leaves in order, and what `unflatten` needs to put them back. Local."""
     leaves: list[Any] = []
@@ -90,6 +108,22 @@ def _build(nodes: Iterator[Shell | None], leaves: Iterator[Any]) -> Any:
     return next(leaves) if shell is None else shell.fill([_build(nodes, leaves) for _ in shell.keys])
 
 
+@overload
+def unflatten(structure: Structure[ClassTree], leaves: Iterable[New]) -> ClassTree: ...
+@overload
+def unflatten(structure: Structure[Leaf], leaves: Iterable[New]) -> New: ...
+@overload
+def unflatten(structure: Structure[OrderedDict[Key, Leaf]], leaves: Iterable[New]) -> OrderedDict[Key, New]: ...
+@overload
+def unflatten(structure: Structure[dict[Key, Leaf]], leaves: Iterable[New]) -> dict[Key, New]: ...
+@overload
+def unflatten(structure: Structure[list[Leaf]], leaves: Iterable[New]) -> list[New]: ...
+@overload
+def unflatten(structure: Structure[tuple[Leaf, ...]], leaves: Iterable[New]) -> tuple[New, ...]: ...
+@overload
+def unflatten(structure: Structure[dict[Key, Row]], leaves: Iterable[TensorOf[object]]) -> dict[Key, Row]: ...
+@overload
+def unflatten(structure: Structure[object], leaves: Iterable[New]) -> Any: ...
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     """The inverse of `flatten`. Local."""
     if not isinstance(structure, Structure):
@@ -166,6 +200,26 @@ def _map(
     return shell_of(node, kind, keys).fill([_map(row[1], row[2:], path + row[:1], root, f, is_leaf) for row in rows])
 
 
+@overload
+def map_with_path(f: Callable[..., New], tree: ClassTree, *rest: object, is_leaf: None = None) -> ClassTree: ...
+@overload
+def map_with_path(f: Callable[..., New], tree: Leaf, *rest: object, is_leaf: None = None) -> New: ...
+@overload
+def map_with_path(
+    f: Callable[..., New], tree: OrderedDict[Key, Leaf], *rest: object, is_leaf: None = None
+) -> OrderedDict[Key, New]: ...
+@overload
+def map_with_path(
+    f: Callable[..., New], tree: dict[Key, Leaf], *rest: object, is_leaf: None = None
+) -> dict[Key, New]: ...
+@overload
+def map_with_path(f: Callable[..., New], tree: list[Leaf], *rest: object, is_leaf: None = None) -> list[New]: ...
+@overload
+def map_with_path(
+    f: Callable[..., New], tree: tuple[Leaf, ...], *rest: object, is_leaf: None = None
+) -> tuple[New, ...]: ...
+@overload
+def map_with_path(f: Callable[..., New], tree: object, *rest: object, is_leaf: IsLeaf | None = None) -> Any: ...
 def map_with_path(f: Callable[..., Any], tree: object, *rest: object, is_leaf: IsLeaf | None = None) -> Any:
     """A new tree of `f(path, leaf, *others)`, with trees matched as in `map`. Local."""
     return _map(tree, rest, (), tree, f, is_leaf)
@@ -192,22 +246,40 @@ def _mismatch(path: Path, found: str) -> TreeError:
     return TreeError(f"trees that are mapped together must match, but at {name_path(path)} {found}.", path=path)
 
 
-class _Tensor(Protocol[Leaves]):
-    def detach(self) -> Leaves: ...
-
-
-class _AnyTree(Protocol[Leaves]):
-    """Matches every object and infers `Leaves` as Any. With plain `object`, mypy would ignore the rest of the union."""
-
-    def __reduce__(self) -> str | tuple[Leaves, ...]: ...
-
-
+@overload
+def map_leaves(f: Callable[[Leaf], New], tree: OrderedDict[Key, Leaf]) -> OrderedDict[Key, New]: ...
+@overload
+def map_leaves(f: Callable[[Leaf], New], tree: dict[Key, Leaf]) -> dict[Key, New]: ...
+@overload
+def map_leaves(f: Callable[[Any], New], tree: list[Leaf]) -> list[New]: ...
+@overload
+def map_leaves(f: Callable[[Leaf], New], tree: Mapping[Any, Leaf]) -> Any: ...
+@overload
+def map_leaves(f: Callable[[Leaf], New], tree: Leaf) -> New: ...
+@overload
+def map_leaves(f: Callable[[Any], New], tree: ClassTree) -> ClassTree: ...
+@overload
+def map_leaves(f: Callable[[Any], New], tree: tuple[Leaf, ...]) -> tuple[New, ...]: ...
+@overload
+def map_leaves(f: Callable[[Any], New], tree: NotFlat[NoTensor]) -> Any: ...
+@overload
+def map_leaves(f: Callable[..., New], tree: ClassTree, other: object, /, *rest: object) -> ClassTree: ...
+@overload
+def map_leaves(f: Callable[..., New], tree: Leaf, other: object, /, *rest: object) -> New: ...
+@overload
+def map_leaves(
+    f: Callable[..., New], tree: OrderedDict[Key, Leaf], other: object, /, *rest: object
+) -> OrderedDict[Key, New]: ...
+@overload
+def map_leaves(f: Callable[..., New], tree: dict[Key, Leaf], other: object, /, *rest: object) -> dict[Key, New]: ...
+@overload
+def map_leaves(f: Callable[..., New], tree: list[Leaf], other: object, /, *rest: object) -> list[New]: ...
+@overload
+def map_leaves(f: Callable[..., New], tree: tuple[Leaf, ...], other: object, /, *rest: object) -> tuple[New, ...]: ...
+@overload
+def map_leaves(f: Callable[..., New], tree: object, other: object, /, *rest: object) -> Any: ...
 @overload
 def map_leaves(f: Callable[..., Any], tree: object, *rest: object, is_leaf: IsLeaf | None) -> Any: ...
-@overload
-def map_leaves(f: Callable[[Leaves], Any], tree: Mapping[Any, _Tensor[Leaves]] | _AnyTree[Leaves] | None) -> Any: ...
-@overload
-def map_leaves(f: Callable[..., Any], tree: object, other: object, /, *rest: object) -> Any: ...
 def map_leaves(f: Callable[..., Any], tree: object, *rest: object, is_leaf: IsLeaf | None = None) -> Any:
     """A new tree of `f(leaf, *others)`. Dicts are matched by key, whatever their order. Local.
 
