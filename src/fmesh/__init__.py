@@ -36,8 +36,12 @@ from fmesh._mesh.layout import Layout
 from fmesh._mesh.mesh import Mesh, concatenate, make_mesh
 from fmesh._mesh.universe import Universe
 from fmesh._objects.capture import merged
+from fmesh._ops.axes import Axes
 from fmesh._ops.clip import clip_grad_norm_
+from fmesh._ops.constraint import with_sharding_constraint
 from fmesh._ops.device_put import device_put
+from fmesh._ops.from_callback import make_array_from_callback
+from fmesh._ops.shard_map import shard_map
 from fmesh._sharding.spec import NamedSharding, P
 from fmesh._tensors.info import TensorInfo
 from fmesh._tensors.per_rank import PerRank
@@ -48,6 +52,7 @@ from fmesh._transfer.reshard import reshard, reshard_into
 from fmesh._version import __version__ as __version__
 
 __all__ = [
+    "Axes",
     "AxisError",
     "Backend",
     "BindError",
@@ -83,6 +88,7 @@ __all__ = [
     "export_pretrained",
     "host_mesh",
     "load",
+    "make_array_from_callback",
     "make_mesh",
     "merged",
     "metadata",
@@ -92,10 +98,12 @@ __all__ = [
     "restore_into",
     "save",
     "save_async",
+    "shard_map",
     "tree",
     "unbind",
     "verify",
     "visualize",
+    "with_sharding_constraint",
 ]
 
 

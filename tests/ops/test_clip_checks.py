@@ -53,7 +53,7 @@ def refusal(grads, bound, **options):
 
 
 def like_a_gpu():
-    return mock.patch.object(clip_checks, "_costs_a_wait", lambda device: True)
+    return mock.patch.object(clip_checks, "costs_a_wait", lambda device: True)
 
 
 def test_replicas_that_differ_are_refused_on_every_rank():

@@ -23,6 +23,7 @@ EXAMPLES = ROOT / "examples"
     [
         pytest.param("resume", "The losses are bit-equal.", marks=pytest.mark.slow),
         pytest.param("reshard", "The losses agree.", marks=pytest.mark.slow),
+        pytest.param("functional", "The losses agree.", marks=pytest.mark.slow),
         ("moe_views", "Three views took 2 new groups on each rank."),
     ],
 )

@@ -4,6 +4,7 @@ import functools
 import itertools
 import sys
 import threading
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
@@ -41,6 +42,8 @@ from fmesh._torch.version import check_version
 
 # This counter tells apart the Backends of one process. `Job.serial` cannot, since it starts again with each job.
 _process_serials = itertools.count()
+_by_name: "weakref.WeakValueDictionary[str, Backend]" = weakref.WeakValueDictionary()
+_CLOSED = "this Backend is closed, and its groups are gone. Bind the value to an open Backend."
 _CLOSING_AFTER_ERROR = 5.0
 IN_CALLBACK = (
     "this call waits for the Backend's background saves, so it cannot be made from the callback of one of them. "
@@ -96,7 +99,7 @@ class Backend(Live):
         self._job = Job(select_device(device_type), timeout)
         self._timeout = timeout or self._job.timeout
         self._pool = GroupPool(self._job, checked, self._timeout)
-        self._process_serial = next(_process_serials)
+        self._name = str(next(_process_serials))
         self._adoptions: list[tuple[str, list[int]]] = []
         self._bridges = Bridges(self._pool, device_type, self.rank)
         self._unused_options = UnusedOptions(checked)
@@ -108,6 +111,7 @@ class Backend(Live):
         self._buffers = BufferPool(KEPT_SETS)
         self._kept: dict[type, Any] = {}
         self._broken = self._closed = False
+        _by_name[self._name] = self
 
     @property
     def rank(self) -> int:
@@ -174,7 +178,7 @@ class Backend(Live):
 
         Raises:
             CheckpointError: once all is closed, if a `save_async` has failed and nobody has seen that.
-            BindError: likewise, if the last `clip_grad_norm_` on a GPU was refused.
+            BindError: likewise, if the last `clip_grad_norm_` or `shard_map` on a GPU was refused.
         """
         late: LateChecks = self._kept.get(LateChecks, LateChecks())
         if self._retire():
@@ -231,7 +235,7 @@ class Backend(Live):
 
     def _check_open(self) -> None:
         if self._closed:
-            raise BindError("this Backend is closed, and its groups are gone. Bind the value to an open Backend.")
+            raise BindError(_CLOSED)
         if not self._job.is_running:
             raise BindError(
                 "this Backend's job has ended: its default process group was destroyed. Make a new Backend."
@@ -330,7 +334,14 @@ class Backend(Live):
         Inductor's disk cache is keyed on it and stores group names, so it covers all that those names depend on.
         """
         naming = zlib.crc32(repr((self._pool.settings, self._job.backends, self.world_size, self._adoptions)).encode())
-        return f"{self._job.prefix}/{self._process_serial}/{naming:08x}/rank-{self.rank}"
+        return f"{self._job.prefix}/{self._name}/{naming:08x}/rank-{self.rank}"
+
+
+def open_backend(name: str) -> Backend:
+    if (backend := _by_name.get(name)) is None:
+        raise BindError(_CLOSED)
+    backend._check_open()
+    return backend
 
 
 def check_backend_argument(backend: object) -> None:

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import TypeAlias
 
+import torch
+
 from fmesh._job import exit_code
 
 Check: TypeAlias = Callable[[], Exception | None]
@@ -11,6 +13,10 @@ Check: TypeAlias = Callable[[], Exception | None]
 
 _with_unread: set["LateChecks"] = set()
 """This set keeps unread checks alive, so that they are still read at exit if their Backend is dropped."""
+
+
+def costs_a_wait(device: torch.device) -> bool:
+    return device.type != "cpu"
 
 
 class LateChecks:

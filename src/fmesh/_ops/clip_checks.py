@@ -18,10 +18,11 @@ import xxhash
 
 from fmesh._binding.bound import BoundMesh
 from fmesh._binding.calls import kept_by
-from fmesh._binding.late_checks import LateChecks
+from fmesh._binding.late_checks import LateChecks, costs_a_wait
 from fmesh._core.errors import BindError
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import mesh_text
+from fmesh._torch.cuda import start_copy_to_host
 
 T = TypeVar("T")
 
@@ -182,10 +183,6 @@ class _History:
         self.had_partials: set[Mesh[Any]] = set()
 
 
-def _costs_a_wait(device: torch.device) -> bool:
-    return device.type != "cpu"
-
-
 class Checker:
     """Brings the verdict of one call to the host, at once or one call late, and raises its error.
 
@@ -199,7 +196,7 @@ class Checker:
         self._late, self._history = kept_by(bound.backend, LateChecks), kept_by(bound.backend, _History)
         self._late.read(self._mesh)
         may_be_late = self._mesh in self._history.passed_last and self._mesh not in self._history.had_partials
-        self.waits = not (self._is_fake or (may_be_late and _costs_a_wait(bound.backend.device)))
+        self.waits = not (self._is_fake or (may_be_late and costs_a_wait(bound.backend.device)))
         """Whether this call reads its own verdict."""
 
     def may_reduce_partials(self, verdict: Verdict[torch.Tensor]) -> bool:
@@ -239,17 +236,8 @@ def _is_refused(verdict: Verdict[Any]) -> Any:
 
 
 def _start_reading(verdict: Verdict[torch.Tensor]) -> Callable[[], Verdict[bool]]:
-    """Starts a copy to the host. The result waits for that copy, but for no work that is queued after it."""
-    flags = torch.stack(verdict)
-    copy = flags.to("cpu", non_blocking=True)
-    copied = torch.cuda.current_stream(flags.device).record_event() if flags.is_cuda else None
-
-    def read() -> Verdict[bool]:
-        if copied is not None:
-            copied.synchronize()
-        return Verdict(*copy.numpy().tolist())
-
-    return read
+    read = start_copy_to_host(torch.stack(verdict))
+    return lambda: Verdict(*read().numpy().tolist())
 
 
 def _error_of(verdict: Verdict[bool], mesh: Mesh[Any], distinct: tuple[str, ...]) -> Exception | None:

@@ -56,7 +56,7 @@ class _LocalPart(NamedTuple):
     path: Path
 
 
-def _dtype_of(leaf: object) -> torch.dtype | None:
+def dtype_to_put(leaf: object) -> torch.dtype | None:
     """Returns torch's dtype for a leaf, or None for one that stays as it is. Leaves that cannot be put are refused."""
     if isinstance(leaf, DTensor | LocalShard):
         hint = " Pass its full_tensor(), or use fmesh.reshard."
@@ -98,16 +98,18 @@ def _check_parameters_stay_tied(rows: list[tuple[Path, Any, NamedSharding | None
                 )
 
 
+def in_torch(part: Whole) -> torch.Tensor:
+    return part if isinstance(part, torch.Tensor) else torch.from_numpy(np.array(part, part.dtype.newbyteorder("=")))
+
+
 def _copy_out(whole: Whole, region: Region | None, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     is_meta = isinstance(whole, torch.Tensor) and whole.is_meta
     block = torch.empty(
         0 if region is None else region_shape(region), dtype=dtype, device="meta" if is_meta else device
     )
     for box, place in () if region is None else boxes_in(region):
-        if isinstance(whole, torch.Tensor):
-            block[slices(place)].copy_(whole.detach()[slices(box)])
-        else:
-            block[slices(place)].copy_(torch.from_numpy(np.array(whole[slices(box)], whole.dtype.newbyteorder("="))))
+        part = whole.detach()[slices(box)] if isinstance(whole, torch.Tensor) else whole[slices(box)]
+        block[slices(place)].copy_(in_torch(part))
     return block
 
 
@@ -144,7 +146,7 @@ class _Putter:
     def collect(self, tree: object, shardings: object) -> Iterator[Claim]:
         if is_simulating_ranks():
             raise BindError("under LocalTensorMode, device_put has only one rank's block. Use distribute_tensor there.")
-        if kind_of(tree) is None and _dtype_of(tree) is None:
+        if kind_of(tree) is None and dtype_to_put(tree) is None:
             raise TypeError(f"device_put takes a whole tensor, a numpy array or a tree of them, but got {brief(tree)}.")
         given = [each for _, each in leaves_with_path(shardings)]
         if odd := [
@@ -154,7 +156,7 @@ class _Putter:
         _check_parameters_stay_tied(rows := broadcast(shardings, tree))
         for place, (path, leaf, sharding) in enumerate(rows):
             try:
-                if sharding is not None and (dtype := _dtype_of(leaf)) is not None:
+                if sharding is not None and (dtype := dtype_to_put(leaf)) is not None:
                     self._add(place, path, leaf, _Variety(sharding, tuple(leaf.shape), dtype))
             except (TypeError, LayoutError) as error:
                 if not path:

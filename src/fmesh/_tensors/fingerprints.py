@@ -34,6 +34,18 @@ def fingerprints(arrays: Sequence[Data], device: torch.device) -> list[int]:
     return [xxh3_64_intdigest(bytes_of(each)) for each in sums]
 
 
+def fingerprint_on_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Returns a fingerprint as one int64 on `device`, with no wait for it. That of zeros is not zero."""
+    if device.type == "cpu":
+        return torch.tensor(xxh3_64_intdigest(bytes_of(tensor)) - 2**63, device=device)
+    return sum_of_rows(tensor, device)
+
+
+def sum_of_rows(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    sums = row_sums(tensor, device)
+    return (sums * torch.arange(1, 2 * len(sums) + 1, 2, device=device)).sum() + 1
+
+
 def start_fingerprint(device: torch.device) -> xxh3_64 | None:
     """Returns a hash that computes a fingerprint piece by piece, or None for a GPU, whose method cannot."""
     return xxh3_64() if device.type == "cpu" else None

@@ -15,8 +15,10 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from fmesh._torch import dtensor, packed, shape_guard
+from fmesh._torch.bridge import root_of
 from fmesh._torch.frames import locals_of
 from fmesh._torch.merges import Merging, merging_now
+from fmesh._torch.meshes import is_ours
 
 
 class _FlattenedMeshes(dict[str, Any]):
@@ -79,6 +81,11 @@ def _all_device_meshes() -> list[Any]:
     if was_frozen:
         gc.freeze()
     return found
+
+
+def is_protected(device_mesh: DeviceMesh) -> bool:
+    """Returns whether a mesh has the workarounds, as fmesh's own and adopted ones do."""
+    return is_ours(device_mesh) or isinstance(root_of(device_mesh)._flatten_mapping, _FlattenedMeshes)
 
 
 def protect(root: Any) -> None:

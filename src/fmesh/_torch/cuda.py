@@ -44,3 +44,16 @@ def gpu_identity(device: torch.device) -> str:
 
 def may_share_gpus() -> bool:
     return os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+
+
+def start_copy_to_host(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Returns a function that waits for the copy and gives it. That waits for no work which is queued later."""
+    copy = tensor.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def read() -> torch.Tensor:
+        if copied is not None:
+            copied.synchronize()
+        return copy
+
+    return read

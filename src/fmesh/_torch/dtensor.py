@@ -4,6 +4,7 @@ Offsets never come from torch: for FSDP2 over TP, `distribute_tensor` and the di
 with what FSDP2 holds (7 rows on 3 x 2), and `from_local` drops a custom shard order.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -11,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 import torch
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor, _are_we_tracing
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, _dtensor_spec, _redistribute, debug
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, _dtensor_spec, _redistribute, debug
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from fmesh._core.errors import BindError, LayoutError
@@ -119,6 +120,30 @@ def with_local(tensor: DTensor, local: torch.Tensor) -> DTensor:
     return made
 
 
+def _new_spec(
+    device_mesh: DeviceMesh, placements: object, shape: Shape, stride: Shape | None, dtype: torch.dtype
+) -> Any:
+    meta = _specs.TensorMeta(torch.Size(shape), stride or row_major_stride(shape), dtype)
+    return _specs.DTensorSpec(device_mesh, placements, tensor_meta=meta)
+
+
+_recent_spec = functools.lru_cache(maxsize=4096)(_new_spec)
+
+
+def _with_own_spec(local: torch.Tensor, spec: Any) -> DTensor:
+    """Specs are mutable, so each tensor gets its own. Copying the fields skips torch's slow `__setattr__`."""
+    own = object.__new__(type(spec))
+    vars(own).update(vars(spec))
+    tensor: DTensor = _new_dtensor.__new__(DTensor, local, own, requires_grad=False)
+    return tensor
+
+
+def wrapped(local: torch.Tensor, device_mesh: DeviceMesh, placements: tuple[Placement, ...], shape: Shape) -> DTensor:
+    """Returns a row-major DTensor around `local`, which must be outside autograd. Its sizes may be symbolic."""
+    make = _new_spec if _are_we_tracing() else _recent_spec
+    return _with_own_spec(local, make(device_mesh, placements, shape, None, local.dtype))
+
+
 def waited(tensor: Any) -> torch.Tensor:
     done: torch.Tensor = tensor.wait() if type(tensor) is AsyncCollectiveTensor else tensor
     return done
@@ -158,17 +183,13 @@ class DTensorMaker:
         spec = self._specs.get(key)
         if spec is None:
             check_can_place(sharding, shape)
-            meta = _specs.TensorMeta(torch.Size(shape), stride or row_major_stride(shape), local.dtype)
-            spec = self._specs[key] = _specs.DTensorSpec(device_mesh, sharding.placements, tensor_meta=meta)
-        # Specs are mutable, so each tensor gets its own. Copying the fields skips torch's slow `__setattr__`.
-        own = object.__new__(type(spec))
-        vars(own).update(vars(spec))
-        tensor: DTensor = _new_dtensor.__new__(DTensor, local, own, requires_grad=False)
-        return tensor
+            spec = self._specs[key] = _new_spec(device_mesh, sharding.placements, shape, stride, local.dtype)
+        return _with_own_spec(local, spec)
 
 
 def clear_caches() -> None:
     """Lets go of the meshes that DTensor's caches hold in this thread."""
+    _recent_spec.cache_clear()
     modules: Any = debug, _redistribute
     modules[0]._clear_sharding_prop_cache()
     modules[1]._gen_transform_infos.cache_clear()
