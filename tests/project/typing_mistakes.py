@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import fmesh
-from fmesh import tree
+from fmesh import P, tree
 
 Axis: TypeAlias = Literal["dp", "tp"]
 
@@ -31,6 +31,25 @@ class Run(NamedTuple):
 
 class Batch(TypedDict):
     tokens: Tensor
+
+
+def mlp(axes: fmesh.Axes[Axis], weights: Weights, x: Tensor) -> Tensor:
+    hidden = (x @ weights.up).relu() @ weights.down
+    axes.psum(hidden, "tpp")  # error
+    axes.psum(hidden, ("dp", "pp"))  # error
+    axes.psum("tp", hidden)  # error
+    axes.index("ttp")  # error
+    return axes.psum(hidden, "tp")
+
+
+def computing(bound: fmesh.BoundMesh[Axis], weights: Weights, batch: Batch) -> Tensor:
+    forward = fmesh.shard_map(mlp, bound, in_specs=(P(), P("dp")), out_specs=P("dp"))
+    forward(batch["tokens"], weights)  # error
+    forward(weights)  # error
+    forward(weights, batch["tokens"]).summ()  # error
+    fmesh.shard_map(mlp, bound.mesh, in_specs=P(), out_specs=P())  # error
+    print(fmesh.with_sharding_constraint(weights, bound.mesh.sharding()).upp)  # error
+    return forward(fmesh.with_sharding_constraint(weights, bound.mesh.sharding()), batch["tokens"])
 
 
 def placing(bound: fmesh.BoundMesh[Axis], weights: Weights, batch: Batch) -> Tensor:
