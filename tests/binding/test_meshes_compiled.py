@@ -9,8 +9,8 @@ import torch.distributed as dist
 import fmesh
 from fmesh import NamedSharding, P
 
-from compiling import Compiled
-from harness import alone, grid, put, start_fake
+from compiling import Compiled, forked
+from harness import grid, put, start_fake
 
 pytestmark = pytest.mark.slow
 X = torch.zeros(2)
@@ -49,27 +49,26 @@ def check_each_then_equal_ones(compiled, cases):
 
 
 @each_mode
+@forked
 def test_coordinates_sizes_and_slices_follow_the_mesh_and_the_backend(dynamic):
     def places(x, bound):
         numbers = [bound.axis_index("dp"), bound.axis_index(Name.TP), bound["tp"].axis_index("tp")]
         numbers += [bound.shape["tp"], bound.mesh.shape["dp"], bound.mesh["tp", "dp"].size, bound.coordinate["dp"]]
         return [x + number for number in numbers], "pp" in bound, bound["tp", "dp"].mesh
 
-    def job():
-        compiled = Compiled(places, dynamic=dynamic)
-        for rank, count in ((7, None), (2, 2)):
-            start_fake(12, rank)
-            with fmesh.Backend("cpu") as first, fmesh.Backend("cpu") as second:
-                backends = iter([first, second])
-                check_each_then_equal_ones(
-                    compiled, lambda n=count, b=backends: [(X, each) for each in fmesh.bind(meshes()[:n], next(b))]
-                )
-            dist.destroy_process_group()
-
-    alone(job)
+    compiled = Compiled(places, dynamic=dynamic)
+    for rank, count in ((7, None), (2, 2)):
+        start_fake(12, rank)
+        with fmesh.Backend("cpu") as first, fmesh.Backend("cpu") as second:
+            backends = iter([first, second])
+            check_each_then_equal_ones(
+                compiled, lambda n=count, b=backends: [(X, each) for each in fmesh.bind(meshes()[:n], next(b))]
+            )
+        dist.destroy_process_group()
 
 
 @each_mode
+@forked
 def test_specs_and_shardings_are_made_in_compiled_code(dynamic):
     def make(x, mesh, axis):
         specs = [P(), P(axis, None), P(None, ("tp", "dp")), P((2, axis)), P([Name.DP], "tp")]
@@ -81,6 +80,7 @@ def test_specs_and_shardings_are_made_in_compiled_code(dynamic):
 
 
 @each_mode
+@forked
 def test_placements_follow_the_sharding(dynamic):
     specs = [("dp",), (None, "dp"), (("dp", "tp"),), (("tp", "dp"),), ((2, "tp"),), ((3, "tp"),)]
 
@@ -93,20 +93,19 @@ def test_placements_follow_the_sharding(dynamic):
     check_each_then_equal_ones(compiled, lambda: [(X, m.sharding(*spec)) for m in meshes()[:3] for spec in specs])
 
 
+@forked
 def test_a_dtensor_is_redistributed_by_a_sharding_that_compiled_code_makes():
-    def job():
-        start_fake(12, 7)
-        backend = fmesh.Backend("cpu")
-        compiled = Compiled(
-            lambda x, mesh: x.redistribute(placements=mesh.sharding("tp", "dp").placements).to_local(), "aot_eager"
-        )
-        for mesh in meshes()[:3]:
-            block = compiled.check(put(grid(12, 12), mesh, backend), mesh)
-            assert torch.equal(block, grid(12, 12)[mesh.sharding("tp", "dp").indices((12, 12), 7)])
-
-    alone(job)
+    start_fake(12, 7)
+    backend = fmesh.Backend("cpu")
+    compiled = Compiled(
+        lambda x, mesh: x.redistribute(placements=mesh.sharding("tp", "dp").placements).to_local(), "aot_eager"
+    )
+    for mesh in meshes()[:3]:
+        block = compiled.check(put(grid(12, 12), mesh, backend), mesh)
+        assert torch.equal(block, grid(12, 12)[mesh.sharding("tp", "dp").indices((12, 12), 7)])
 
 
+@forked
 def test_an_unknown_axis_is_an_error():
     def misspelt(x, mesh):
         return x + 1, mesh.sharding("tpp")

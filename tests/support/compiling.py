@@ -1,9 +1,23 @@
 """Compares a function under `torch.compile(fullgraph=True)` with the same function run eagerly."""
 
+import functools
+
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import fmesh
+
+from harness import alone
+
+
+def forked(test):
+    """Runs a test in a process of its own. Compiling may start CUDA, and a backward pass threads, which spoil forks."""
+
+    @functools.wraps(test)
+    def run(**parameters):
+        alone(lambda: test(**parameters))
+
+    return run
 
 
 def exactly(result):

@@ -15,8 +15,8 @@ from fmesh._core.text import name_path
 from fmesh._sharding.spec import written
 from fmesh._tree.traversal import broadcast
 
-from compiling import Compiled
-from harness import TORCH, alone, put, start_fake
+from compiling import Compiled, forked
+from harness import TORCH, put, start_fake
 
 pytestmark = pytest.mark.slow
 
@@ -73,6 +73,7 @@ def walk_in_every_way(weights, specs):
 
 
 @pytest.mark.parametrize("name", MAKERS)
+@forked
 def test_arguments_and_trees_that_are_closed_over(name):
     make = MAKERS[name]
     weights, specs = make(X, make(Y, X + Y)), make(P("dp"), P(None, (2, "tp")))
@@ -82,11 +83,13 @@ def test_arguments_and_trees_that_are_closed_over(name):
 
 
 @pytest.mark.parametrize("name", BUILDABLE)
+@forked
 def test_trees_that_are_built_in_compiled_code(name):
     make = BUILDABLE[name]
     Compiled(lambda x, y: walk_in_every_way(make(x + 1, make(y, x * y)), make(P("dp"), P()))).check(X, Y)
 
 
+@forked
 def test_another_structure_or_spec_compiles_again_and_an_equal_one_does_not():
     compiled, first, second = Compiled(walk_in_every_way), as_dataclass(), as_dataclass()
     cases = [
@@ -115,6 +118,7 @@ def test_another_structure_or_spec_compiles_again_and_an_equal_one_does_not():
     assert compiled.count == count
 
 
+@forked
 def test_a_structure_goes_in_and_comes_out():
     make = MAKERS["attrs.frozen"]
     leaves, structure = Compiled(lambda weights: tree.flatten(tree.map(torch.neg, weights))).check(make(X, {"w": Y}))
@@ -124,6 +128,7 @@ def test_a_structure_goes_in_and_comes_out():
         compiled.check(tree.flatten(like)[1], leaves)
 
 
+@forked
 def test_leaves_of_other_kinds_and_is_leaf():
     def step(state):
         state = {**state, "made": [None, 1, "text", torch.float16, X.shape, P("dp"), X + 1]}
@@ -135,6 +140,7 @@ def test_leaves_of_other_kinds_and_is_leaf():
         compiled.check({"w": torch.nn.Parameter(X), "step": number, "rate": 0.5, "act": torch.relu, "bias": None})
 
 
+@forked
 def test_a_state_dict_keeps_its_class_and_keys_but_not_its_metadata():
     state = torch.nn.BatchNorm1d(2).state_dict()
     doubled = Compiled(lambda state: tree.map(lambda leaf: leaf * 2, state)).check(state)
@@ -142,6 +148,7 @@ def test_a_state_dict_keeps_its_class_and_keys_but_not_its_metadata():
     torch.nn.BatchNorm1d(2).load_state_dict(doubled)
 
 
+@forked
 def test_attributes_that_are_no_fields_are_kept_or_absent_but_never_wrong():
     @dataclasses.dataclass
     class Scaled:
@@ -157,6 +164,7 @@ def test_attributes_that_are_no_fields_are_kept_or_absent_but_never_wrong():
     assert torch.equal(double.check(Output(X, Y)).a, X * 2)
 
 
+@forked
 def test_gradients_pass_through():
     make = MAKERS["frozen dataclass"]
     weights = make(X.clone().requires_grad_(), [Y.clone().requires_grad_()])
@@ -165,24 +173,23 @@ def test_gradients_pass_through():
     assert torch.equal(weights.a.grad, 2 * X) and torch.equal(weights.b[0].grad, 2 * Y)
 
 
+@forked
 def test_dtensors_with_a_tree_of_shardings():
     def step(weights, shardings):
         doubled = tree.map(lambda weight: weight * 2, weights)
         moved = tree.map(lambda weight, to: weight.redistribute(placements=to.placements), doubled, shardings)
         return tree.map(lambda weight: weight.to_local(), moved)
 
-    def job():
-        start_fake(4, 3)
-        mesh, make = fmesh.make_mesh((2, 2), ("dp", "tp")), MAKERS["attrs.frozen"]
-        whole = put(torch.arange(16.0).reshape(4, 4), mesh, fmesh.Backend("cpu"))
-        compiled = Compiled(step, "aot_eager")
-        for specs in ([("dp",), (None, "tp")], [("tp", "dp"), ()]):
-            first, second = (mesh.sharding(*spec) for spec in specs)
-            compiled.check(make(whole, {"w": whole + 1}), make(first, {"w": second}))
-
-    alone(job)
+    start_fake(4, 3)
+    mesh, make = fmesh.make_mesh((2, 2), ("dp", "tp")), MAKERS["attrs.frozen"]
+    whole = put(torch.arange(16.0).reshape(4, 4), mesh, fmesh.Backend("cpu"))
+    compiled = Compiled(step, "aot_eager")
+    for specs in ([("dp",), (None, "tp")], [("tp", "dp"), ()]):
+        first, second = (mesh.sharding(*spec) for spec in specs)
+        compiled.check(make(whole, {"w": whole + 1}), make(first, {"w": second}))
 
 
+@forked
 def test_trees_that_do_not_match_are_an_error_that_says_where():
     def add(*trees):
         return tree.map(torch.add, *trees)
@@ -193,6 +200,7 @@ def test_trees_that_do_not_match_are_an_error_that_says_where():
         torch.compile(add, backend="eager")({"a": [X]}, {"a": [X, Y]})
 
 
+@forked
 def test_torch_cannot_trace_the_init_of_a_frozen_attrs_class():
     """Once this fails, fmesh's values need no `__init__` of their own, and docs/meshes.md can drop that limit."""
     make = MAKERS["attrs.frozen"]
