@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import fmesh
 from fmesh import BindError, P, bind, make_mesh, shard_map, with_sharding_constraint
 
-from harness import bound_run, grid, message_of, put, run, same_on_all
+from harness import TORCH, bound_run, grid, message_of, put, run, same_on_all
 from per_shard import (
     PROGRAMS,
     assert_same_function,
@@ -46,6 +46,7 @@ def on_the_square(job):
 def test_the_usual_kinds_of_parallelism():
     def job(bound):
         for program in PROGRAMS:
+            torch.compiler.reset()
             check_program(program, bound, "dp", "tp", traced)
 
     on_the_square(job)
@@ -175,7 +176,8 @@ def test_other_shapes_many_functions_and_a_break_in_the_graph():
     def job(backend):
         bound = bind(make_mesh((1, 2), ("dp", "tp")), backend)
         f, whole, _, in_specs, out_specs = tensor_parallel("dp", "tp", 2)
-        mapped = traced(shard_map(f, bound, in_specs=in_specs, out_specs=out_specs))
+        compiler = "aot_eager" if TORCH >= (2, 13) else "inductor"
+        mapped = traced(shard_map(f, bound, in_specs=in_specs, out_specs=out_specs), backend=compiler)
         for rows in (4, 6, 10):
             assert_same_function(mapped, whole, draw((rows, 3), (3, 4), (4, 3)), bound, in_specs)
 

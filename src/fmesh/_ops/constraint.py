@@ -6,10 +6,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from fmesh._core.errors import BindError, LayoutError
 from fmesh._mesh.mesh import Mesh
+from fmesh._ops.gradients import apply
 from fmesh._ops.specs import LeafSpec, SpecifiedTensors, with_specs
 from fmesh._sharding.holders import check_ndim
 from fmesh._sharding.spec import NamedSharding
@@ -40,7 +41,25 @@ def with_sharding_constraint(tree: T, shardings: object) -> T:
 @opaque
 def _constrained(tensors: Sequence[torch.Tensor], specs: Sequence[tuple[Any, ...]]) -> tuple[DTensor, ...]:
     checked = [_checked(tensor, LeafSpec(*spec)) for tensor, spec in zip(tensors, specs, strict=True)]
-    return tuple([tensor.redistribute(placements=sharding.placements) for tensor, sharding in checked])
+    return tuple([redistributed(tensor, sharding.placements) for tensor, sharding in checked])
+
+
+class _Redistribute(torch.autograd.Function):
+    """On torch 2.11, DTensor's own backward can give a Partial gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Any, placements: Sequence[Placement]) -> Any:
+        ctx.placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
+        return tensor.detach().redistribute(placements=placements)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: DTensor) -> tuple[DTensor, None]:
+        return redistributed(gradient, ctx.placements), None
+
+
+def redistributed(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
+    made: DTensor = apply(_Redistribute, tensor, placements)
+    return made
 
 
 def _checked(tensor: torch.Tensor, spec: LeafSpec) -> tuple[DTensor, NamedSharding]:

@@ -58,7 +58,7 @@ def call_of(token: Tensor) -> MappedCall | None:
     return call
 
 
-def _apply(function: Any, *args: object) -> Any:
+def apply(function: Any, *args: object) -> Any:
     return function.apply(*args)  # torch gives this method no types.
 
 
@@ -103,9 +103,7 @@ def enter(live: LiveMesh, inputs: Sequence[DTensor], splits: Sequence[Partitioni
     """Returns a new token, and then this rank's block of each input."""
     places = [place for place, each in enumerate(inputs) if each.requires_grad and torch.is_grad_enabled()]
     if places:
-        token, *tracked = _apply(
-            _Enter, live, [splits[place] for place in places], *[inputs[place] for place in places]
-        )
+        token, *tracked = apply(_Enter, live, [splits[place] for place in places], *[inputs[place] for place in places])
     else:
         token, tracked = torch.empty(0, device=live.backend.device), []
     found = dict(zip(places, tracked, strict=True))
@@ -155,7 +153,7 @@ def linked(token: Tensor, x: Tensor, run: Linear, transpose: Linear, summed: Alo
     """Returns `run(x)` as a new tensor whose backward is `transpose`. `summed` has the axes if `run` is a sum."""
     if not (torch.is_grad_enabled() and is_differentiable(x)):
         return _new_result(run, x)
-    made: tuple[Tensor, Tensor] = _apply(_Link, token, x, run, transpose, summed)
+    made: tuple[Tensor, Tensor] = apply(_Link, token, x, run, transpose, summed)
     following, y = made
     token.copy_(following)
     if (call := call_of(token)) is not None:
@@ -228,7 +226,7 @@ def leave(
 ) -> tuple[DTensor, ...]:
     """Returns the DTensors that have these blocks."""
     mesh = (call_of(token) or live).device_mesh
-    outputs: tuple[DTensor, ...] = _apply(_Leave, mesh, splits, token, *blocks) if blocks else ()
+    outputs: tuple[DTensor, ...] = apply(_Leave, mesh, splits, token, *blocks) if blocks else ()
     return outputs
 
 

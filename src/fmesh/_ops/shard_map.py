@@ -20,7 +20,7 @@ from fmesh._mesh.mesh import A
 from fmesh._mesh.queries import mesh_text
 from fmesh._ops import gradients
 from fmesh._ops.axes import Axes
-from fmesh._ops.constraint import as_dtensor, mesh_of
+from fmesh._ops.constraint import as_dtensor, mesh_of, redistributed
 from fmesh._ops.gradients import MappedCall
 from fmesh._ops.output_checks import CheckedOutput, check_outputs
 from fmesh._ops.specs import LeafSpec, Partitioning, Rows, SpecifiedTensors, split_of, with_specs
@@ -148,7 +148,7 @@ def _enter(handle: str, tensors: Sequence[Tensor], given: Sequence[tuple[Any, ..
         splits.append(_fitting_split(handle, spec, sharded.shape, is_block=False))
     for at, split in enumerate(splits):
         if inputs[at].placements != split.placements:
-            inputs[at] = inputs[at].redistribute(placements=split.placements)
+            inputs[at] = redistributed(inputs[at], split.placements)
     return gradients.enter(live, inputs, splits)
 
 
