@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.launcher import LaunchConfig, elastic_launch
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 VOCABULARY, WIDTH, HEAD, LENGTH = 32, 32, 8, 16
@@ -51,7 +51,7 @@ def _report(pipe: Any, job: Callable[..., Any], *args: Any) -> None:
 
 def in_new_process(job: Callable[..., Any], *args: Any) -> Any:
     """Runs this rank of a job in a process of its own, so that nothing outlives the job but its files."""
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" and "cuda" not in args else "spawn")
+    context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" and "cuda" not in args else "spawn")
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_report, args=(sender, job, *args))
     process.start()
@@ -72,7 +72,7 @@ class Block(nn.Module):
         normed = self.norm1(x)
         q, k, v = (each(normed).unflatten(-1, (-1, HEAD)).transpose(1, 2) for each in (self.q, self.k, self.v))
         x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
-        return x + self.down(F.gelu(self.up(self.norm2(x))))
+        return x.add(self.down(F.gelu(self.up(self.norm2(x)))))
 
 
 def transformer(dp: DeviceMesh, tp: DeviceMesh | None = None, *, seed: int = 0) -> nn.Module:
@@ -92,14 +92,14 @@ def transformer(dp: DeviceMesh, tp: DeviceMesh | None = None, *, seed: int = 0) 
 def sequence(seed: int) -> torch.Tensor:
     """Tokens that count upward in steps of 1 to 3."""
     start, step = torch.randint(VOCABULARY, (2,), generator=torch.Generator().manual_seed(seed))
-    return (start + (step % 3 + 1) * torch.arange(LENGTH + 1)) % VOCABULARY
+    return torch.remainder(start + (step % 3 + 1) * torch.arange(LENGTH + 1), VOCABULARY)
 
 
 def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, tokens: torch.Tensor, dp: DeviceMesh) -> float:
     """One step on this rank's tokens. Returns the mean loss over the data-parallel ranks."""
     tokens = tokens.to(dp.device_type)
     loss = F.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:].flatten())
-    loss.backward()
+    torch.autograd.backward(loss)
     optimizer.step()
     optimizer.zero_grad()
     total = loss.detach().clone()

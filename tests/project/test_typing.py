@@ -36,6 +36,14 @@ def test_mypy_reports_exactly_the_marked_lines(name, tmp_path):
     assert output.count(": error:") == len(re.findall(r"typing_sample.py:\d+: error:", output)), output
 
 
+@pytest.mark.slow
+def test_the_functional_example_passes_mypy_with_no_settings():
+    cache = ROOT / ".mypy_cache" / "sample"
+    command = [sys.executable, "-m", "mypy", "--strict", "--config-file=", f"--cache-dir={cache}", "functional.py"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT / "examples", timeout=600)
+    assert done.returncode == 0, done.stdout
+
+
 def has_type(value, hint):
     """Whether a value is of this type, items included. The fields of a class are not looked at."""
     origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
