@@ -72,7 +72,7 @@ class Block(nn.Module):
         normed = self.norm1(x)
         q, k, v = (each(normed).unflatten(-1, (-1, HEAD)).transpose(1, 2) for each in (self.q, self.k, self.v))
         x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
-        return x.add(self.down(F.gelu(self.up(self.norm2(x)))))
+        return torch.add(x, self.down(F.gelu(self.up(self.norm2(x)))))
 
 
 def transformer(dp: DeviceMesh, tp: DeviceMesh | None = None, *, seed: int = 0) -> nn.Module:

@@ -79,6 +79,7 @@ def measured(backend, tokens, width, hidden, count):
     *inputs, seed = placed(wholes, bound, [*SPECS, P("dp")])
     steps, results, collectives = steps_for(bound, inputs, seed.detach()), [], []
     for step in steps:
+        step()
         with CommDebugMode() as calls:
             results.append([getattr(each, "to_local", each.detach)() for each in step()])
         collectives.append(calls.get_total_counts())

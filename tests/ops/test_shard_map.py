@@ -136,6 +136,7 @@ def test_the_last_psum_costs_no_collective_in_the_backward_unless_its_result_is_
     def job(bound):
         f, _, shapes, in_specs, out_specs = tensor_parallel("dp", "tp", 2)
         y = shard_map(f, bound, in_specs=in_specs, out_specs=out_specs)(*placed(draw(*shapes), bound, in_specs))
+        y.backward(torch.ones_like(y), retain_graph=True)  # The ranks compare each new kind of collective.
         with CommDebugMode() as calls:
             y.backward(torch.ones_like(y))
         assert calls.get_total_counts() == 2  # One sum along each axis, for the inputs that it replicates.
@@ -156,6 +157,36 @@ def test_outputs_and_results_that_nobody_uses_spoil_no_gradient():
         outputs[0].sum().backward()
         assert x.grad.full_tensor().equal(2 * grid(4, 2, dtype=torch.float64)) and not unused.grad.to_local().any()
         assert outputs[2].full_tensor().flatten().tolist() == [1, 2, 2, 2]
+
+    on_the_square(job)
+
+
+def test_gradients_and_outputs_have_memory_of_their_own():
+    def job(bound):
+        both = P("dp", "tp")
+        a, b = placed(draw((4, 4), (4, 4)), bound, [both] * 2)
+        add, seed = shard_map(lambda _, a, b: a + b, bound, in_specs=both, out_specs=both), torch.ones_like(a)
+        for _ in range(3):
+            add(a, b).backward(seed)
+        assert [each.to_local().unique().tolist() for each in (a.grad, b.grad, seed)] == [[3], [3], [1]]
+
+        tanh = shard_map(lambda _, x: x.tanh(), bound, in_specs=both, out_specs=both)
+        assert_same_function(lambda x: tanh(x).add_(1), lambda x: x.tanh() + 1, draw((4, 4)), bound, [both])
+
+        def looked_up(table):
+            return nn.functional.embedding(torch.tensor([0, 2, 2]), table, sparse=True)
+
+        mapped = shard_map(lambda _, table: looked_up(table), bound, in_specs=P(None, "tp"), out_specs=P(None, "tp"))
+        assert_same_function(mapped, lambda table: table[[0, 2, 2]], draw((3, 4)), bound, [P()])
+
+    on_the_square(job)
+
+
+def test_pmean_in_float16_neither_overflows_nor_underflows():
+    def job(bound):
+        whole = torch.tensor([1.2e-7, 60000.0]).half()
+        mean = shard_map(lambda axes, x: axes.pmean(x, ("dp", "tp")), bound, in_specs=P(), out_specs=P())
+        assert mean(put(whole, SQUARE, bound.backend)).to_local().equal(whole)
 
     on_the_square(job)
 

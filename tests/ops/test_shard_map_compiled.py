@@ -138,6 +138,10 @@ def test_mistakes_are_refused_while_tracing():
             ("no axis 'tpp'", lambda axes, x: axes.psum(x, "tpp")),
             ("does not divide", lambda axes, x: axes.psum_scatter(x, "tp")),
             ("Pass it as an argument", lambda _, x: x * scale),
+            (
+                "was refused" if backend.rank else "as an argument",
+                lambda axes, x: x * (1 if axes.index("tp") else scale),
+            ),
             ("in place", lambda _, x: x.add_(1)),
         ]:
             assert text in message_of(Exception, traced(shard_map(f, bound, in_specs=P("tp"), out_specs=P("tp"))), x)

@@ -1,5 +1,6 @@
 """What `shard_map` refuses, when, and on which ranks."""
 
+import functools
 from unittest import mock
 
 import numpy as np
@@ -223,10 +224,12 @@ def test_a_gradient_that_would_be_one_ranks_share_is_refused():
 
         assert "from outside" in refusal(BindError, bound, inner_backward, x)
         assert "from outside" in refusal(BindError, bound, lambda _, x: x.sum().backward(), x)
-        reentrant = shard_map(
-            lambda axes, x: checkpoint(axes.psum, x, "tp", use_reentrant=True), bound, in_specs=BOTH, out_specs=BOTH
-        )
-        assert "use_reentrant=False" in message_of(BindError, reentrant(x).sum().backward)
+        for inner in (lambda axes, x: axes.psum(x, "tp"), lambda _, x: x * scale):
+            reentrant = functools.partial(checkpoint, inner, use_reentrant=True)
+            assert "use_reentrant=False" in refusal(BindError, bound, reentrant, x)
+        kept = []
+        y = shard_map(lambda axes, x: kept.append(axes.pmean(x, "dp")) or x, bound, in_specs=BOTH, out_specs=BOTH)(x)
+        assert "Return all that" in message_of(BindError, (y.full_tensor().sum() + kept[0].sum()).backward)
         y = shard_map(lambda _, x: x.square(), bound, in_specs=BOTH, out_specs=BOTH)(x).sum()
         assert "create_graph" in message_of(BindError, torch.autograd.grad, y, x, create_graph=True)
 
@@ -251,6 +254,78 @@ def test_an_input_that_is_changed_in_place_is_an_error(mode):
             return refusal(BindError, bound, lambda _, x: x.add_(1), x * 1)
 
     assert "in place" in same_on_all(on_the_square(job))
+
+
+def test_an_input_that_changes_before_the_backward_is_an_error_as_in_torch():
+    def job(bound, x):
+        mapped = shard_map(lambda _, a, b: a * b, bound, in_specs=BOTH, out_specs=BOTH)
+        for changed in (x * 1, x.detach() * 1):
+            y = mapped(x, changed)
+            changed += 1
+            assert "modified by an inplace operation" in message_of(RuntimeError, y.sum().backward)
+
+    on_the_square(job)
+
+
+def test_batch_norm_may_not_spoil_replicated_statistics():
+    def normed(axes, x, mean, variance):
+        return nn.functional.batch_norm(x, mean, variance, training=True)
+
+    def cured(axes, x, mean, variance):
+        y = normed(axes, x, mean := mean.clone(), variance.clone())
+        return y, axes.pmean(mean, "dp")
+
+    def job(bound, x):
+        specs = P("dp"), P(), P()
+        statistics = [put(grid(4) * 0, SQUARE, bound.backend) for _ in range(2)]
+        mean = shard_map(cured, bound, in_specs=specs, out_specs=specs[:2])(x, *statistics)[1]
+        torch.testing.assert_close(mean.to_local(), 0.1 * grid(4, 4).mean(0))
+        return refusal(BindError, bound, normed, x, *statistics, in_specs=specs, out_specs=P("dp"))
+
+    assert "replicated along 'dp'" in same_on_all(on_the_square(job))
+
+
+def test_ranks_that_make_different_collectives_get_an_error_and_go_on():
+    def job(bound, x):
+        for f in [
+            lambda axes, x: axes.ppermute(x, "tp", [(axes.index("tp"), 1 - axes.index("tp"))]),
+            lambda axes, x: axes.all_gather(x[: 1 + axes.index("tp")], "tp"),
+            lambda axes, x: axes.psum(x, "tp") if axes.index("tp") else x,
+        ]:
+            assert "must make the same collectives" in refusal(BindError, bound, f, x)
+        assert shard_map(lambda axes, x: axes.psum(x, "tp"), bound, in_specs=BOTH, out_specs=P("dp"))(x).shape == (4, 2)
+
+    on_the_square(job)
+
+
+def test_a_rank_that_skips_a_failed_call_cannot_mix_its_next_with_the_others():
+    def job(backend):
+        def f(axes, x, fails):
+            return 1 / 0 if fails else axes.psum(x, "tp")
+
+        mapped = shard_map(f, bind(mesh := make_mesh((2,), ("tp",)), backend), in_specs=P("tp"), out_specs=P())
+        x = put(grid(2), mesh, backend, "tp")
+        message_of(ZeroDivisionError, mapped, x, True)
+        assert mapped(x, False).item() == 1
+        if backend.rank == 0:
+            message_of(ZeroDivisionError, mapped, x, True)
+        return message_of(BindError, mapped, x, False)
+
+    assert "not in the same call" in same_on_all(bound_run(2, job))
+
+
+def test_transforms_that_would_lose_a_derivative_are_refused():
+    def tangent(axes, x):
+        with torch.no_grad(), torch.autograd.forward_ad.dual_level():
+            return axes.psum(torch.autograd.forward_ad.make_dual(x * 1, x * 0 + 1), "tp")
+
+    def job(bound, x):
+        for f in (tangent, lambda axes, x: torch.vmap(lambda row: axes.psum(row, "tp"))(x)):
+            assert "torch.func" in refusal(BindError, bound, f, x)
+        total = shard_map(lambda axes, x: axes.psum(x.sum(), ("dp", "tp")), bound, in_specs=BOTH, out_specs=P())
+        assert "torch.func" in message_of(BindError, torch.func.grad(total), x)
+
+    on_the_square(job)
 
 
 def test_a_rank_outside_the_mesh_a_closed_backend_and_another_backends_tensor():

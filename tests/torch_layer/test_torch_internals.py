@@ -36,7 +36,7 @@ MODULE_NAMES = {
     "torch.utils._python_dispatch": ["_disable_current_modes"],
     "torch.distributed._composable_state": ["_module_state_mapping"],
     "torch.nn.utils.parametrizations": ["_WeightNorm"],
-    "torch._C": ["_disabled_torch_function_impl"],
+    "torch._C": ["_disabled_torch_function_impl", "_functorch"],
     "torch.distributed._functional_collectives": ["AsyncCollectiveTensor", "_are_we_tracing"],
     "torch.distributed._local_tensor": ["enabled_local_tensor_mode"],
     "torch.distributed._mesh_layout": ["_MeshLayout"],

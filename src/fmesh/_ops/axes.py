@@ -39,7 +39,9 @@ class Axes(Generic[A]):
 
     def pmean(self, x: Tensor, axis: A | tuple[A, ...]) -> Tensor:
         """The mean of `x` over the ranks along `axis`."""
-        return self.psum(_block(x) / self.size(axis), axis)
+        if _block(x).dtype is torch.float16:  # Its sum could overflow, and its shares could underflow.
+            return self.pmean(x.float(), axis).half()
+        return self.psum(x / self.size(axis), axis)
 
     def pmax(self, x: Tensor, axis: A | tuple[A, ...]) -> Tensor:
         """The largest `x` along `axis`, element by element. Ranks that tie share its gradient, as in `torch.amax`."""
@@ -81,6 +83,7 @@ class Axes(Generic[A]):
 def _block(x: object) -> Tensor:
     if not isinstance(x, Tensor) or isinstance(x, DTensor):
         hint = "Pass it to the mapped function as an argument" if isinstance(x, Tensor) else "For a tree, use tree.map"
+        hint = "For the number of ranks, use axes.size" if isinstance(x, int | float) else hint
         raise TypeError(f"a collective takes this rank's block as a plain tensor, not {type(x).__name__}. {hint}.")
     return x
 

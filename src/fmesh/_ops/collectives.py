@@ -67,7 +67,8 @@ def exchange(along: Along, split_dim: int, concat_dim: int, x: Tensor) -> Tensor
     for at, axis in enumerate(along):
         if axis.size > 1:
             one_each = [1] * axis.size
-            pieces = collectives.all_to_all(pieces.movedim(at, 0), one_each, one_each, axis.group).movedim(0, at)
+            swapped = collectives.all_to_all(pieces.movedim(at, 0), one_each, one_each, "all_to_all", axis.group)
+            pieces = swapped.movedim(0, at)
     return pieces.flatten(0, len(along) - 1).movedim(0, concat_dim).flatten(concat_dim, concat_dim + 1)
 
 
@@ -76,5 +77,6 @@ def permute(axis: LiveAxis, pairs: Sequence[tuple[int, ...]], x: Tensor) -> Tens
     sent = [int((axis.place, other) in known) for other in range(axis.size)]
     received = [int((other, axis.place) in known) for other in range(axis.size)]
     rows = x[None][: sum(sent)]
-    rows = collectives.all_to_all(rows, received, sent, axis.group) if axis.size > 1 else rows
+    if axis.size > 1:
+        rows = collectives.all_to_all(rows, received, sent, f"ppermute {sorted(known)}", axis.group)
     return rows[0] if any(received) else torch.zeros_like(x)

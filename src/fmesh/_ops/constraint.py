@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from fmesh._core.errors import BindError, LayoutError
 from fmesh._mesh.mesh import Mesh
-from fmesh._ops.gradients import apply
+from fmesh._ops.gradients import apply, check_is_not_transformed
 from fmesh._ops.specs import LeafSpec, SpecifiedTensors, with_specs
 from fmesh._sharding.holders import check_ndim
 from fmesh._sharding.spec import NamedSharding
@@ -79,6 +79,7 @@ def _checked(tensor: torch.Tensor, spec: LeafSpec) -> tuple[DTensor, NamedShardi
 
 
 def as_dtensor(tensor: torch.Tensor, name: str) -> DTensor:
+    check_is_not_transformed(tensor)
     if not isinstance(tensor, DTensor):
         raise TypeError(
             f"{name} has a spec, so it must be a DTensor, but it is a plain tensor. Shard it with fmesh.device_put or "

@@ -13,7 +13,7 @@ link of the chain saves an empty tensor and reads it back, and all ranks repeat 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -28,12 +28,17 @@ from fmesh._ops.collectives import Along, size_of
 from fmesh._ops.specs import Partitioning
 from fmesh._tensors.views import laid_over
 from fmesh._torch.collectives import sum_each
-from fmesh._torch.compiling import is_tracing, version_of
+from fmesh._torch.compiling import is_tracing, is_transformed, version_of
 from fmesh._torch.dtensor import local_of, wrapped
 
 Linear: TypeAlias = Callable[[Tensor], Tensor]
 
 _CALL = "fmesh_call"
+_STRAY = (
+    "the mapped function uses a tensor that needs a gradient but is no DTensor among its arguments, and would get only "
+    "one rank's share of that gradient. Pass it as an argument, with a spec. For a module, pass its parameters and use "
+    "torch.func.functional_call. If it needs no gradient, detach it, or call under torch.no_grad()."
+)
 
 
 @attrs.define
@@ -43,8 +48,9 @@ class MappedCall:
     device_mesh: DeviceMesh
     """An input's own, if there is one, since a compiled graph knows only that object."""
     blocks: Sequence[Tensor]
+    splits: Sequence[Partitioning]
     versions: Sequence[int]
-    entry: object
+    entry: Any
     """The autograd node that gave the blocks, or None if no input needs a gradient."""
     last: Any = None
     """The autograd node of the latest collective."""
@@ -68,8 +74,7 @@ def _check_backward_may_run(ctx: Any) -> None:
     if not (getattr(ctx, "has_returned", False) or is_tracing()):
         raise BindError(
             "a backward inside shard_map has reached a collective or an input, where it would give one rank's share "
-            "of a gradient. Differentiate the mapped function from outside. To recompute activations inside it, use "
-            "checkpoint with use_reentrant=False."
+            "of a gradient. Differentiate the mapped function from outside."
         )
 
 
@@ -80,15 +85,20 @@ def _as_dtensor(device_mesh: DeviceMesh, split: Partitioning, block: Tensor) -> 
 
 class _Enter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, live: LiveMesh, splits: Sequence[Partitioning], *inputs: DTensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, live: LiveMesh, splits: Sequence[Partitioning], everything: Sequence[DTensor], *inputs: DTensor
+    ) -> tuple[Tensor, ...]:
         ctx.axes, ctx.splits, ctx.meshes = live.axes, splits, [each.device_mesh for each in inputs]
+        # A block does not share its DTensor's version counter, so only this lets autograd notice a change in place.
+        ctx.save_for_backward(*[each for each in everything if not each.is_inference()])
         blocks = list(map(local_of, inputs))
         return blocks[0].new_empty(0), *[block.view_as(block) for block in blocks]
 
     @staticmethod
     def backward(ctx: Any, _: Tensor, *shares: Tensor) -> tuple[Tensor | None, ...]:
         _check_backward_may_run(ctx)
-        sums = dict(enumerate(shares))
+        _ = ctx.saved_tensors
+        sums = {place: share.to_dense() for place, share in enumerate(shares)}
         for axis in reversed(ctx.axes):
             by_dtype: dict[torch.dtype, list[int]] = {}
             for place, split in enumerate(ctx.splits):
@@ -96,20 +106,27 @@ class _Enter(torch.autograd.Function):
                     by_dtype.setdefault(shares[place].dtype, []).append(place)
             for places in by_dtype.values():
                 sums.update(zip(places, sum_each([sums[place] for place in places], axis.group), strict=True))
-        return None, None, *map(_as_dtensor, ctx.meshes, ctx.splits, sums.values())
+        return None, None, None, *map(_as_dtensor, ctx.meshes, ctx.splits, _unshared(sums.values()))
+
+
+def _unshared(gradients: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Copies each gradient whose memory an earlier one has, as after `a + b`. Autograd cannot see that in DTensors."""
+    seen: set[torch.UntypedStorage] = set()
+    for each in gradients:
+        yield each.clone() if each.untyped_storage() in seen else each
+        seen.add(each.untyped_storage())
 
 
 def enter(live: LiveMesh, inputs: Sequence[DTensor], splits: Sequence[Partitioning]) -> tuple[Tensor, ...]:
     """Returns a new token, and then this rank's block of each input."""
     places = [place for place, each in enumerate(inputs) if each.requires_grad and torch.is_grad_enabled()]
+    token, tracked = torch.empty(0, device=live.backend.device), []
     if places:
-        token, *tracked = apply(_Enter, live, [splits[place] for place in places], *[inputs[place] for place in places])
-    else:
-        token, tracked = torch.empty(0, device=live.backend.device), []
+        token, *tracked = apply(_Enter, live, [splits[at] for at in places], inputs, *[inputs[at] for at in places])
     found = dict(zip(places, tracked, strict=True))
     blocks = [found[place] if place in found else _watchable(local_of(each)) for place, each in enumerate(inputs)]
     device_mesh = inputs[0].device_mesh if inputs else live.device_mesh
-    vars(token)[_CALL] = MappedCall(device_mesh, blocks, list(map(version_of, blocks)), token.grad_fn)
+    vars(token)[_CALL] = MappedCall(device_mesh, blocks, splits, list(map(version_of, blocks)), token.grad_fn)
     return token, *blocks
 
 
@@ -128,6 +145,7 @@ class _Link(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         y = _new_result(run, x)
         ctx.transpose, ctx.summed, ctx.version = transpose, summed, version_of(y)
+        ctx.leads_to_output = None  # `seal` finds out.
         ctx.zeros = functools.partial(torch.zeros, y.shape, dtype=y.dtype, device=y.device)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(torch.empty_like(token))
@@ -136,6 +154,11 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: Tensor | None, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         _check_backward_may_run(ctx)
+        if gradient is not None and ctx.leads_to_output is False:
+            raise BindError(
+                "a gradient has come into shard_map through a tensor that the function kept instead of returning it, "
+                "so it would count once for each rank. Return all that you differentiate, and detach what you keep."
+            )
         (nothing,) = ctx.saved_tensors
         found = ctx.transpose(ctx.zeros() if gradient is None else gradient)
         # If no rank has used the result, zeros must not flow back, since zero times an infinite slope is NaN.
@@ -151,6 +174,7 @@ def _new_result(run: Linear, x: Tensor) -> Tensor:
 
 def linked(token: Tensor, x: Tensor, run: Linear, transpose: Linear, summed: Along = ()) -> Tensor:
     """Returns `run(x)` as a new tensor whose backward is `transpose`. `summed` has the axes if `run` is a sum."""
+    check_is_not_transformed(x)
     if not (torch.is_grad_enabled() and is_differentiable(x)):
         return _new_result(run, x)
     made: tuple[Tensor, Tensor] = apply(_Link, token, x, run, transpose, summed)
@@ -161,25 +185,41 @@ def linked(token: Tensor, x: Tensor, run: Linear, transpose: Linear, summed: Alo
     return y
 
 
+def check_is_not_transformed(tensor: Tensor) -> None:
+    if is_transformed(tensor):
+        raise BindError(
+            "shard_map and its collectives do not work under torch.func's vmap and grad, or with forward-mode AD. Use "
+            "torch.autograd.grad, and give the tensors a batch dim."
+        )
+
+
 def is_differentiable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def seal(token: Tensor, call: MappedCall, outputs: Sequence[Tensor]) -> bool:
-    """Allows the backward of a call that has returned. Returns False if a gradient would leave it past its inputs."""
-    waiting: list[Any] = [each.grad_fn for each in (token, *outputs)]
+def seal(token: Tensor, call: MappedCall, outputs: Sequence[Tensor]) -> str | None:
+    """Allows the backward of a call that has returned. Returns the reason, if any, why its gradients would be wrong."""
+    if any(each.requires_grad and each.is_leaf for each in outputs):
+        return _STRAY
+    # An edge is a node with the number of one of its results. A link's result 0 is the token.
+    edges: list[tuple[Any, int]] = [(each.grad_fn, each.output_nr) for each in (token, *outputs)]
     seen = {None}
-    while waiting:
-        if (node := waiting.pop()) in seen:
+    while edges:
+        node, number = edges.pop()
+        if hasattr(node, "leads_to_output"):
+            node.has_returned, node.leads_to_output = True, bool(node.leads_to_output or number)
+        if node in seen:
             continue
         seen.add(node)
-        if node is call.entry or hasattr(node, "summed"):
+        if node is call.entry:
             node.has_returned = True
-        if node is not call.entry:
-            if not (earlier := [each for each, _ in node.next_functions if each is not None]):
-                return False
-            waiting += earlier
-    return not any(each.requires_grad and each.is_leaf for each in outputs)
+        elif node.name() == "CheckpointFunctionBackward":
+            return "a reentrant checkpoint hides its tensors and collectives from shard_map. Pass use_reentrant=False."
+        elif all(earlier is None for earlier, _ in node.next_functions):
+            return _STRAY
+        else:
+            edges += node.next_functions
+    return None
 
 
 def skip_last_sum(call: MappedCall, outputs: Sequence[Tensor], splits: Sequence[Partitioning]) -> Along:
@@ -196,7 +236,7 @@ def skip_last_sum(call: MappedCall, outputs: Sequence[Tensor], splits: Sequence[
     is_untouched = version_of(output) == last.version and output.grad_fn is last
     if not (is_untouched and set(summed) <= set(split.left_out)):
         return ()
-    vars(last).update(transpose=Tensor.detach)
+    last.transpose = lambda gradient: gradient
     return summed
 
 
@@ -206,6 +246,8 @@ class _Leave(torch.autograd.Function):
         ctx.splits = splits
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(torch.empty_like(token))
+        if token.requires_grad:  # The backward may need a block, and the caller may change the output in place.
+            blocks = tuple([block.clone(memory_format=torch.contiguous_format) for block in blocks])
         return tuple(map(functools.partial(_as_dtensor, mesh), splits, blocks))
 
     @staticmethod
@@ -218,7 +260,7 @@ def _share_of(gradient: DTensor | None, split: Partitioning) -> Tensor | None:
         return None
     if gradient.placements != split.placements:
         gradient = gradient.redistribute(placements=split.placements)
-    return local_of(gradient) / size_of(split.left_out) if split.left_out else local_of(gradient)
+    return local_of(gradient) / size_of(split.left_out)  # It is a new tensor, so an input's gradient can keep it.
 
 
 def leave(

@@ -4,6 +4,7 @@ Each rank has a weight for each axis, and along that axis the weights add up to 
 weighted digests, modulo 2**64, equal ones cancel. The sum has a fixed size, and shows the axis and the output.
 """
 
+import collections
 import functools
 import json
 from collections.abc import Sequence
@@ -25,27 +26,44 @@ from fmesh._torch.compiling import at_run_time
 from fmesh._torch.cuda import start_copy_to_host
 
 _SLOTS = 32
-"""The digests of a call go into this many sums for each axis. The first is for shapes, and outputs share the rest."""
+"""The digests of a call go into this many sums for each axis. The blocks share those after the first two."""
+_CALLS, _FORMS = 0, 1
 
 
-class CheckedOutput(NamedTuple):
-    name: str
-    spec: str
+class CheckedBlock(NamedTuple):
+    name: str | None
+    """What messages call the output, or None for inputs."""
     equal_along: Sequence[str]
-    """The axes along which its values are compared."""
 
 
-class _Passed(set[tuple[str, str]]):
-    """The handles and outputs of the calls whose last check has passed."""
+class _CheckHistory:
+    """What the checks of a Backend's calls remember."""
+
+    def __init__(self) -> None:
+        self.begun: collections.Counter[str] = collections.Counter()
+        """How many calls on each handle have begun since the last check."""
+        self.passed: set[tuple[str, str]] = set()
+        """The handles and outputs of the calls whose last check has passed."""
 
 
-def check_outputs(handle: str, blocks: Sequence[Tensor], outputs: Sequence[CheckedOutput], facts: str) -> None:
-    """Raises on every rank of the mesh, on a GPU perhaps in the next call. `facts` must be equal on all ranks too."""
-    live = live_mesh(handle)
+@at_run_time(fake=lambda _: None)
+def count_call(handle: str) -> None:
+    """A rank that leaves a call through an exception would pair its next one with the others' present one."""
+    kept_by(live_mesh(handle).backend, _CheckHistory).begun[handle] += 1
+
+
+def check_outputs(handle: str, checked: Sequence[tuple[Tensor, CheckedBlock]], facts: str, refusal: str | None) -> None:
+    """Raises on every rank of the mesh, on a GPU perhaps in the next call. `facts` must be equal on all ranks too.
+
+    A rank with a `refusal` of its own raises that, but only once the others have learnt of it.
+    """
+    live, blocks = live_mesh(handle), [block.detach() for block, _ in checked]
     if live.mesh.size > 1 and not live.is_fake and not any(block.is_meta for block in blocks):
-        described = json.dumps(outputs)  # A compiled graph can hold only plain constants.
-        evidence = _evidence(handle, [block.detach() for block in blocks], described, facts)
-        _judge(handle, add_up(live.axes, evidence), described)
+        described = json.dumps([each for _, each in checked])  # A compiled graph can hold only plain constants.
+        evidence = _evidence(handle, blocks, described, f"{facts} {refusal}")
+        _judge(handle, add_up(live.axes, evidence), described, refusal)
+    elif refusal is not None:
+        raise BindError(refusal)
 
 
 def _signed(number: int) -> int:
@@ -63,7 +81,7 @@ def _weights(sizes_and_places: tuple[tuple[int, int], ...]) -> list[int]:
 
 
 def _slot(number: int) -> int:
-    return 1 + number % (_SLOTS - 1)
+    return 2 + number % (_SLOTS - 2)
 
 
 def _empty_evidence(handle: str, *_: object) -> Tensor:
@@ -74,27 +92,31 @@ def _empty_evidence(handle: str, *_: object) -> Tensor:
 @at_run_time(fake=_empty_evidence)
 def _evidence(handle: str, blocks: list[Tensor], described: str, facts: str) -> Tensor:
     """Returns this rank's weighted digests, by slot and axis."""
-    live, outputs = live_mesh(handle), [CheckedOutput(*each) for each in json.loads(described)]
+    live, outputs = live_mesh(handle), [CheckedBlock(*each) for each in json.loads(described)]
     weights, device = _weights(tuple([(axis.size, axis.place) for axis in live.axes])), live.backend.device
-    forms = [(each.name, each.spec, block.shape, block.dtype) for each, block in zip(outputs, blocks, strict=True)]
-    digest = xxh3_64_intdigest(ascii((facts, forms)).encode())
-    rows = [[_signed(weight * digest) for weight in weights]]
+    forms = [(each.name, block.shape, block.dtype) for each, block in zip(outputs, blocks, strict=True)]
+    begun = kept_by(live.backend, _CheckHistory).begun[handle]
+    digests = begun, xxh3_64_intdigest(ascii((facts, forms)).encode())
+    rows = [[_signed(weight * digest) for weight in weights] for digest in digests]
     for each in outputs:
         pairs = zip(live.axes, weights, strict=True)
         rows.append([_signed(weight) if axis.name in each.equal_along else 0 for axis, weight in pairs])
     table, evidence = torch.tensor(rows, device="cpu").to(device, non_blocking=True), _empty_evidence(handle)
-    evidence[0] = table[0]
+    evidence[:2] = table[:2]
     for number, (each, block) in enumerate(zip(outputs, blocks, strict=True)):
         if each.equal_along:
             # The factor keeps two outputs in one slot from making up for each other.
-            evidence[_slot(number)] += table[1 + number] * fingerprint_on_device(block, device) * (2 * number + 1)
+            evidence[_slot(number)] += table[2 + number] * fingerprint_on_device(block, device) * (2 * number + 1)
     return evidence
 
 
 @at_run_time(fake=lambda *_: None)
-def _judge(handle: str, sums: Tensor, described: str) -> None:
+def _judge(handle: str, sums: Tensor, described: str, refusal: str | None) -> None:
     live, read = live_mesh(handle), start_copy_to_host(sums)
-    late, passed = kept_by(live.backend, LateChecks), kept_by(live.backend, _Passed)
+    del kept_by(live.backend, _CheckHistory).begun[handle]
+    if refusal is not None:
+        raise BindError(refusal)
+    late, passed = kept_by(live.backend, LateChecks), kept_by(live.backend, _CheckHistory).passed
     is_late = (handle, described) in passed and costs_a_wait(live.backend.device)
 
     def conclude() -> Exception | None:
@@ -117,14 +139,23 @@ def _error_of(live: LiveMesh, sums: Sequence[Sequence[int]], described: str) -> 
         return None
     names = tuple([axis.name for axis, left in zip(live.axes, sums[slot], strict=True) if left])
     axes, mesh = repr(names if names[1:] else names[0]), mesh_text(live.mesh)
-    if not slot:
+    if slot == _CALLS:
+        return BindError(
+            f"the ranks along {axes} of mesh {mesh} are not in the same call of shard_map, since some have left an "
+            "earlier one through an exception. The results are wrong, and collectives no longer pair. End the job."
+        )
+    if slot == _FORMS:
         return BindError(
             f"all ranks must return blocks of the same shapes and dtypes from shard_map, with the same specs and plain "
             f"values, but along {axes} of mesh {mesh} they differ, or one rank's call was refused. Pad what depends on "
             "the data, and return a number that differs between ranks as a tensor."
         )
-    outputs = [CheckedOutput(*each) for each in json.loads(described)]
-    found = [f"{each.name} under {each.spec}" for number, each in enumerate(outputs) if _slot(number) == slot]
+    found = [name for number, (name, _) in enumerate(json.loads(described)) if _slot(number) == slot]
+    if None in found:
+        return BindError(
+            f"an input of shard_map is replicated along {axes} of mesh {mesh}, but now differs there. BatchNorm does "
+            "that to its running statistics. Give it clones of them, and return their pmean."
+        )
     return BindError(
         f"an output of shard_map must be equal along the axes that its spec leaves out, but "
         f"{some(found, separator=' or ')} differs along {axes} of mesh {mesh}. If a sum is missing, return "

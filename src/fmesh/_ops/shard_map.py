@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fmesh._binding.bound import BoundMesh
-from fmesh._binding.handles import handle_of, live_mesh
+from fmesh._binding.handles import LiveAxis, handle_of, live_mesh
 from fmesh._core.errors import BindError, LayoutError, TreeError
 from fmesh._core.text import brief
 from fmesh._mesh.mesh import A
@@ -22,7 +22,7 @@ from fmesh._ops import gradients
 from fmesh._ops.axes import Axes
 from fmesh._ops.constraint import as_dtensor, mesh_of, redistributed
 from fmesh._ops.gradients import MappedCall
-from fmesh._ops.output_checks import CheckedOutput, check_outputs
+from fmesh._ops.output_checks import CheckedBlock, check_outputs, count_call
 from fmesh._ops.specs import LeafSpec, Partitioning, Rows, SpecifiedTensors, split_of, with_specs
 from fmesh._sharding.spec import NamedSharding, P, packing
 from fmesh._torch.compiling import compiled_apart, is_fake, opaque, version_of
@@ -137,13 +137,15 @@ def _fitting_split(handle: str, spec: LeafSpec, shape: Sequence[int], *, is_bloc
 @opaque
 def _enter(handle: str, tensors: Sequence[Tensor], given: Sequence[tuple[Any, ...]]) -> tuple[Tensor, ...]:
     live, inputs, splits = live_mesh(handle), [], []
+    count_call(handle)
     for tensor, spec in zip(tensors, itertools.starmap(LeafSpec, given), strict=True):
         inputs.append(sharded := as_dtensor(tensor, spec.name))
         if sharded.device_mesh != live.device_mesh:
             is_alike = mesh_of(sharded) == live.mesh
+            elsewhere = f"{mesh_text(mesh_of(sharded))}. Map over that mesh, or move it with fmesh.reshard."
             raise BindError(
                 f"{spec.name} must lie on mesh {mesh_text(live.mesh)}, but it lies on "
-                + ("other groups. Pass it to fmesh.bind." if is_alike else f"{mesh_text(mesh_of(sharded))}.")
+                + ("other groups. Pass it to fmesh.bind." if is_alike else elsewhere)
             )
         splits.append(_fitting_split(handle, spec, sharded.shape, is_block=False))
     for at, split in enumerate(splits):
@@ -162,38 +164,38 @@ def _leave(
     ]
     call = None if is_fake(token) else gradients.call_of(token)
     refusal = None if call is None else _refusal(token, call, blocks)
+    # Along the axes of a skipped sum, the output is proved equal, and its gradient is not shared out.
     summed = () if call is None else gradients.skip_last_sum(call, blocks, splits)
     for at, block in enumerate(blocks):
         if summed and gradients.is_differentiable(block):
             unproven = [axis for axis in splits[at].left_out if axis not in summed]
             splits[at] = splits[at]._replace(left_out=tuple(unproven))
-    checked = [
-        CheckedOutput(spec.name, repr(split.spec), [axis.name for axis in split.left_out])
-        for spec, split in zip(specs, splits, strict=True)
-    ]
     outputs = gradients.leave(live, token, blocks, splits)
-    try:  # A rank that refuses still takes part in the check, from which the others learn of it.
-        check_outputs(handle, blocks, checked, repr((list(plain), token.requires_grad, refusal is None)))
-    finally:
-        if refusal is not None:
-            raise refusal
+    checked = [
+        (block, CheckedBlock(f"{spec.name} under {split.spec}", [axis.name for axis in split.left_out]))
+        for block, spec, split in zip(blocks, specs, splits, strict=True)
+    ]
+    checked += [] if call is None else _statistics_among(call)
+    check_outputs(handle, checked, repr((list(plain), token.requires_grad)), refusal)
     return outputs
 
 
-def _refusal(token: Tensor, call: MappedCall, outputs: Sequence[Tensor]) -> BindError | None:
+def _refusal(token: Tensor, call: MappedCall, outputs: Sequence[Tensor]) -> str | None:
     if list(map(version_of, call.blocks)) != call.versions:
-        return BindError(
+        return (
             "a mapped function must not change its inputs in place, since a block may be a copy or one of several "
-            "replicas. Return the new value, as in `x = x + y` for `x += y`."
+            "replicas. This one has, so make those inputs anew. Return the new value, as in `x = x + y` for `x += y`."
         )
-    if not gradients.seal(token, call, outputs):
-        return BindError(
-            "the mapped function uses a tensor that needs a gradient but is no DTensor among its arguments, and would "
-            "get only one rank's share of that gradient. Pass it as an argument, with a spec. For a module, pass its "
-            "parameters and use torch.func.functional_call. If it needs no gradient, detach it, or call under "
-            "torch.no_grad()."
-        )
-    return None
+    return gradients.seal(token, call, outputs)
+
+
+def _statistics_among(call: MappedCall) -> list[tuple[Tensor, CheckedBlock]]:
+    """Returns the replicated inputs that may be BatchNorm's statistics, which torch changes without counting it."""
+    found: dict[tuple[LiveAxis, ...], list[Tensor]] = {}
+    for block, split in zip(call.blocks, call.splits, strict=True):
+        if split.left_out and block.ndim == 1 and block.is_floating_point() and not block.requires_grad:
+            found.setdefault(split.left_out, []).append(block.double())
+    return [(torch.cat(same), CheckedBlock(None, [axis.name for axis in axes])) for axes, same in found.items()]
 
 
 _release = opaque(gradients.release)

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch._library.effects import EffectType
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch.autograd.forward_ad import unpack_dual
 from torch.distributed._functional_collectives import _are_we_tracing
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _disable_current_modes
@@ -80,6 +81,12 @@ def _code_for(code: types.CodeType, wrapped: object) -> types.CodeType:
 
 def is_tracing() -> bool:
     return _are_we_tracing()
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Returns whether the tensor belongs to a transform of `torch.func`, or has a tangent of forward-mode AD."""
+    bindings: Any = torch._C
+    return bindings._functorch.is_functorch_wrapped_tensor(tensor) or unpack_dual(tensor).tangent is not None
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
