@@ -83,7 +83,7 @@ class Driver:
             filling.plan_and_check()
             self._stopwatch.lap("plan")
             if not filling.needs.allocates:
-                session.step(filling.fill, self._reports.extend)
+                session.step(functools.partial(without_collector, filling.fill), self._reports.extend)
                 self._stopwatch.lap(self._supplier.phase)
 
         session.carry_out(steps)
@@ -203,8 +203,8 @@ class _Filling:
         """Returns the bytes that were fetched, and the milliseconds."""
         start, outs = time.monotonic(), self._outs
         with overwriting_donations(self._plan), self._supplier.watching():
-            size = without_collector(self._delivery.fill, outs)
-        self.built = without_collector(build, self._plan, outs, self._template.reader, self._team.backend)
+            size = self._delivery.fill(outs)
+        self.built = build(self._plan, outs, self._template.reader, self._team.backend)
         return size, milliseconds_since(start)
 
 
