@@ -98,7 +98,7 @@ class _Enter(torch.autograd.Function):
     def backward(ctx: Any, _: Tensor, *shares: Tensor) -> tuple[Tensor | None, ...]:
         _check_backward_may_run(ctx)
         _ = ctx.saved_tensors
-        sums = {place: share.to_dense() for place, share in enumerate(shares)}
+        sums = {place: share.to_dense() if share.is_sparse else share for place, share in enumerate(shares)}
         for axis in reversed(ctx.axes):
             by_dtype: dict[torch.dtype, list[int]] = {}
             for place, split in enumerate(ctx.splits):
