@@ -19,21 +19,16 @@ MESH = make_mesh((3, 2), ("dp", "tp"))
 
 @pytest.mark.slow
 def test_placements_are_traced_into_a_full_graph():
-    def fields(x, sharding):
-        # torch 2.12 cannot return a strided placement from a graph, so this returns what they hold.
-        splitting = [(axis, each) for axis, each in enumerate(sharding.placements) if not each.is_replicate()]
-        return x + 1, [(axis, each.dim, getattr(each, "split_factor", 1)) for axis, each in splitting]
+    def matches(x, sharding):
+        # torch 2.12 cannot return a strided placement from a graph, and 2.16 cannot read its factor in one.
+        return x + 1, [[each == other for other in known] for each in sharding.placements]
 
-    cases = {
-        P(): [],
-        P(None, "tp"): [(1, 1, 1)],
-        P(("dp", "tp")): [(0, 0, 1), (1, 0, 1)],
-        P(("tp", "dp")): [(0, 0, 2), (1, 0, 1)],
-        P((3, "tp")): [(1, 0, 3)],
-    }
-    for spec, expected in cases.items():
+    known = [Replicate(), Shard(0), Shard(1), _StridedShard(0, split_factor=2), _StridedShard(0, split_factor=3)]
+    cases = {P(): (0, 0), P(None, "tp"): (0, 2), P(("dp", "tp")): (1, 1), P(("tp", "dp")): (3, 1), P((3, "tp")): (0, 4)}
+    for spec, places in cases.items():
         torch.compiler.reset()
-        traced = torch.compile(fields, backend="eager", fullgraph=True)
+        traced = torch.compile(matches, backend="eager", fullgraph=True)
+        expected = [[known[place] == other for other in known] for place in places]
         assert traced(torch.ones(1), NamedSharding(MESH, spec))[1] == expected
 
 
