@@ -48,6 +48,7 @@ from fmesh._tensors.per_rank import PerRank
 from fmesh._tensors.shard import LocalShard
 from fmesh._torch import dtensor as _dtensor
 from fmesh._torch import rank_map as _rank_map
+from fmesh._training.batches import batches
 from fmesh._transfer.reshard import reshard, reshard_into
 from fmesh._version import __version__ as __version__
 
@@ -78,6 +79,7 @@ __all__ = [
     "TensorRow",
     "TreeError",
     "Universe",
+    "batches",
     "bind",
     "clip_grad_norm_",
     "concatenate",

@@ -35,6 +35,7 @@ LAYERS = [
     "_formats",
     "_save",
     "_checkpoint",
+    "_training",
     "_display",
     "_cli",
     "dcp",

@@ -1,0 +1,105 @@
+"""`batches`, which says which samples each rank gets at each step, from the step's number alone."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, SupportsIndex, TypeAlias
+
+import attrs
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from fmesh._binding.bound import BoundMesh
+from fmesh._core.errors import LayoutError
+from fmesh._core.inputs import as_int
+from fmesh._core.text import brief
+from fmesh._mesh.queries import mesh_text
+
+Uint64s: TypeAlias = np.ndarray[Any, np.dtype[np.uint64]]
+
+# A run that resumes must get the same order, so nothing in the shuffle may ever change.
+_ROUNDS = 8
+_LEAST_HALF = 4
+"""The fewest bits in half a number. With fewer, some orders of a tiny data set would be far likelier than others."""
+_MOST_SAMPLES = 1 << 62
+
+
+def _mixed(words: Uint64s) -> Uint64s:
+    """The last steps of SplitMix64, after which each bit depends on all the others."""
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))
+
+
+def _shuffled(places: range, size: int, seed: int, epoch: int) -> list[int]:
+    """Returns what stands at these places in one epoch's order of `range(size)`, without making the rest of that order.
+
+    A Feistel network permutes the numbers of an even count of bits. It is applied again to any that land beyond `size`.
+    """
+    half = np.uint64(max(_LEAST_HALF, ((size - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    keys = [np.uint64(xxh3_64_intdigest(f"{seed} {epoch} {number}".encode())) for number in range(_ROUNDS)]
+    found, is_open = np.arange(places.start, places.stop, dtype=np.uint64), np.ones(len(places), bool)
+    while is_open.any():
+        left, right = found[is_open] >> half, found[is_open] & mask
+        for key in keys:
+            left, right = right, left ^ (_mixed(right ^ key) & mask)
+        found[is_open] = left << half | right
+        is_open = found >= np.uint64(size)
+    return list(map(int, found))
+
+
+@attrs.frozen
+class _Batches:
+    size: int
+    batch_size: int
+    share: range
+    """The places in each global batch that are this rank's."""
+    start: int
+    seed: int | None
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for number in itertools.count(self.start):
+            epoch, batch = divmod(number, self.size // self.batch_size)
+            places = range(batch * self.batch_size + self.share.start, batch * self.batch_size + self.share.stop)
+            yield list(places) if self.seed is None else _shuffled(places, self.size, self.seed, epoch)
+
+
+def batches(
+    size: SupportsIndex,
+    batch_size: SupportsIndex,
+    bound: BoundMesh[Any],
+    *,
+    start: SupportsIndex = 0,
+    seed: SupportsIndex | None = None,
+) -> Iterable[list[int]]:
+    """An endless batch sampler with no state: the indices of this rank's share of each global batch. Local.
+
+    The global batches do not depend on the mesh, so a run resumes on any number of ranks from its step alone. An
+    epoch's incomplete last batch is dropped. Neither memory nor the cost of starting late grows with `size`.
+
+    Args:
+        size: the number of samples in the data set.
+        batch_size: the number in a global batch.
+        bound: the data-parallel mesh, such as `bound["dp"]`. Its ranks split each batch in order.
+        start: the number of the first batch, counted from 0 over all epochs.
+        seed: gives each epoch a shuffle of its own. Pass one seed on all ranks. Without it, samples come in order.
+    """
+    if not isinstance(bound, BoundMesh):
+        raise TypeError(f"batches takes the data-parallel BoundMesh, such as bound['dp'], but got {brief(bound)}.")
+    samples, count, first = as_int(size, "size"), as_int(batch_size, "batch_size"), as_int(start, "start")
+    shuffle = None if seed is None else as_int(seed, "seed")
+    if not 0 < count <= samples <= _MOST_SAMPLES:
+        raise ValueError(f"batch_size must be from 1 to size, and size at most 2**62, but got {count} and {samples}.")
+    if first < 0:
+        raise ValueError(f"start counts the batches that have been used, so it cannot be {first}.")
+    each, left = divmod(count, bound.mesh.size)
+    if left:
+        raise LayoutError(
+            f"the ranks of mesh {mesh_text(bound.mesh)} must get equal shares of a batch, but batch_size {count} does "
+            f"not divide by {bound.mesh.size}. It is the size of the global batch."
+        )
+    index = 0
+    for axis, length in bound.shape.items():
+        index = index * length + bound.axis_index(axis)
+    share = range(index * each, (index + 1) * each)
+    return _Batches(samples, count, share, first, shuffle)
