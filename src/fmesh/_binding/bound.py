@@ -1,7 +1,7 @@
 """A mesh together with the Backend that holds its groups."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, final
 
 import attrs
@@ -125,6 +125,14 @@ class BoundMesh(Live, Opaque, HasMesh, Generic[A]):
 def bound_mesh(mesh: Mesh[A], backend: Backend) -> BoundMesh[A]:
     """Wraps a mesh that the ranks have just agreed to bind."""
     return BoundMesh(mesh, backend, _adopted=backend._is_adopted(mesh))
+
+
+def index_along(bound: BoundMesh[Any], axes: Iterable[str]) -> int:
+    """Returns this rank's coordinate along several axes that count as one, major first. Compiled code can call it."""
+    index = 0
+    for axis in axes:
+        index = index * bound.mesh.axis_sizes[axis_number(bound.mesh, axis)] + bound.axis_index(axis)
+    return index
 
 
 def device_mesh_for(mesh: Mesh[Any], backend: Backend) -> DeviceMesh:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fmesh._binding.bound import BoundMesh
+from fmesh._binding.bound import BoundMesh, index_along
 from fmesh._binding.handles import live_mesh
 from fmesh._core.errors import AxisError, LayoutError
 from fmesh._core.inputs import as_int, as_ints, as_name, plain_str
@@ -66,18 +66,12 @@ class Axes(Generic[A]):
     def index(self, axis: A | tuple[A, ...]) -> int:
         """This rank's coordinate along `axis`."""
         _note_branching(self._token)
-        index = 0
-        for name in _names(axis):
-            index = index * self._size(name) + self._bound.axis_index(name)
-        return index
+        return index_along(self._bound, _names(axis))
 
     def size(self, axis: A | tuple[A, ...]) -> int:
         """The number of ranks along `axis`."""
-        return math.prod([self._size(name) for name in _names(axis)])
-
-    def _size(self, name: str) -> int:
         mesh = self._bound.mesh
-        return mesh.axis_sizes[axis_number(mesh, name)]
+        return math.prod([mesh.axis_sizes[axis_number(mesh, name)] for name in _names(axis)])
 
 
 def _block(x: object) -> Tensor:

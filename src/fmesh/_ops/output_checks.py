@@ -113,10 +113,11 @@ def _evidence(handle: str, blocks: list[Tensor], described: str, facts: str) -> 
 @at_run_time(fake=lambda *_: None)
 def _judge(handle: str, sums: Tensor, described: str, refusal: str | None) -> None:
     live, read = live_mesh(handle), start_copy_to_host(sums)
-    del kept_by(live.backend, _CheckHistory).begun[handle]
+    history = kept_by(live.backend, _CheckHistory)
+    del history.begun[handle]
     if refusal is not None:
         raise BindError(refusal)
-    late, passed = kept_by(live.backend, LateChecks), kept_by(live.backend, _CheckHistory).passed
+    late, passed = kept_by(live.backend, LateChecks), history.passed
     is_late = (handle, described) in passed and costs_a_wait(live.backend.device)
 
     def conclude() -> Exception | None:

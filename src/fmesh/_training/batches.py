@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from fmesh._binding.bound import BoundMesh
+from fmesh._binding.bound import BoundMesh, index_along
 from fmesh._core.errors import LayoutError
 from fmesh._core.inputs import as_int
 from fmesh._core.text import brief
@@ -98,8 +98,6 @@ def batches(
             f"the ranks of mesh {mesh_text(bound.mesh)} must get equal shares of a batch, but batch_size {count} does "
             f"not divide by {bound.mesh.size}. It is the size of the global batch."
         )
-    index = 0
-    for axis, length in bound.shape.items():
-        index = index * length + bound.axis_index(axis)
+    index = index_along(bound, bound.mesh.axis_names)
     share = range(index * each, (index + 1) * each)
     return _Batches(samples, count, share, first, shuffle)
