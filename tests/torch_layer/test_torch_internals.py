@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard
+from torchdata import nodes
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import fmesh
 from fmesh._torch import layouts, modules
@@ -84,6 +86,8 @@ OPTIONS_FIELDS = ["_timeout"]
 RNN_FIELDS = ["_flat_weight_refs", "_init_flat_weights", "_non_persistent_buffers_set"]
 FSDP_FIELDS = ["_get_fsdp_state", "_fsdp_param_groups", "_fsdp_param_group"]
 GATHER_FIELDS = ["_all_gather_result", "_to_sharded"]
+LOADER_FIELDS = ["_iterator", "_get_iterator", "next_iter_state"]
+NODES_LOADER_FIELDS = ["_it", "_iter_for_state_dict", "_next_iter_state_dict"]
 LOADING_FIELDS = [
     (torch.nn.Identity(), ["_load_from_state_dict", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"]),
     (torch.ones(1), ["_base", "_version"]),
@@ -95,6 +99,7 @@ def test_the_lists_cover_the_source():
     listed.update(CONDITIONAL_NAMES, MESH_FIELDS, NEWER_MESH_FIELDS, DTENSOR_FIELDS, GROUP_FIELDS, OPTIONS_FIELDS)
     listed.update(RNN_FIELDS, FSDP_FIELDS, ["_make_wrapper_subclass", "_schema", "_to_copy", "_unsafe_view"])
     listed.update(GATHER_FIELDS, *(names for _, names in LOADING_FIELDS), ["_optimizer_load_state_dict_pre_hooks"])
+    listed.update(LOADER_FIELDS, NODES_LOADER_FIELDS)
     used = set().union(*map(private_attributes, (SOURCE / "_torch").glob("*.py")))
     assert used - OWN_NAMES <= listed
 
@@ -131,6 +136,19 @@ def test_the_fields_that_loading_in_place_needs_exist():
         return [name for name in GATHER_FIELDS if not hasattr(group, name)]
 
     assert alone(job) == []
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+def test_the_fields_of_torchdatas_loaders_exist():
+    assert not [name for name in LOADER_FIELDS if not hasattr(StatefulDataLoader([1]), name)]
+    assert not [name for name in NODES_LOADER_FIELDS if not hasattr(nodes.Loader(nodes.IterableWrapper([1])), name)]
+
+
+def test_a_loader_of_nodes_still_ignores_a_state_if_it_has_given_one_before_it_starts():
+    loader = nodes.Loader(nodes.IterableWrapper(range(3)))
+    loader.state_dict()
+    loader.load_state_dict({"root": {"_num_yielded": 2}, "num_yielded": 2})
+    assert list(loader) == [0, 1, 2]
 
 
 def test_the_dispatchers_names_exist():

@@ -142,7 +142,7 @@ def restore_into(
 
     Args:
         source: a checkpoint of fmesh's or torch's, a safetensors file, a Hugging Face folder, or a lazy tree.
-        target: a module, an optimizer, any object with `state_dict` and `load_state_dict`, a `torch.Generator`, or
+        target: a module, an optimizer, any object with `state_dict` and `load_state_dict`, a generator, or
             a tree of those, tensors and values. An optimizer's modules must be in it too.
         backend: or a BoundMesh, whose ranks then restore alone. Without one, this process does.
         skip: paths that stay as they are: dotted strings, tuples of keys, or compiled patterns that are searched in

@@ -31,7 +31,7 @@ def save(
 
     Args:
         tree: tensors, plain values and containers, and objects with `state_dict` and `load_state_dict`, such as
-            modules and optimizers. A `torch.Generator` counts as one.
+            modules and optimizers. The generators of torch, `random` and numpy count too.
         backend: or a BoundMesh, whose ranks then save alone.
         overwrite: replace a checkpoint that is already there. Other files are left alone.
         on_mismatch: what to do where ranks save different things under one path: raise, or with "first" keep

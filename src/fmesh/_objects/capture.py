@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -12,15 +13,17 @@ import torch
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import brief, name_path, some
-from fmesh._objects.members import GeneratorMember, Member, ModuleMember, ObjectGroup, is_object, share_of, tensors_in
+from fmesh._objects.generators import GeneratorMember
+from fmesh._objects.loaders import LoaderMember, only_looking
+from fmesh._objects.members import Member, ModuleMember, ObjectGroup, has_state_dict, is_object, share_of, tensors_in
 from fmesh._objects.optimizers import NameScope, OptimizerMember, is_packed, name_parameters, scope_of
 from fmesh._outline import values
-from fmesh._outline.scan import States
+from fmesh._outline.scan import OwnState, States
 from fmesh._tensors.memory import bytes_of
 from fmesh._tensors.per_rank import PerRank
 from fmesh._tensors.shard import LocalShard
 from fmesh._tensors.subclasses import contents, local_part, plain_tensors, storages_in, storages_of, tie_key
-from fmesh._torch import modules
+from fmesh._torch import loaders, modules
 from fmesh._tree.containers import Kind, entries, saved_kind_of
 from fmesh._tree.traversal import MAX_DEPTH, Path, flatten
 
@@ -44,23 +47,27 @@ def about_object(path: Path, given: object, failing: str, action: Callable[[], T
         raise CheckpointError(text, path=path) from error
 
 
-def _members(given: Any) -> list[Member]:
+def _members(given: Any, *, is_target: bool) -> list[Member]:
     if isinstance(given, ObjectGroup):
-        found = [member for each in given.objects for member in _members(each)]
+        found = [member for each in given.objects for member in _members(each, is_target=is_target)]
         if odd := [member.given for member in found if not isinstance(member.state, Mapping)]:
             raise ValueError(f"only objects whose state is a mapping can be merged, not a {type(odd[0]).__name__}")
         return found
-    if isinstance(given, torch.Generator):
-        return [GeneratorMember(given, given.get_state())]
+    if not has_state_dict(given):
+        return [GeneratorMember(given)]
     if isinstance(given, torch.nn.Module):
         return [ModuleMember(given)]
-    state = given.state_dict()
+    with only_looking(given) if is_target else contextlib.nullcontext():
+        if loaders.is_torchdatas(given):
+            return [LoaderMember(given)]
+        state = given.state_dict()
     is_optimizer = isinstance(given, torch.optim.Optimizer) and is_packed(given, state)
     return [OptimizerMember(given, state) if is_optimizer else Member(given, state)]
 
 
 class _Search:
-    def __init__(self) -> None:
+    def __init__(self, *, is_target: bool) -> None:
+        self._members = functools.partial(_members, is_target=is_target)
         self.found: dict[int, FoundObject] = {}
         self.loose: dict[Path, dict[int, list[str]]] = collections.defaultdict(dict)
         """The names, by id, of the parameters that lie directly in each container of the tree."""
@@ -80,7 +87,7 @@ class _Search:
             self.visit(given.value, path, depth + 1)
         elif is_object(given):
             try:
-                members = about_object(path, given, "cannot take the state of", lambda: _members(given))
+                members = about_object(path, given, "cannot take the state of", lambda: self._members(given))
             except CheckpointError as error:  # The other ranks may be waiting in a collective of the next object.
                 self.failures.append(error)
                 members = []
@@ -123,16 +130,19 @@ class _Search:
         return scopes
 
 
-def find_objects(tree: object) -> Mapping[int, FoundObject]:
+def find_objects(tree: object, *, is_target: bool = False) -> Mapping[int, FoundObject]:
     """Returns the objects in a tree, by id.
 
     Optimizers' parameters are named last, because FSDP2 swaps a module's parameters when it is asked for its state.
     """
-    search, scopes = _Search(), None
+    search, scopes = _Search(is_target=is_target), None
     search.visit(tree, (), 0)
     if search.failures:
         raise search.failures[0]
     for given, path, members in search.found.values():
+        for member in members:
+            if isinstance(member, GeneratorMember):
+                member.refresh()
         if optimizers := [member for member in members if isinstance(member, OptimizerMember)]:
             scopes = search.scopes() if scopes is None else scopes
             name = functools.partial(_name, optimizers, scopes, search.holds)
@@ -157,6 +167,8 @@ def states_in(tree: object) -> dict[int, object]:
     for key, (given, path, members) in find_objects(tree).items():
         united = functools.partial(_union_of, [member.state for member in members])
         states[key] = about_object(path, given, "cannot take the state of", united)
+        if isinstance(first := next(iter(members), None), LoaderMember) and first.given is given and first.is_per_rank:
+            states[key] = OwnState(states[key])
     return states
 
 
@@ -235,7 +247,7 @@ class Merged(ObjectGroup):
         return states_in(self)[id(self)]
 
     def load_state_dict(self, state: Mapping[Any, Any], /) -> None:
-        members = find_objects(self)[id(self)].members
+        members = find_objects(self, is_target=True)[id(self)].members
         states: list[Any] = [member.state for member in members]
         if missing := [
             key for m, own in zip(members, states, strict=True) if m.is_closed for key in own if key not in state

@@ -9,11 +9,13 @@ import functools
 import gc
 import inspect
 import itertools
+import random
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
+import numpy as np
 import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
@@ -33,6 +35,7 @@ OWN_MODULE = "fmesh_own_module"
 # An object may hold a whole data set. What lies beyond these bounds only costs a copy.
 _DEPTH, _BREADTH = 6, 100_000
 _CLOSED = (torch.Tensor, torch.nn.Module, type, types.ModuleType, types.FunctionType)
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 
 
 def _unwrapped(name: str) -> list[str]:
@@ -90,7 +93,7 @@ def with_names(node: ContainerNode, live: Iterable[Any], aliases: Mapping[str, s
     return attrs.evolve(node, children={new_names.get(key, key): child for key, child in saved.items()})
 
 
-def _near(given: Any) -> Iterator[Any]:
+def near(given: Any) -> Iterator[Any]:
     """Yields what an object or its `state_dict` refers to, nearest first. It opens no module or optimizer state."""
     level, seen = [given], set[int]()
     # A Generator has no such method. Another object's may be a builtin, or name a variable that is unset.
@@ -111,14 +114,14 @@ def _near(given: Any) -> Iterator[Any]:
 
 def loose_tensors(given: object) -> list[torch.Tensor]:
     """Returns the tensors that an object holds outside any module and any optimizer's state."""
-    return [each for each in _near(given) if issubclass(type(each), torch.Tensor)]
+    return [each for each in near(given) if issubclass(type(each), torch.Tensor)]
 
 
 def _wrapped_tensors(given: object, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Returns those tensors of an object's state that belong to a module or an optimizer that the object wraps."""
     owned: dict[int, torch.Tensor] = {}
     attributes: list[torch.Tensor] = []
-    for each in _near(given) if tensors else ():
+    for each in near(given) if tensors else ():
         if issubclass(type(each), torch.nn.Module):
             owned |= {id(weight): weight for weight in weights_of(each)}
         elif issubclass(type(each), torch.optim.Optimizer):
@@ -164,13 +167,22 @@ def share_of(
     return rebuild(whole, kept)
 
 
+def has_state_dict(given: object) -> bool:
+    return callable(getattr(given, "state_dict", None)) and callable(getattr(given, "load_state_dict", None))
+
+
+def is_generator(given: object) -> bool:
+    """Whether something is a generator of random numbers, or one of the two modules that have a global one."""
+    return isinstance(given, _GENERATORS) or given is random or given is np.random
+
+
 def is_object(given: object) -> bool:
     """Whether something is saved by its state. A container never is, not even a dataclass with a `state_dict`."""
     if isinstance(given, torch.nn.Module | torch.optim.Optimizer | torch.Generator):
         return True
     if saved_kind_of(given) is not None or isinstance(given, type):
         return False
-    return callable(getattr(given, "state_dict", None)) and callable(getattr(given, "load_state_dict", None))
+    return has_state_dict(given) or is_generator(given)
 
 
 def tensors_in(state: object) -> list[torch.Tensor]:
@@ -249,16 +261,6 @@ def _modules_near(given: object, path: tuple[Any, ...]) -> Iterator[tuple[tuple[
     elif isinstance(given, dict | list | tuple) and len(path) < 2:
         for key, item in given.items() if isinstance(given, dict) else enumerate(given):
             yield from _modules_near(item, (*path, key))
-
-
-class GeneratorMember(Member):
-    order = 3  # Generators are loaded last, since loading a data loader may draw numbers.
-
-    def in_place(self) -> list[torch.Tensor]:
-        return tensors_in(self.state)  # `get_state` has made a copy already.
-
-    def load(self, state: Any) -> None:
-        self.given.set_state(state)
 
 
 class ModuleMember(Member):

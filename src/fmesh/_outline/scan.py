@@ -91,6 +91,13 @@ class Scan:
     leaves: Sequence[Leaf]
 
 
+@attrs.frozen(eq=False)
+class OwnState:
+    """An object's state that counts per rank. Where several ranks save, it is stored as a PerRank would be."""
+
+    state: object
+
+
 States: TypeAlias = Mapping[int, object]
 """The state of each object in a tree, by the object's id."""
 _NO_STATES: States = {}
@@ -177,6 +184,8 @@ class _Scanner:
     def _visit(self, given: Any, path: Path, name: str | None, depth: int) -> Node:
         if self._states:
             given = self._states.get(id(given), given)
+            if type(given) is OwnState:
+                given = given.state if self._is_per_rank or len(self._savers) == 1 else PerRank(given.state)
         try:
             kind = None if isinstance(given, torch.Tensor) else saved_kind_of(given)
             if kind is None or (type(given) in (list, tuple) and values.SCALARS.issuperset(map(type, given))):

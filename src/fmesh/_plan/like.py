@@ -17,7 +17,7 @@ from fmesh._core.errors import CheckpointError, FmeshError
 from fmesh._core.text import brief, name_path
 from fmesh._mesh.mesh import HasMesh, Mesh
 from fmesh._objects.capture import FoundObject
-from fmesh._objects.members import Member
+from fmesh._objects.members import Member, is_generator
 from fmesh._objects.optimizers import OptimizerMember
 from fmesh._outline import values
 from fmesh._outline.nodes import ArrayNode, Node
@@ -262,7 +262,9 @@ class _LikeWalker:
             self._meshes.setdefault(given if isinstance(given, Mesh) else given.mesh)
         elif isinstance(given, DeviceMesh):
             self._meshes[self._shards.read(given)[0]] = given
-        elif callable(getattr(given, "state_dict", None)) or isinstance(given, torch.Generator):
+        elif is_generator(given):
+            raise ValueError("a generator is not a tree. Put None there, or fill it in place with fmesh.restore_into")
+        elif callable(getattr(given, "state_dict", None)):
             cure = "or fill it in place: use fmesh.restore_into or fmesh.reshard_into"
             cure = "since it has no load_state_dict" if self._is_target else cure
             raise ValueError(f"a {type(given).__name__} is not a tree. Pass its state_dict(), {cure}")

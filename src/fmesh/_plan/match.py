@@ -16,7 +16,8 @@ from fmesh._core.errors import CheckpointError
 from fmesh._core.text import did_you_mean, dotted, name_path, name_ranks, some
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import axes_of, flat_index, holds, mesh_text, ranks_of
-from fmesh._objects.members import GeneratorMember, Member, share_of, with_names
+from fmesh._objects.generators import GeneratorMember
+from fmesh._objects.members import Member, share_of, with_names
 from fmesh._objects.optimizers import OTHER, OptimizerMember
 from fmesh._outline import values
 from fmesh._outline.nodes import (
@@ -40,6 +41,7 @@ from fmesh._outline.nodes import (
     with_article,
 )
 from fmesh._plan.containers import ClassFinder, in_class_of, may_be_dropped, not_saved, plain_shell, saved_keys
+from fmesh._plan.generators import fits_generator
 from fmesh._plan.like import (
     ANYTHING,
     AsNothing,
@@ -61,6 +63,7 @@ from fmesh._plan.like import (
     tie_of,
     unusable,
 )
+from fmesh._plan.loaders import LoaderCheck, is_loader
 from fmesh._plan.optimizers import OptimizerPairing, SavedParameters, place_state
 from fmesh._plan.placement import Place, Placement, check_is_not_gathered, is_split, kept
 from fmesh._plan.plan import (
@@ -131,6 +134,7 @@ class _Matcher:
         self._placement, self._classes = Placement(template, outline, options), ClassFinder(outline.words)
         self._optimizers = OptimizerPairing(outline, template, options.skips)
         self._saved_parameters = SavedParameters(outline.root)
+        self._loaders = LoaderCheck(outline, template.reader)
         self._uncovered: list[Node] = []
         self._uncovered_inner: list[Path] = []
         self._claimed: list[Node] = []
@@ -267,7 +271,8 @@ class _Matcher:
         reader = self._reader
         over = None if isinstance(reader, NoRank) else form_for(reader.rank, node.form, node.other_forms).over
         if isinstance(reader, JobRank) and not scope.only_own:
-            _check_mesh_stands(over, self._template, reader, self._outline, path)
+            with self._loaders.dealing(like, node, path):
+                _check_mesh_stands(over, self._template, reader, self._outline, path)
         return self._per_rank(like, over, node, path, scope)
 
     def _with_classes(self, like: Like, node: Node, result: Result, path: Path) -> Result:
@@ -325,7 +330,8 @@ class _Matcher:
             inners = self._outline.per_rank_values(node, range(len(node.writers)), path)
             each = [self._inner(only_keys(like), inner, path, scope) for inner in inners]
             return NewContainer(Shell(tuple, Kind.SEQUENCE, ()), each)
-        index = _value_index(node, over, self._reader, self._outline, path)
+        with self._loaders.dealing(like, node, path):
+            index = _value_index(node, over, self._reader, self._outline, path)
         return NewPerRank(self._inner(like, self._outline.per_rank_values(node, [index], path)[0], path, scope), over)
 
     def _inner(self, like: Like, root: Node, path: Path, scope: Scope) -> Result:
@@ -334,6 +340,7 @@ class _Matcher:
         return self._match(like, root, path, scope._replace(is_inner=True, only_own=False))
 
     def _container(self, like: Like, node: ContainerNode, path: Path, scope: Scope) -> Result:
+        self._loaders.check_container(like, node, path, is_inner=scope.is_inner)
         likes: dict[Any, Like] = {}
         if isinstance(like, LikeContainer):
             node = with_names(node, like.shell.keys) if scope.fit is Fit.LOOSE else node
@@ -459,6 +466,12 @@ class _Matcher:
         return not is_own
 
     def _object(self, like: LikeObject, node: Node, path: Path, scope: Scope) -> Result:
+        if is_loader(like) and not scope.is_inner:
+            if isinstance(node, PerRankNode) and node.form.over is None:
+                own = self._per_rank(like, None, node, path, scope)
+                return own.inner if isinstance(own, NewPerRank) else own
+            if not isinstance(node, PerRankNode):
+                self._loaders.check_ranks(path)
         if isinstance(node, PerRankNode) and not any(isinstance(state, LikePerRank) for state in like.states):
             raise self._misfit(like, node, path)
         node = self._optimizers.by_parameter(like, node, path)
@@ -479,8 +492,14 @@ class _Matcher:
 
     def _member(self, like: LikeObject, member: Member, state: Like, node: Node, path: Path, scope: Scope) -> Result:
         has_keys = isinstance(state, LikeContainer) and is_mapping(state.shell) and bool(state.children)
-        is_bytes = isinstance(node, ArrayNode) and node.form.is_tensor and node.form.dtype == "uint8"
-        if (isinstance(member, GeneratorMember) and not is_bytes) or (has_keys and _mapped_children(node) is None):
+        try:
+            if isinstance(member, GeneratorMember):
+                fits = fits_generator(member, self._outline, node)
+            else:
+                fits = not has_keys or _mapped_children(node) is not None
+        except ValueError as error:
+            raise unusable(self._subject, path, error) from None
+        if not fits:
             raise self._misfit(like, node, path)
         if isinstance(member, OptimizerMember) and isinstance(node, ContainerNode):
             return self._optimizer(like, member, by_key(state), node, path, scope)

@@ -13,6 +13,7 @@ from fmesh._core.text import dotted, name_path
 from fmesh._objects import meta
 from fmesh._objects.capture import about_object, find_objects, is_same
 from fmesh._objects.lending import load_as_copy
+from fmesh._objects.loaders import prepare_to_resume
 from fmesh._objects.optimizers import check_rates
 from fmesh._plan.like import (
     Like,
@@ -34,7 +35,7 @@ from fmesh._tree.traversal import Path
 class Target:
     def __init__(self, tree: object, reader: JobRank, skips: Selection, *, is_allocated: bool = False) -> None:
         """Calls each object's `state_dict`. `is_allocated` says that `meta.allocate` has run on the tree."""
-        self._tree, self._objects = tree, find_objects(tree)
+        self._tree, self._objects = tree, find_objects(tree, is_target=True)
         self.on_meta = meta.find_on_meta(tree, self._objects)
         if is_allocated and self.on_meta:
             paths = [each.path for each in self.on_meta]
@@ -64,6 +65,7 @@ class Target:
                 failures.append(error)
         if failures:
             raise failures[0]
+        prepare_to_resume([member for member, _, _ in loads])
         restored = {id(member.given) for member, _, _ in loads}
         for member, _, path in loads:
             if isinstance(member.given, LRScheduler) and id(member.given.optimizer) in restored:
