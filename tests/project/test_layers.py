@@ -128,7 +128,8 @@ def test_only_the_storage_package_calls_the_file_system(file):
     if module_of(file) != "_cli.__init__" and file.parent.name != "_storage":
         # Paths are also values that can be saved, and staging maps memory that no file backs.
         calls = file_system_calls(file)
-        allowed = {"_outline.values": ("pathlib",), "_tensors.staging": ("mmap",)}.get(module_of(file), ())
+        exceptions = {"_outline.values": ("pathlib",), "_torch.pickles": ("pathlib",), "_tensors.staging": ("mmap",)}
+        allowed = exceptions.get(module_of(file), ())
         assert not [name for name in calls if not name.startswith(allowed)]
 
 

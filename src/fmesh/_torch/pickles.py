@@ -6,6 +6,7 @@ Each allowed name maps to a stand-in of ours, which only records its arguments o
 
 import collections
 import io
+import pathlib
 import pickle
 import struct
 import zipfile
@@ -39,9 +40,12 @@ _RECORDS += [
     for module in ("float8_tensor", "float8_training_tensor")
     for name in ("LinearMMConfig", "ScaledMMConfig")
 ]
-_UNUSED = [f"{_METADATA}._MEM_FORMAT_ENCODING", "torch.serialization._get_layout", f"{_PLANNER}.WriteItemType"] + [
-    f"{module}.{name}" for module in ("pathlib", "pathlib._local") for name in ("Path", "PosixPath", "WindowsPath")
-]
+_UNUSED = [f"{_METADATA}._MEM_FORMAT_ENCODING", "torch.serialization._get_layout", f"{_PLANNER}.WriteItemType"]
+_PATHS = {
+    **dict.fromkeys(("Path", "PosixPath"), pathlib.PosixPath),
+    **dict.fromkeys(("WindowsPath", "PureWindowsPath"), pathlib.PureWindowsPath),
+    "PurePosixPath": pathlib.PurePosixPath,
+}
 _STORAGES = {
     "Bool": torch.bool,
     "Byte": torch.uint8,
@@ -154,6 +158,7 @@ _FACTORIES: dict[Any, Any] = {None: None} | {cls: _Function(_refuse_call) for cl
 _ALLOWED: dict[str, Any] = {
     **dict.fromkeys(_RECORDS, Record),
     **dict.fromkeys(_UNUSED, _Function(lambda *args: None)),
+    **{f"{module}.{name}": _Function(cls) for module in ("pathlib", "pathlib._local") for name, cls in _PATHS.items()},
     **{f"torch.{name}Storage": dtype for name, dtype in _STORAGES.items()},
     **{str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)},
     **{f"builtins.{cls.__name__}": named for cls, named in _FACTORIES.items() if cls},
