@@ -20,6 +20,8 @@ from fmesh._tree.traversal import Path, leaves_with_path, map_leaves
 OTHER = "(other)"
 """The key for any state of an optimizer that belongs to no parameter."""
 NOT_OPTIONS = ("params", "param_names")
+GROUP = "group"
+"""The key for the number of a parameter's group. An entry has it only if an earlier group has the same options."""
 
 
 class NamedParameter(NamedTuple):
@@ -105,11 +107,16 @@ def is_packed(optimizer: Any, state: object) -> bool:
 def _as_entries(optimizer: Any, packed: Mapping[str, Any], names: Sequence[Sequence[str]]) -> dict[str, Any]:
     """Turns torch's layout into an entry for each parameter, without copying tensors. `names` has a list per group."""
     states, entries = dict(packed["state"]), {}
+    earlier: list[dict[Path, object]] = []
     for live, group, members in zip(optimizer.param_groups, packed["param_groups"], names, strict=True):
         options = {key: value for key, value in group.items() if key not in NOT_OPTIONS}
+        # Arrays are left out of the comparison, since reading one may wait for its device.
+        plain = {path: leaf for path, leaf in leaves_with_path(options) if not hasattr(leaf, "shape")}
+        number = {GROUP: len(earlier)} if plain in earlier else {}
+        earlier.append(plain)
         for parameter, index, name in zip(live["params"], group["params"], members, strict=True):
             state = dict(packed["state"].get(index, {}))
-            entries[name] = {"shape": tuple(parameter.shape), "state": state, "options": dict(options)}
+            entries[name] = {"shape": tuple(parameter.shape), "state": state, "options": dict(options), **number}
             states.pop(index, None)
     other = {key: value for key, value in packed.items() if key not in ("state", "param_groups")}
     if other or states:
