@@ -12,6 +12,7 @@ from fmesh._binding.bound import BoundMesh
 from fmesh._binding.hosts import host_mesh
 from fmesh._binding.options import GroupOptions
 from fmesh._binding.unbind import unbind
+from fmesh._checkpoint.copy import copy
 from fmesh._checkpoint.delete import delete
 from fmesh._checkpoint.export import export, export_pretrained
 from fmesh._checkpoint.restore import load, metadata, restore, restore_into
@@ -83,6 +84,7 @@ __all__ = [
     "bind",
     "clip_grad_norm_",
     "concatenate",
+    "copy",
     "delete",
     "describe",
     "device_put",

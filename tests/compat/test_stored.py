@@ -1,5 +1,6 @@
 """Files that earlier releases of fmesh and of torch wrote. Every later release must open them."""
 
+import collections
 import datetime
 import json
 import pickle
@@ -30,6 +31,7 @@ from stored import (
     newer_values,
     of_classes,
     plain,
+    scheduled,
     sharded,
     stepped_run,
     uneven,
@@ -118,6 +120,13 @@ def test_a_version_2_series_of_objects_from_a_part_of_a_job_opens():
             *(dict(each[key].state_dict().get("state", each[key].state_dict())) for each in (run, stepped_run()))
         )
     assert run["rng"].initial_seed() == 5 and fmesh.load(saved.path)["rank"] == (1, 3)
+
+
+def test_a_version_4_checkpoint_opens():
+    target = {"w": torch.zeros(6, 2), "scheduler": scheduled()}
+    target["scheduler"].milestones = collections.Counter([4])
+    fmesh.restore_into(FIXTURES / "version-4" / "copy", target)
+    assert target["w"].equal(grid(6, 2)) and target["scheduler"].milestones == {3: 1, 5: 1}
 
 
 def test_version_3_checkpoints_open():

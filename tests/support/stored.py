@@ -1,6 +1,6 @@
 """What the files in tests/fixtures hold, and how they were written.
 
-python tests/support/stored.py version-3    # for a new format version only: a released fixture is never rewritten
+python tests/support/stored.py version-4    # for a new format version only: a released fixture is never rewritten
 python tests/support/stored.py pickles      # likewise
 python tests/support/stored.py torch        # plain torch.save files from the installed torch
 """
@@ -13,6 +13,7 @@ import enum
 import io
 import pickle
 import pstats
+import shutil
 import sys
 import types
 import zoneinfo
@@ -21,6 +22,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import torch.distributed.checkpoint as dcp
 from optimizer_states import as_released
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -152,6 +154,20 @@ def zoned_times():
     ]
 
 
+def scheduled():
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1.0)
+    return torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 5])
+
+
+def write_version_4(backend):
+    """A copy of torch's format, which has made text of the scheduler's milestones."""
+    folder = FIXTURES / "version-4"
+    dcp.save({"w": put(grid(6, 2), MESH, backend, "dp"), "scheduler": scheduled()}, checkpoint_id=folder / "torch")
+    if backend.rank == 0:
+        fmesh.copy(folder / "torch", folder / "copy")
+        shutil.rmtree(folder / "torch")
+
+
 def write_version_3(backend):
     folder, (first, second) = FIXTURES / "version-3", zoned_times()
     fmesh.save(folder / "zones", {"times": zoned_times(), first: {second}}, backend)
@@ -211,8 +227,7 @@ def write_torchs(folder, rank):
 
 if __name__ == "__main__":
     if sys.argv[1] != "torch":
-        bound_run(
-            4, {"version-2": write_version_2, "version-3": write_version_3, "pickles": write_pickles}[sys.argv[1]]
-        )
+        versions = {"version-2": write_version_2, "version-3": write_version_3, "version-4": write_version_4}
+        bound_run(4, (versions | {"pickles": write_pickles})[sys.argv[1]])
     else:
         run(4, lambda rank: write_torchs(FIXTURES / f"torch-{TORCH[0]}.{TORCH[1]}", rank))

@@ -36,6 +36,7 @@ MODULE_NAMES = {
     "torch.ops": ["_c10d_functional"],
     "torch._subclasses.fake_tensor": ["FakeTensor", "unset_fake_temporarily"],
     "torch.utils._python_dispatch": ["_disable_current_modes"],
+    "torch.distributed.checkpoint.filesystem": ["_StorageInfo"],
     "torch.distributed._composable_state": ["_module_state_mapping"],
     "torch.nn.utils.parametrizations": ["_WeightNorm"],
     "torch._C": ["_disabled_torch_function_impl", "_functorch"],
@@ -111,6 +112,11 @@ def test_the_names_exist():
     parameters = list(inspect.signature(dist.distributed_c10d._new_process_group_helper).parameters)
     assert parameters[:6] == ["group_size", "group_rank", "global_ranks_in_group", "backend", "store", "group_name"]
     assert {"backend_options", "timeout", "device_id", "group_desc"} < set(parameters)
+
+
+def test_newer_torch_pickles_a_field_of_tensors_that_older_torch_refuses():
+    state = importlib.import_module("torch.distributed.checkpoint.metadata").TensorProperties().__getstate__()
+    assert state[5:] == (None,) if TORCH >= (2, 16) else state[5:] in ((), (None,))
 
 
 def test_the_fields_of_modules_exist():

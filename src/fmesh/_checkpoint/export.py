@@ -29,11 +29,11 @@ from fmesh._checkpoint.publication import (
 from fmesh._core.cleanup import with_cleanup
 from fmesh._core.errors import CheckpointError
 from fmesh._core.inputs import as_int
+from fmesh._core.progress import Progress
 from fmesh._core.text import brief
 from fmesh._formats.file_names import GENERATION, MANIFEST, TORCH_METADATA
 from fmesh._formats.opening import SourceLike, open_source, unless_replaced
 from fmesh._formats.safetensors import MODEL, SUFFIX, looks_like_one
-from fmesh._formats.source import Progress
 from fmesh._storage import locations
 from fmesh._storage.batch import find_file, read_range
 from fmesh._storage.interface import Storage, names_in, until_written, where

@@ -9,10 +9,11 @@ import attrs
 import torch
 
 from fmesh._core.errors import CheckpointError
+from fmesh._core.progress import Progress
 from fmesh._core.text import brief, did_you_mean, dotted, some
 from fmesh._formats.opening import unless_replaced
 from fmesh._formats.safetensors import encode_header
-from fmesh._formats.source import Progress, Source, fill, opened_ends, whole_array
+from fmesh._formats.source import Source, fill, opened_ends, whole_array
 from fmesh._objects.members import OWN_MODULE, without_wrappers
 from fmesh._outline.nodes import ATTRIBUTES, ArrayNode, ContainerNode, Node, PerRankNode, ends, leaf_nodes
 from fmesh._plan.plan import Wanted, allocate

@@ -1,7 +1,6 @@
 """`fmesh.dcp.StorageReader`, through which torch's own loader reads an fmesh checkpoint."""
 
 import io
-from collections.abc import Iterator
 from typing import Any, final
 
 import torch
@@ -10,7 +9,8 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
-from fmesh._checkpoint.restore import read_from
+from fmesh._checkpoint.dcp_layout import as_tensor_node, torch_items, with_torch_optimizers
+from fmesh._checkpoint.dcp_sink import read_value
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import dotted
 from fmesh._formats.dcp import TorchSource
@@ -19,8 +19,7 @@ from fmesh._formats.native import generations
 from fmesh._formats.native.source import NativeSource
 from fmesh._formats.opening import open_source, unless_replaced
 from fmesh._formats.source import fill
-from fmesh._outline.nodes import LIST, ArrayNode, ContainerNode, Node, PerRankNode
-from fmesh._plan.like import AsSaved
+from fmesh._outline.nodes import Node
 from fmesh._plan.plan import Wanted
 from fmesh._sharding.boxes import as_region
 from fmesh._storage import locations
@@ -29,34 +28,14 @@ from fmesh._tensors.dtypes import TORCH_DTYPES
 from fmesh._tree.traversal import Path
 
 
-def _is_opened(node: Node) -> bool:
-    """Returns whether torch looks inside: it opens every mapping, and a list that leads to a mapping or a tensor."""
-    if not isinstance(node, ContainerNode):
-        return False
-    leads_on = (_tensor(each) or isinstance(each, PerRankNode) or _is_opened(each) for each in node.children.values())
-    return node.form.is_mapping or (node.form == LIST and any(leads_on))
-
-
-def _tensor(node: Node) -> ArrayNode | None:
-    return node if isinstance(node, ArrayNode) and node.form.is_tensor else None
-
-
-def _items(node: Node, path: Path) -> Iterator[tuple[Path, Node]]:
-    if isinstance(node, ContainerNode) and _is_opened(node):
-        for key, child in node.without_attributes().items():
-            yield from _items(child, path + (key if node.form == LIST else str(key),))
-    elif not isinstance(node, PerRankNode):
-        yield path, node
-
-
 @final
 class StorageReader(dcp.StorageReader):
     """Pass it as `dcp.load(state_dict, storage_reader=StorageReader(path))`.
 
     Making one is local. `dcp.load` is collective.
 
-    Checksums are verified, and a tensor of another dtype is an error. A PerRank is not offered, since torch has
-    one value for each key; read it with `fmesh.load`.
+    Checksums are verified, and a tensor of another dtype is an error. An optimizer is offered as `get_state_dict` lays
+    it out. A PerRank is not offered, since torch has one value for each key; read it with `fmesh.load`.
     """
 
     def __init__(self, path: PathLike) -> None:
@@ -76,12 +55,15 @@ class StorageReader(dcp.StorageReader):
                 "Read that with fmesh.restore_into or fmesh.load."
             )
         self._source.watch()
+        self._generation = self._source.head.generation
         self._items: dict[str, tuple[Path, Node]] = {}
-        for path, node in _items(self._source.root, ()):
+        for path, node in torch_items(with_torch_optimizers(self._source.root)):
             if self._items.setdefault(dotted(path), (path, node))[1] is not node:
                 raise CheckpointError(
                     f"torch would give two paths in {directory} the name {dotted(path)!r}. Use fmesh.restore."
                 )
+        for path, node in torch_items(self._source.root):  # A template may also ask for an optimizer as it is stored.
+            self._items.setdefault(dotted(path), (path, node))
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
@@ -90,7 +72,7 @@ class StorageReader(dcp.StorageReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         described: dict[str, dcp.TensorStorageMetadata | dcp.BytesStorageMetadata] = {}
         for name, (_, node) in self._items.items():
-            if (array := _tensor(node)) is None:
+            if (array := as_tensor_node(node)) is None:
                 described[name] = dcp.BytesStorageMetadata()
                 continue
             # The tensor is offered as one chunk, so that torch asks for whole shards and our plan finds the files.
@@ -114,21 +96,21 @@ class StorageReader(dcp.StorageReader):
         with unless_replaced(self._source):
             for item in plan.items:
                 (self._read_value if item.type is LoadItemType.BYTE_IO else self._read_box)(item, planner)
-        generations.note_familiar(self._source.identity)
+        generations.note_familiar(self._generation)
         done: Future[None] = Future()
         done.set_result(None)
         return done
 
     def _read_value(self, item: dcp.ReadItem, planner: dcp.LoadPlanner) -> None:
         buffer = io.BytesIO()
-        torch.save(read_from(self._source, AsSaved(self._items[item.storage_index.fqn][1])), buffer)
+        torch.save(read_value(self._source, self._items[item.storage_index.fqn][1]), buffer)
         buffer.seek(0)
         planner.load_bytes(item, buffer)
 
     def _read_box(self, item: dcp.ReadItem, planner: dcp.LoadPlanner) -> None:
         name = item.storage_index.fqn
         (path, node), target = self._items[name], planner.resolve_tensor(item).detach()
-        array, shape = _tensor(node), tuple(item.lengths)
+        array, shape = as_tensor_node(node), tuple(item.lengths)
         if array is None or (target.dtype, target.shape) != (TORCH_DTYPES[array.form.dtype], shape):
             raise CheckpointError(
                 f"{name!r} has a {array and array.form.dtype} shard of shape {shape} for this rank, but the state "

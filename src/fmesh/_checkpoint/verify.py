@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
+from fmesh._core.progress import Progress
 from fmesh._core.text import counted
 from fmesh._formats.opening import SourceLike, open_source, unless_replaced
-from fmesh._formats.source import Progress, Source, whole_array
+from fmesh._formats.source import Source, whole_array
 from fmesh._outline.nodes import ArrayNode, Node, PerRankNode, PickleNode, walk
 from fmesh._outline.parts import saved_shards
 from fmesh._plan.plan import CPU, Wanted

@@ -14,19 +14,10 @@ import torch
 from xxhash import xxh3_64_digest
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
+from fmesh._core.progress import Progress
 from fmesh._core.text import some
 from fmesh._formats.file_names import TORCH_METADATA
-from fmesh._formats.source import (
-    Format,
-    InStorage,
-    LoadedPart,
-    Part,
-    Progress,
-    Read,
-    about,
-    fill,
-    whole_array,
-)
+from fmesh._formats.source import Format, InStorage, LoadedPart, Part, Read, about, fill, whole_array
 from fmesh._outline import values
 from fmesh._outline.nodes import (
     DICT,
@@ -349,9 +340,25 @@ class TorchSource(InStorage):
             except CheckpointError as error:
                 raise pickles.RefusedPickle(str(error.__cause__ or error).rstrip(".")) from None
         arrays = [leaf for leaf in scan.leaves if isinstance(leaf, ArrayLeaf)]
-        renamed = {leaf.node: ArrayNode(leaf.node.form, f"{name}/{leaf.node.name}") for leaf in arrays}
+        prefix = f"{name}/"
+        while any(prefix + leaf.node.name in self._metadata.chunks for leaf in arrays):  # One name would mean a tie.
+            prefix += "/"
+        renamed = {leaf.node: ArrayNode(leaf.node.form, prefix + leaf.node.name) for leaf in arrays}
         self._loaded |= {renamed[leaf.node]: leaf.data for leaf in arrays if not isinstance(leaf.data, Parts)}
         return map_leaf_nodes(scan.root, renamed)
+
+    def stored_boxes(self, node: ArrayNode) -> list[Box]:
+        if node in self._loaded or 0 in node.form.shape:
+            return super().stored_boxes(node)
+        chunks = self._metadata.chunks[node.name]
+        with _unpickling(self._where):
+            require(_tiles(chunks, node.form.shape), f"the chunks of {node.name!r} do not make up the tensor")
+        return chunks
+
+    def smallest_read(self, node: ArrayNode) -> int:
+        """A chunk is one blob, which is read whole."""
+        chunks = self._metadata.chunks.get(node.name, ())
+        return max((math.prod(box_shape(chunk)) for chunk in chunks), default=0) * node.form.element.size
 
     def locate(self, wanted: Sequence[Wanted]) -> list[Sequence[Part]]:
         located = []
@@ -368,10 +375,7 @@ class TorchSource(InStorage):
             return []
         if node in self._loaded:
             return [LoadedPart(self._loaded[node], box, place) for box, place in boxes_in(wanted.region)]
-        chunks = self._metadata.chunks[node.name]
-        with _unpickling(self._where):
-            require(_tiles(chunks, form.shape), f"the chunks of {node.name!r} do not make up the tensor")
-        for chunk, (box, place) in itertools.product(chunks, boxes_in(wanted.region)):
+        for chunk, (box, place) in itertools.product(self.stored_boxes(node), boxes_in(wanted.region)):
             if (both := overlap(chunk, box)) is not None:
                 blobs = self._metadata.chunk_blobs.get((node.name, tuple([start for start, _ in chunk])), ())
                 size = math.prod(box_shape(chunk)) * form.element.size

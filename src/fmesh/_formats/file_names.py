@@ -12,6 +12,7 @@ GENERATION = re.compile(r"fmesh-data-[0-9a-f]{16}")
 """A *generation* is the folder of one save's data files. Its name is random."""
 DATA_FILE = re.compile(r"rank-\d{5,}\.safetensors")
 _MARK = ".writer"
+_OWN_DIGITS = 6
 
 
 def torch_metadata_in(storage: Storage, prefix: str = "") -> str | None:
@@ -21,6 +22,18 @@ def torch_metadata_in(storage: Storage, prefix: str = "") -> str | None:
 
 def new_generation() -> str:
     return f"fmesh-data-{secrets.token_hex(8)}"
+
+
+def contents_of(generation: str) -> str:
+    """Returns the part of a generation's name that its copies have too."""
+    return generation[:-_OWN_DIGITS]
+
+
+def generation_for_copy(original: str) -> str:
+    """Returns a new name, since no two writers may have one generation, that still shows whose copy it is."""
+    while (name := contents_of(original) + secrets.token_hex(_OWN_DIGITS // 2)) == original:
+        pass
+    return name
 
 
 def data_file(generation: str, rank: int) -> str:

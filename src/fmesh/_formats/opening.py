@@ -121,7 +121,12 @@ def note_familiar(source: Source) -> None:
     """Records that this process has restored the source, or found it damaged, so that a save may replace it."""
     for each in source.origins if isinstance(source, LazySource) else [source]:
         if isinstance(each, NativeSource):
-            generations.note_familiar(each.identity)
+            generations.note_familiar(each.head.generation)
+
+
+def _which_files(source: Source) -> str:
+    """A copy has the identity of its original, but other files."""
+    return source.head.generation if isinstance(source, NativeSource) else source.identity
 
 
 def _check_still_there(source: NativeSource | TorchSource, damage: CheckpointError) -> None:
@@ -130,7 +135,7 @@ def _check_still_there(source: NativeSource | TorchSource, damage: CheckpointErr
             f"the checkpoint at {source.location} was deleted while it was being read."
         ) from damage
     try:
-        is_replaced = _open(source.storage).identity != source.identity
+        is_replaced = _which_files(_open(source.storage)) != _which_files(source)
     except CheckpointError:
         return
     if is_replaced:

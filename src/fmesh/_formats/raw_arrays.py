@@ -10,7 +10,8 @@ from typing import NamedTuple, Protocol
 import torch
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
-from fmesh._formats.source import Progress, Read
+from fmesh._core.progress import Progress
+from fmesh._formats.source import Read
 from fmesh._plan.plan import Wanted
 from fmesh._sharding.boxes import Box, Shape, box_shape, boxes_in, moved_into, row_major_stride, slices
 from fmesh._sharding.pieces import ShardPiece, pieces_of

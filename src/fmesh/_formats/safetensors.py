@@ -14,10 +14,11 @@ import attrs
 from xxhash import xxh3_64, xxh3_64_digest
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
+from fmesh._core.progress import Progress
 from fmesh._core.text import brief, some
 from fmesh._formats.file_names import GENERATION
 from fmesh._formats.raw_arrays import RawArray, RawPart, as_run, damage_in, pieces_for
-from fmesh._formats.source import Format, InStorage, Part, Progress
+from fmesh._formats.source import Format, InStorage, Part
 from fmesh._outline.nodes import DICT, ArrayForm, ArrayNode, ContainerNode
 from fmesh._plan.plan import Wanted
 from fmesh._sharding.boxes import Region, Shape

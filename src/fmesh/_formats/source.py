@@ -2,24 +2,23 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, NoReturn, Protocol, TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, NoReturn, Protocol
 
 import attrs
 import torch
 
 from fmesh._core.errors import CheckpointError, CheckpointNotFound
-from fmesh._outline.nodes import ArrayNode, Node, Outline, PickleNode, ends
+from fmesh._core.progress import Progress
+from fmesh._outline.nodes import ArrayNode, Node, Outline, PickleNode, ends, map_leaf_nodes, walk
+from fmesh._outline.parts import saved_shards
 from fmesh._plan.plan import CPU, Wanted
-from fmesh._sharding.boxes import Box, as_region, slices, whole
+from fmesh._sharding.boxes import Box, as_region, box_shape, boxes_in, slices, whole
 from fmesh._storage.batch import Allocate, read_spans
 from fmesh._storage.interface import ReadLimits, Storage, stamp_or_none, where
 from fmesh._storage.spans import Span
 from fmesh._tensors.memory import Data, bytes_of, host_buffer, memory_of, pinned_buffer
 from fmesh._tree.traversal import Path
-
-Progress: TypeAlias = Callable[[int, int], None]
-"""A callback that takes the number of bytes just done, and the total."""
 
 
 @attrs.frozen
@@ -77,6 +76,15 @@ class Source(Outline):
     @abc.abstractmethod
     def locate(self, wanted: Sequence[Wanted]) -> list[Sequence[Part]]:
         """Returns the parts of each box. It checks that the files hold them, so allocate memory only after this."""
+
+    def stored_boxes(self, node: ArrayNode) -> list[Box]:
+        """Returns the boxes that an array is stored in, less the empty ones. They are the cheapest to read."""
+        shards = saved_shards(node, as_region(whole(node.form.shape))).values()
+        return [box for region in shards for box, _ in boxes_in(region) if 0 not in box_shape(box)]
+
+    def smallest_read(self, node: ArrayNode) -> int:
+        """Returns the bytes of an array that a read may have to fetch or compute, however few it wants."""
+        return 0
 
     @abc.abstractmethod
     def check_data(self, progress: Progress) -> Iterator[CheckpointError]:
@@ -142,6 +150,18 @@ def opened_ends(outline: Outline, root: Node, prefix: Path = ()) -> Iterator[tup
             yield path, error
         else:
             yield from opened_ends(outline, inner, path)
+
+
+def opened_outline(outline: Outline, root: Node) -> Node:
+    """Returns the outline with the contents of each pickle in its place."""
+    opened = {}
+    for path, node in walk(root):
+        if isinstance(node, PickleNode):
+            try:
+                opened[node] = outline.unpickled(node)
+            except CheckpointError as error:
+                raise about(path, error) from error.__cause__
+    return map_leaf_nodes(root, opened)
 
 
 def about(path: Path, error: CheckpointError, context: str = "") -> CheckpointError:

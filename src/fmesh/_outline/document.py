@@ -230,6 +230,8 @@ def _form_to_json(form: Form, number_of: Callable[[Mesh[Any]], int]) -> dict[str
         return {"is": "per_rank"} | data
     if form.sharding is not None:
         data["spec"] = written(form.sharding.spec)
+    if form.chunked:
+        data["chunked"] = True
     if form.kind == "BytesIO":
         data["position"] = form.position
     return {"is": form.kind, "dtype": form.dtype, "shape": form.shape, "requires_grad": form.requires_grad} | data
@@ -258,4 +260,4 @@ def _form_from_json(data: dict[str, Any], mesh_at: Callable[[object], Mesh[Any]]
     sharding = None if mesh is None else NamedSharding(mesh, P(*data["spec"]))
     if sharding is not None:
         check_ndim(sharding, shape)
-    return ArrayForm(kind, dtype, shape, requires_grad, sharding)
+    return ArrayForm(kind, dtype, shape, requires_grad, sharding, chunked=data.get("chunked") is True)

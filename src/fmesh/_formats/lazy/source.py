@@ -9,6 +9,7 @@ import torch
 from xxhash import xxh3_64
 
 from fmesh._core.errors import CheckpointError
+from fmesh._core.progress import Progress
 from fmesh._core.text import name_path
 from fmesh._formats.lazy.deferred import (
     Deferred,
@@ -21,7 +22,7 @@ from fmesh._formats.lazy.deferred import (
     promoted_dtype,
 )
 from fmesh._formats.lazy.evaluation import LastComputed, LazyPart
-from fmesh._formats.source import Format, LoadedPart, Part, Progress, Source
+from fmesh._formats.source import Format, LoadedPart, Part, Source
 from fmesh._outline.nodes import ArrayNode, ContainerNode, ValueNode, walk
 from fmesh._outline.scan import ArrayLeaf, PerRankLeaf, scan_tree
 from fmesh._plan.plan import Wanted
@@ -140,6 +141,11 @@ class LazySource(Source):
     def check_unchanged(self) -> None:
         for origin in self.origins:
             origin.check_unchanged()
+
+    def smallest_read(self, node: ArrayNode) -> int:
+        """Most operations are computed whole."""
+        array = self._arrays[node.name]
+        return array.source.smallest_read(array.array) if isinstance(array, Stored) else node.form.nbytes
 
     def locate(self, wanted: Sequence[Wanted]) -> list[Sequence[Part]]:
         last: LastComputed = {}

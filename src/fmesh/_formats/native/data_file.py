@@ -5,7 +5,7 @@ import hashlib
 import math
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -53,18 +53,30 @@ def _encode_table(checksums: Sequence[int]) -> bytes:
     return struct.pack(f"<{len(checksums)}Q", *checksums)
 
 
+class Streamed(NamedTuple):
+    """An array that is never in memory whole. Its bytes come in runs of any lengths, and only once."""
+
+    shape: Shape
+    runs: Iterable[memoryview]
+
+
 class Item(NamedTuple):
     """An array, or a rank's shard of one, to be written."""
 
     name: str
     element: Element
-    data: Data
+    data: Data | Streamed
     observe: Callable[[memoryview], None] | None = None
     """A callback that is given each block in turn, while that is in the processor's cache."""
 
     @property
     def shape(self) -> Shape:
         return (len(self.data),) if isinstance(self.data, bytes) else self.data.shape
+
+
+def place_in_file(element: Element) -> int:
+    """The widest elements come first, so that each array is aligned without gaps, which safetensors forbids."""
+    return -element.alignment
 
 
 def write(
@@ -85,8 +97,7 @@ def write(
     """
     shaped = [(item, shape) for item in items if 0 not in (shape := item.shape)]
     if len({item.element.size for item in items}) > 1:
-        # The widest elements come first, so that each array is aligned without gaps, which safetensors forbids.
-        shaped.sort(key=lambda pair: -pair[0].element.alignment)
+        shaped.sort(key=lambda pair: place_in_file(pair[0].element))
     sizes = [math.prod(shape) * item.element.size for item, shape in shaped]
     entries = [
         (item.name, item.element.code, (*shape, *item.element.last_dim), size)
@@ -104,17 +115,35 @@ def write(
     with storage.create(data_file(generation, rank), file_size, replacing) as output:
         output.write(header)
         blocks = _Blocks(output, header)
+        add = blocks.add_unchanging if is_snapshot else blocks.add
         for (item, _), size in zip(shaped, sizes, strict=True):
-            (blocks.add_unchanging if is_snapshot else blocks.add)(_bytes_of(item, size), item.observe)
+            if isinstance(item.data, Streamed):
+                for run in _in_whole_blocks(item.data.runs):
+                    add(run, item.observe)
+            else:
+                add(_bytes_of(item.name, item.data, size), item.observe)
         blocks.flush()
         output.write(_encode_table(blocks.table))
     return FileRecord(file_size, _header_checksum(header), len(header), table_length, version)
 
 
-def _bytes_of(item: Item, size: int) -> memoryview:
-    data = bytes_of(item.data)
+def _in_whole_blocks(runs: Iterable[memoryview]) -> Iterator[memoryview]:
+    """Yields the same bytes in runs that end where a block does, or where the array does."""
+    begun = b""
+    for run in runs:
+        lacking = -len(begun) % BLOCK
+        begun, rest = begun + run[:lacking], run[lacking:]
+        if rest:
+            whole = len(rest) - len(rest) % BLOCK
+            yield from (memoryview(begun), rest[:whole])
+            begun = bytes(rest[whole:])
+    yield memoryview(begun)
+
+
+def _bytes_of(name: str, array: Data, size: int) -> memoryview:
+    data = bytes_of(array)
     if len(data) != size:
-        raise CheckpointError(f"{item.name!r} was resized while it was being saved.")
+        raise CheckpointError(f"{name!r} was resized while it was being saved.")
     return data
 
 

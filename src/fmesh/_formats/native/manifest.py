@@ -15,14 +15,14 @@ from fmesh._job.messages import message
 from fmesh._mesh import rank_order
 from fmesh._mesh.rank_order import RankOrder
 from fmesh._outline import document, values
-from fmesh._outline.nodes import Node
+from fmesh._outline.nodes import Keeps, Node
 from fmesh._storage import json_text
 from fmesh._storage.batch import read_whole
 from fmesh._storage.interface import Storage, where
 from fmesh._storage.json_text import require
 
 _FORMAT = "fmesh-checkpoint"
-_VERSION = 3
+_VERSION = 4
 """The newest version of the format that can be read."""
 MAX_BYTES = 256 << 20
 _TIMES = range(-62_135_596_800_000_000, 253_402_300_800_000_000)
@@ -31,6 +31,7 @@ _USUAL_TIMES = range(1 << 53)
 """The times that version 2 can hold. Its readers take any other for damage."""
 TABLE_ITEM = 8
 """The size of one block's checksum."""
+_KEEPS_ALL = Keeps(ranks=True, key_types=True, empty_containers=True, ties=True)
 _MANIFESTS_END = re.compile(rb'"checksum":\s*"[^"]*"\s*}\s*$')
 
 
@@ -82,9 +83,11 @@ class Manifest:
     head: Head
     files: Mapping[int, _AnyFileRecord]
     root: Node
+    keeps: Keeps
+    """What is left of the tree. A copy of another format lacks what that format had lost."""
 
 
-def encode(head: Head, files: Mapping[int, FileRecord], root: Node) -> bytes:
+def encode(head: Head, files: Mapping[int, FileRecord], root: Node, keeps: Keeps = _KEEPS_ALL) -> bytes:
     tree = document.encode(root)
     versions = [document.version_needed(tree), *(file.version for file in files.values())]
     body = {
@@ -102,6 +105,8 @@ def encode(head: Head, files: Mapping[int, FileRecord], root: Node) -> bytes:
         ],
         "tree": tree,
     }
+    if keeps != _KEEPS_ALL:
+        body |= {"version": 4, "keeps": attrs.asdict(keeps)}
     text = json_text.dumps(body | {"checksum": _checksum(body)}).encode() + b"\n"
     if len(text) > MAX_BYTES:
         raise CheckpointError(
@@ -121,7 +126,8 @@ def read(storage: Storage, fetched: bytes | None = None) -> Manifest:
     body = _read_body(storage, fetched)
     with json_text.reading(where(storage, MANIFEST)):
         head = _head(body)
-        return Manifest(body["version"], head, _files(body), document.decode(body["tree"], head.world_size))
+        root = document.decode(body["tree"], head.world_size)
+        return Manifest(body["version"], head, _files(body), root, _keeps(body))
 
 
 def read_head(storage: Storage) -> tuple[Head, dict[int, int]]:
@@ -167,6 +173,12 @@ def _head(body: dict[str, Any]) -> Head:
     metrics = {name: values.decode(value) for name, value in body.get("metrics", {}).items()}
     require(all(type(value) in (int, float) for value in metrics.values()), "a metric is not a number")
     return Head(body["generation"], world_size, savers, job, time, list(metrics.items()))
+
+
+def _keeps(body: dict[str, Any]) -> Keeps:
+    keeps = Keeps(**body["keeps"]) if "keeps" in body else _KEEPS_ALL
+    require(all(type(flag) is bool for flag in attrs.astuple(keeps)), "its `keeps` are not flags")
+    return keeps
 
 
 def _files(body: dict[str, Any]) -> dict[int, _AnyFileRecord]:

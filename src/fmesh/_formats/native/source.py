@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fmesh._core.errors import CheckpointError
-from fmesh._formats.file_names import MANIFEST
+from fmesh._core.progress import Progress
+from fmesh._formats.file_names import MANIFEST, contents_of
 from fmesh._formats.native import manifest
 from fmesh._formats.native.data_file import DataFiles
 from fmesh._formats.raw_arrays import RawPart, damage_in, pieces_for
-from fmesh._formats.source import Format, InStorage, Part, Progress, about
-from fmesh._outline.nodes import ArrayForm, ArrayNode, Keeps, Node, PerRankNode, SavedParts
+from fmesh._formats.source import Format, InStorage, Part, about
+from fmesh._outline.nodes import ArrayForm, ArrayNode, Node, PerRankNode, SavedParts
 from fmesh._outline.parts import only_as_saved
 from fmesh._plan.plan import Wanted
 from fmesh._sharding.boxes import Region, whole
@@ -44,18 +45,17 @@ def _expect(wanted: Wanted) -> list[_Expected]:
 
 
 class NativeSource(InStorage):
-    keeps = Keeps(ranks=True, key_types=True, empty_containers=True, ties=True)
-
     def __init__(self, storage: Storage, fetched: bytes | None = None) -> None:
         super().__init__(storage)
         self._manifest = manifest.read(storage, fetched)
         self.root, self.savers = self._manifest.root, self._manifest.head.savers
+        self.head, self.keeps = self._manifest.head, self._manifest.keeps
         self.format = Format("fmesh", "an fmesh checkpoint", _CAVEATS.get(self._manifest.version, ""))
         self._files = DataFiles(storage, self._manifest)
 
     @property
     def identity(self) -> str:
-        return self._manifest.head.generation
+        return contents_of(self.head.generation)
 
     def per_rank_values(self, node: PerRankNode, indices: Sequence[int], path: Path) -> list[Node]:
         ranks = node.writers.take(indices)
