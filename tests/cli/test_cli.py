@@ -16,21 +16,9 @@ from fmesh import CheckpointError, make_mesh
 from fmesh._cli import main
 
 from compare import assert_same, damage_last_array, data_files
-from harness import bound_run, grid, put
+from harness import alone, bound_run, grid, put
 
 EVIL = "a\x1b]0;x\x07\x9b\r\u202eb"
-
-
-@pytest.fixture
-def command(capsys):
-    def call(*arguments):
-        try:
-            code = main(list(map(str, arguments)))
-        except SystemExit as stop:
-            code = stop.code
-        return code, *capsys.readouterr()
-
-    return call
 
 
 @pytest.fixture
@@ -156,7 +144,7 @@ def test_errors_are_one_line(arguments, code, text, command):
 
 def test_help_and_version(command):
     assert command("--version") == (0, f"fmesh {fmesh.__version__}\n", "")
-    for name in ("inspect", "verify", "export", "show"):
+    for name in ("inspect", "verify", "diff", "copy", "export", "show"):
         assert name in command("--help")[1] and command(name, "--help")[1].startswith(f"usage: fmesh {name}")
 
 
@@ -165,6 +153,9 @@ def test_control_characters_never_reach_the_terminal(command, tmp_path):
     fmesh.save(path, {EVIL: [grid(1), EVIL, make_mesh((1,), (EVIL,))], "\ud800": 10**5000})
     calls = [["inspect", path], ["inspect", "--json", path], ["export", path, path / EVIL], ["show", "\x1b=2"]]
     calls += [["verify", path], ["export", path, "x", "--key", EVIL * 2], ["inspect", path, EVIL]]
+    fmesh.save(other := tmp_path / "other", {EVIL: [grid(1) / 0, EVIL * 2]})
+    calls += [["diff", path, other], ["diff", "--json", path, other], ["diff", path, EVIL]]
+    calls += [["verify", "--finite", other], ["copy", other, path / f"{EVIL}2"], ["copy", path, EVIL, "--format=torch"]]
     for arguments in calls:
         text = "".join(command(*arguments)[1:])
         assert text and text.replace("\n", "").isprintable()
@@ -180,6 +171,19 @@ def test_a_progress_bar_shows_on_a_terminal_and_not_in_a_pipe(path, capfd):
     os.close(theirs)
     with contextlib.closing(open(ours, "rb", buffering=0)) as terminal:
         assert b"verifying" in terminal.read(4096)
+
+
+def test_a_copy_has_a_progress_bar_only_on_a_terminal(command, path, tmp_path):
+    assert command("copy", path, tmp_path / "a") == (0, f"Copied {path} to {tmp_path / 'a'}.\n", "")
+
+    def job():
+        ours, theirs = pty.openpty()
+        termios.tcsetwinsize(theirs, (24, 80))
+        with open(theirs, "w") as sys.stderr:
+            fmesh.copy(path, tmp_path / "b")
+        return os.read(ours, 4096)
+
+    assert b"copying" in alone(job)
 
 
 def test_an_export_has_no_names_from_wrappers(command, tmp_path):

@@ -1,6 +1,7 @@
 """Peak memory, read from the kernel in a process of its own."""
 
 import gc
+import os
 import re
 import sys
 import weakref
@@ -11,8 +12,10 @@ import torch
 
 import fmesh
 from fmesh import NamedSharding, P, make_mesh, restore, save
+from fmesh._cli import main
+from fmesh._formats import streaming
 
-from harness import bound_run, put
+from harness import alone, bound_run, put
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 SHARD, COUNT, BUFFERS = 40, 4, 16  # In MiB, and large enough that malloc returns each shard to the kernel.
@@ -48,6 +51,23 @@ def test_beyond_its_result_a_call_needs_at_most_one_shard(tmp_path):
 
     for extra in bound_run(2, job):
         assert all(-BUFFERS < mib < BUFFERS for mib in extra.values()), extra
+
+
+@pytest.mark.slow
+def test_a_copy_a_diff_and_a_look_for_nans_need_less_than_one_large_tensor(tmp_path):
+    def job():
+        save(tmp_path / "warm", {"w": torch.ones(2)})
+        fmesh.copy(tmp_path / "warm", tmp_path / "warm copy", format="torch")
+        save(tmp_path / "a", {"w": torch.ones(200 * 64, 4096)})  # 200 MiB
+        commands = [["copy", "a", "b"], ["copy", "a", "c", "--format=torch"], ["copy", "c", "d"]]
+        commands += [["diff", "c", "d"], ["verify", "--finite", "b"]]
+        os.chdir(tmp_path)
+        codes = []
+        streaming.SLAB = 2 << 20  # malloc keeps several freed slabs, which must not pass for the tensor.
+        return codes, [extra_mib(lambda each=each: codes.append(main(each))) for each in commands]
+
+    codes, extra = alone(job)
+    assert codes == [0] * 5 and max(extra) < 100, extra
 
 
 def test_no_call_keeps_tensors_alive_until_the_next_garbage_collection(tmp_path):

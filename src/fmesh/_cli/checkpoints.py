@@ -1,24 +1,20 @@
-"""The commands that read checkpoints: `fmesh inspect`, `list`, `verify` and `export`."""
+"""The commands that read checkpoints: `fmesh inspect`, `list` and `export`."""
 
-import contextlib
 import json
 import math
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
-
-import tqdm
 
 from fmesh._checkpoint import series_root
 from fmesh._checkpoint.exported_tensors import Exported
 from fmesh._checkpoint.series_root import Step
-from fmesh._checkpoint.verify import find_damage
 from fmesh._core.errors import CheckpointNotFound
+from fmesh._core.progress import Progress, progress_bar
 from fmesh._core.text import brief, byte_size, counted, dotted, printable, some
 from fmesh._display import table
 from fmesh._display.describe import sharding_text
 from fmesh._formats.opening import open_source
-from fmesh._formats.source import Progress, opened_ends
+from fmesh._formats.source import opened_ends
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import mesh_text
 from fmesh._outline import values
@@ -55,6 +51,14 @@ def _other(node: PerRankNode | ContainerNode | ValueNode) -> tuple[Record, str]:
         return record, f"PerRank, {counted(count, 'value')}{along}"
     if isinstance(node, ContainerNode):
         return {"kind": "empty", "type": node.form.kind}, f"empty {node.form.kind}"
+    return value_record(node)
+
+
+def plain_path(keys: Path) -> list[object]:
+    return [key if type(key) in (str, int) else brief(key) for key in keys]
+
+
+def value_record(node: ValueNode) -> tuple[Record, str]:
     value = values.decode(node.encoded)
     text = f"{value.mesh}, bound" if isinstance(value, values.ToBind) else brief(value)
     try:
@@ -80,8 +84,7 @@ def inspect(path: str, *, as_json: bool) -> str:
             cells = ["", "", "", text]
         else:
             record, cells = {"kind": "unreadable", "error": str(node)}, ["", "", "", str(node)]
-        plain_keys = [key if type(key) in (str, int) else brief(key) for key in keys]
-        records.append({"path": plain_keys, "name": dotted(keys)} | record)
+        records.append({"path": plain_path(keys), "name": dotted(keys)} | record)
         rows.append([dotted(keys) or "(root)", *cells])
     location, world_size = source.location, len(source.savers) if source.keeps.ranks else None
     if as_json:
@@ -139,31 +142,8 @@ def list_steps(path: str, *, as_json: bool) -> str:
     return f"{title}\n{table.as_text(rows)}" if records else title
 
 
-@contextlib.contextmanager
-def _progress(verb: str) -> Iterator[Progress]:
-    with tqdm.tqdm(desc=verb, unit="B", unit_scale=True, leave=False, disable=not sys.stderr.isatty()) as bar:
-
-        def advance(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done)
-
-        yield advance
-
-
-def verify(path: str) -> bool:
-    source = open_source(path)
-    source.watch()
-    with _progress("verifying") as progress:
-        damage = find_damage(source, progress)
-    source.check_unchanged()  # Files that were pruned or replaced meanwhile are not damaged.
-    verdict = f"has {counted(len(damage), 'problem')}." if damage else f"is intact. {source.format.caveat}".strip()
-    for line in (*map(str, damage), f"{source.location} {verdict}"):
-        print(printable(line))
-    return not damage
-
-
 def export(write: Callable[[Progress], Exported], out: str) -> None:
-    with _progress("exporting") as progress:
+    with progress_bar("exporting") as progress:
         done = write(progress)
     left = f" Left out, since they are not tensors: {some(done.left_out)}." if done.left_out else ""
     print(printable(f"Wrote {counted(len(done.names), 'tensor')} to {out}.{left}"))
