@@ -89,6 +89,8 @@ FSDP_FIELDS = ["_get_fsdp_state", "_fsdp_param_groups", "_fsdp_param_group"]
 GATHER_FIELDS = ["_all_gather_result", "_to_sharded"]
 LOADER_FIELDS = ["_iterator", "_get_iterator", "next_iter_state"]
 NODES_LOADER_FIELDS = ["_it", "_iter_for_state_dict", "_next_iter_state_dict"]
+ZERO_FIELDS = ["_overlap_with_ddp"]
+ZERO_FIELDS += [f"_optimizer_{verb}state_dict_{time}_hooks" for verb in ("", "load_") for time in ("pre", "post")]
 LOADING_FIELDS = [
     (torch.nn.Identity(), ["_load_from_state_dict", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"]),
     (torch.ones(1), ["_base", "_version"]),
@@ -100,7 +102,7 @@ def test_the_lists_cover_the_source():
     listed.update(CONDITIONAL_NAMES, MESH_FIELDS, NEWER_MESH_FIELDS, DTENSOR_FIELDS, GROUP_FIELDS, OPTIONS_FIELDS)
     listed.update(RNN_FIELDS, FSDP_FIELDS, ["_make_wrapper_subclass", "_schema", "_to_copy", "_unsafe_view"])
     listed.update(GATHER_FIELDS, *(names for _, names in LOADING_FIELDS), ["_optimizer_load_state_dict_pre_hooks"])
-    listed.update(LOADER_FIELDS, NODES_LOADER_FIELDS)
+    listed.update(LOADER_FIELDS, NODES_LOADER_FIELDS, ZERO_FIELDS)
     used = set().union(*map(private_attributes, (SOURCE / "_torch").glob("*.py")))
     assert used - OWN_NAMES <= listed
 
@@ -155,6 +157,17 @@ def test_a_loader_of_nodes_still_ignores_a_state_if_it_has_given_one_before_it_s
     loader.state_dict()
     loader.load_state_dict({"root": {"_num_yielded": 2}, "num_yielded": 2})
     assert list(loader) == [0, 1, 2]
+
+
+def test_the_fields_of_a_zero_redundancy_optimizer_exist():
+    def job(rank):
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        zero = ZeroRedundancyOptimizer(torch.nn.Linear(1, 1).parameters(), torch.optim.SGD)
+        assert type(zero).__module__ == "torch.distributed.optim.zero_redundancy_optimizer"
+        return [name for name in ZERO_FIELDS if not hasattr(zero, name)]
+
+    assert run(1, job) == [[]]
 
 
 def test_the_dispatchers_names_exist():

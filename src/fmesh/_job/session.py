@@ -14,7 +14,7 @@ from fmesh._job import liveness, messages, verdicts
 from fmesh._job.failures import Failure, OutOfStep
 from fmesh._job.peers import Ballots, Poll, StoreLost
 from fmesh._job.sequence import CallSequence
-from fmesh._job.verdicts import Ballot, CallName, GivenUp, Vote
+from fmesh._job.verdicts import Announced, Announcement, Ballot, CallName, GivenUp, Vote
 
 M = TypeVar("M")
 D = TypeVar("D")
@@ -44,6 +44,7 @@ class Session:
         self._queued_at = 0
         """The number of the first step that may have been queued behind other calls."""
         self._is_in_background = False
+        self._failed_announcement: Exception | None = None
 
     def set_location(self, location: str) -> None:
         """Names the call's location, so that a rank which arrives after the timeout can tell if it is the same call."""
@@ -112,10 +113,12 @@ class Session:
     def step(self, prepare: Callable[[], M], decide: Callable[[Sequence[Vote[M]]], D]) -> D:
         """Runs `prepare` on every rank and `decide` on the leader, and returns the decision. Both return messages."""
         self._check_may_go_on()
+        is_announcing = False
         causes: list[Exception] = []
         try:
             content = prepare()
             ballot = messages.encode(Ballot(self._call, content))
+            is_announcing = isinstance(content, Announcement)
         except Exception as error:
             causes.append(error)
             ballot = messages.encode(Ballot(self._call, Failure.of(error)))
@@ -124,6 +127,8 @@ class Session:
             votes = _decoded(ballots)
             try:
                 failure = verdicts.find_failure(votes, is_one_process=self.peers.is_one_process)
+                if failure is None and (announced := verdicts.find_announced(votes)) is not None:
+                    return messages.encode(announced)
                 if failure is None:
                     return messages.encode(decide([Vote(ranks, sent.content) for ranks, sent in votes]))
             except Exception as error:
@@ -133,6 +138,9 @@ class Session:
 
         start = time.monotonic()
         verdict: D | Failure | GivenUp = messages.decode(self._exchange(ballot, judge))
+        if isinstance(verdict, Announced) and not is_announcing:
+            self._steps_done += 1
+            verdict = messages.decode(self._exchange(ballot, judge))
         # A rank that came late has not waited, and may yet be in time for the calls that it has queued.
         long_wait = min(self.peers.timeout.total_seconds(), liveness.SILENCE) / 2
         if isinstance(verdict, GivenUp) and time.monotonic() - start > long_wait:
@@ -141,6 +149,19 @@ class Session:
             self._end_in_failure(verdict, causes[0] if causes else None)
         self._steps_done += 1
         return verdict
+
+    def announce(self, content: M) -> Sequence[Vote[M]]:
+        """Takes a step that the other ranks need not know of, and returns what all the ranks that took it have sent.
+
+        Any other rank takes part with the ballot of its next step, which it then sends again. So a call in which no
+        rank has anything to announce costs nothing more. A rank may announce only once between two ordinary steps.
+        """
+        try:
+            announced: Announced = self.step(lambda: Announcement(content), lambda votes: Announced(()))
+        except Exception as error:
+            self._failed_announcement = error
+            raise
+        return [Vote(ranks.expand(), each) for ranks, each in announced.votes]
 
     def run(self, action: Callable[[], None]) -> None:
         """Runs `action` on every rank, as a step with nothing to decide."""
@@ -156,6 +177,8 @@ class Session:
         raise error
 
     def _check_may_go_on(self) -> None:
+        if self._failed_announcement is not None:  # That has ended the call on all ranks.
+            raise self._failed_announcement
         failure = self._sequence.refusal_of(self.number)
         if _exiting.is_set() and threading.current_thread() is not threading.main_thread():
             failure = Failure(f"{self._call.verb} was given up, because the process is exiting.")

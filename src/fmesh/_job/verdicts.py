@@ -10,6 +10,7 @@ import attrs
 from fmesh._core.text import name_ranks, sentence, some
 from fmesh._job.failures import Failure, combined, ranks_by
 from fmesh._job.messages import message
+from fmesh._mesh.rank_order import RankOrder, listed
 
 M = TypeVar("M")
 
@@ -48,6 +49,27 @@ class Ballot:
     call: CallName
     content: Any
     """What the rank prepared, or its Failure."""
+
+
+@message
+@attrs.frozen
+class Announcement:
+    """The content of a ballot in a step that only some ranks know of."""
+
+    content: Any
+
+
+@message
+@attrs.frozen
+class Announced:
+    """The verdict of such a step: each distinct announcement, with its ranks. The other ranks then vote again."""
+
+    votes: Sequence[tuple[RankOrder, Any]]
+
+
+def find_announced(votes: Sequence[Vote[Ballot]]) -> Announced | None:
+    made = [(ranks, sent.content) for ranks, sent in votes if isinstance(sent.content, Announcement)]
+    return Announced([(listed(ranks), each.content) for ranks, each in made]) if made else None
 
 
 @message

@@ -13,17 +13,22 @@ import torch
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import brief, name_path, some
+from fmesh._job.session import Session
 from fmesh._objects.generators import GeneratorMember
+from fmesh._objects.joint import TakenStates, find_partials
 from fmesh._objects.loaders import LoaderMember, only_looking
 from fmesh._objects.members import Member, ModuleMember, ObjectGroup, has_state_dict, is_object, share_of, tensors_in
 from fmesh._objects.optimizers import NameScope, OptimizerMember, is_packed, name_parameters, scope_of
+from fmesh._objects.zero import ZeroMember
 from fmesh._outline import values
 from fmesh._outline.scan import OwnState, States
 from fmesh._tensors.memory import bytes_of
+from fmesh._tensors.partials import is_partial
 from fmesh._tensors.per_rank import PerRank
 from fmesh._tensors.shard import LocalShard
 from fmesh._tensors.subclasses import contents, local_part, plain_tensors, storages_in, storages_of, tie_key
 from fmesh._torch import loaders, modules
+from fmesh._torch.zero import zero_behind
 from fmesh._tree.containers import Kind, entries, saved_kind_of
 from fmesh._tree.traversal import MAX_DEPTH, Path, flatten
 
@@ -57,6 +62,8 @@ def _members(given: Any, *, is_target: bool) -> list[Member]:
         return [GeneratorMember(given)]
     if isinstance(given, torch.nn.Module):
         return [ModuleMember(given)]
+    if isinstance(given, torch.optim.Optimizer) and (zero := zero_behind(given)) is not None:
+        return [ZeroMember(zero)]
     with only_looking(given) if is_target else contextlib.nullcontext():
         if loaders.is_torchdatas(given):
             return [LoaderMember(given)]
@@ -115,6 +122,9 @@ class _Search:
     def _storages(self) -> set[torch.UntypedStorage]:
         return storages_of(self._tensors)
 
+    def has_partial(self) -> bool:
+        return any(map(is_partial, self._tensors))
+
     def holds(self, tensor: torch.Tensor) -> bool:
         """Whether the tree has the memory of a tensor, as a state dict has that of a parameter."""
         return self._storages.issuperset(storages_in(tensor))
@@ -131,10 +141,12 @@ class _Search:
 
 
 def find_objects(tree: object, *, is_target: bool = False) -> Mapping[int, FoundObject]:
-    """Returns the objects in a tree, by id.
+    """Returns the objects in a tree, by id."""
+    return _search(tree, is_target=is_target).found
 
-    Optimizers' parameters are named last, because FSDP2 swaps a module's parameters when it is asked for its state.
-    """
+
+def _search(tree: object, *, is_target: bool) -> _Search:
+    """Names optimizers' parameters last, because FSDP2 swaps a module's parameters when it is asked for its state."""
     search, scopes = _Search(is_target=is_target), None
     search.visit(tree, (), 0)
     if search.failures:
@@ -147,7 +159,7 @@ def find_objects(tree: object, *, is_target: bool = False) -> Mapping[int, Found
             scopes = search.scopes() if scopes is None else scopes
             name = functools.partial(_name, optimizers, scopes, search.holds)
             about_object(path, given, "cannot take the state of", name)
-    return search.found
+    return search
 
 
 def _name(
@@ -161,15 +173,16 @@ def _name(
         optimizer.take_names(names)
 
 
-def states_in(tree: object) -> dict[int, object]:
-    """Returns the state to save for each object in a tree, by the object's id."""
-    states: dict[int, object] = {}
-    for key, (given, path, members) in find_objects(tree).items():
+def _take_states(tree: object) -> TakenStates:
+    """Takes the state to save of each object in a tree."""
+    search, states, zeros = _search(tree, is_target=False), dict[int, object](), list[tuple[Path, ZeroMember]]()
+    for key, (given, path, members) in search.found.items():
+        zeros += [(path, member) for member in members if isinstance(member, ZeroMember)]
         united = functools.partial(_union_of, [member.state for member in members])
         states[key] = about_object(path, given, "cannot take the state of", united)
         if isinstance(first := next(iter(members), None), LoaderMember) and first.given is given and first.is_per_rank:
             states[key] = OwnState(states[key])
-    return states
+    return TakenStates(states, find_partials(tree, states) if search.has_partial() else (), zeros)
 
 
 def _union_of(states: Sequence[Any], path: Path = ()) -> Any:
@@ -244,7 +257,7 @@ def _shares(state: object, live: Sequence[object]) -> list[Any]:
 
 class Merged(ObjectGroup):
     def state_dict(self) -> Any:
-        return states_in(self)[id(self)]
+        return _take_states(self).states[id(self)]
 
     def load_state_dict(self, state: Mapping[Any, Any], /) -> None:
         members = find_objects(self, is_target=True)[id(self)].members
@@ -283,14 +296,15 @@ def merged(*objects: Stateful | Sequence[Stateful]) -> Stateful:
     return Merged(given)
 
 
-def states_or_error(tree: object) -> Callable[[], States]:
+def states_or_error(tree: object) -> Callable[[Session], States]:
     """Asks the objects for their states before a call begins, since they may make collective calls of their own.
 
     Returns a function that gives the states or raises the failure, so that the call can report that in its own way.
+    Call it once the session has begun, and between its steps.
     """
-    outcome: concurrent.futures.Future[States] = concurrent.futures.Future()
+    outcome: concurrent.futures.Future[TakenStates] = concurrent.futures.Future()
     try:
-        outcome.set_result(states_in(tree))
+        outcome.set_result(_take_states(tree))
     except Exception as error:
         outcome.set_exception(error)
-    return outcome.result
+    return lambda session: outcome.result().completed(session)

@@ -104,12 +104,16 @@ def is_packed(optimizer: Any, state: object) -> bool:
     return [len(group["params"]) for group in groups] == [len(group["params"]) for group in optimizer.param_groups]
 
 
-def _as_entries(optimizer: Any, packed: Mapping[str, Any], names: Sequence[Sequence[str]]) -> dict[str, Any]:
+def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in NOT_OPTIONS}
+
+
+def as_entries(optimizer: Any, packed: Mapping[str, Any], names: Sequence[Sequence[str]]) -> dict[str, Any]:
     """Turns torch's layout into an entry for each parameter, without copying tensors. `names` has a list per group."""
     states, entries = dict(packed["state"]), {}
     earlier: list[dict[Path, object]] = []
     for live, group, members in zip(optimizer.param_groups, packed["param_groups"], names, strict=True):
-        options = {key: value for key, value in group.items() if key not in NOT_OPTIONS}
+        options = options_of(group)
         # Arrays are left out of the comparison, since reading one may wait for its device.
         plain = {path: leaf for path, leaf in leaves_with_path(options) if not hasattr(leaf, "shape")}
         number = {GROUP: len(earlier)} if plain in earlier else {}
@@ -158,12 +162,17 @@ def check_rates(rates: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -
             )
 
 
-def _load_entries(optimizer: Any, names: Sequence[Sequence[str]], entries: Mapping[str, Any]) -> None:
-    """Calls the optimizer's `load_state_dict`, which takes the tensors themselves and makes no copy."""
+def load_entries(
+    optimizer: Any, names: Sequence[Sequence[str]], entries: Mapping[str, Any], options: Sequence[Mapping[str, Any]]
+) -> None:
+    """Calls the optimizer's `load_state_dict`, which takes the tensors themselves and makes no copy.
+
+    `names` and `options` have an item for each group.
+    """
     packed, other = optimizer.state_dict(), dict(entries.get(OTHER, {}))
     states, parameters = other.pop("state", {}), {}
-    for live, group, members in zip(optimizer.param_groups, packed["param_groups"], names, strict=True):
-        group.update(group_options(entries, members))
+    for live, group, members, saved in zip(optimizer.param_groups, packed["param_groups"], names, options, strict=True):
+        group.update(saved)
         for parameter, index, name in zip(live["params"], group["params"], members, strict=True):
             if entries[name]["state"]:
                 states[index], parameters[index] = dict(entries[name]["state"]), (parameter, group)
@@ -243,10 +252,16 @@ class OptimizerMember(Member):
         return [each for group in self.given.param_groups for each in group["params"]]
 
     def take_names(self, names: Mapping[int, NamedParameter]) -> None:
-        packed: Any = self.state
         self.named = [names[id(each)] for each in self.parameters()]
         self.groups = [[names[id(each)].name for each in group["params"]] for group in self.given.param_groups]
-        self.state = _as_entries(self.given, packed, self.groups)
+        self.state = self._entries(self.state, names)
+
+    def _entries(self, packed: Any, names: Mapping[int, NamedParameter]) -> dict[str, Any]:
+        return as_entries(self.given, packed, self.groups)
+
+    def owns(self, named: NamedParameter) -> bool:
+        """Whether this rank is one that keeps the state of the parameter."""
+        return True
 
     @property
     def modules(self) -> Mapping[Path, torch.nn.Module]:
@@ -264,4 +279,4 @@ class OptimizerMember(Member):
         return not loads_as_torch_does(self.given)
 
     def load(self, state: Any) -> None:
-        _load_entries(self.given, self.groups, state)
+        load_entries(self.given, self.groups, state, [group_options(state, names) for names in self.groups])

@@ -99,7 +99,7 @@ class OwnState:
 
 
 States: TypeAlias = Mapping[int, object]
-"""The state of each object in a tree, by the object's id."""
+"""The state of each object in a tree, and the value of each Partial DTensor, by its id."""
 _NO_STATES: States = {}
 
 

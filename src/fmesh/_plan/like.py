@@ -25,11 +25,12 @@ from fmesh._plan.plan import NoRank, OneRank, Reader
 from fmesh._sharding.boxes import Shape, as_shape
 from fmesh._sharding.spec import NamedSharding, written
 from fmesh._tensors.info import TensorInfo
+from fmesh._tensors.partials import as_replicated, is_partial
 from fmesh._tensors.per_rank import PerRank
 from fmesh._tensors.shard import LocalShard
 from fmesh._tensors.subclasses import Parts, contents, tie_key
 from fmesh._tensors.views import ShardReader
-from fmesh._torch.dtensor import spec_of, waited
+from fmesh._torch.dtensor import local_of, spec_of, waited
 from fmesh._tree.containers import Kind, Shell, entries, saved_kind_of, shell_of
 from fmesh._tree.selection import Selection
 from fmesh._tree.traversal import MAX_DEPTH, Path, too_deep
@@ -244,7 +245,7 @@ class _LikeWalker:
 
     def _leaf(self, given: Any) -> Like:
         if isinstance(given, DTensor):
-            local, placed = self._shards.split(given)
+            local, placed = self._shards.split(as_replicated(given, local_of(given)) if is_partial(given) else given)
             like = LikeTensor(given, local, contents(local), placed.shape, placed.sharding, spec_of(given).mesh)
             return self._shard(like, placed.rank)
         if isinstance(given, torch.Tensor):

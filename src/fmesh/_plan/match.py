@@ -19,6 +19,7 @@ from fmesh._mesh.queries import axes_of, flat_index, holds, mesh_text, ranks_of
 from fmesh._objects.generators import GeneratorMember
 from fmesh._objects.members import Member, share_of, with_names
 from fmesh._objects.optimizers import OTHER, OptimizerMember
+from fmesh._objects.zero import ZeroMember
 from fmesh._outline import values
 from fmesh._outline.nodes import (
     ALL_RANKS,
@@ -64,6 +65,7 @@ from fmesh._plan.like import (
     unusable,
 )
 from fmesh._plan.loaders import LoaderCheck, is_loader
+from fmesh._plan.optimizer_layouts import children_of
 from fmesh._plan.optimizers import OptimizerPairing, SavedParameters, place_state
 from fmesh._plan.placement import Place, Placement, check_is_not_gathered, is_split, kept
 from fmesh._plan.plan import (
@@ -519,14 +521,17 @@ class _Matcher:
         entries, results = self._optimizers.entries(like, member, live, node, path), dict[str, Result]()
         for named in member.named:
             (state, options), own, entry_path = entries[named.name], by_key(live[named.name]), path + (named.name,)
-            entry = {"state": kept(own["state"]), "options": Constant(None)}
-            if state is not None:
+            entry = {"state": kept(own.get("state", ANYTHING)), "options": Constant(None)}
+            if state is not None and not member.owns(named):
+                if children_of(self._outline, state):
+                    self._leave(state, entry_path + ("state",), scope)
+            elif state is not None:
                 parameter = like.parameters[id(named.parameter)]
                 beside = functools.partial(
                     place_state, self._placement, self._saved_parameters, named, parameter, state
                 )
                 is_whole = parameter.sharding is None or not any(parameter.sharding.spec.partitions)
-                inner = scope._replace(placer=beside, may_be_owned=is_whole)
+                inner = scope._replace(placer=beside, may_be_owned=is_whole and not isinstance(member, ZeroMember))
                 entry["state"] = self._match(own["state"], state, entry_path + ("state",), inner)
             if options is not None:
                 inner = scope._replace(placer=self._placement.unasked)

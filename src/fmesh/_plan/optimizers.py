@@ -12,6 +12,7 @@ from fmesh._core.text import name_path, some
 from fmesh._objects.capture import about_object
 from fmesh._objects.members import bare
 from fmesh._objects.optimizers import OTHER, NamedParameter, OptimizerMember, check_rates, group_options, stride_for
+from fmesh._objects.zero import ZeroMember
 from fmesh._outline.nodes import DICT, ArrayNode, ContainerNode, Node, Outline, leaf_nodes, walk
 from fmesh._plan.containers import may_be_dropped, not_saved
 from fmesh._plan.like import Like, LikeObject, LikeTensor, Template, by_key, unusable
@@ -30,6 +31,17 @@ class SavedEntry(NamedTuple):
     options: Node | None
 
 
+def _check_is_current(rates: Sequence[float], groups: Sequence[Mapping[str, Any]]) -> None:
+    """An inner optimizer gets a scheduler's rate only at its next step, so the one that it saved may be a step old."""
+    for rate, group in zip(rates, groups, strict=False):
+        if group.get("lr") not in (None, rate):
+            raise ValueError(
+                f"it has the rate {rate}, but the inner `optim` of the ZeroRedundancyOptimizer was saved with "
+                f"{group['lr']}, which is from the step before. Pass skip=[re.compile(r'options\\.lr$')], and then set "
+                "each group's 'lr' from the scheduler's get_last_lr()"
+            )
+
+
 class OptimizerPairing:
     """Looks up what one outline holds of optimizers and schedulers, and refuses what does not fit them."""
 
@@ -37,6 +49,8 @@ class OptimizerPairing:
         self._outline, self._words, self._template, self._skips = outline, outline.words, template, skips
         self._groups: dict[int, list[Mapping[str, Any]]] = {}
         """The options that each optimizer's groups will get, by the optimizer's id."""
+        self._from_inner: set[int] = set()
+        """The ZeroRedundancyOptimizers, by id, of which an earlier release has saved each rank's inner `optim`."""
         self._schedulers: list[tuple[LRScheduler, dict[str, Any], Path]] = []
 
     def by_parameter(self, like: LikeObject, node: Node, path: Path) -> Node:
@@ -61,10 +75,16 @@ class OptimizerPairing:
             if place in self._skips:  # This parameter takes the options that the rest of its group gets.
                 found[name] = SavedEntry(None, None)
             elif name in node.children:
+                self._check_has_state(member, named, node.children[name], place)
                 found[name] = self._entry(parameter, by_key(live[name])["options"], node.children[name], place)
+            elif not member.owns(named):  # Its owner raises, unless each rank has saved only what it owned.
+                found[name] = SavedEntry(None, None)
             else:
                 raise not_saved(self._template, self._words, parameter, node, place, live)
             options[name] = {"options": self._plain_options(found[name].options, place + ("options",))}
+        saved = [node.children.get(named.name) for named in member.named]
+        if isinstance(member, ZeroMember) and any(each is None or each.saved_by != node.saved_by for each in saved):
+            self._from_inner.add(id(member.given))
         # This refuses a new grouping before anything is read.
         self._groups[id(member.given)] = [group_options(options, names) for names in member.groups]
         return found
@@ -82,6 +102,9 @@ class OptimizerPairing:
         for scheduler, rates, path in self._schedulers:
             if groups := self._groups.get(id(getattr(scheduler, "optimizer", None))):
                 about_object(path, scheduler, "cannot resume", functools.partial(check_rates, rates, groups))
+                if id(scheduler.optimizer) in self._from_inner:
+                    check = functools.partial(_check_is_current, rates["lr"] or (), groups)
+                    about_object(path, scheduler, "cannot resume", check)
 
     def left_over(self, live: Mapping[Any, Like], node: ContainerNode, path: Path) -> Iterator[tuple[Node, Path]]:
         """Yields the saved states of parameters that the optimizer lacks. Their options alone are no loss."""
@@ -101,6 +124,16 @@ class OptimizerPairing:
                 f"it has {some(sorted(map(repr, lacking)))}, but what was {self._words.saved} has "
                 f"{some(sorted(map(repr, unknown)))} instead, so that was of another class. To start it afresh, name "
                 "it in `skip`"
+            )
+            raise unusable(self._template.subject, path, ValueError(cause))
+
+    def _check_has_state(self, member: OptimizerMember, named: NamedParameter, entry: Node, path: Path) -> None:
+        """A rank of a ZeroRedundancyOptimizer leaves the key out where it is not the owner. That is no empty state."""
+        is_absent = member.owns(named) and "state" not in children_of(self._outline, entry)
+        if is_absent and self._outline.keeps.ranks and path + ("state",) not in self._skips:
+            cause = (
+                f"only a rank that did not own this parameter {self._words.saved} it there. Keep a "
+                "ZeroRedundancyOptimizer out of any PerRank, so that its state can go to other ranks"
             )
             raise unusable(self._template.subject, path, ValueError(cause))
 

@@ -40,6 +40,7 @@ from fmesh._sharding.holders import held_region
 from fmesh._sharding.spec import NamedSharding
 from fmesh._tensors.dtypes import CASTABLE, DTYPE_NAMES
 from fmesh._tensors.overlap import is_expanded
+from fmesh._tensors.partials import Reductions, reductions_of
 from fmesh._tensors.shard import LocalShard
 from fmesh._tensors.subclasses import Parts, Recipe, check_can_make, plain_in, plain_tensors, storages_of
 from fmesh._torch import modules
@@ -87,6 +88,8 @@ class Place(NamedTuple):
     device_mesh: DeviceMesh | None = None
     cast_to: torch.dtype | None = None
     stride: Shape | None = None
+    reductions: Reductions = ()
+    """How it is Partial, if `like` is."""
 
 
 def is_split(node: ArrayNode) -> bool:
@@ -195,7 +198,7 @@ class Placement:
         return self.at(Place(sharding, CPU if sharding is None else self._reader.device, None, cast_to), node, path)
 
     def place_of(self, like: LikeTensor) -> Place:
-        return Place(like.sharding, self._device_of(like), like.device_mesh)
+        return Place(like.sharding, self._device_of(like), like.device_mesh, reductions=reductions_of(like.given))
 
     def can_cast(self, node: ArrayNode, dtype: object) -> bool:
         is_floating = node.form.read_as in CASTABLE and isinstance(dtype, torch.dtype) and dtype in CASTABLE
@@ -231,7 +234,7 @@ class Placement:
         local, cast_to = like.local, None
         if like.shape != node.form.shape or local.dtype != node.form.read_as:
             cast_to = self._check_fit(node, local.dtype, like.shape, path)
-        place = Place(like.sharding, self._device_of(like), like.device_mesh, cast_to)
+        place = Place(like.sharding, self._device_of(like), like.device_mesh, cast_to, None, reductions_of(like.given))
         key, wanted = tie_of(like), self._want(node, path, place)
         tie = earlier = self._ties.get(key)
         if earlier is not None and earlier.name != node.name:
@@ -394,4 +397,4 @@ class Placement:
     ) -> Result:
         if place.sharding is not None and place.device_mesh is None:
             self.meshes[place.sharding.mesh] = None
-        return NewArray(wanted, form, place.sharding, place.device_mesh, subclass)
+        return NewArray(wanted, form, place.sharding, place.device_mesh, subclass, reductions=place.reductions)

@@ -21,6 +21,7 @@ from fmesh._outline.nodes import ArrayForm, ArrayNode, Node
 from fmesh._sharding.boxes import Region, Shape
 from fmesh._sharding.spec import NamedSharding
 from fmesh._tensors.dtypes import numpy_dtype
+from fmesh._tensors.partials import Reductions, as_partial
 from fmesh._tensors.per_rank import PerRank
 from fmesh._tensors.shard import trusted_shard
 from fmesh._tensors.subclasses import Recipe, put_together, rewrapped
@@ -130,6 +131,8 @@ class NewArray(NamedTuple):
     """A local tensor of `like` whose class it gets."""
     stays_local: bool = False
     """Whether it is to be a LocalShard, even in a job that could make a DTensor of it."""
+    reductions: Reductions = ()
+    """How it is Partial, as the DTensor in `like` is."""
 
 
 class FromParts(NamedTuple):
@@ -248,8 +251,8 @@ class _Builder:
         if type(result) is Constant:
             return result.value
         if type(result) is NewArray:
-            wanted = result.wanted
-            key = wanted if type(wanted) is int else (id(wanted),), result.form.kind, result.form.requires_grad
+            wanted, form = result.wanted, result.form
+            key = wanted if type(wanted) is int else (id(wanted),), form.kind, form.requires_grad, result.reductions
             built = self._arrays.get(key)
             if built is None:
                 built = self._arrays[key] = self._array(result)
@@ -294,7 +297,8 @@ class _Builder:
             return trusted_shard(_flagged(data, form), sharding, form.shape, self._rank)
         if on is None and (on := self._device_meshes.get(id(sharding.mesh))) is None:
             on = self._device_meshes[id(sharding.mesh)] = device_mesh_for(sharding.mesh, self._backend)
-        return _flagged(self._maker.make(data, on, sharding, form.shape), form)
+        made = self._maker.make(data, on, sharding, form.shape)
+        return _flagged(as_partial(made, result.reductions) if result.reductions else made, form)
 
     def _container(self, result: NewContainer) -> Any:
         shell, children = result.shell, [self.build(child) for child in result.children]

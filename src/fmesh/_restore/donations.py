@@ -14,6 +14,7 @@ from fmesh._plan.placement import saved_untied
 from fmesh._plan.plan import CPU, Plan, Wanted
 from fmesh._tensors.memory import bytes_of
 from fmesh._tensors.overlap import extent_of, is_expanded, overlapping_pairs
+from fmesh._tensors.partials import is_partial, share_out
 from fmesh._tensors.subclasses import drop_caches, storages_of
 from fmesh._torch import modules
 
@@ -98,7 +99,10 @@ def check_donations(plan: Plan, template: Template, words: Words) -> None:
 
 @contextlib.contextmanager
 def overwriting_donations(plan: Plan) -> Iterator[None]:
-    """A supplier's writes go past torch, so this drops what autograd, subclasses and FSDP2 have kept of the tensors."""
+    """A supplier's writes go past torch, so this drops what autograd, subclasses and FSDP2 have kept of the tensors.
+
+    It fills a Partial DTensor as if it were replicated, which is put right afterwards.
+    """
     tensors = [tensor for _, tensor in _donated(plan)]
     gathered = modules.gathered_weights() if tensors else []
     storages = storages_of(tensors) if gathered else set()
@@ -108,6 +112,8 @@ def overwriting_donations(plan: Plan) -> Iterator[None]:
     torch.autograd.graph.increment_version([*tensors, *plan.donors])
     try:
         yield
+        for tensor in filter(is_partial, plan.donors):
+            share_out(tensor)
     finally:  # The supplier may be reading from these very copies, so they are freed only once it has stopped.
         for each in stale:
             each.drop()

@@ -87,14 +87,14 @@ def _scanned(
     session: Session,
     check: Callable[[], SaveRequest],
     tree: object,
-    states: Callable[[], States],
+    states: Callable[[Session], States],
     stopwatch: Stopwatch,
 ) -> RankSave:
     request = check()
     session.set_location(request.storage.location)
     if session.peers.is_one_process and session.world_size > 1:
         raise CheckpointError("save needs every rank's shards, but the fake backend runs only one rank.")
-    scan = without_collector(scan_tree, tree, session.rank, session.world_size, session.ranks, states())
+    scan = without_collector(scan_tree, tree, session.rank, session.world_size, session.ranks, states(session))
     stopwatch.lap("scan")
     return RankSave(request, scan, team.job_id, stopwatch, team.device)
 

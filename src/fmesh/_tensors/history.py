@@ -17,7 +17,7 @@ def would_lose_gradients(tensor: torch.Tensor) -> bool:
 
 def paths_with_history(tree: object, states: Mapping[int, object], path: Path = ()) -> Iterator[Path]:
     """Yields the path of each tensor that would lose gradients. The tree must have been scanned for cycles."""
-    tree = states.get(id(tree), tree)
+    tree = tree if isinstance(tree, torch.Tensor) else states.get(id(tree), tree)
     if isinstance(tree, torch.Tensor):
         yield from [path] if would_lose_gradients(tree) else []
     elif isinstance(tree, PerRank | LocalShard):

@@ -4,6 +4,7 @@ Offsets never come from torch: for FSDP2 over TP, `distribute_tensor` and the di
 with what FSDP2 holds (7 rows on 3 x 2), and `from_local` drops a custom shard order.
 """
 
+import copy
 import functools
 import itertools
 import math
@@ -118,6 +119,13 @@ def with_local(tensor: DTensor, local: torch.Tensor) -> DTensor:
     """Returns a DTensor with the spec of `tensor` and with `local` as its data."""
     made: DTensor = _new_dtensor.__new__(DTensor, local, spec_of(tensor), requires_grad=False)
     return made
+
+
+def with_placements(tensor: DTensor, local: torch.Tensor, placements: Sequence[Placement]) -> DTensor:
+    """Returns a DTensor around `local` with other placements, which must shard it just as those of `tensor` do."""
+    spec: Any = copy.copy(spec_of(tensor))
+    spec.placements = tuple(placements)
+    return _with_own_spec(local, spec)
 
 
 def _new_spec(

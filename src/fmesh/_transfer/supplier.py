@@ -77,7 +77,7 @@ class RanksSupplier(Supplier):
     _outline: LiveOutline
 
     def __init__(
-        self, backend: Backend, verb: str, tree: object, states: Callable[[], States], policy: MismatchPolicy
+        self, backend: Backend, verb: str, tree: object, states: Callable[[Session], States], policy: MismatchPolicy
     ) -> None:
         """`states` gives what `states_or_error` took of the tree's objects."""
         self._backend, self._verb, self._tree, self._states, self._policy = backend, verb, tree, states, policy
@@ -85,13 +85,13 @@ class RanksSupplier(Supplier):
 
     def open(self, session: Session) -> None:
         try:
-            scan = without_collector(self._scan, session)
+            scan = without_collector(self._scan, session, self._states(session))
         except Exception as error:
             session.fail(error)
         self._outline = LiveOutline(session, scan, self._kept.unions, self._policy, self._backend.device)
 
-    def _scan(self, session: Session) -> Scan | None:
-        verb, tree, states = self._verb, self._tree, self._states()
+    def _scan(self, session: Session, states: States) -> Scan | None:
+        verb, tree = self._verb, self._tree
         if session.peers.is_one_process and session.world_size > 1:
             raise CheckpointError(f"{verb} needs every rank's shards, but the fake backend runs only one rank.")
         if self._kept.was_cut_short:
