@@ -94,9 +94,12 @@ def test_a_state_that_was_saved_by_hand_is_recognised(tmp_path):
             resumed = KINDS[name](backend.rank, 3)
             resumed.load_state_dict(fmesh.restore(tmp_path / name, backend, like={"data": None})["data"])
             assert take(endless(resumed), 4) == take(batches, 4)
+        torch.manual_seed(backend.rank)
+        text = message_of(CheckpointError, fmesh.save, tmp_path / "no", shuffled(0, 1).state_dict(), backend)
+        assert "Pass the loader itself" in text and "on_mismatch" not in text
 
     def refuse(backend):
-        for folder in tmp_path.iterdir():
+        for folder in [tmp_path / f"{form}{name}" for form in ("", "own ") for name in names]:
             assert_is_refused(folder, {"data": None}, backend)
             assert "fmesh.batches" in message_of(CheckpointError, fmesh.restore, folder, backend, like={"data": None})
 

@@ -104,6 +104,16 @@ def test_one_process_reads_what_a_plain_optimizer_would_have_stored(saved):
     assert ours == plain
 
 
+def test_a_copy_in_torchs_format_restores(saved, tmp_path):
+    fmesh.copy(saved / "zero", tmp_path, format="torch")
+
+    def job(backend):
+        fmesh.restore_into(tmp_path, run := fresh("zero"), backend)
+        assert_goes_on(run, backend)
+
+    bound_run(2, job)
+
+
 def test_it_is_resharded_and_resumes_bit_for_bit(tmp_path):
     def job(backend):
         steps(old := make("zero"), range(3), backend)

@@ -49,7 +49,7 @@ from fmesh._sharding.spec import NamedSharding
 from fmesh._tensors.dtypes import DTYPE_NAMES
 from fmesh._transfer.routes import HeldArray, RankShards, ShardTable
 from fmesh._tree.traversal import Path
-from fmesh._union.copies import CURES, CopyGroup, MismatchPolicy, has_copies, mismatch_error
+from fmesh._union.copies import CopyGroup, MismatchPolicy, cures_for, has_copies, mismatch_error
 from fmesh._union.exchange import TreePart, exchange_outlines
 from fmesh._union.union import MergedTree, Offer
 from fmesh._union.writers import Contribution, WrittenArray
@@ -218,7 +218,7 @@ class _UnionLeader:
                     raise CheckpointError(
                         f"ranks that pass one path must pass the same value, but {name_path(path)} is "
                         f"{brief(values.decode(first))} on {name_ranks(first_ranks)} and {brief(values.decode(value))} "
-                        f"on {name_ranks(ranks)}. {CURES}",
+                        f"on {name_ranks(ranks)}. {cures_for([path])}",
                         path=path,
                         ranks=[*first_ranks, *ranks],
                     )

@@ -38,12 +38,21 @@ D = TypeVar("D")
 
 OnMismatch: TypeAlias = Literal["error", "first"] | Mapping[Any, str]
 
-CURES = (
+_CURES = (
     "If it is meant to differ, wrap it in fmesh.PerRank(value, over=...) or give each its own key; "
     "to keep the lowest rank's, pass on_mismatch={'the.whole.path': 'first'}, the same with re.compile('a part'), or "
     "on_mismatch='first' for all. Pipeline stages should instead keep the names that their layers have in the whole "
     "model."
 )
+_OF_A_LOADER = {
+    "_snapshot",
+    "_num_yielded",
+    "_sampler_iter_state",
+    "_index_sampler_state",
+    "fetcher_state",
+    "dataset_state",
+}
+"""Keys within the state of one of torchdata's loaders."""
 DRIFT = (
     "Replicas of a weight differ if the ranks drew them without one seed, as by torch.manual_seed(0), or if their "
     "gradients are not reduced over all of them. BatchNorm's statistics always do."
@@ -260,9 +269,16 @@ def same_path_rule(words: Words) -> str:
     return f"ranks that {words.save} one path must {words.save} the same thing"
 
 
+def cures_for(paths: Iterable[Path], *causes: str) -> str:
+    """Returns the ways out where ranks differ. One rank's state of a loader would give the others wrong samples."""
+    if any(_OF_A_LOADER.intersection(path) for path in paths):
+        return "That is a data loader's state, which is each rank's own. Pass the loader itself, or use fmesh.PerRank."
+    return " ".join([*causes, _CURES])
+
+
 def mismatch_error(words: Words, found: Finding) -> CheckpointError:
     """Returns the error for leaves of a tree whose copies differ."""
-    text = f"{same_path_rule(words)}, but {found}. {DRIFT} {CURES}"
+    text = f"{same_path_rule(words)}, but {found}. {cures_for(found.paths, DRIFT)}"
     if found.group.size:
         text = (
             f"inside a PerRank, all the ranks in a tensor's mesh must {words.save} it with the same path, shape and "

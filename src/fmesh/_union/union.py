@@ -38,7 +38,7 @@ from fmesh._outline.nodes import (
     mesh_of,
 )
 from fmesh._tree.traversal import Path
-from fmesh._union.copies import CURES, MismatchPolicy, cutting_of, same_path_rule
+from fmesh._union.copies import MismatchPolicy, cures_for, cutting_of, same_path_rule
 from fmesh._union.writers import choose_holder, writing_rank
 
 OfferNumbers: TypeAlias = tuple[int, ...]
@@ -176,7 +176,7 @@ class TreeUnion:
         ours, theirs = (self.offers[each.offer].ranks for each in (first, odd))
         return CheckpointError(
             f"{same_path_rule(self._words)}, but {name_path(path)} is {describe(first.node)} on {name_ranks(ours)} "
-            f"and {describe(odd.node)} on {name_ranks(theirs)}. {CURES}",
+            f"and {describe(odd.node)} on {name_ranks(theirs)}. {cures_for([path])}",
             path=path,
             ranks=[*ours, *theirs],
         )
