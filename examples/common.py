@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.data import Dataset
 
 VOCABULARY, WIDTH, HEAD, LENGTH = 32, 32, 8, 16
 
@@ -93,6 +94,14 @@ def sequence(seed: int) -> torch.Tensor:
     """Tokens that count upward in steps of 1 to 3."""
     start, step = torch.randint(VOCABULARY, (2,), generator=torch.Generator().manual_seed(seed))
     return torch.remainder(start + (step % 3 + 1) * torch.arange(LENGTH + 1), VOCABULARY)
+
+
+class Sequences(Dataset[torch.Tensor]):
+    def __len__(self) -> int:
+        return 1000
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return sequence(index)
 
 
 def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, tokens: torch.Tensor, dp: DeviceMesh) -> float:

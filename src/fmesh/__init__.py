@@ -50,6 +50,7 @@ from fmesh._tensors.shard import LocalShard
 from fmesh._torch import dtensor as _dtensor
 from fmesh._torch import rank_map as _rank_map
 from fmesh._training.batches import batches
+from fmesh._training.trigger import Trigger
 from fmesh._transfer.reshard import reshard, reshard_into
 from fmesh._version import __version__ as __version__
 
@@ -79,6 +80,7 @@ __all__ = [
     "TensorInfo",
     "TensorRow",
     "TreeError",
+    "Trigger",
     "Universe",
     "batches",
     "bind",

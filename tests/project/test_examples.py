@@ -1,5 +1,6 @@
 import importlib
 import itertools
+import json
 import logging
 import os
 import re
@@ -80,7 +81,7 @@ def test_train_goes_on_after_a_kill_a_sigterm_and_damage_as_if_it_had_not_stoppe
     train(4, root, {7: (range(4), signal.SIGKILL)})
     first = series.latest().step + 1
     assert first in (5, 7)  # The save of step 6 was under way.
-    found = train(4, root, {10 - first: ([2], signal.SIGTERM)})
+    found = train(4, root, {9 - first: ([2], signal.SIGTERM)})  # It is heard one step later.
     assert found == {step: expected[step] for step in range(first, 10)}
     assert [each.step for each in series.list()] == [6, 8, 9]
 
@@ -103,3 +104,23 @@ def test_train_stops_at_a_step_whose_file_is_out_of_reach(tmp_path, monkeypatch)
 @pytest.mark.slow
 def test_train_runs_with_plain_python(tmp_path):
     assert "Finished at step 3." in run_python(EXAMPLES / "train.py", tmp_path, "--steps=3", "--ranks=2")
+
+
+@pytest.mark.slow
+def test_train_under_torchrun_survives_a_killed_rank_and_a_smaller_world(tmp_path):
+    for ranks, steps, fatal_step in [(3, 9, 6), (2, 16, 0)]:
+        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--max-restarts=1"]
+        script = ROOT / "tests/project/restarted_train.py"
+        run_python(*torchrun, f"--nproc-per-node={ranks}", script, tmp_path, steps, fatal_step)
+    attempts, losses, samples = {}, {}, {}
+    for attempt, step, loss, indices in map(json.loads, (tmp_path / "steps.jsonl").read_text().splitlines()):
+        if attempts.get(step) != attempt:  # A step that was not saved is taken again, and only that one counts.
+            attempts[step], samples[step] = attempt, []
+        losses[step] = loss
+        samples[step] += indices
+    assert set(attempts.values()) == {"9-0", "9-1", "16-0"}
+    used = [index for each in samples.values() for index in each]
+    assert len(used) == len(set(used)) == 16 * 24
+    expected = train(3, tmp_path / "unbroken")
+    assert losses == pytest.approx(expected, rel=1e-4)
+    assert [f"{losses[step]:.9f}" for step in range(1, 10)] == [f"{expected[step]:.9f}" for step in range(1, 10)]

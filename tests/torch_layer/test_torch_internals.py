@@ -33,6 +33,7 @@ MODULE_NAMES = {
     ],
     "torch": ["_foreach_copy_", "_foreach_mul_", "_foreach_norm"],
     "torch._library.effects": ["EffectType"],
+    "torch.utils.data.dataloader": ["_BaseDataLoaderIter"],
     "torch.ops": ["_c10d_functional"],
     "torch._subclasses.fake_tensor": ["FakeTensor", "unset_fake_temporarily"],
     "torch.utils._python_dispatch": ["_disable_current_modes"],

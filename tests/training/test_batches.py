@@ -94,3 +94,18 @@ def test_mistakes():
         assert backend.rank < 2 or "outside mesh" in message_of(BindError, batches, 10, 2, bound)
 
     bound_run(3, job)
+
+
+def test_a_seed_for_each_rank_is_refused_but_one_for_each_copy_or_each_call_is_not():
+    def job(backend):
+        bound = bind(make_mesh((2, 2), ("model", "dp")), backend)["dp"]
+        if backend.rank == 0:
+            batches(10, 4, bound, start=5, seed=9)  # No other rank makes this call, and none is waited for.
+        for seed in (0, 1, None, backend.rank // 2):
+            batches(10, 4, bound, seed=seed)
+        try:
+            batches(10, 4, bound, seed=backend.rank)
+        except BindError as error:
+            return error.ranks, "all must pass one seed" in str(error)
+
+    assert sorted(filter(None, bound_run(4, job))) == [((0, 1), True), ((2, 3), True)]

@@ -25,6 +25,7 @@ from fmesh._core.errors import BindError, FmeshError
 from fmesh._core.inputs import as_name, plain_str
 from fmesh._core.text import brief
 from fmesh._job.background import BackgroundQueue
+from fmesh._job.channel import Channel
 from fmesh._job.device import check_device_type, select_device
 from fmesh._job.launch import Job
 from fmesh._job.sequence import CallSequence
@@ -110,6 +111,7 @@ class Backend(Live):
         self._sequence, self._background = self._team(first_ranks(self.world_size))
         self._buffers = BufferPool(KEPT_SETS)
         self._kept: dict[type, Any] = {}
+        self._channels: weakref.WeakSet[Channel] = weakref.WeakSet()
         self._broken = self._closed = False
         _by_name[self._name] = self
 
@@ -203,6 +205,8 @@ class Backend(Live):
             sequence.note_unwinding(None)  # The exception's traceback would keep the program's frames alive.
         self._closed = True
         self._buffers.free()
+        for channel in list(self._channels):
+            channel.close()
         self._kept.clear()
         for sequence, _ in self._teams.values():
             sequence.peers.close()

@@ -12,10 +12,11 @@ from fmesh._binding.backend import IN_CALLBACK, Agree, Backend
 from fmesh._binding.bound import BoundMesh
 from fmesh._binding.claims import Claim
 from fmesh._binding.pool import OWN_AXIS
-from fmesh._core.errors import BindError, CheckpointError
+from fmesh._core.errors import BindError, CheckpointError, FmeshError
 from fmesh._core.text import brief
 from fmesh._job import background
 from fmesh._job.background import BackgroundQueue
+from fmesh._job.channel import Channel
 from fmesh._job.peers import OneProcess, Peers
 from fmesh._job.sequence import CallSequence
 from fmesh._job.session import Session
@@ -84,6 +85,10 @@ class Team:
         return len(self._sequence.peers.ranks)
 
     @property
+    def is_in_forked_child(self) -> bool:
+        return self._sequence.is_inherited
+
+    @property
     def timeout(self) -> timedelta | None:
         return None if self.backend is None else self.backend._timeout
 
@@ -98,11 +103,11 @@ class Team:
     def has_bound(self, mesh: Mesh[Any]) -> bool:
         return self.backend is not None and self.backend._has_bound(mesh)
 
-    def begin(self, verb: str) -> Session:
+    def begin(self, verb: str, error: type[FmeshError] = CheckpointError) -> Session:
         """Takes the next place in the team's sequence of collective calls, which is the same on all its ranks."""
         if self.backend is not None:
-            self.backend._check_may_call(verb, CheckpointError)
-        return Session(self._sequence, verb, CheckpointError)
+            self.backend._check_may_call(verb, error)
+        return Session(self._sequence, verb, error)
 
     def before(self, verb: str, action: Callable[[], T]) -> T:
         """Runs `action`, which may make collective calls. If it raises, the call `verb` fails on every rank."""
@@ -120,6 +125,14 @@ class Team:
         self.before(verb, action)
         session = self.begin(verb)
         session.carry_out(lambda: session.run(lambda: None))
+
+    def new_channel(self, session: Session) -> Channel:
+        """Makes this rank's end of a channel, in a step of `session`. The ranks may connect in any later step."""
+        if self.backend is None:
+            raise TypeError("a process without a Backend has no other ranks to talk to.")
+        channel = self.backend._job.channel(session.ranks, session.number, self.backend._timeout)
+        self.backend._channels.add(channel)
+        return channel
 
     def wait_for_background(self, session: Session) -> None:
         if self.backend is None:

@@ -121,7 +121,7 @@ def restore(
     driver = Driver(team, "restore", supplier, options)
     with supplier.allowing_replacement():
         tree = driver.new_tree(template)
-    driver.log(f"restored {supplier.location}")
+    driver.log("restore", supplier.location)
     return tree
 
 
@@ -162,7 +162,7 @@ def restore_into(
     driver = Driver(team, "restore_into", supplier, options)
     with supplier.allowing_replacement():
         driver.fill_target(target)
-    driver.log(f"restored {supplier.location}")
+    driver.log("restore", supplier.location)
 
 
 @overload

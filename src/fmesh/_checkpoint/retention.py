@@ -4,6 +4,7 @@ import functools
 import itertools
 import logging
 import math
+import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import SupportsIndex, TypeAlias, TypeVar, final
@@ -30,6 +31,13 @@ KeepRule: TypeAlias = Callable[[tuple[Saved, ...]], Iterable[SupportsIndex | Sav
 _log = logging.getLogger("fmesh")
 _MOST_DENIALS = 3
 """Pruning stops after this many denied deletions. One step may be locked, but more mean that permission is missing."""
+_damaged: dict[str, str] = {}
+"""The steps that `resume` has fallen back from in this process: the `stamp_of` each, by its location."""
+os.register_at_fork(after_in_child=_damaged.clear)
+
+
+def note_damaged(stamps: Mapping[str, str]) -> None:
+    _damaged.update(stamps)
 
 
 def _count(value: object, what: str) -> int:
@@ -125,6 +133,8 @@ class StepKeeper:
     _keep: KeepRule | None
     _rewind: bool
     _later: list[tuple[int, str]] = attrs.Factory(list)
+    _damaged: list[tuple[int, str]] = attrs.Factory(list)
+    """The steps that `resume` has fallen back from, and whose files are as they were then."""
     _earlier_metrics: Metrics = ()
     """The metrics of the step that this save replaces."""
     _denials: int = 0
@@ -133,7 +143,13 @@ class StepKeeper:
         root, may_replace = self._root, self._rewind
         folders = series_root.step_folders(root)
         committed = set()
+        self._damaged = [pair for pair in folders if self._is_still_damaged(pair[1])] if _damaged else []
         for step in series_root.newest_first(root, folders):
+            if (step.number, step.folder) in self._damaged:
+                committed.add(step.folder)
+                may_replace |= step.number == self._number
+                self._check_is_the_folder(step)
+                continue
             if step.head is not None:
                 check_same_part(step.head, head, where(root, step.folder))
             committed.add(step.folder)
@@ -150,10 +166,17 @@ class StepKeeper:
         self._check_links(folders)
         return may_replace
 
+    def _is_still_damaged(self, folder: str) -> bool:
+        stamp = _damaged.get(self._root.below(folder).location)
+        return stamp is not None and stamp == series_root.stamp_of(self._root, folder)
+
+    def _check_is_the_folder(self, step: Step) -> None:
+        if step.number == self._number and step.folder != series_root.folder_of(step.number):
+            raise CheckpointError(f"{where(self._root, step.folder)} is step {step.number} too. Rename it first.")
+
     def _check_may_replace(self, step: Step) -> None:
         location = where(self._root, step.folder)
-        if step.folder != series_root.folder_of(step.number):
-            raise CheckpointError(f"{location} is step {step.number} too. Rename it first.")
+        self._check_is_the_folder(step)
         if self._rewind or step.is_torchs:  # The transaction refuses torch's format in any case.
             return
         if step.head is None:
@@ -243,7 +266,7 @@ class StepKeeper:
                 raise CheckpointError(
                     f"step {self._number} was saved, but the later step {number} could not be deleted: {error}"
                 ) from error
-        for find in (self._unkept, self._unfinished):
+        for find in (self._fallen_back_from, self._unkept, self._unfinished):
             for action in self._logging(functools.partial(find, deadline)) or ():
                 if self._denials >= _MOST_DENIALS:
                     return
@@ -261,11 +284,19 @@ class StepKeeper:
             _log.warning("could not prune %s: %s: %s", self._root.location, type(error).__name__, error)
         return None
 
+    def _fallen_back_from(self, deadline: float) -> list[Callable[[], None]]:
+        """Returns an action to delete each damaged step that the run has left behind, unless it was mended just now."""
+        root, own = self._root, series_root.folder_of(self._number)
+        folders = [folder for _, folder in self._damaged if folder != own and not series_root.is_link(root, folder)]
+        ours = [each for each in folders if series_root.format_in(root.below(each)) == "fmesh"]
+        return [functools.partial(delete_checkpoint, root.below(each)) for each in ours if self._is_still_damaged(each)]
+
     def _unkept(self, deadline: float) -> list[Callable[[], None]]:
         if self._keep is None:
             return []
         root = self._root
-        steps = [step for step in series_root.all_steps(root, deadline) if step.damage is None]
+        damaged = {number for number, _ in self._damaged} - {self._number}
+        steps = [s for s in series_root.all_steps(root, deadline) if s.damage is None and s.number not in damaged]
         doomed = self._doomed(self._keep, steps)
         # A step that lacks files must not be kept in the place of one that is whole.
         looked_at = {self._number}

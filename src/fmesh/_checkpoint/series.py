@@ -2,8 +2,9 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Literal, SupportsFloat, SupportsIndex, final
 
 import attrs
@@ -12,19 +13,19 @@ from torch.distributed.tensor import DTensor
 from fmesh._binding.backend import IN_CALLBACK
 from fmesh._binding.calls import Callers, Team, team_of
 from fmesh._checkpoint import series_root
+from fmesh._checkpoint.resume import resume
 from fmesh._checkpoint.retention import KeepRule, StepKeeper
-from fmesh._checkpoint.series_root import Saved, Step
+from fmesh._checkpoint.series_root import Saved
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.inputs import as_flag, as_int, plain_str
-from fmesh._core.text import brief, name_ranks
-from fmesh._job import background
-from fmesh._job.messages import digest
-from fmesh._job.verdicts import Vote
+from fmesh._core.text import brief
+from fmesh._plan.plan import as_options
 from fmesh._save.background import save_later, save_now
 from fmesh._save.driver import SaveOptions, SaveRequest
 from fmesh._storage import locations
 from fmesh._storage.interface import Storage
 from fmesh._storage.locations import PathLike
+from fmesh._tree.selection import Skips
 from fmesh._union.copies import OnMismatch, as_policy
 
 _MAX_STEP = 1 << 63
@@ -84,7 +85,7 @@ class Series:
         """The newest committed step, or None if the root holds no checkpoint at all.
 
         Raises:
-            CheckpointDamaged: if its manifest is damaged. `list` gives the steps to fall back to.
+            CheckpointDamaged: if its manifest is damaged. `resume` falls back from such a step.
             CheckpointError: if one of its files is missing or short, and wherever `list` does.
         """
         return next(iter(self._newest(backend, "latest")), None)
@@ -92,35 +93,36 @@ class Series:
     def _newest(self, backend: Callers | None, verb: Literal["list", "latest"]) -> tuple[Saved, ...]:
         team = team_of(backend)
         root = team.before(verb, lambda: locations.storage_at(self.root, team.timeout))
-        session = team.begin(verb)
-
-        def look() -> Sequence[Step]:
-            return series_root.newest_steps(root, only_latest=verb == "latest")
-
-        def read(votes: Sequence[Vote[str]]) -> Sequence[Step] | None:
-            """Lists for all ranks if their roots end in the same name, since hosts may mount one place differently."""
-            return look() if len({name for _, name in votes}) == 1 else None
-
-        def compare(votes: Sequence[Vote[Sequence[Step]]]) -> Sequence[Step]:
-            if odd := [rank for ranks, seen in votes if digest(seen) != digest(votes[0].message) for rank in ranks]:
-                raise CheckpointError(
-                    f"all ranks must use the same series, but the root of {name_ranks(odd)} has other steps than "
-                    f"{root.location} on rank {session.leader}.",
-                    ranks=odd,
-                )
-            return votes[0].message
-
-        def steps() -> Sequence[Step]:
-            session.set_location(root.location)
-            team.wait_for_background(session)
-            background.wait_for(root.location)
-            found = session.step(lambda: root.split()[1], read)
-            return session.step(look, compare) if found is None else found
-
-        found = session.carry_out(steps)
+        look = functools.partial(series_root.newest_steps, root, only_latest=verb == "latest")
+        found = series_root.seen_by_all(team, verb, root, look)
         if verb == "latest" and found and found[0].damage is not None:
-            raise CheckpointDamaged(f"{found[0].damage} It is the newest step; `list` has those before it.")
+            raise CheckpointDamaged(f"{found[0].damage} It is the newest step; `resume` falls back from it.")
         return tuple(step.as_saved(root) for step in found)
+
+    def resume(
+        self,
+        target: object,
+        backend: Callers | None = None,
+        *,
+        skip: Skips = (),
+        partial: bool = False,
+        cast: bool = False,
+    ) -> Saved | None:
+        """Restores the newest step that is whole, as `restore_into` does, and returns it. None means a fresh start.
+
+        It falls back only from a step whose bytes were read and are wrong, and logs a warning. The job's next save
+        then deletes those steps once it is committed, unless their files have changed since.
+
+        Raises:
+            CheckpointDamaged: if there are steps, but none is whole. Tensors that it had begun to fill hold NaNs.
+            CheckpointError: if the target does not fit, if a file is missing or short, and wherever `list` does.
+        """
+        team = team_of(backend)
+        root, options = team.before(
+            "resume",
+            lambda: (locations.storage_at(self.root, team.timeout), as_options(skip, partial, cast, donate=True)),
+        )
+        return resume(team, root, target, options)
 
     def save(
         self,

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import itertools
 import math
 import re
@@ -11,14 +12,27 @@ from typing import Literal, TypeVar, final
 
 import attrs
 
+from fmesh._binding.calls import Team
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
+from fmesh._core.text import name_ranks
 from fmesh._core.threads import map_in_threads
-from fmesh._formats.file_names import MANIFEST, TORCH_MARKERS, TORCH_METADATA, generation_of
+from fmesh._formats.file_names import GENERATION, MANIFEST, TORCH_MARKERS, TORCH_METADATA, generation_of
 from fmesh._formats.native import data_file, generations, manifest
 from fmesh._formats.native.manifest import Head
-from fmesh._job.messages import message
+from fmesh._job import background
+from fmesh._job.messages import digest, message
+from fmesh._job.verdicts import Vote
 from fmesh._storage import locations
-from fmesh._storage.interface import STEP_FOLDER, Denied, Incomplete, Storage, incomplete, names_in, where
+from fmesh._storage.interface import (
+    STEP_FOLDER,
+    Denied,
+    Incomplete,
+    Storage,
+    incomplete,
+    names_in,
+    stamp_or_none,
+    where,
+)
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -165,16 +179,18 @@ def side_by_side(root: Storage, look: Callable[[T], R], items: Sequence[T]) -> l
     return map_in_threads(look, items, _AT_ONCE) if root.is_object_store else list(map(look, items))
 
 
-def newest_steps(root: Storage, *, only_latest: bool) -> Sequence[Step]:
+def newest_steps(root: Storage, *, only_latest: bool, below: int | None = None) -> Sequence[Step]:
     """Returns the committed steps, newest first, or only the latest, which must then have all its files.
 
     A trainer may be saving and pruning meanwhile. So unless the newest folder is a sound step, two looks must agree.
+    With `below`, that step and the later ones are left out.
     """
     earlier = None
     for _ in range(_MOST_LOOKS):
-        folders = step_folders(root)
+        folders = [pair for pair in step_folders(root) if below is None or pair[0] < below]
         steps = list(itertools.islice(newest_first(root, folders), 1 if only_latest else None))
-        trouble = next(_troubles(root, folders, steps[0] if steps else None, only_latest=only_latest), None)
+        troubles = _troubles(root, folders, steps[0] if steps else None, only_latest=only_latest)
+        trouble = next(troubles if steps or below is not None else itertools.chain(troubles, _strays(root)), None)
         look = folders, [step.number for step in steps], trouble
         if look == earlier and trouble is not None:
             raise CheckpointError(trouble)
@@ -193,15 +209,55 @@ def _troubles(
             break
         if (found := unfinished_copy(root, folder) or _foreign_weights(root, folder)) is not None:
             yield found
-    if newest is None:
-        for path in _stray_checkpoints(root, "", _SEARCH_DEPTH):
-            yield (
-                f"{root.location} has no step, but it is no fresh start either, since it holds {path}. To resume from "
-                "a checkpoint of fmesh's or torch's, move it to a folder `step-<n>` there. Otherwise restore it by its "
-                "path, and give the series a root of its own."
+    if newest is not None and only_latest and (lack := lack_in(root, newest)) is not None:
+        yield str(incomplete(f"step {newest.number} is the one to resume from, but {lack}"))
+
+
+def _strays(root: Storage) -> Iterator[str]:
+    """Yields the reasons why a root without steps is no fresh start."""
+    for path in _stray_checkpoints(root, "", _SEARCH_DEPTH):
+        yield (
+            f"{root.location} has no step, but it is no fresh start either, since it holds {path}. To resume from "
+            "a checkpoint of fmesh's or torch's, move it to a folder `step-<n>` there. Otherwise restore it by its "
+            "path, and give the series a root of its own."
+        )
+
+
+def seen_by_all(team: Team, verb: str, root: Storage, look: Callable[[], T]) -> T:
+    """Makes a collective call that gives every rank the first rank's result of `look`, which must be a message."""
+    session = team.begin(verb)
+
+    def look_for_all(votes: Sequence[Vote[str]]) -> Sequence[T]:
+        """Looks only if the ranks' roots end in the same name. Hosts may mount one place differently."""
+        return [look()] if len({name for _, name in votes}) == 1 else []
+
+    def compare(votes: Sequence[Vote[T]]) -> T:
+        if odd := [rank for ranks, seen in votes if digest(seen) != digest(votes[0].message) for rank in ranks]:
+            raise CheckpointError(
+                f"all ranks must use the same series, but the root of {name_ranks(odd)} has other steps than "
+                f"{root.location} on rank {session.leader}.",
+                ranks=odd,
             )
-    elif only_latest and (lack := lack_in(root, newest)) is not None:
-        yield str(incomplete(f"step {newest.number} is the latest, but {lack}"))
+        return votes[0].message
+
+    def steps() -> T:
+        session.set_location(root.location)
+        team.wait_for_background(session)
+        background.wait_for(root.location)
+        found = session.step(lambda: root.split()[1], look_for_all)
+        return found[0] if found else session.step(look, compare)
+
+    return session.carry_out(steps)
+
+
+def stamp_of(root: Storage, folder: str) -> str:
+    """Returns a text that changes when any file of a step is written to, replaced, added or removed."""
+    storage = root.below(folder)
+    names = list(names_in(storage))
+    files = [name for name in names if not GENERATION.fullmatch(name)]
+    files += [file for name in filter(GENERATION.fullmatch, names) for file in generations.files_in(storage, name)]
+    ours = sorted(name for name in files if name in (MANIFEST, *TORCH_MARKERS) or _WEIGHTS.fullmatch(name))
+    return digest([ours, side_by_side(root, functools.partial(stamp_or_none, storage), ours)])
 
 
 def unfinished_copy(root: Storage, folder: str) -> str | None:

@@ -211,6 +211,14 @@ class StorePeers(Peers):
         with contextlib.suppress(StoreLost):
             self._connections.run(tidy, time.monotonic() + (seconds if self._leads and all_came else 0))
 
+    def first_claim(self, key: str, text: str) -> str:
+        def claim(client: Client) -> str:
+            return str(client.store.compare_set(f"{self._prefix}claims/{key}", "", text).decode())
+
+        with contextlib.suppress(StoreLost):  # The first rank may have finished, and taken the store with it.
+            return self._connections.run(claim, time.monotonic() + self._seconds)
+        return text
+
     def beat(self) -> None:
         key = _beats_key(self._prefix, self.rank)
         with contextlib.suppress(StoreLost):

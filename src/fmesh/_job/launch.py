@@ -18,8 +18,10 @@ from fmesh._core.errors import BindError
 from fmesh._core.threads import Unanswered, call_within
 from fmesh._job import loopback
 from fmesh._job.attempt import namespace
+from fmesh._job.channel import Channel
 from fmesh._job.connections import SLACK, Connections
 from fmesh._job.exchange import StorePeers
+from fmesh._job.messages import digest
 from fmesh._job.peers import OneProcess, Peers
 from fmesh._mesh.rank_order import RankOrder
 from fmesh._torch import groups
@@ -182,6 +184,12 @@ class Job:
             return OneProcess(self.rank, self.world_size, ranks=ranks)
         connections = Connections(PrefixStore(f"backend-{self.serial}", self.group_store))
         return StorePeers(connections, self.rank, self.world_size, ranks, timeout)
+
+    def channel(self, ranks: RankOrder, call: int, timeout: timedelta) -> Channel:
+        """Makes this rank's end of a channel. `call` numbers the collective call of these ranks that opens it."""
+        store = PrefixStore(f"backend-{self.serial}/channel-{digest([ranks, call])}", self.group_store)
+        make = functools.partial(Channel, store, ranks, self.rank, timeout)
+        return _within(timeout, "making a gloo group", self.device, make)
 
     def call(self, timeout: timedelta, what: str, call: Callable[[], T]) -> T:
         """Makes a call into torch that may wait for other ranks, so that the timeout or Ctrl-C can end the wait."""

@@ -63,6 +63,10 @@ class Peers(abc.ABC):
     def leave(self, call: int, *, all_came: bool) -> None:  # noqa: B027
         """Tells the other ranks that this one has received the last verdict of a call."""
 
+    def first_claim(self, key: str, text: str) -> str:
+        """Returns the text of the first rank to claim this key, which may be this one. It waits for no rank."""
+        return text
+
     def beat(self) -> None:  # noqa: B027
         """Sends a heartbeat, which shows that this rank is alive."""
 

@@ -129,10 +129,15 @@ def _as_ints(plain: torch.Tensor) -> torch.Tensor:
     return real.view(_INTS[real.itemsize])
 
 
+def wipe(plain: torch.Tensor) -> None:
+    """Fills a plain tensor with the pattern that stands for no value."""
+    ints = _as_ints(plain.conj() if plain.is_conj() else plain)
+    ints.fill_(_PATTERNS[ints.itemsize])
+
+
 def _mark(on_meta: OnMeta) -> Marked:
     for plain in plain_in(on_meta.tensor):
-        ints = _as_ints(plain)
-        ints.fill_(_PATTERNS[ints.itemsize])
+        wipe(plain)
     return Marked(on_meta, modules.count_of_writes(on_meta.tensor))
 
 

@@ -18,7 +18,7 @@ from fmesh._core.collector import without_collector
 from fmesh._core.errors import CheckpointDamaged, CheckpointError, CheckpointNotFound
 from fmesh._job.failures import Failure
 from fmesh._job.session import Session
-from fmesh._job.timing import Stopwatch, milliseconds_since
+from fmesh._job.timing import LoggedCall, Stopwatch, milliseconds_since
 from fmesh._job.verdicts import Vote
 from fmesh._mesh.queries import mesh_text
 from fmesh._objects import meta
@@ -47,6 +47,19 @@ class Driver:
         self._stopwatch = Stopwatch()
         self._reports: list[Vote[Sequence[int]]] = []
         """The bytes and the milliseconds of each rank's filling. Only the leader has them."""
+        self._marked: list[meta.Marked] = []
+        self._half_filled: Sequence[torch.Tensor] = ()
+        """The caller's tensors, from when a filling begins until it has succeeded on all ranks."""
+
+    def wipe(self) -> None:
+        """Overwrites what a failed filling has left in the caller's tensors, so that none of it passes for a value."""
+        for tensor in self._half_filled:
+            meta.wipe(tensor)
+        self._half_filled = ()
+
+    def switch_to(self, supplier: Supplier) -> None:
+        """Lets `fill_target` try again on the same target, with what it knows of the tensors that it has allocated."""
+        self._supplier = supplier
 
     def new_tree(self, template: Template) -> Any:
         return self._run(template).built.tree
@@ -57,7 +70,7 @@ class Driver:
         If any rank has tensors on the meta device, the first run only checks, so that a call which is refused allocates
         nothing. Allocating replaces the tensors that the template refers to, so the target is then read and run again.
         """
-        team, verb, marked = self._team, self._verb, list[meta.Marked]()
+        team, verb, marked = self._team, self._verb, self._marked
         target = team.before(verb, lambda: Target(tree, reader_of(team), self._options.skips))
         filling = self._run(target.template, has_meta=bool(target.on_meta))
         if filling.needs.allocates:
@@ -68,11 +81,11 @@ class Driver:
         team.together(verb, lambda: target.load(filling.built, marked))
         self._stopwatch.lap("load")
 
-    def log(self, what: str) -> None:
+    def log(self, call: LoggedCall, location: str | None = None) -> None:
         if self._reports:
             size = sum(len(ranks) * report[0] for ranks, report in self._reports)
             times = [(ranks, report[1]) for ranks, report in self._reports]
-            self._stopwatch.log(what, size, self._supplier.activity, times)
+            self._stopwatch.log(call, location, size, times)
 
     def _run(self, template: Template, *, has_meta: bool = False) -> "_Filling":
         """Makes one collective call. It stops before filling if some rank has to allocate first."""
@@ -83,7 +96,9 @@ class Driver:
             filling.plan_and_check()
             self._stopwatch.lap("plan")
             if not filling.needs.allocates:
+                self._half_filled = filling.donated()
                 session.step(functools.partial(without_collector, filling.fill), self._reports.extend)
+                self._half_filled = ()
                 self._stopwatch.lap(self._supplier.phase)
 
         session.carry_out(steps)
@@ -198,6 +213,9 @@ class _Filling:
         self._session.run(prepare)
         deliveries[0].agree(self._session)
         self._session.run(fetch_and_check)
+
+    def donated(self) -> list[torch.Tensor]:
+        return [out for out, wanted in zip(self._outs, self._plan.wanted, strict=True) if wanted.into is not None]
 
     def fill(self) -> Sequence[int]:
         """Returns the bytes that were fetched, and the milliseconds."""

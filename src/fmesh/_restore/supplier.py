@@ -30,7 +30,7 @@ class Supplier(abc.ABC):
 
     location: str
     """What messages call it."""
-    phase, activity = "read", "reading"
+    phase = "read"
     """What the log calls the filling."""
     patience = 0.0
     """For how many seconds ranks that see different things look again, as they must where hosts have caches."""

@@ -133,7 +133,7 @@ class _Committer:
             self._stopwatch.lap("prune")
         size = len(text) + sum(report.file.size for _, report in reports if report.file is not None)
         times = [(ranks, report.milliseconds) for ranks, report in reports]
-        self._stopwatch.log(f"saved {self._request.storage.location}", size, "writing", times)
+        self._stopwatch.log("save", self._request.storage.location, size, times)
         return None
 
 

@@ -105,6 +105,13 @@ def gloo_connecting(*, lazily: bool) -> Iterator[None]:
             os.environ.pop(_LAZY_GLOO, None)
 
 
+def private_gloo(store: Store, index: int, size: int, timeout: timedelta) -> object:
+    """Makes a gloo group that torch's registry does not know, and that connects each pair on its first use."""
+    new_group: Any = dist.ProcessGroupGloo
+    with gloo_connecting(lazily=True):
+        return new_group(store, index, size, timeout)
+
+
 def make_group(
     ranks: Sequence[int],
     index: int | None,

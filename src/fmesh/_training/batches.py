@@ -1,5 +1,6 @@
 """`batches`, which says which samples each rank gets at each step, from the step's number alone."""
 
+import collections
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, SupportsIndex, TypeAlias
@@ -9,9 +10,11 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from fmesh._binding.bound import BoundMesh, index_along
-from fmesh._core.errors import LayoutError
+from fmesh._binding.calls import kept_by, team_of
+from fmesh._core.errors import BindError, LayoutError
 from fmesh._core.inputs import as_int
 from fmesh._core.text import brief
+from fmesh._job.messages import digest
 from fmesh._mesh.queries import mesh_text
 
 Uint64s: TypeAlias = np.ndarray[Any, np.dtype[np.uint64]]
@@ -64,6 +67,27 @@ class _Batches:
             yield list(places) if self.seed is None else _shuffled(places, self.size, self.seed, epoch)
 
 
+class _CallCounts(collections.Counter[str]):
+    """How often this rank has asked for batches with the same arguments, the seed apart."""
+
+
+def _check_one_seed(bound: BoundMesh[Any], made: _Batches) -> None:
+    """Ranks with different seeds would repeat and skip samples. The check waits for no rank, so `batches` is local."""
+    team, counts = team_of(bound.backend), kept_by(bound.backend, _CallCounts)
+    if bound.mesh.size == 1 or team.is_in_forked_child:
+        return
+    rank = bound.backend.rank
+    key = digest([bound.mesh, bound.mesh.ranks(rank)[0], made.size, made.batch_size, made.start])
+    counts[key] += 1
+    first, seed = team.peers.first_claim(f"{key}/{counts[key]}", f"{rank} {made.seed}").split()
+    if seed != str(made.seed):
+        raise BindError(
+            f"the ranks of mesh {mesh_text(bound.mesh)} split one shuffle between them, so all must pass one seed, but "
+            f"rank {first} passed {seed} and rank {rank} passed {made.seed}.",
+            ranks=[int(first), rank],
+        )
+
+
 def batches(
     size: SupportsIndex,
     batch_size: SupportsIndex,
@@ -82,7 +106,8 @@ def batches(
         batch_size: the number in a global batch.
         bound: the data-parallel mesh, such as `bound["dp"]`. Its ranks split each batch in order.
         start: the number of the first batch, counted from 0 over all epochs.
-        seed: gives each epoch a shuffle of its own. Pass one seed on all ranks. Without it, samples come in order.
+        seed: gives each epoch a shuffle of its own. It must be the same on all those ranks. Without it, samples
+            come in order.
     """
     if not isinstance(bound, BoundMesh):
         raise TypeError(f"batches takes the data-parallel BoundMesh, such as bound['dp'], but got {brief(bound)}.")
@@ -100,4 +125,5 @@ def batches(
         )
     index = index_along(bound, bound.mesh.axis_names)
     share = range(index * each, (index + 1) * each)
-    return _Batches(samples, count, share, first, shuffle)
+    _check_one_seed(bound, made := _Batches(samples, count, share, first, shuffle))
+    return made

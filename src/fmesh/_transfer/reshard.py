@@ -107,7 +107,7 @@ def reshard(
         return Template(AsNothing(like), reader_of(team)) if is_empty(like) else read_like(like, reader_of(team))
 
     result = driver.new_tree(team.before("reshard", template))
-    driver.log("resharded")
+    driver.log("reshard")
     return result
 
 
@@ -141,7 +141,7 @@ def reshard_into(
     options = functools.partial(as_options, skip, partial, cast, donate=True)
     _, driver = _driver_for("reshard_into", tree, backend, on_mismatch, options)
     driver.fill_target(target)
-    driver.log("resharded")
+    driver.log("reshard")
 
 
 def _driver_for(

@@ -73,7 +73,7 @@ def _may_have_history(scan: Scan) -> bool:
 
 class RanksSupplier(Supplier):
     location = LiveOutline.location
-    phase, activity = "move", "moving"
+    phase = "move"
     _outline: LiveOutline
 
     def __init__(

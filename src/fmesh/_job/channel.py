@@ -1,0 +1,118 @@
+"""`Channel`: a gloo group of fmesh's own, which carries host memory from one rank to another.
+
+torch's registry does not know it, and no other code uses it. So any thread may use it beside training's collectives,
+and a part of a job can have one. A pair of ranks is connected only when it is first used, so it scales to any world.
+"""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.distributed import Store
+
+from fmesh._core import threads
+from fmesh._core.errors import FmeshError
+from fmesh._mesh.rank_order import RankOrder
+from fmesh._torch import groups
+
+T = TypeVar("T")
+
+CONNECTING = timedelta(seconds=60)
+"""The longest wait for a connection. Ranks connect only after they have met, so a longer wait would be in vain."""
+_UNUSED_TAG = 1 << 30
+
+_open: weakref.WeakSet["Channel"] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_open.clear)
+
+
+class ChannelBroken(FmeshError):
+    """A peer has died, frozen or given up. `ranks` has that peer, which may only have passed on another's failure."""
+
+
+class Posted(NamedTuple):
+    """A send or a receive that is under way."""
+
+    work: Any
+    peer: int
+
+
+class Channel:
+    """Messages between two ranks arrive in order. A failure closes the channel, and so spreads to all who wait."""
+
+    def __init__(self, store: Store, ranks: RankOrder, rank: int, timeout: timedelta) -> None:
+        self._ranks, self._timeout = ranks, timeout
+        self._connected: set[int] = set()
+        self._group: Any = groups.private_gloo(store, self._place_of(rank), len(ranks), min(timeout, CONNECTING))
+        _open.add(self)
+
+    @property
+    def is_open(self) -> bool:
+        return self._group is not None
+
+    def _place_of(self, rank: int) -> int:
+        if (place := self._ranks.position(rank)) is None:
+            raise ValueError(f"rank {rank} is not one of this channel's.")
+        return place
+
+    def connect(self, peers: Iterable[int]) -> None:
+        """Each of the peers must name this rank too. All go in ascending order, so that none waits in a circle."""
+        for peer in sorted(set(peers) - self._connected):
+            for posted in (self.receive(torch.zeros(1), peer), self.send(torch.zeros(1), peer)):
+                self.wait(posted, min(self._timeout, CONNECTING))
+            self._connected.add(peer)
+
+    def send(self, data: torch.Tensor, peer: int, tag: int = 0) -> Posted:
+        with self._talking_to(peer) as group:
+            return Posted(group.send([data], self._place_of(peer), tag), peer)
+
+    def receive(self, into: torch.Tensor, peer: int, tag: int = 0) -> Posted:
+        with self._talking_to(peer) as group:
+            return Posted(group.recv([into], self._place_of(peer), tag), peer)
+
+    def wait(self, posted: Posted, timeout: timedelta | None = None) -> None:
+        """gloo's wait ignores signals, so the main thread calls this only through `run`."""
+        with self._talking_to(posted.peer):
+            posted.work.wait(timeout or self._timeout)
+
+    def run(self, action: Callable[[], T]) -> T:
+        """Runs `action` on a thread of its own. If it fails, or Ctrl-C ends the wait for it, the channel is closed."""
+        helper = threads.Helper("fmesh-channel")
+        try:
+            return helper.start(action).result()
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            helper.stop()
+            helper.join()
+
+    @contextlib.contextmanager
+    def _talking_to(self, peer: int) -> Iterator[Any]:
+        if (group := self._group) is None:
+            raise ChannelBroken(f"the connection to rank {peer} has been closed.", ranks=[peer])
+        try:
+            yield group
+        except RuntimeError as error:
+            self.close()
+            if "Timed out" in str(error):
+                raise ChannelBroken(f"rank {peer} did not answer in time.", ranks=[peer]) from error
+            raise ChannelBroken(f"the connection to rank {peer} has failed or closed.", ranks=[peer]) from error
+
+    def close(self) -> None:
+        """Ends every wait on this channel, here and on the peers. What is still on its way is lost."""
+        group, self._group = self._group, None
+        _open.discard(self)
+        # gloo has no call for this, but it closes all of a group's connections when one wait times out.
+        for peer in list(self._connected) if group is not None else ():
+            with contextlib.suppress(RuntimeError):
+                group.recv([torch.zeros(1)], self._place_of(peer), _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+@threads.before_exit
+def _close_all() -> None:
+    for channel in list(_open):
+        channel.close()
