@@ -84,8 +84,7 @@ def learn(dp: BoundMesh[str], root: str) -> None:
     optimizer = torch.optim.AdamW(policy.parameters(), lr=0.01)
     progress = {"step": 0}
     run = {"policy": policy, "optimizer": optimizer, "progress": progress}
-    if saved := series.latest(dp):  # With a mesh in the Backend's place, the learners make these calls alone.
-        fmesh.restore_into(saved.path, run, dp)
+    series.resume(run, dp)  # With a mesh in the Backend's place, the learners make this call alone.
 
     split = dict.fromkeys(("tokens", "answers", "rewards"), NamedSharding(dp.mesh, P("dp")))
     while True:

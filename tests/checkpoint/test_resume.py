@@ -198,6 +198,11 @@ def test_a_damaged_step_in_torchs_format_is_left_and_does_not_stop_the_run(tmp_p
     series, target = saved(tmp_path, 10, keep=Keep(last=2)), state(0)
     dcp.save(state(20), checkpoint_id=tmp_path / "step-20", no_dist=True)
     assert series.resume(target).step == 20
+    for file in (tmp_path / "step-20").iterdir():
+        whole = file.read_bytes()
+        file.write_bytes(whole[:-20])
+        assert "may be out of reach" in message_of(CheckpointError, series.resume, target)
+        file.write_bytes(whole)
     (metadata := tmp_path / "step-20" / ".metadata").write_bytes(b"\x80\x04garbage" + metadata.read_bytes())
     assert series.resume(target).step == 10
     series.save(15, state(15))

@@ -45,7 +45,7 @@ LAYERS = [
 UPWARD = {"_mesh.mesh": {"_sharding.spec.NamedSharding", "_sharding.spec.P"}}
 FILE_SYSTEM = re.compile(
     r"(open|io\.open|io\.FileIO|torch\.load|pathlib|shutil|fcntl|tempfile|mmap|glob)\b"
-    r"|os\.(?!environ|register_at_fork|getpid)"
+    r"|os\.(?!environ|register_at_fork|getp?pid|_exit)"
 )
 each_file = pytest.mark.parametrize("file", FILES, ids=lambda file: str(file.relative_to(SOURCE)))
 
@@ -104,7 +104,7 @@ def members_defined(files):
 def test_a_package_leaves_the_private_members_of_others_alone(folder):
     files = [file for file in FILES if file.parent == folder]
     # Every Value sets its own fields with `_set`, and a namedtuple has `_fields` and `_replace`.
-    foreign = OWN_NAMES - members_defined(files) - {"_set", "_fields", "_replace", "_getframe"}
+    foreign = OWN_NAMES - members_defined(files) - {"_set", "_fields", "_replace", "_getframe", "_exit"}
     foreign -= {"_timeout"} if folder.name == "_torch" else set()  # torch's options have a field of this name.
     for file in files:
         assert not private_attributes(file) & foreign, file

@@ -47,7 +47,7 @@ def private_attributes(file):
 
 def own_names():
     """The private names that fmesh itself defines, and those of the standard library that it uses."""
-    found = {"_fields", "_metadata", "_getframe"}
+    found = {"_fields", "_metadata", "_getframe", "_exit"}
     for file in FILES:
         for node in nodes_of(file):
             if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import itertools
 import math
+import pickle
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -36,7 +37,7 @@ from fmesh._outline.scan import ArrayLeaf, scan_tree
 from fmesh._plan.plan import Wanted, allocate
 from fmesh._sharding.boxes import Box, Shape, box_shape, boxes_in, moved_into, overlap, relative, slices, whole
 from fmesh._storage.batch import find_file, map_spans, read_spans, read_whole
-from fmesh._storage.interface import ReadLimits, Storage, where
+from fmesh._storage.interface import ReadLimits, Storage, not_all_there, where
 from fmesh._storage.json_text import checked_shape, require
 from fmesh._storage.spans import File, Range
 from fmesh._tensors.dtypes import DTYPE_NAMES, TORCH_DTYPES
@@ -143,7 +144,8 @@ def _each_ranks_metadata(storage: Storage) -> list[str]:
     listed = set(names)
     missing = next((rank for rank in range(highest + 1) if f"__{rank}.metadata" not in listed), None)
     if missing is not None:
-        raise CheckpointDamaged(f"{where(storage, f'__{missing}.metadata')} is missing, so that rank did not finish.")
+        name = where(storage, f"__{missing}.metadata")
+        raise not_all_there(storage, f"{name} is missing, so that rank did not finish.")
     return [f"__{rank}.metadata" for rank in range(highest + 1)]
 
 
@@ -246,6 +248,8 @@ class TorchSource(InStorage):
             self.watch_files(self._metadata_files)
         with self.blaming_changes():
             raws = [fetched] if fetched else [read_whole(storage, name, MAX_METADATA) for name in self._metadata_files]
+            if not all(raw.endswith(pickle.STOP) for raw in raws):
+                raise not_all_there(storage, f"{self._where} is damaged or cut short.")
             self._digest = hashlib.sha256(b"".join(raws))
             with _unpickling(self._where):
                 self._metadata = _decode_metadata(raws)
@@ -312,7 +316,7 @@ class TorchSource(InStorage):
                 raise type(error)(f"cannot read {name!r}: {error}") from error.__cause__
         file = self._files[blob.file]
         if blob.offset + blob.length > file.size:
-            raise CheckpointDamaged(f"cannot read {name!r}: {file} is cut short.")
+            raise not_all_there(self.storage, f"cannot read {name!r}: {file} is cut short.")
         return Range(file, blob.offset, blob.length)
 
     def watch(self) -> None:
