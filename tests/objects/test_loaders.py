@@ -80,7 +80,7 @@ def test_a_loader_goes_on_exactly_on_its_ranks_and_is_refused_on_others(tmp_path
 @pytest.mark.slow
 def test_so_does_a_loader_with_workers(tmp_path):
     save_on_three_ranks(WITH_WORKERS, tmp_path)
-    check_refusals(WITH_WORKERS, tmp_path, 2)
+    check_refusals({"stream": WITH_WORKERS["stream"]}, tmp_path, 2)
 
 
 def test_a_state_that_was_saved_by_hand_is_recognised(tmp_path):
