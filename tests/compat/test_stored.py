@@ -122,10 +122,10 @@ def test_a_version_2_series_of_objects_from_a_part_of_a_job_opens():
     assert run["rng"].initial_seed() == 5 and fmesh.load(saved.path)["rank"] == (1, 3)
 
 
-def test_a_version_4_checkpoint_opens():
+def test_a_version_3_copy_of_torchs_format_opens():
     target = {"w": torch.zeros(6, 2), "scheduler": scheduled()}
     target["scheduler"].milestones = collections.Counter([4])
-    fmesh.restore_into(FIXTURES / "version-4" / "copy", target)
+    fmesh.restore_into(FIXTURES / "version-3" / "copy", target)
     assert target["w"].equal(grid(6, 2)) and target["scheduler"].milestones == {3: 1, 5: 1}
 
 

@@ -98,7 +98,9 @@ def test_the_api_page_has_every_name_with_its_real_signature():
 
 def test_each_public_name_says_whether_it_is_collective():
     for module in (fmesh, fmesh.tree, fmesh.dcp):
-        assert {name for name in vars(module) if not name.startswith("_")} - {"dcp"} == set(module.__all__)
+        assert {name for name in vars(module) if not name.startswith("_")} - {"dcp", "integrations"} == set(
+            module.__all__
+        )
         for name in set(module.__all__) - {"Path"}:  # An alias of tuple.
             value = getattr(module, name)
             is_error = isinstance(value, type) and issubclass(value, Exception)

@@ -33,6 +33,7 @@ def test_a_flag_that_is_no_bool_is_a_type_error(tmp_path):
             "restore_into": lambda **flag: fmesh.restore_into(path, tree, **flag),
             "reshard": lambda **flag: fmesh.reshard(tree, backend, like=None, **flag),
             "reshard_into": lambda **flag: fmesh.reshard_into(tree, tree, backend, **flag),
+            "Series.resume": lambda **flag: series.resume(tree, **flag),
             "Series.save": lambda **flag: series.save(1, tree, **flag),
             "Series.save_async": lambda **flag: series.save_async(1, tree, **flag).result(),
             "tree.set": lambda **flag: fmesh.tree.set(tree, ["w"], 1, **flag),

@@ -40,6 +40,7 @@ LAYERS = [
     "_cli",
     "dcp",
     "",
+    "integrations",
 ]
 # `Mesh.sharding` makes a value that holds its mesh, so these two modules know each other.
 UPWARD = {"_mesh.mesh": {"_sharding.spec.NamedSharding", "_sharding.spec.P"}}
@@ -70,6 +71,11 @@ def test_a_module_imports_only_from_the_layers_above_it(file):
             assert layer_of(rest) <= layer or rest in UPWARD.get(module_of(file), ()), name
         assert not is_torch_free or package not in ("torch", "numpy"), name
     assert not is_torch_free or not re.search(r"type: *ignore|\bcast\b", file.read_text())
+
+
+@pytest.mark.parametrize("file", [file for file in FILES if "integrations" in file.parts], ids=module_of)
+def test_an_integration_uses_only_the_public_api(file):
+    assert not [name for name in imports(file) if name.startswith("fmesh._")]
 
 
 def test_imports_are_seen_wherever_they_stand(tmp_path):
@@ -125,7 +131,8 @@ def test_calls_of_the_file_system_are_recognised():
 @each_file
 def test_only_the_storage_package_calls_the_file_system(file):
     # The command sends its own output to the null device once a pipe has closed.
-    if module_of(file) != "_cli.__init__" and file.parent.name != "_storage":
+    # An integration cannot use that package, which is private.
+    if module_of(file) != "_cli.__init__" and file.parent.name != "_storage" and "integrations" not in file.parts:
         # Paths are also values that can be saved, and staging maps memory that no file backs.
         calls = file_system_calls(file)
         exceptions = {"_outline.values": ("pathlib",), "_torch.pickles": ("pathlib",), "_tensors.staging": ("mmap",)}
@@ -136,7 +143,7 @@ def test_only_the_storage_package_calls_the_file_system(file):
 def test_the_architecture_page_lists_the_rooms_in_order_and_names_files_that_exist():
     page = (ROOT / "docs" / "architecture.md").read_text()
     rooms = re.findall(r"`(_\w+)/`", page.partition("| Room |")[2].partition("\n## ")[0])
-    assert list(dict.fromkeys(rooms)) == [name for name in LAYERS if name and (SOURCE / name).is_dir()]
+    assert list(dict.fromkeys(rooms)) == [name for name in LAYERS if name[:1] == "_" and (SOURCE / name).is_dir()]
     files = [file.as_posix() for file in [*FILES, *(ROOT / "tests").rglob("*.py"), *(ROOT / "examples").glob("*.py")]]
     named = re.findall(r"`([\w/]+\.py)`", page)
     assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []

@@ -159,9 +159,9 @@ def scheduled():
     return torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 5])
 
 
-def write_version_4(backend):
+def write_copy(backend):
     """A copy of torch's format, which has made text of the scheduler's milestones."""
-    folder = FIXTURES / "version-4"
+    folder = FIXTURES / "version-3"
     dcp.save({"w": put(grid(6, 2), MESH, backend, "dp"), "scheduler": scheduled()}, checkpoint_id=folder / "torch")
     if backend.rank == 0:
         fmesh.copy(folder / "torch", folder / "copy")
@@ -227,7 +227,7 @@ def write_torchs(folder, rank):
 
 if __name__ == "__main__":
     if sys.argv[1] != "torch":
-        versions = {"version-2": write_version_2, "version-3": write_version_3, "version-4": write_version_4}
+        versions = {"version-2": write_version_2, "version-3": write_version_3, "copy": write_copy}
         bound_run(4, (versions | {"pickles": write_pickles})[sys.argv[1]])
     else:
         run(4, lambda rank: write_torchs(FIXTURES / f"torch-{TORCH[0]}.{TORCH[1]}", rank))

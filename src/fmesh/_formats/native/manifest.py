@@ -22,7 +22,7 @@ from fmesh._storage.interface import Storage, where
 from fmesh._storage.json_text import require
 
 _FORMAT = "fmesh-checkpoint"
-_VERSION = 4
+_VERSION = 3
 """The newest version of the format that can be read."""
 MAX_BYTES = 256 << 20
 _TIMES = range(-62_135_596_800_000_000, 253_402_300_800_000_000)
@@ -106,7 +106,7 @@ def encode(head: Head, files: Mapping[int, FileRecord], root: Node, keeps: Keeps
         "tree": tree,
     }
     if keeps != _KEEPS_ALL:
-        body |= {"version": 4, "keeps": attrs.asdict(keeps)}
+        body |= {"version": 3, "keeps": attrs.asdict(keeps)}
     text = json_text.dumps(body | {"checksum": _checksum(body)}).encode() + b"\n"
     if len(text) > MAX_BYTES:
         raise CheckpointError(
