@@ -33,6 +33,7 @@ from fmesh._core.errors import (
 )
 from fmesh._display.describe import Description, TensorRow, describe
 from fmesh._display.visualize import Picture, visualize
+from fmesh._formats.lazy.live import defer
 from fmesh._mesh.layout import Layout
 from fmesh._mesh.mesh import Mesh, concatenate, make_mesh
 from fmesh._mesh.universe import Universe
@@ -52,6 +53,7 @@ from fmesh._torch import rank_map as _rank_map
 from fmesh._training.batches import batches
 from fmesh._training.trigger import Trigger
 from fmesh._transfer.reshard import reshard, reshard_into
+from fmesh._transfer.stream import stream
 from fmesh._version import __version__ as __version__
 
 __all__ = [
@@ -87,6 +89,7 @@ __all__ = [
     "clip_grad_norm_",
     "concatenate",
     "copy",
+    "defer",
     "delete",
     "describe",
     "device_put",
@@ -105,6 +108,7 @@ __all__ = [
     "save",
     "save_async",
     "shard_map",
+    "stream",
     "tree",
     "unbind",
     "verify",

@@ -116,13 +116,13 @@ CHAINS = {
 def test_a_deep_chain_gives_its_value_in_little_memory(name, lazy):
     count, step = CHAINS[name]
     deferred, expected = (functools.reduce(step, [tree["w"]] * count, tree["w"]) for tree in (lazy, REAL))
-    alive, counts, computed = weakref.WeakValueDictionary(), [0], evaluation._computed
+    alive, counts, computed = weakref.WeakValueDictionary(), [0], evaluation.computed
 
     def counting(call, inputs):
         result = alive[call] = computed(call, inputs)
         counts.append(len(alive))
         return result
 
-    with mock.patch.object(evaluation, "_computed", counting), bytes_read() as sizes:
+    with mock.patch.object(evaluation, "computed", counting), bytes_read() as sizes:
         assert_same(load(deferred), expected.contiguous())
     assert max(counts) < 8 and len(counts) < 8 * count and sum(sizes) <= 64 * (count + 1)

@@ -160,6 +160,6 @@ def test_a_file_may_be_larger_than_5_gib(url):
             mock.patch.object(ObjectStore, "create", autospec=True, side_effect=create) as created,
         ):
             fmesh.export_pretrained({"a": huge, "b": torch.zeros(1)}, url)
-        return [call.args[1:] for call in created.call_args_list]
+        return [call.args[1:3] for call in created.call_args_list]
 
     assert ("model-00001-of-00002.safetensors", 6 << 30) in alone(job)

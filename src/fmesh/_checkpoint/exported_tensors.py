@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
@@ -13,9 +13,9 @@ from fmesh._core.progress import Progress
 from fmesh._core.text import brief, did_you_mean, dotted, some
 from fmesh._formats.opening import unless_replaced
 from fmesh._formats.safetensors import encode_header
-from fmesh._formats.source import Source, fill, opened_ends, whole_array
+from fmesh._formats.source import Part, Source, fill, opened_ends, whole_array
 from fmesh._objects.members import OWN_MODULE, without_wrappers
-from fmesh._outline.nodes import ATTRIBUTES, ArrayNode, ContainerNode, Node, PerRankNode, ends, leaf_nodes
+from fmesh._outline.nodes import ATTRIBUTES, ArrayNode, ContainerNode, Node, Outline, PerRankNode, ends, leaf_nodes
 from fmesh._plan.plan import Wanted, allocate
 from fmesh._plan.scales import needs_its_scale, saved_scales
 from fmesh._sharding.boxes import Shape
@@ -56,7 +56,7 @@ class NamedLeaf:
         return isinstance(self.node, ArrayNode) and self.node.form.is_tensor
 
 
-def leaves_under(source: Source, key: Key) -> list[NamedLeaf]:
+def leaves_under(source: Outline, key: Key) -> list[NamedLeaf]:
     """Returns the leaves under a key, in the tree's order. Raises unless at least one is a tensor."""
     if not isinstance(key, str | tuple | list | None):
         raise TypeError(f"key must be a dotted string or a tuple of keys, but got {brief(key)}.")
@@ -120,7 +120,7 @@ def _without_ddp(leaves: list[NamedLeaf]) -> list[NamedLeaf]:
     return leaves
 
 
-def check_one_model(source: Source, leaves: Sequence[NamedLeaf], *, has_key: bool) -> None:
+def check_one_model(source: Outline, leaves: Sequence[NamedLeaf], *, has_key: bool) -> None:
     """Raises unless these are one model's weights under their own names, without which a loader keeps random ones."""
     # What a module keeps as its extra state may have any structure, and is no weight.
     leaves = [leaf for leaf in leaves if not any(map(is_extra_state, leaf.path))]
@@ -150,7 +150,7 @@ def check_one_model(source: Source, leaves: Sequence[NamedLeaf], *, has_key: boo
     _check_names(tensors)
 
 
-def _head_left_behind(source: Source, leaf: NamedLeaf) -> bool:
+def _head_left_behind(source: Outline, leaf: NamedLeaf) -> bool:
     """Returns whether a key that ends within a module's names, as "model" does in a Llama's, leaves its head out."""
     beside = _node_at(source.root, (*leaf.path[:-1], HEAD)) if leaf.path and not leaf.keys else None
     return beside is not None and leaf.path[-1] != HEAD
@@ -160,7 +160,7 @@ def _lies_in_state_dict(leaf: NamedLeaf) -> bool:
     return leaf.versions is not None or "." in str(leaf.keys[-1])
 
 
-def _holds_arrays(source: Source, leaf: NamedLeaf) -> bool:
+def _holds_arrays(source: Outline, leaf: NamedLeaf) -> bool:
     node = leaf.node
     inside = leaf_nodes(source.per_rank_values(node, [0], leaf.path)[0]) if isinstance(node, PerRankNode) else [node]
     return any(isinstance(each, ArrayNode) and (each.form.is_tensor or each.form.kind == "ndarray") for each in inside)
@@ -182,7 +182,7 @@ def _check_names(tensors: Sequence[NamedLeaf]) -> None:
             )
 
 
-def check_no_scaled_codes(source: Source, leaves: Sequence[NamedLeaf]) -> None:
+def check_no_scaled_codes(source: Outline, leaves: Sequence[NamedLeaf]) -> None:
     """Raises if a leaf to be converted holds quantised codes. Their scale may lie anywhere, also outside the key."""
     scales = saved_scales(source.root)
     for leaf in leaves:
@@ -227,11 +227,24 @@ def size_of(tensors: Mapping[str, OutputTensor]) -> int:
     return sum(each.size for each in tensors.values())
 
 
+ReadTensors: TypeAlias = Callable[[Sequence[Wanted]], Iterator[torch.Tensor]]
+"""Yields a new tensor for each box, and keeps none of them."""
+
+
+def read_singly(source: Source, wanted: Sequence[Wanted]) -> Iterator[torch.Tensor]:
+    def filled(each: Wanted, parts: Sequence[Part]) -> torch.Tensor:
+        fill(source, [each], [parts], [tensor := allocate(each)])
+        return tensor
+
+    with unless_replaced(source):
+        yield from map(filled, wanted, source.locate(wanted))
+
+
 @attrs.frozen
 class OutputFile:
     """One safetensors file that an export is to write."""
 
-    source: Source
+    read: ReadTensors
     tensors: Mapping[str, OutputTensor]
     alignment: int
     progress: Progress
@@ -243,19 +256,16 @@ class OutputFile:
         return size_of(self.tensors)
 
     def write(self, output: Output) -> None:
-        """Writes with one tensor in memory at a time. The widest elements come first, so that all are aligned."""
+        """Frees each tensor before it takes the next. The widest elements come first, so that all are aligned."""
         ordered = sorted(self.tensors.items(), key=lambda item: -item[1].width)
         described = [(name, each.code, each.shape, each.size) for name, each in ordered]
-        with unless_replaced(self.source):
-            located = self.source.locate([each.wanted for _, each in ordered])
-            # Hugging Face's loaders look for this metadata.
-            output.write(encode_header({"format": "pt"}, described, self.alignment))
-            for (_, each), parts in zip(ordered, located, strict=True):
-                tensor = allocate(each.wanted)
-                fill(self.source, [each.wanted], [parts], [tensor])
-                output.write(memory_of(tensor))
-                del tensor
-                self.progress(each.size, self.total)
+        # Hugging Face's loaders look for this metadata.
+        output.write(encode_header({"format": "pt"}, described, self.alignment))
+        for tensor in self.read([each.wanted for _, each in ordered]):
+            output.write(memory_of(tensor))
+            size = tensor.nbytes
+            del tensor
+            self.progress(size, self.total)
 
 
 @attrs.frozen

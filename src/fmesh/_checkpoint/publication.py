@@ -7,16 +7,18 @@ the folder holds two sets of weights, an index names one of them.
 
 import collections
 import contextlib
-import functools
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+import attrs
 
 from fmesh._checkpoint.exported_tensors import OutputFile
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.text import some
 from fmesh._formats.native.generations import ABANDONED_AFTER, is_abandoned
 from fmesh._formats.safetensors import INDEX, MAX_HEADER, MODEL, SUFFIX, find_weights, read_contents, read_index
+from fmesh._job.messages import message
 from fmesh._storage import json_text, writers
 from fmesh._storage.batch import find_file, read_whole
 from fmesh._storage.interface import CannotDelete, Storage, names_in, until_written, where
@@ -36,11 +38,50 @@ _TURN_LASTS = 60 * 60
 """The seconds after which the turn of an export on another host has lapsed."""
 
 
+@message
+@attrs.frozen
+class ShardPlaces:
+    """The names under which the shards of one publication are to be written."""
+
+    names: Sequence[str]
+    replacing: Sequence[str]
+    """The files whose permissions they get."""
+    mark: str | None
+    """In a bucket the names are final, and are this export's only for as long as this file is there."""
+
+    def write(self, folder: Storage, number: int, shard: OutputFile) -> None:
+        def attempt() -> None:
+            with folder.create(self.names[number], shard.size, self.replacing) as output:
+                shard.write(output)
+                if self.mark is not None and not folder.exists(self.mark):
+                    raise _overtaken(folder, "this export's mark")
+
+        until_written(attempt)
+
+
+def _overtaken(folder: Storage, what: str) -> CheckpointError:
+    return CheckpointError(
+        f"{what} was removed from {folder.location}, perhaps by another export that finished first. This one replaced "
+        "nothing. Export from one rank only, or pass the Backend on all ranks, which must then share the folder."
+    )
+
+
 class Publication:
     """One replacement of a folder's weights. Call `run`, and always `end`."""
 
-    def __init__(self, folder: Storage, shards: Sequence[OutputFile], earlier: Sequence[str]) -> None:
-        """The new files get the permissions of the `earlier` ones."""
+    def __init__(
+        self,
+        folder: Storage,
+        shards: Sequence[OutputFile],
+        earlier: Sequence[str],
+        metadata: Mapping[str, object],
+        write_shards: Callable[["ShardPlaces"], None],
+    ) -> None:
+        """The new files get the permissions of the `earlier` ones, and the index gets the `metadata`.
+
+        If there are several shards, `write_shards` must have them all written, by this process or by others.
+        """
+        self._metadata, self._write_shards = metadata, write_shards
         self._folder, self._shards, self._earlier = folder, shards, earlier
         self._hold, self._drafts = folder.hold(), Drafts(folder)
         self._unused: list[str] = []
@@ -85,9 +126,7 @@ class Publication:
     def _move_shards_in(self, folder: Directory) -> tuple[Sequence[str], Sequence[str]]:
         """Writes hidden shards to a disk, and then renames them. Returns their names and those of the old files."""
         drafts = [self._drafts.name_of(str(number)) for number in range(len(self._shards))]
-        for draft, shard in zip(drafts, self._shards, strict=True):
-            with folder.create(draft, shard.size, self._earlier) as output:
-                shard.write(output)
+        self._write_shards(ShardPlaces(drafts, self._earlier, None))
         old = self._take_turn()
         self._check_there(drafts)
         names = self._free_names(old, may_be_usual=True)
@@ -106,18 +145,11 @@ class Publication:
         names = self._free_names(self._take_turn(), may_be_usual=is_alone)
         self._keep_loaders_on_old_weights()
         self._drafts.end_turn()
-        for name, shard in zip(names, self._shards, strict=True):
-            self._unused.append(name)
-            until_written(functools.partial(self._upload, name, shard))
+        self._unused += names
+        self._write_shards(ShardPlaces(names, (), self._drafts.mark_name))
         old = self._take_turn()
         self._check_there([name for name in names if name not in old])
         return names, [name for name in old if name not in names]
-
-    def _upload(self, name: str, shard: OutputFile) -> None:
-        with self._folder.create(name, shard.size) as output:
-            shard.write(output)
-            if not self._drafts.is_marked():
-                raise self._overtaken("this export's mark")
 
     def _take_turn(self) -> Sequence[str]:
         """Takes this export's turn, and returns the files of weights in the folder."""
@@ -135,13 +167,7 @@ class Publication:
     def _check_there(self, names: Sequence[str]) -> None:
         for name in names:
             if not self._folder.exists(name):
-                raise self._overtaken(name)
-
-    def _overtaken(self, what: str) -> CheckpointError:
-        return CheckpointError(
-            f"{what} was removed from {self._folder.location}, perhaps by another export that finished first. This "
-            "one replaced nothing. Export from one rank only."
-        )
+                raise _overtaken(self._folder, name)
 
     def _keep_loaders_on_old_weights(self) -> None:
         """Gives the old weights an index if they have none, before other files come to lie beside them."""
@@ -152,7 +178,7 @@ class Publication:
 
     def _index_for(self, names: Sequence[str]) -> Mapping[str, object]:
         places = {tensor: name for name, shard in zip(names, self._shards, strict=True) for tensor in shard.tensors}
-        return _as_index(places, sum(shard.size for shard in self._shards))
+        return _as_index(places, sum(shard.size for shard in self._shards), self._metadata)
 
     def _put(self, name: str, body: object, *, is_switch: bool = False) -> None:
         draft = self._drafts.name_of(name)
@@ -185,6 +211,7 @@ class Drafts:
     def __init__(self, folder: Storage) -> None:
         self._folder, self.id = folder, writers.new_name()
         self._prefix = f".fmesh-export-{self.id}-"
+        self.mark_name = self._prefix + _MARK
         self._made: set[str] = set()
 
     def name_of(self, purpose: str) -> str:
@@ -206,7 +233,7 @@ class Drafts:
 
     def is_marked(self) -> bool:
         """Returns whether the mark is still there. After a day another export may remove it, and use the same names."""
-        return self._folder.exists(self._prefix + _MARK)
+        return self._folder.exists(self.mark_name)
 
     def take_turn(self) -> Sequence[str]:
         """Takes the sole right to change what a loader reads, or raises. Returns the names in the folder."""
@@ -282,8 +309,8 @@ def earlier_weights(folder: Storage, listed: Sequence[str]) -> list[str]:
     return [name for name in listed if _is_known_by_name(name) or (name in named and name.endswith(SUFFIX))]
 
 
-def _as_index(places: Mapping[str, str], size: int) -> Mapping[str, object]:
-    return {"metadata": {"total_size": size}, "weight_map": places}
+def _as_index(places: Mapping[str, str], size: int, metadata: Mapping[str, object]) -> Mapping[str, object]:
+    return {"metadata": {**metadata, "total_size": size}, "weight_map": places}
 
 
 def _index_of_present(folder: Storage, present: Sequence[str]) -> Mapping[str, object] | None:
@@ -298,7 +325,7 @@ def _index_of_present(folder: Storage, present: Sequence[str]) -> Mapping[str, o
         return None
     entries = {name: entry for each in contents for name, entry in each.entries.items()}
     places = {name: entry.array.file.name for name, entry in entries.items()}
-    return _as_index(places, sum(entry.array.size for entry in entries.values())) if places else None
+    return _as_index(places, sum(entry.array.size for entry in entries.values()), {}) if places else None
 
 
 def check_no_other_weights(folder: Storage, staying: Sequence[str], names: Collection[str]) -> None:

@@ -26,16 +26,16 @@ def slabs_of(node: ArrayNode, box: Box, path: Path, most: int) -> list[Wanted]:
         return []
     if not node.form.is_tensor:
         return [whole_array(node, path)]
-    slabs = _cut(box, max(most // node.form.element.size, 1))
+    slabs = cut_into_slabs(box, max(most // node.form.element.size, 1))
     return [Wanted(node, as_region(slab), box_shape(slab), CPU, path) for slab in slabs]
 
 
-def _cut(box: Box, most: int) -> list[Box]:
+def cut_into_slabs(box: Box, most: int) -> list[Box]:
     """Cuts a box into consecutive ones of at most `most` elements."""
     if math.prod(box_shape(box)) <= most:
         return [box]
     (start, stop), rest = box[0], box[1:]
-    rows, within_row = max(most // math.prod(box_shape(rest)), 1), _cut(rest, most)
+    rows, within_row = max(most // math.prod(box_shape(rest)), 1), cut_into_slabs(rest, most)
     return [((first, min(first + rows, stop)), *each) for first in range(start, stop, rows) for each in within_row]
 
 
@@ -45,7 +45,7 @@ def bytes_in(wanted: Wanted) -> int:
 
 def read_in_turn(source: Source, wanted: Sequence[Wanted]) -> Iterator[torch.Tensor]:
     """Yields a new tensor for each box, once its checksums have held. It keeps none that it has yielded."""
-    for batch in _batches(wanted, max(SLAB, source.limits.budget)):
+    for batch in in_batches(wanted, max(SLAB, source.limits.budget)):
         parts = source.locate(batch)
         tensors = collections.deque(map(allocate, batch))
         fill(source, batch, parts, tensors)
@@ -54,7 +54,7 @@ def read_in_turn(source: Source, wanted: Sequence[Wanted]) -> Iterator[torch.Ten
             yield tensors.popleft()
 
 
-def _batches(wanted: Sequence[Wanted], most: int) -> Iterator[list[Wanted]]:
+def in_batches(wanted: Sequence[Wanted], most: int) -> Iterator[list[Wanted]]:
     batch: list[Wanted] = []
     used = 0
     for each in wanted:

@@ -114,6 +114,8 @@ class LazySupplier(SourceSupplier):
         overwritten = storages_of(each.into for each in wanted if each.into is not None)
 
         def safe(part: Part) -> Part:
+            if isinstance(part, LazyPart):
+                return part.apart_from(overwritten)
             if not (isinstance(part, LoadedPart) and isinstance(part.data, torch.Tensor)):
                 return part
             if part.data.untyped_storage() not in overwritten:

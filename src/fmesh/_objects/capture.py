@@ -173,7 +173,7 @@ def _name(
         optimizer.take_names(names)
 
 
-def _take_states(tree: object) -> TakenStates:
+def take_states(tree: object) -> TakenStates:
     """Takes the state to save of each object in a tree."""
     search, states, zeros = _search(tree, is_target=False), dict[int, object](), list[tuple[Path, ZeroMember]]()
     for key, (given, path, members) in search.found.items():
@@ -257,7 +257,7 @@ def _shares(state: object, live: Sequence[object]) -> list[Any]:
 
 class Merged(ObjectGroup):
     def state_dict(self) -> Any:
-        return _take_states(self).states[id(self)]
+        return take_states(self).states[id(self)]
 
     def load_state_dict(self, state: Mapping[Any, Any], /) -> None:
         members = find_objects(self, is_target=True)[id(self)].members
@@ -304,7 +304,7 @@ def states_or_error(tree: object) -> Callable[[Session], States]:
     """
     outcome: concurrent.futures.Future[TakenStates] = concurrent.futures.Future()
     try:
-        outcome.set_result(_take_states(tree))
+        outcome.set_result(take_states(tree))
     except Exception as error:
         outcome.set_exception(error)
     return lambda session: outcome.result().completed(session)

@@ -17,6 +17,7 @@ import torch
 from fmesh._core.collector import without_collector
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import brief, name_path, name_ranks
+from fmesh._formats.lazy.deferred import Expression, HeldLeaf
 from fmesh._job import messages
 from fmesh._job.failures import ranks_by
 from fmesh._job.messages import digest, message
@@ -46,7 +47,10 @@ from fmesh._outline.nodes import (
 from fmesh._outline.scan import ArrayLeaf, PerRankLeaf, Scan, ValueLeaf
 from fmesh._sharding.holders import same_replica, shard_index
 from fmesh._sharding.spec import NamedSharding
-from fmesh._tensors.dtypes import DTYPE_NAMES
+from fmesh._tensors.dtypes import DTYPE_NAMES, TORCH_DTYPES
+from fmesh._tensors.memory import as_tensor
+from fmesh._transfer.fetch import Fetch
+from fmesh._transfer.recipes import RecipeReader
 from fmesh._transfer.routes import HeldArray, RankShards, ShardTable
 from fmesh._tree.traversal import Path
 from fmesh._union.copies import CopyGroup, MismatchPolicy, cures_for, has_copies, mismatch_error
@@ -110,7 +114,7 @@ class LiveUnion:
     """The outline of all ranks' trees, with who holds each array. Arrays are numbered, and tied ones share a number."""
 
     def __init__(self, token: str, root: Node, everyone: RankOrder, policy: MismatchPolicy) -> None:
-        self.token, self._bare_root = token, root
+        self.token = token
         self.nodes: dict[Path, Node] = dict(walk(root))
         self.numbers: dict[str, int] = {}
         """The number of each array, by its name."""
@@ -133,6 +137,18 @@ class LiveUnion:
                 elif (name := _digest_if_shared(holders)) is not None:
                     self.holders_digests[node] = name
                 self._add(node, self.numbers.setdefault(node.name, len(self.numbers)), holders)
+        reader = RecipeReader(self.numbers)
+        self._bare_root = reader.with_results(root)
+        self.expressions = reader.expressions
+        """How each deferred array is made, by its name. No rank holds such an array."""
+        self.fetches: dict[str, Fetch] = {}
+        """What `stream` and the exports have planned, by a digest of what the ranks asked for."""
+
+    def expression_of(self, name: str) -> Expression:
+        if name in self.expressions:
+            return self.expressions[name]
+        shape, dtype, _ = self.held_arrays[self.numbers[name]]
+        return HeldLeaf(torch.empty(shape, dtype=TORCH_DTYPES[dtype], device="meta"), self.numbers[name])
 
     def _add(self, node: ArrayNode, number: int, holders: tuple[RankShards, ...]) -> None:
         if number < len(self.held_arrays):
@@ -268,8 +284,8 @@ class LiveOutline(Outline):
         device: torch.device,
     ) -> None:
         self.savers, self._rank = session.ranks, session.rank
-        self._union, self.root = _unite(session, scan, recent, policy)
-        self.held_arrays: list[HeldArray] = list(self._union.held_arrays)
+        self.union, self.root = _unite(session, scan, recent, policy)
+        self.held_arrays: list[HeldArray] = list(self.union.held_arrays)
         """Who holds each array, by its number. The arrays of the inner outlines follow the union's."""
         self._inner_numbers: dict[Node, int] = {}
         self.own: dict[int, WrittenArray] = {}
@@ -278,14 +294,14 @@ class LiveOutline(Outline):
         """The inner outlines, by rank and name."""
         self._contribution = Contribution(session.rank, policy, {})
         described = self._contribute(scan)
-        if self._union.has_inner_trees or self._union.holders_digests:
+        if self.union.has_inner_trees or self.union.holders_digests:
             error = functools.partial(mismatch_error, SENT)
             gathered = self._contribution.copies.check(session, device, error, lambda: described, _with_outlines)
             self._take_inner(gathered, session.world_size)
 
     def _contribute(self, scan: Scan | None) -> _InnerOutlines:
         """Notes what this rank holds and must compare, and returns the inner outlines that it has to describe."""
-        union, contribution, rank = self._union, self._contribution, self._rank
+        union, contribution, rank = self.union, self._contribution, self._rank
         groups: dict[tuple[str, int], CopyGroup] = {}
         copies: set[str] = set()
         for leaf in () if scan is None else scan.leaves:
@@ -315,7 +331,7 @@ class LiveOutline(Outline):
         numbers: dict[tuple[str, tuple[RankShards, ...]], int] = {}
         for ranks, outlines in gathered:
             for name, encoded in outlines:
-                root, whole = document.decode(encoded, world_size, is_per_rank=True), self._union.numbers.get(name)
+                root, whole = document.decode(encoded, world_size, is_per_rank=True), self.union.numbers.get(name)
                 self._inner |= {(rank, name): root for rank in ranks}
                 for node in (each for each in leaf_nodes(root) if isinstance(each, ArrayNode)):
                     if whole is None:
@@ -328,12 +344,15 @@ class LiveOutline(Outline):
                     if self._rank in holders[0].ranks and node.name in held:
                         self.own[number] = held[node.name]
 
+    def shards(self) -> dict[int, torch.Tensor]:
+        return {number: as_tensor(each.data) for number, each in self.own.items()}
+
     def number_of(self, node: ArrayNode) -> int:
-        return self._inner_numbers[node] if node in self._inner_numbers else self._union.numbers[node.name]
+        return self._inner_numbers[node] if node in self._inner_numbers else self.union.numbers[node.name]
 
     @property
     def identity(self) -> str:
-        return digest([self._union.token, [list(each) for each in self.held_arrays[len(self._union.held_arrays) :]]])
+        return digest([self.union.token, [list(each) for each in self.held_arrays[len(self.union.held_arrays) :]]])
 
     def per_rank_values(self, node: PerRankNode, indices: Sequence[int], path: Path) -> list[Node]:
         return [self._inner[rank, node.name] for rank in node.writers.take(indices)]

@@ -7,21 +7,19 @@ from typing import Any, Never, TypedDict, Unpack, overload
 
 from torch.distributed.tensor import DTensor
 
-from fmesh._binding.backend import Backend, check_backend_argument
-from fmesh._binding.bound import BoundMesh
-from fmesh._binding.calls import Team, team_of
+from fmesh._binding.backend import Backend
+from fmesh._binding.calls import Team
 from fmesh._core.errors import CheckpointError
-from fmesh._objects.capture import states_or_error
 from fmesh._plan.like import AsNothing, Template, is_empty, read_like
 from fmesh._plan.plan import FillOptions, as_options, reader_of
 from fmesh._restore.driver import Driver
 from fmesh._sharding.spec import NamedSharding
 from fmesh._tensors.hints import Placed, Sharded
 from fmesh._tensors.shard import LocalShard
-from fmesh._transfer.supplier import RanksSupplier
+from fmesh._transfer.supplier import RanksSupplier, whole_job
 from fmesh._tree.hints import Key, StateTree
 from fmesh._tree.selection import Skips
-from fmesh._union.copies import OnMismatch, as_policy
+from fmesh._union.copies import OnMismatch
 
 
 class _ReshardOptions(TypedDict, total=False):
@@ -148,14 +146,7 @@ def _driver_for(
     verb: str, tree: object, backend: Backend, on_mismatch: object, options: Callable[[], FillOptions]
 ) -> tuple[Team, Driver]:
     """Takes the states of the tree's objects, and checks the arguments that both calls have."""
-    whole_job = backend.backend if isinstance(backend, BoundMesh) else backend
-    check_backend_argument(whole_job)
-    team = team_of(whole_job)
-
-    def driver() -> Driver:
-        states = states_or_error(tree)
-        if backend is not whole_job:
-            raise TypeError(f"{verb} is a call of the whole job, so it takes the Backend and not a BoundMesh.")
-        return Driver(team, verb, RanksSupplier(backend, verb, tree, states, as_policy(on_mismatch)), options())
-
-    return team, team.before(verb, driver)
+    team = whole_job(verb, backend)
+    return team, team.before(
+        verb, lambda: Driver(team, verb, RanksSupplier(backend, verb, tree, on_mismatch), options())
+    )

@@ -96,7 +96,7 @@ def schedule_for(traffic: Traffic, rank: int, limits: Limits) -> Schedule:
                     blocks = [_block(batch, flow, each.target) for each in _part(pieces, batch)]
                     received.setdefault(peer, []).extend(blocks)
                 turns[holders] += flow.turns_taken
-        sends, receives = (list(_messages(blocks, limits)) for blocks in (sent, received))
+        sends, receives = (list(messages_of(blocks, limits)) for blocks in (sent, received))
         if copies or sends or receives:
             rounds.append(Round(number, copies, sends, receives))
     refills = [
@@ -157,7 +157,7 @@ def _block(batch: _Batch, flow: Flow, box: Box) -> Block:
     return Block(batch.arrays, flow.demand.slot, box, flow.dtype, nbytes)
 
 
-def _messages(by_peer: dict[int, list[Block]], limits: Limits) -> Iterator[Message]:
+def messages_of(by_peer: dict[int, list[Block]], limits: Limits) -> Iterator[Message]:
     for peer, blocks in by_peer.items():
         bucket = [block for block in blocks if block.nbytes < limits.alone]
         if bucket:

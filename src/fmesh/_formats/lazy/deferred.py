@@ -1,7 +1,7 @@
 """Tensors that have not been read. Each operation on one runs on meta tensors, and is recorded as an expression."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 import attrs
 import torch
@@ -10,7 +10,8 @@ from fmesh._core.errors import CheckpointError
 from fmesh._formats.source import Source
 from fmesh._outline.nodes import ArrayNode
 from fmesh._torch import dispatch
-from fmesh._tree.traversal import Path
+from fmesh._tree.containers import entries, saved_kind_of
+from fmesh._tree.traversal import MAX_DEPTH, Path
 
 aten = torch.ops.aten
 _COMPARISONS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.isin, aten.bucketize, aten.searchsorted}
@@ -34,6 +35,32 @@ class Given:
 
 
 @attrs.frozen(eq=False)
+class LiveLeaf:
+    """A tensor in a tree that was passed to `defer`. Each use looks it up again."""
+
+    meta: torch.Tensor
+    origin: "Origin"
+    path: Path
+
+
+class Origin(Protocol):
+    """A tree that was passed to `defer`."""
+
+    number: int
+    """Its place among all such trees of this process."""
+
+    def leaves_now(self, used: object) -> Mapping[Path, Any]: ...
+
+
+@attrs.frozen(eq=False)
+class HeldLeaf:
+    """An array that some ranks hold, by its number in the union of their trees."""
+
+    meta: torch.Tensor
+    number: int
+
+
+@attrs.frozen(eq=False)
 class OpCall:
     meta: torch.Tensor
     op: Any
@@ -48,7 +75,7 @@ class OpCall:
     """The number of calls in the longest chain that ends with this one."""
 
 
-Expression: TypeAlias = Stored | Given | OpCall
+Expression: TypeAlias = Stored | Given | LiveLeaf | HeldLeaf | OpCall
 """The way in which a deferred tensor comes about. Its `meta` tensor stands for the result."""
 
 
@@ -106,7 +133,10 @@ def _is_inexact(tensor: torch.Tensor) -> bool:
 
 class Deferred(dispatch.DatalessTensor):
     expression: Expression
-    why_not_stored = f"a deferred tensor has no values yet. {_TO_READ}"
+    why_not_stored = (
+        f"a deferred tensor has no values yet. {_TO_READ} If it is from fmesh.defer, pass the live tensor itself, or "
+        "what fmesh.reshard makes of the deferred one"
+    )
 
     @classmethod
     def of(cls, expression: Expression) -> "Deferred":
@@ -163,6 +193,21 @@ class Deferred(dispatch.DatalessTensor):
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise _needs_values("pickling")
+
+
+def deferred_in(tree: object) -> Iterator[Deferred]:
+    """Yields a tree's deferred tensors. It leaves a cycle or too great a depth for the scan to report."""
+    seen: dict[int, object] = {}
+    level = [tree]
+    for _ in range(MAX_DEPTH + 1):
+        below: list[object] = []
+        for node in level:
+            if isinstance(node, Deferred):
+                yield node
+            elif id(node) not in seen and (kind := saved_kind_of(node)) is not None:
+                seen[id(node)] = node
+                below += entries(node, kind)[1]
+        level = below
 
 
 def _needs_values(what: object) -> CheckpointError:

@@ -1,12 +1,8 @@
-"""Fills a box of a deferred tensor, straight from the files where that can be done, and else by computing it whole.
-
-A *move* is an operation that only rearranges elements, so that a box of its result is made of boxes of its inputs.
-"""
+"""Fills a box of a deferred tensor, straight from the files where that can be done, and else by computing it whole."""
 
 import collections
 import functools
-import itertools
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Container, Generator, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -16,6 +12,7 @@ from fmesh._core.text import name_path
 from fmesh._formats.lazy.deferred import (
     Expression,
     Given,
+    LiveLeaf,
     OpCall,
     Stored,
     all_within,
@@ -24,18 +21,19 @@ from fmesh._formats.lazy.deferred import (
     map_arguments,
     promoted_dtype,
 )
+from fmesh._formats.lazy.moves import as_cut, bounds_of, converts_at_most_once, is_move, keeps_boxes, moves_of
 from fmesh._formats.source import Read, run_reads
 from fmesh._plan.plan import Wanted
 from fmesh._sharding.boxes import Box, Region, as_region, box_shape, boxes_in, slices, whole
 from fmesh._storage.interface import ReadLimits
-from fmesh._torch.dispatch import CAST, RESHAPES, by_name
+from fmesh._torch.dispatch import RESHAPES
 from fmesh._tree.traversal import Path
 
 aten = torch.ops.aten
 _NEED_NO_VALUES = {aten.new_zeros, aten.new_ones, aten.new_full, aten.zeros_like, aten.ones_like, aten.full_like}
 LastComputed: TypeAlias = dict[Expression, torch.Tensor]
 """A cache of the one result that was computed last. The slices of one tensor are usually wanted in a row."""
-_Step: TypeAlias = Generator["_Step", Any, Any]
+Step: TypeAlias = Generator["Step", Any, Any]
 """Work that yields each step that it needs, and is sent that step's result."""
 
 
@@ -44,23 +42,40 @@ class LazyPart(NamedTuple):
     region: Region
     path: Path
     last: LastComputed
+    live: Mapping[Expression, torch.Tensor]
+    """The tensor that each expression from `defer` stands for."""
+
+    def apart_from(self, overwritten: Container[torch.UntypedStorage]) -> "LazyPart":
+        """Returns a part that reads a copy of each live tensor whose memory is about to be overwritten."""
+        if not self.live:
+            return self
+        used = {each: self.live[each] for each in all_within([self.expression]) if each in self.live}
+        return self._replace(live={e: t.clone() if t.untyped_storage() in overwritten else t for e, t in used.items()})
 
     def reads(self, out: torch.Tensor, limits: ReadLimits) -> Iterable[Read]:
         """Computes at once what must be computed, so that only one such tensor is in memory, and returns the rest."""
-        evaluation = _Evaluation(self.expression, limits, self.last)
+        evaluation = _Evaluation(self.expression, limits, self.last, self.live)
         reads: list[Read] = []
         try:
             for box, place in boxes_in(self.region):
-                _run(evaluation.fill(self.expression, box, out[slices(place)], reads))
+                run_step(evaluation.fill(self.expression, box, out[slices(place)], reads))
         except CheckpointError:
             raise
         except Exception as error:
-            text = f"cannot compute {name_path(self.path)}: {type(error).__name__}: {error}"
-            raise CheckpointError(text, path=self.path) from error
+            raise cannot_compute(self.path, error) from error
         return reads
 
 
-def _run(first: _Step) -> None:
+def cannot_compute(path: Path, error: Exception) -> CheckpointError:
+    return CheckpointError(f"cannot compute {name_path(path)}: {type(error).__name__}: {error}", path=path)
+
+
+def needs_values(call: OpCall) -> bool:
+    """Returns whether a call looks at more than the shapes of its inputs."""
+    return call.op.overloadpacket not in _NEED_NO_VALUES
+
+
+def run_step(first: Step) -> None:
     """Runs a step and those that it needs. They wait in a list, since a chain may be far deeper than Python's stack."""
     waiting, result = [first], None
     while waiting:
@@ -103,14 +118,16 @@ class _Kept:
 
 
 class _Evaluation:
-    def __init__(self, root: Expression, limits: ReadLimits, last: LastComputed) -> None:
-        self._root, self._limits, self._last = root, limits, last
+    def __init__(
+        self, root: Expression, limits: ReadLimits, last: LastComputed, live: Mapping[Expression, torch.Tensor]
+    ) -> None:
+        self._root, self._limits, self._last, self._live = root, limits, last, live
 
     @functools.cached_property
     def _kept(self) -> _Kept:
         return _Kept(self._root)
 
-    def fill(self, expression: Expression, box: Box, out: torch.Tensor, reads: list[Read]) -> _Step:
+    def fill(self, expression: Expression, box: Box, out: torch.Tensor, reads: list[Read]) -> Step:
         """Computes into `out` what must be computed, and adds the reads for the rest. `out` may have another dtype."""
         if 0 in box_shape(box):
             return
@@ -118,51 +135,53 @@ class _Evaluation:
             wanted = Wanted(expression.array, as_region(box), box_shape(box), out.device, expression.path)
             for part in expression.source.locate([wanted])[0]:
                 reads += part.reads(out, self._limits)
-        elif isinstance(expression, Given) or (moves := _moves_of(expression, box)) is None:
+        elif isinstance(expression, LiveLeaf):
+            out.copy_(self._live[expression][slices(box)])
+        elif not (isinstance(expression, OpCall) and _is_move(expression)):
             if expression not in self._last:
                 self._last.clear()
-                computed = yield self._whole(expression)
+                result = yield self._whole(expression)
                 self._last.clear()
-                self._last[expression] = computed
+                self._last[expression] = result
             out.copy_(self._last[expression][slices(box)])
-        elif _converts_at_most_once(expression, moves, out):
-            for move in moves:
-                yield self.fill(move.input, move.box, move.place(out), reads)
-        else:  # Two conversions in a row may round twice.
+        elif converts_at_most_once(expression, found := moves_of(expression, as_cut(box)), out.dtype):
+            for move in found.moves:
+                yield self.fill(move.input, bounds_of(move.cut), move.place(out), reads)
+        else:
             between = torch.empty(out.shape, dtype=expression.meta.dtype, device="cpu")
             out.copy_((yield self._filled(expression, box, between)))
 
-    def _filled(self, expression: Expression, box: Box, out: torch.Tensor) -> _Step:
+    def _filled(self, expression: Expression, box: Box, out: torch.Tensor) -> Step:
         reads: list[Read] = []
         yield self.fill(expression, box, out, reads)
         run_reads(reads, self._limits)
         return out
 
-    def _whole(self, expression: Expression) -> _Step:
+    def _whole(self, expression: Expression) -> Step:
         if isinstance(expression, Given):
             return expression.tensor
         if (found := self._kept.results.get(expression)) is not None:
             return found
         if isinstance(expression, OpCall) and expression.meta.numel() and not _is_move(expression):
-            found = _computed(expression, (yield self._inputs(expression)))
+            found = computed(expression, (yield self._inputs(expression)))
         else:  # The strides must be the real tensor's, since they decide how a product or a sum is rounded.
             out = torch.empty_like(expression.meta, device="cpu")
             found = yield self._filled(expression, whole(out.shape), out)
         self._kept.add(expression, found)
         return found
 
-    def _inputs(self, call: OpCall) -> _Step:
+    def _inputs(self, call: OpCall) -> Step:
         """Computes a call's inputs, the deepest first, so that the others do not wait in memory during its chain."""
         inputs = {}
         for each in sorted(inputs_of(call), key=depth_of, reverse=True):
-            if call.op.overloadpacket in _NEED_NO_VALUES:
+            if not needs_values(call):
                 inputs[each] = torch.empty_like(each.meta, device="cpu")
             else:
                 inputs[each] = yield self._whole(each)
         return inputs
 
 
-def _computed(call: OpCall, inputs: dict[Expression, torch.Tensor]) -> torch.Tensor:
+def computed(call: OpCall, inputs: dict[Expression, torch.Tensor]) -> torch.Tensor:
     """Returns what the call would have given when it was made, whatever modes are on now."""
     args, kwargs = map_arguments(
         lambda each: inputs[each] if isinstance(each, Expression) else each, call.args, call.kwargs
@@ -179,111 +198,6 @@ def _computed(call: OpCall, inputs: dict[Expression, torch.Tensor]) -> torch.Ten
     return found
 
 
-class _Move(NamedTuple):
-    """A box of an operation's input, and its place in the result."""
-
-    input: Expression
-    box: Box
-    place: Callable[[torch.Tensor], torch.Tensor]
-    """A function that takes the tensor for the result's box, and returns the view of it that `box` fills."""
-
-
-def _moves_of(call: OpCall, box: Box) -> list[_Move] | None:
-    """Returns the inputs' boxes for a box that is not empty, or None if the call is no move. Dtypes may differ."""
-    rule = _RULES.get(call.op)
-    return None if rule is None else rule(call, by_name(call.op, call.args, dict(call.kwargs)), box)
-
-
 def _is_move(expression: Expression) -> bool:
-    """Returns whether the elements come straight from the inputs. An empty result has no box, so it is computed."""
-    if not isinstance(expression, OpCall) or not expression.meta.numel():
-        return False
-    return _moves_of(expression, whole(expression.meta.shape)) is not None
-
-
-def _converts_at_most_once(call: OpCall, moves: Iterable[_Move], out: torch.Tensor) -> bool:
-    return out.dtype == call.meta.dtype or all(move.input.meta.dtype == call.meta.dtype for move in moves)
-
-
-def _with(box: Box, dim: int, span: tuple[int, int]) -> Box:
-    return (*box[:dim], span, *box[dim + 1 :])
-
-
-def _same(call: OpCall, given: dict[str, Any], box: Box) -> list[_Move] | None:
-    return [_Move(given["self"], box, lambda out: out)]
-
-
-def _permuted(call: OpCall, given: dict[str, Any], box: Box) -> list[_Move] | None:
-    dims = list(range(len(box)))
-    if "dims" in given:
-        dims = [dim % len(box) for dim in given["dims"]]
-    elif len(box) > 1:
-        first, second = given.get("dim0", 0), given.get("dim1", 1)
-        dims[first], dims[second] = dims[second], dims[first]
-    inverse = [dims.index(dim) for dim in range(len(box))]
-    return [_Move(given["self"], tuple([box[dim] for dim in inverse]), lambda out: out.permute(inverse))]
-
-
-def _reshaped(call: OpCall, given: dict[str, Any], box: Box) -> list[_Move] | None:
-    """Returns None unless the reshape only adds or drops dims of size 1."""
-    before, after = given["self"].meta.shape, call.meta.shape
-    if [size for size in before if size != 1] != [size for size in after if size != 1]:
-        return None
-    spans = iter([span for span, size in zip(box, after, strict=True) if size != 1])
-    inner = tuple([(0, 1) if size == 1 else next(spans) for size in before])
-    return [_Move(given["self"], inner, lambda out: out.view([stop - start for start, stop in inner]))]
-
-
-def _shifted(given: dict[str, Any], box: Box, offset: int) -> list[_Move]:
-    dim = given["dim"] % len(box)
-    return [_Move(given["self"], _with(box, dim, (box[dim][0] + offset, box[dim][1] + offset)), lambda out: out)]
-
-
-def _sliced(call: OpCall, given: dict[str, Any], box: Box) -> list[_Move] | None:
-    dim = given["dim"] % len(box)
-    taken = range(given["self"].meta.shape[dim])[given["start"] : given["end"] : given["step"]]
-    return _shifted(given, box, taken.start) if taken.step == 1 else None
-
-
-def _split(call: OpCall, given: dict[str, Any], box: Box) -> list[_Move] | None:
-    number = call.output or 0
-    offset = sum(given["split_sizes"][:number]) if "split_sizes" in given else given["split_size"] * number
-    return _shifted(given, box, offset)
-
-
-def _selected(call: OpCall, given: dict[str, Any], box: Box) -> list[_Move] | None:
-    dim = given["dim"] % (len(box) + 1)
-    index = given.get("index", call.output) % given["self"].meta.shape[dim]
-    return [_Move(given["self"], (*box[:dim], (index, index + 1), *box[dim:]), lambda out: out.unsqueeze(dim))]
-
-
-def _joined(call: OpCall, given: dict[str, Any], box: Box) -> list[_Move] | None:
-    dim, parts = given["dim"] % len(box), [each for each in given["tensors"] if each.meta.numel()]
-    (low, high), moves = box[dim], []
-    bounds = itertools.pairwise(itertools.accumulate([each.meta.shape[dim] for each in parts], initial=0))
-    for part, (start, stop) in zip(parts, bounds, strict=True):
-        if (first := max(low, start)) < (last := min(high, stop)):
-            place = functools.partial(torch.narrow, dim=dim, start=first - low, length=last - first)
-            moves.append(_Move(part, _with(box, dim, (first - start, last - start)), place))
-    return moves
-
-
-def _stacked(call: OpCall, given: dict[str, Any], box: Box) -> list[_Move] | None:
-    dim = given["dim"] % len(box)
-    inner, (low, high) = (*box[:dim], *box[dim + 1 :]), box[dim]
-    parts = enumerate(given["tensors"][low:high])
-    return [_Move(part, inner, functools.partial(torch.select, dim=dim, index=at)) for at, part in parts]
-
-
-_RULES = {
-    **dict.fromkeys([aten.alias.default, aten.detach.default, aten.clone.default, CAST], _same),
-    **dict.fromkeys([aten.permute.default, aten.transpose.int, aten.t.default], _permuted),
-    **dict.fromkeys(
-        [*RESHAPES, aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims], _reshaped
-    ),
-    aten.slice.Tensor: _sliced,
-    **dict.fromkeys([aten.split.Tensor, aten.split_with_sizes.default], _split),
-    **dict.fromkeys([aten.select.int, aten.unbind.int], _selected),
-    aten.cat.default: _joined,
-    aten.stack.default: _stacked,
-}
+    """Returns whether a box of the result can be read as boxes of the inputs."""
+    return isinstance(expression, OpCall) and is_move(expression) and keeps_boxes(expression)

@@ -2,10 +2,11 @@
 
 import collections
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 import torch
+from torch.distributed.tensor import DTensor
 from xxhash import xxh3_64
 
 from fmesh._core.errors import CheckpointError
@@ -15,13 +16,16 @@ from fmesh._formats.lazy.deferred import (
     Deferred,
     Expression,
     Given,
+    LiveLeaf,
     OpCall,
     Stored,
     all_within,
+    deferred_in,
     map_arguments,
     promoted_dtype,
 )
 from fmesh._formats.lazy.evaluation import LastComputed, LazyPart
+from fmesh._formats.lazy.live import LiveTensor, current_tensors
 from fmesh._formats.source import Format, LoadedPart, Part, Source
 from fmesh._outline.nodes import ArrayNode, ContainerNode, ValueNode, walk
 from fmesh._outline.scan import ArrayLeaf, PerRankLeaf, scan_tree
@@ -29,33 +33,19 @@ from fmesh._plan.plan import Wanted
 from fmesh._sharding.boxes import boxes_in
 from fmesh._storage.interface import ReadLimits
 from fmesh._tensors.memory import Data, bytes_of
-from fmesh._tensors.subclasses import Parts
-from fmesh._tree.containers import entries, saved_kind_of
-from fmesh._tree.traversal import MAX_DEPTH, Path
+from fmesh._tensors.shard import LocalShard
+from fmesh._tensors.subclasses import Parts, contents
+from fmesh._torch.dtensor import waited
+from fmesh._tree.traversal import Path
 
 _WITHOUT_FILES = ReadLimits(gap=0, request=1 << 20, parallel=1, buffer=1 << 20, budget=1 << 20)
-
-
-def _deferred_in(tree: object) -> Iterator[Deferred]:
-    """Yields a tree's deferred tensors. It leaves a cycle or too great a depth for the scan to report."""
-    seen: dict[int, object] = {}
-    level = [tree]
-    for _ in range(MAX_DEPTH + 1):
-        below: list[object] = []
-        for node in level:
-            if isinstance(node, Deferred):
-                yield node
-            elif id(node) not in seen and (kind := saved_kind_of(node)) is not None:
-                seen[id(node)] = node
-                below += entries(node, kind)[1]
-        level = below
 
 
 def _digest(*facts: object) -> str:
     return xxh3_64(ascii(facts).encode()).hexdigest()
 
 
-def _digests_of(expressions: Sequence[Expression]) -> dict[Expression, str]:
+def _digests_of(expressions: Sequence[Expression], live: Mapping[Expression, torch.Tensor]) -> dict[Expression, str]:
     """Returns digests that are equal for expressions that were made alike. Each must be listed after its inputs."""
     digests: dict[Expression, str] = {}
 
@@ -67,10 +57,10 @@ def _digests_of(expressions: Sequence[Expression]) -> dict[Expression, str]:
         if isinstance(each, OpCall):
             args, kwargs = map_arguments(described, each.args, each.kwargs)
             origin = str(each.op), args, sorted(kwargs.items()), each.output, promoted_dtype(each)
-        elif isinstance(each, Given):
-            origin = xxh3_64(bytes_of(each.tensor)).hexdigest()
-        else:
+        elif isinstance(each, Stored):
             origin = each.source.identity, each.array.name, each.array.writer
+        else:
+            origin = xxh3_64(bytes_of(each.tensor if isinstance(each, Given) else live[each])).hexdigest()
         digests[each] = _digest(origin, each.meta.dtype, each.meta.shape)
     return digests
 
@@ -83,15 +73,38 @@ def _refusal(path: Path, cause: object) -> CheckpointError:
     )
 
 
+def _whole(expression: LiveLeaf, tensor: LiveTensor) -> torch.Tensor:
+    """Returns the plain tensor behind a live one, which one process can read only if it has all of it."""
+    path = expression.path
+    if isinstance(tensor, DTensor | LocalShard):
+        raise CheckpointError(
+            f"this call reads a lazy tree in each process alone, but {name_path(path)} of the tree that was passed to "
+            "fmesh.defer is sharded. Use fmesh.reshard, reshard_into or stream, or an export with a Backend.",
+            path=path,
+        )
+    try:
+        found = contents(waited(tensor))
+    except ValueError as error:
+        raise _refusal(path, error) from None
+    if isinstance(found, Parts) or found.is_meta:
+        raise _refusal(path, "it is a subclass, or on the meta device")
+    return found
+
+
 class LazySource(Source):
     format = Format("lazy", "a lazy tree")
     location = "a lazy tree"
 
     def __init__(self, tree: object) -> None:
         """Scans the tree with an empty stand-in for each deferred tensor. One that occurs twice is a tie."""
-        stand_ins: dict[Expression, torch.Tensor] = {}
+        deferred = list(deferred_in(tree))
+        self._expressions = all_within(dict.fromkeys([each.expression for each in deferred]))
+        now = current_tensors(self._expressions, tree)
+        self.live: dict[Expression, torch.Tensor] = {e: _whole(e, now[e]) for e in now if isinstance(e, LiveLeaf)}
+        """The tensor that each expression from `defer` stands for now."""
+        stand_ins: dict[Expression, torch.Tensor] = dict(self.live)
         by_id = {}
-        for tensor in _deferred_in(tree):
+        for tensor in deferred:
             if tensor.expression not in stand_ins:
                 stand_ins[tensor.expression] = torch.empty((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
             by_id[id(tensor)] = stand_ins[tensor.expression]
@@ -99,7 +112,8 @@ class LazySource(Source):
             scan = scan_tree(tree, rank=0, world_size=1, states=by_id)
         except CheckpointError as error:
             raise _refusal(error.path or (), error.__cause__ or error) from None
-        self.root, expressions = scan.root, {id(stand_in): each for each, stand_in in stand_ins.items()}
+        self.root = scan.root
+        expressions = {id(stand_in): each for each, stand_in in stand_ins.items() if each not in self.live}
         self._arrays: dict[str, Expression | Data] = {}
         for leaf in scan.leaves:
             if isinstance(leaf, PerRankLeaf):
@@ -108,7 +122,6 @@ class LazySource(Source):
                 if isinstance(leaf.data, Parts) or leaf.node.form.sharding is not None:
                     raise _refusal(leaf.path, "it is sharded, or a subclass")
                 self._arrays[leaf.node.name] = expressions.get(id(leaf.data), leaf.data)
-        self._expressions = all_within(stand_ins)
         self.origins = list({id(e.source): e.source for e in self._expressions if isinstance(e, Stored)}.values())
         self.keeps = attrs.evolve(self.keeps, drops_empty_dicts=any(e.keeps.drops_empty_dicts for e in self.origins))
         self.check_unchanged()
@@ -120,7 +133,7 @@ class LazySource(Source):
     @functools.cached_property
     def identity(self) -> str:
         """A digest that is equal for trees made alike from the same files and values, in any order of keys."""
-        made = _digests_of(self._expressions)
+        made = _digests_of(self._expressions, self.live)
         facts, tied_paths = [], collections.defaultdict(list)
         for path, node in walk(self.root):
             if isinstance(node, ArrayNode):
@@ -154,7 +167,7 @@ class LazySource(Source):
     def _parts(self, wanted: Wanted, last: LastComputed) -> Sequence[Part]:
         array = self._arrays[wanted.array.name]
         if isinstance(array, Expression):
-            return [LazyPart(array, wanted.region, wanted.path, last)]
+            return [LazyPart(array, wanted.region, wanted.path, last, self.live)]
         return [LoadedPart(array, box, place) for box, place in boxes_in(wanted.region)]
 
     def check_data(self, progress: Progress) -> Iterator[CheckpointError]:

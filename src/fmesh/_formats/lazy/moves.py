@@ -1,0 +1,239 @@
+"""A *move* is an operation that only rearranges elements, so a part of its result is made of parts of its inputs."""
+
+import bisect
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from fmesh._formats.lazy.deferred import Expression, OpCall
+from fmesh._sharding.boxes import Box, Shape, row_major_stride
+from fmesh._torch.dispatch import CAST, RESHAPES, by_name
+
+aten = torch.ops.aten
+Cut: TypeAlias = tuple[range, ...]
+"""A part of a tensor: the indices along each dim, ascending. Unlike a box it may have steps. None is empty."""
+View: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
+
+
+def as_cut(box: Box) -> Cut:
+    return tuple([range(*span) for span in box])
+
+
+def bounds_of(cut: Cut) -> Box:
+    return tuple([(indices[0], indices[-1] + 1) for indices in cut])
+
+
+def cut_shape(cut: Cut) -> Shape:
+    return tuple(map(len, cut))
+
+
+def cut_out(cut: Cut, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor[tuple([slice(indices.start, indices.stop, indices.step) for indices in cut])]
+
+
+def shifted(indices: range, offset: int) -> range:
+    return range(indices.start + offset, indices.stop + offset, indices.step)
+
+
+def places_within(indices: range, start: int, stop: int) -> tuple[int, int]:
+    """Returns the span of the places in `indices` whose values lie from `start` up to `stop`."""
+    return bisect.bisect_left(indices, start), bisect.bisect_left(indices, stop)
+
+
+def unchanged(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+class Move(NamedTuple):
+    """A cut of an operation's input, and its place in the result."""
+
+    input: Expression
+    cut: Cut
+    place: View = unchanged
+    """A function that takes the tensor for the result's cut, and returns the view of it that `cut` fills."""
+
+
+class Moves(NamedTuple):
+    """All that makes up a cut of an operation's result."""
+
+    moves: Sequence[Move]
+    through: Shape | None = None
+    """If not None, the moves fill a row-major tensor of this shape, which is then broadcast to the result's cut."""
+
+
+def is_move(expression: Expression) -> bool:
+    """Returns whether the elements come straight from the inputs. An empty result has no cut, so it is no move."""
+    return isinstance(expression, OpCall) and expression.op in _RULES and expression.meta.numel() > 0
+
+
+def keeps_boxes(call: OpCall) -> bool:
+    """Returns whether a move makes each box of its result from one box of each input, as a read from files needs."""
+    rule, given = _RULES[call.op], _arguments(call)
+    if rule is _reshaped:
+        before, after = ([size for size in each.meta.shape if size != 1] for each in (given["self"], call))
+        return before == after
+    return given["step"] == 1 if rule is _sliced else rule is not _expanded
+
+
+def moves_of(call: OpCall, cut: Cut) -> Moves:
+    """Returns the inputs' cuts for a cut of a move's result. Their dtypes may differ from the result's."""
+    return _RULES[call.op](call, _arguments(call), cut)
+
+
+def converts_at_most_once(call: OpCall, found: Moves, dtype: torch.dtype) -> bool:
+    """Returns whether the inputs may go straight into a tensor of `dtype`. Two conversions in a row may round twice."""
+    return dtype == call.meta.dtype or all(move.input.meta.dtype == call.meta.dtype for move in found.moves)
+
+
+def _arguments(call: OpCall) -> dict[str, Any]:
+    return by_name(call.op, call.args, dict(call.kwargs))
+
+
+def _with(cut: Cut, dim: int, indices: range) -> Cut:
+    return (*cut[:dim], indices, *cut[dim + 1 :])
+
+
+def _same(call: OpCall, given: dict[str, Any], cut: Cut) -> Moves:
+    return Moves([Move(given["self"], cut)])
+
+
+def _permuted(call: OpCall, given: dict[str, Any], cut: Cut) -> Moves:
+    dims = list(range(len(cut)))
+    if "dims" in given:
+        dims = [dim % len(cut) for dim in given["dims"]]
+    elif len(cut) > 1:
+        first, second = given.get("dim0", 0), given.get("dim1", 1)
+        dims[first], dims[second] = dims[second], dims[first]
+    inverse = [dims.index(dim) for dim in range(len(cut))]
+    return Moves([Move(given["self"], tuple([cut[dim] for dim in inverse]), lambda out: out.permute(inverse))])
+
+
+def _dim_groups(before: Sequence[int], after: Sequence[int]) -> Iterator[tuple[slice, slice]]:
+    """Pairs the shortest runs of dims, before a reshape and after it, that hold the same elements."""
+    old = new = 0
+    while old < len(before) or new < len(after):
+        old_start, new_start = old, new
+        if old < len(before) and before[old] == 1:
+            old += 1
+        elif new < len(after) and after[new] == 1:
+            new += 1
+        else:
+            old, new = old + 1, new + 1
+            while surplus := math.prod(before[old_start:old]) - math.prod(after[new_start:new]):
+                old, new = (old, new + 1) if surplus > 0 else (old + 1, new)
+        yield slice(old_start, old), slice(new_start, new)
+
+
+def _flat_runs(shape: Sequence[int], cut: Cut) -> list[range]:
+    """Returns the row-major numbers of a cut's elements, in as few ranges as whole dims allow."""
+    dims = list(zip(cut, row_major_stride(shape), strict=True))
+    first = sum([indices[0] * stride for indices, stride in dims])
+    loops = [(len(indices), indices.step * stride) for indices, stride in dims if len(indices) > 1]
+    count, step = loops.pop() if loops else (1, 1)
+    while loops and loops[-1][1] == count * step:
+        count *= loops.pop()[0]
+    starts = (first + sum(offsets) for offsets in itertools.product(*[range(0, n * by, by) for n, by in loops]))
+    return [range(start, start + count * step, step) for start in starts]
+
+
+def _cuts_of(shape: Sequence[int], run: range) -> list[Cut]:
+    """Returns cuts that hold, one after another, the elements with these row-major numbers."""
+    if not shape:
+        return [()]
+    row, found = math.prod(shape[1:]), list[Cut]()
+    while run:
+        number, first = divmod(run[0], row)
+        within = range(first, row, run.step)[: len(run)]
+        inner, rows = _cuts_of(shape[1:], within), range(number, number + 1)
+        if run.step % row == 0:
+            rows = range(number, run[-1] // row + 1, run.step // row)
+        elif row % run.step == 0 and first < run.step and len(inner) == 1:
+            rows = range(number, number + len(run) // len(within))
+        found += [(rows, *each) for each in inner]
+        run = run[len(rows) * len(within) :]
+    return found
+
+
+def _reshaped(call: OpCall, given: dict[str, Any], cut: Cut) -> Moves:
+    """Sees the result's cut with one dim for each group of dims, along which the input's cuts lie end to end."""
+    before, after = given["self"].meta.shape, call.meta.shape
+    sizes, choices, merges_dims = [], [], False
+    for old, new in _dim_groups(before, after):
+        cuts = [each for run in _flat_runs(after[new], cut[new]) for each in _cuts_of(before[old], run)]
+        stops = list(itertools.accumulate([math.prod(cut_shape(each)) for each in cuts], initial=0))
+        sizes.append(stops[-1])
+        choices.append(list(zip(cuts, itertools.starmap(slice, itertools.pairwise(stops)), strict=True)))
+        merges_dims |= sum([len(indices) > 1 for indices in cut[new]]) > 1
+
+    def place(spans: tuple[slice, ...], shape: Shape, out: torch.Tensor) -> torch.Tensor:
+        return out.view(sizes)[spans].view(shape)
+
+    moves = []
+    for chosen in itertools.product(*choices):
+        inner = tuple([indices for part, _ in chosen for indices in part])
+        spans = tuple([span for _, span in chosen])
+        moves.append(Move(given["self"], inner, functools.partial(place, spans, cut_shape(inner))))
+    # A view can split the dims of any tensor, but merge only those of a row-major one.
+    return Moves(moves, cut_shape(cut) if merges_dims else None)
+
+
+def _expanded(call: OpCall, given: dict[str, Any], cut: Cut) -> Moves:
+    before = given["self"].meta.shape
+    kept = zip(before, cut[len(cut) - len(before) :], strict=True)
+    inner = tuple([range(1) if size == 1 else indices for size, indices in kept])
+    return Moves([Move(given["self"], inner)], None if cut_shape(inner) == cut_shape(cut) else cut_shape(inner))
+
+
+def _sliced(call: OpCall, given: dict[str, Any], cut: Cut) -> Moves:
+    dim = given["dim"] % len(cut)
+    taken = range(given["self"].meta.shape[dim])[given["start"] : given["end"] : given["step"]]
+    return Moves([Move(given["self"], _with(cut, dim, taken[cut[dim].start : cut[dim].stop : cut[dim].step]))])
+
+
+def _split(call: OpCall, given: dict[str, Any], cut: Cut) -> Moves:
+    number, dim = call.output or 0, given["dim"] % len(cut)
+    offset = sum(given["split_sizes"][:number]) if "split_sizes" in given else given["split_size"] * number
+    return Moves([Move(given["self"], _with(cut, dim, shifted(cut[dim], offset)))])
+
+
+def _selected(call: OpCall, given: dict[str, Any], cut: Cut) -> Moves:
+    dim = given["dim"] % (len(cut) + 1)
+    index = given.get("index", call.output) % given["self"].meta.shape[dim]
+    inner = (*cut[:dim], range(index, index + 1), *cut[dim:])
+    return Moves([Move(given["self"], inner, lambda out: out.unsqueeze(dim))])
+
+
+def _joined(call: OpCall, given: dict[str, Any], cut: Cut) -> Moves:
+    dim, parts, moves = given["dim"] % len(cut), [each for each in given["tensors"] if each.meta.numel()], []
+    bounds = itertools.pairwise(itertools.accumulate([each.meta.shape[dim] for each in parts], initial=0))
+    for part, (start, stop) in zip(parts, bounds, strict=True):
+        first, last = places_within(cut[dim], start, stop)
+        if first < last:
+            place = functools.partial(torch.narrow, dim=dim, start=first, length=last - first)
+            moves.append(Move(part, _with(cut, dim, shifted(cut[dim][first:last], -start)), place))
+    return Moves(moves)
+
+
+def _stacked(call: OpCall, given: dict[str, Any], cut: Cut) -> Moves:
+    dim = given["dim"] % len(cut)
+    inner, parts = (*cut[:dim], *cut[dim + 1 :]), enumerate([given["tensors"][index] for index in cut[dim]])
+    return Moves([Move(part, inner, functools.partial(torch.select, dim=dim, index=at)) for at, part in parts])
+
+
+_RULES = {
+    **dict.fromkeys([aten.alias.default, aten.detach.default, aten.clone.default, CAST], _same),
+    **dict.fromkeys([aten.permute.default, aten.transpose.int, aten.t.default], _permuted),
+    **dict.fromkeys(
+        [*RESHAPES, aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims], _reshaped
+    ),
+    aten.expand.default: _expanded,
+    aten.slice.Tensor: _sliced,
+    **dict.fromkeys([aten.split.Tensor, aten.split_with_sizes.default], _split),
+    **dict.fromkeys([aten.select.int, aten.unbind.int], _selected),
+    aten.cat.default: _joined,
+    aten.stack.default: _stacked,
+}

@@ -1,0 +1,118 @@
+"""`stream` on real ranks, beside the unsharded model."""
+
+import copy
+import itertools
+import weakref
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from test_reshard import messages_received
+from torch import nn
+
+import fmesh
+from fmesh import CheckpointError, PerRank, TensorInfo, bind, defer, make_mesh, stream
+from fmesh._transfer import stream as streaming
+from fmesh._transfer import supplier
+
+from harness import bound_run, grid, message_of, put, same_on_all
+from models import MLP, parallel
+
+PAIR = make_mesh((2,), ("dp",))
+
+
+def test_all_ranks_get_the_whole_tensors_of_all_stages_in_one_order():
+    def job(backend):
+        bound, stage = bind(make_mesh((2, 2, 2), ("pp", "dp", "tp")), backend), str(backend.rank // 4)
+        torch.manual_seed(0)
+        plain = nn.ModuleDict({"0": MLP(), "1": MLP()})
+        own = parallel(copy.deepcopy(plain[stage]), bound["dp"].device_mesh, bound["tp"].device_mesh)
+        model = nn.ModuleDict({stage: own})
+        weights = stream(model, backend, dtype=torch.bfloat16)
+        expected = plain.state_dict()
+        assert list(weights.metadata().items()) == [
+            (name, TensorInfo(tuple(each.shape), torch.bfloat16, None)) for name, each in expected.items()
+        ]
+        for is_repeated in (False, True):
+            with mock.patch.object(supplier, "plan_fetch", wraps=supplier.plan_fetch) as planner:
+                found = dict(weights)
+            assert planner.called != is_repeated
+            assert list(found) == list(expected)
+            assert all(type(each) is torch.Tensor and each.equal(expected[k].bfloat16()) for k, each in found.items())
+            with torch.no_grad():
+                for each in (*plain.parameters(), *model.parameters()):
+                    each.mul_(3)
+        with messages_received() as sizes:
+            only = dict(stream(model, backend, to=5))
+        torch.testing.assert_close(only, expected if backend.rank == 5 else {})
+        assert backend.rank == 5 or not sizes
+
+    bound_run(8, job)
+
+
+def test_at_most_two_whole_tensors_exist_at_once():
+    def job(backend):
+        live = {str(n): put(grid(4, 4) + n, PAIR, backend, "dp") for n in range(6)}
+        made, counts, allocate = [], [], streaming.allocate
+
+        def counting(wanted):
+            made.append(weakref.ref(tensor := allocate(wanted)))
+            counts.append(sum(each() is not None for each in made))
+            return tensor
+
+        with mock.patch.object(streaming, "allocate", counting):
+            for name, tensor in stream({name: each.T for name, each in defer(live).items()}, backend):
+                assert tensor.equal(grid(4, 4).T + int(name))
+        return counts
+
+    assert same_on_all(bound_run(2, job)) == [1, 2, 2, 2, 2, 2]
+
+
+def test_a_rank_that_leaves_early_hangs_nobody_and_the_next_loop_is_whole():
+    def job(backend):
+        live = {str(n): put(grid(4) + n, PAIR, backend, "dp") for n in range(4)}
+        weights = stream(live, backend)
+
+        def take(source, count):
+            return [name for name, _ in itertools.islice(source, count)]
+
+        def fail():
+            for _ in weights:
+                raise KeyError("a name that the engine lacks")
+
+        assert take(weights, 2) == ["0", "1"]
+        assert take(weights, 4 + backend.rank) == list(live)
+        for leaver in range(2):
+            if backend.rank == leaver:
+                assert take(weights, 2) == ["0", "1"]
+                message_of(KeyError, fail)
+            else:
+                assert f"rank {leaver}: it left the loop after '1'" in message_of(CheckpointError, take, weights, 9)
+                assert "left the loop after '0'" in message_of(CheckpointError, take, weights, 9)
+            dist.barrier()
+            assert take(stream(live, backend, to=leaver), 2) == (["0", "1"] if backend.rank == leaver else [])
+        assert [each.tolist() for _, each in weights] == [(grid(4) + n).tolist() for n in range(4)]
+
+    bound_run(2, job)
+
+
+def test_mistakes_are_refused_on_all_ranks_before_any_tensor():
+    def job(backend):
+        rank, codes = backend.rank, torch.zeros(2, 2, dtype=torch.float8_e4m3fn)
+        mistakes = {
+            "the same arguments": lambda: stream({"w": grid(2)}, backend, to=rank),
+            "one of the job's 2 ranks": lambda: stream({"w": grid(2)}, backend, to=2),
+            "a floating one": lambda: stream({"w": grid(2)}, backend, dtype=torch.int8),
+            "differs between rank 0 and rank 1": lambda: stream({"w": grid(2) + rank}, backend),
+            "a PerRank": lambda: stream({"w": PerRank(grid(2))}, backend),
+            "would occur twice": lambda: stream({"a.b": grid(2), "a": {"b": grid(2)}}, backend),
+            "float8 codes": lambda: stream({"weight": codes, "weight_scale": grid(1)}, backend, dtype=torch.bfloat16),
+        }
+        for phrase, call in mistakes.items():
+            assert phrase in (text := message_of(CheckpointError, call)), text
+        assert list(stream({}, backend)) == []
+        odd = {"count": torch.tensor(3), "empty": grid(0, 2), "mask": grid(2) > 0}
+        found = dict(iter(fmesh.stream(odd | {"step": 1} if rank else {}, backend, dtype=torch.float16)))
+        torch.testing.assert_close(found, odd | {"empty": grid(0, 2).half()})
+
+    bound_run(2, job)
