@@ -17,7 +17,7 @@ from fmesh._storage.batch import read_whole
 from fmesh._storage.object_store import ObjectStore
 
 import s3
-from harness import alone, message_of
+from harness import alone, bound_run, message_of, put
 
 ONE_FILE, SHARDS = 99, 16
 
@@ -148,6 +148,23 @@ def test_an_export_that_fails_takes_its_shards_back(url):
         assert_tidy(url, 1)
 
     alone(job)
+
+
+def test_ranks_share_the_uploads_of_a_live_tree_and_a_failure_on_one_changes_nothing(url):
+    def job(backend):
+        mesh = fmesh.make_mesh((2,), ("dp",))
+        for version, size in enumerate([SHARDS, SHARDS, ONE_FILE]):
+            live = {name: put(torch.full((4,), float(version)), mesh, backend, "dp") for name in "ab"}
+            export_pretrained(live, url, backend, max_shard_size=size)
+            assert_tidy(url, version)
+        tree = {"a": live["a"], "b": fmesh.defer(live)["b"][torch.tensor([9] * 4)]}
+        assert "cannot compute 'b'" in message_of(
+            CheckpointError, export_pretrained, tree, url, backend, max_shard_size=1
+        )
+        torch.distributed.barrier()
+        assert versions_at(url) == {2} and not [name for name in files_at(url) if "-of-" in name]
+
+    bound_run(2, job)
 
 
 def test_a_file_may_be_larger_than_5_gib(url):

@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+import types
 from unittest import mock
 
 import pytest
@@ -27,7 +28,8 @@ LEARNERS, ACTORS = make_mesh((2,), ("dp",)), make_mesh((2,), ("tp",), ranks=[2, 
 def random_move(rng, x, other):
     """One operation that only moves elements. `other` has the shape that `x` began with."""
     dim = rng.randrange(x.ndim) if x.ndim else None
-    choice = rng.choice(["reshape"] * 4 + ["permute"] * 3 + ["slice", "chunk", "select", "join", "expand", "cast"])
+    others = ["slice", "chunk", "select", "join", "expand", "cast", "index", "turn", "pad"]
+    choice = rng.choice(["reshape"] * 4 + ["permute"] * 3 + others)
     if choice == "reshape" or dim is None:
         sizes, left = [], x.numel()
         for _ in range(rng.randrange(4)):
@@ -45,7 +47,15 @@ def random_move(rng, x, other):
     if choice == "join":
         return rng.choice([torch.cat, torch.stack])([x, other.to(x.dtype) if other.shape == x.shape else x], dim)
     if choice == "expand":
-        return rng.choice([x.repeat_interleave(2, dim), x.expand(2, *x.shape)])
+        tiles = [rng.choice([1, 1, 2]) for _ in range(x.ndim + rng.randrange(2))]
+        return rng.choice([x.repeat_interleave(2, dim), x.expand(2, *x.shape), x.repeat(tiles)])
+    if choice == "index":
+        index = [rng.randrange(-x.shape[dim], x.shape[dim]) for _ in range(rng.randrange(1, 7))]
+        return rng.choice([x[(slice(None),) * dim + (index,)], x.index_select(dim, torch.tensor(index) % x.shape[dim])])
+    if choice == "turn":
+        return rng.choice([x.flip(dim), x.roll(rng.randrange(-3, 4), dim), x.roll((1, 2), (dim, -1)), x.roll(1)])
+    if choice == "pad":
+        return nn.functional.pad(x, [rng.randrange(-1, 3), rng.randrange(1, 3)] * min(x.ndim, 2), value=0.1)
     return x.to(rng.choice([torch.bfloat16, torch.float16, torch.float64]))
 
 
@@ -59,11 +69,11 @@ def converted(seed, w):
     return found
 
 
-@pytest.mark.parametrize("limits", [Limits(), Limits(round=192, alone=16)], ids=["usual", "tiny rounds"])
-def test_random_conversions_between_random_meshes_give_what_torch_gives(limits):
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 32), marks=pytest.mark.slow)], ids=["few", "many"])
+def test_random_conversions_between_random_meshes_give_what_torch_gives(seeds):
     def job(backend):
-        supplier.LIMITS = limits
-        for seed in range(15):
+        for seed in seeds:
+            supplier.LIMITS = Limits(round=192, alone=16) if seed % 2 else Limits()
             rng = random.Random(seed)
             shape = rng.choice([(12, 6), (4, 6, 3), (24,), (5, 7)])
             whole = {"a": grid(*shape) * 1.01, "b": -grid(*shape)}
@@ -79,7 +89,7 @@ def test_random_conversions_between_random_meshes_give_what_torch_gives(limits):
             for name, shard in wanted.items():
                 assert found[name].to_local().equal(shard.data), (seed, name)
 
-    bound_run(6, job)
+    bound_run(6, job, limit=300)
 
 
 def fused(w):
@@ -91,6 +101,7 @@ def fused(w):
         "rope": rope,
         "odd rows": w["v"].view(4, 2, 8)[:, 1],
         "odd columns": w["k"][:, 1::2],
+        "picked": w["q"][[9, 2, 3, 4, 15, 0]].flip(0).roll(1, 1),
         "narrowed": w["q"].bfloat16(),
     }
 
@@ -122,6 +133,42 @@ def test_each_receiver_gets_only_what_it_wants_once_and_a_second_call_plans_noth
             head = whole["k"].chunk(2)[backend.rank - 2]
             assert found["k"].to_local().equal(head.repeat(4, 1))
             assert sum(sizes) == head.nbytes
+
+    bound_run(4, job)
+
+
+def test_the_conversions_of_transformers_give_the_same_and_send_nothing_unwanted():
+    ops = pytest.importorskip("transformers.core_model_loading")
+    whole = {"experts": grid(4, 8, 6), "matrix": grid(16, 6), "kernel": grid(4, 3, 2, 2, 2)}
+    config = types.SimpleNamespace(num_attention_heads=2)
+
+    def theirs(w):
+        experts, matrix = list(w["experts"].unbind()), w["matrix"]
+        cases = [
+            (ops.Chunk(1), w["experts"], ["a", "b"]),
+            (ops.Concatenate(1), experts, ["a"]),
+            (ops.MergeModulelist(0), experts, ["a"]),
+            (ops.SplitModulelist(0), w["experts"], ["a.*"]),
+            (ops.Transpose(1, 2), w["experts"], ["a"]),
+            (ops.Interleave(1), w["experts"], ["a"]),
+            (ops.Interleave(0, inverse=True), matrix, ["a"]),
+            (ops.PermuteForRope(permute_layer_names=["w"]), matrix, ["a"]),
+            (ops.Conv3dToLinear(3, (2, 2, 2)), w["kernel"], ["a"]),
+        ]
+        found = [
+            op.convert({"w": given}, source_patterns=["w"], target_patterns=names, config=config)
+            for op, given, names in cases
+        ]
+        return [fmesh.tree.to_flat(each) for each in found]
+
+    def job(backend):
+        live = {name: put(each, LEARNERS, backend, "dp") for name, each in whole.items()}
+        for deferred, expected in zip(theirs(defer(live)), theirs(whole), strict=True):
+            like = dict.fromkeys(expected, NamedSharding(ACTORS, P("tp")))
+            with messages_received() as sizes:
+                found = reshard(deferred if backend.rank < 2 else {}, backend, like={} if backend.rank < 2 else like)
+            assert all(each.to_local().equal(expected[k].chunk(2)[backend.rank - 2]) for k, each in found.items())
+            assert sum(sizes) == (sum(each.nbytes for each in expected.values()) // 2 if backend.rank >= 2 else 0)
 
     bound_run(4, job)
 

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import re
 import weakref
 from unittest import mock
 
@@ -48,6 +49,45 @@ def test_all_ranks_get_the_whole_tensors_of_all_stages_in_one_order():
         assert backend.rank == 5 or not sizes
 
     bound_run(8, job)
+
+
+class Engine:
+    """One of four tensor-parallel ranks, which loads as vLLM's models do. It has two KV heads of two rows each.
+
+    It makes one lazy pass, grouped by the first part of the names, and narrows each whole tensor to its own rows.
+    """
+
+    def __init__(self, rank):
+        self.rank, self.weights = rank, {"layers.qkv_proj.weight": torch.zeros(6, 8), "norm.weight": torch.zeros(8)}
+
+    def load_weights(self, weights):
+        loaded = set()
+        for _, group in itertools.groupby(((name, each) for name, each in weights), lambda pair: pair[0].split(".")[0]):
+            for name, tensor in group:
+                if part := re.search(r"\.([qkv])_proj", name):
+                    name, head = name.replace(part[0], ".qkv_proj"), self.rank // (1 if part[1] == "q" else 2)
+                    place, tensor = self.weights[name].chunk(3)["qkv".index(part[1])], tensor.narrow(0, 2 * head, 2)
+                else:
+                    place = self.weights[name]
+                assert place.shape == tensor.shape
+                place.data.copy_(tensor)
+                loaded.add(name)
+        return loaded
+
+
+def test_it_feeds_a_consumer_with_the_contract_of_vllm():
+    whole = {"qkv": grid(16, 8), "scale": grid(8)}
+
+    def job(backend):
+        w = defer({name: put(each, make_mesh((4,), ("dp",)), backend, "dp") for name, each in whole.items()})
+        names = [f"layers.{part}_proj.weight" for part in "qkv"]
+        weights = dict(zip(names, w["qkv"].split([8, 4, 4]), strict=True)) | {"norm.weight": w["scale"]}
+        engine, (q, k, v) = Engine(rank := backend.rank), whole["qkv"].split([8, 4, 4])
+        assert engine.load_weights(stream(weights, backend, dtype=torch.bfloat16)) == set(engine.weights)
+        own = torch.cat([q.chunk(4)[rank], k.chunk(2)[rank // 2], v.chunk(2)[rank // 2]])
+        torch.testing.assert_close(engine.weights, {"layers.qkv_proj.weight": own, "norm.weight": whole["scale"]})
+
+    bound_run(4, job)
 
 
 def test_at_most_two_whole_tensors_exist_at_once():

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import attrs
 import torch
 
-from fmesh._formats.lazy.deferred import Expression, HeldLeaf, OpCall, all_within, inputs_of
+from fmesh._formats.lazy.deferred import Expression, Given, HeldLeaf, OpCall, all_within, inputs_of
 from fmesh._formats.lazy.evaluation import Step, cannot_compute, computed, needs_values, run_step
 from fmesh._formats.lazy.moves import (
     Cut,
@@ -72,12 +72,14 @@ class Scratch(NamedTuple):
 @attrs.define(eq=False)
 class Wave:
     scratch: dict[int, Scratch] = attrs.Factory(dict)
+    given: dict[int, torch.Tensor] = attrs.Factory(dict)
+    """The constants of the recipes, which every rank has."""
     pulls: list[Pull] = attrs.Factory(list)
     actions: list[Paste | Compute] = attrs.Factory(list)
     """What the receiver does, in order, once the pulls have arrived."""
 
     def allocate(self, device: torch.device) -> dict[int, torch.Tensor]:
-        return {
+        return self.given | {
             number: torch.empty_like(meta, device="cpu" if is_for_computing else device)
             for number, (meta, is_for_computing) in self.scratch.items()
         }
@@ -162,7 +164,7 @@ class _WavePlanner:
             for move in found.moves:
                 yield self.fill(move.input, move.cut, target.then(move.place))
             if target is not spot:
-                self.wave.actions.append(Paste(target, spot))
+                self.wave.actions.append(Paste(target.then(found.arrange), spot))
 
     def _new_tensor(self, meta: torch.Tensor) -> int:
         self.size += meta.nbytes
@@ -179,7 +181,9 @@ class _WavePlanner:
             return self._wholes[expression]
         meta = expression.meta
         number = self._wholes[expression] = self._new_tensor(meta)
-        if isinstance(expression, OpCall) and meta.numel() and not is_move(expression):
+        if isinstance(expression, Given):
+            self.wave.given[number] = expression.tensor
+        elif isinstance(expression, OpCall) and meta.numel() and not is_move(expression):
             inputs = {}
             for each in inputs_of(expression) if needs_values(expression) else ():
                 inputs[each] = yield self._whole(each)

@@ -26,9 +26,11 @@ from fmesh._formats.lazy.deferred import (
     all_within,
     deferred_in,
     depth_of,
+    inputs_of,
     map_arguments,
 )
 from fmesh._formats.lazy.live import current_tensors, with_leaves
+from fmesh._formats.lazy.moves import INDEXING, is_index
 from fmesh._outline.nodes import AllRanks, ArrayForm, ArrayNode, ContainerNode, Node
 from fmesh._tensors.dtypes import DTYPE_NAMES, TORCH_DTYPES
 from fmesh._tree.traversal import Path
@@ -53,11 +55,15 @@ def _input_key(number: int) -> str:
 
 
 def _recipe_of(root: OpCall) -> _WrittenRecipe:
-    """A recipe lists its steps, each after its inputs. A step is the number of an input, or a call."""
+    """A recipe lists its steps, each after its inputs. A step is the number of an input, an index or a call."""
     if root in _recipes:
         return _recipes[root]
-    places = {each: place for place, each in enumerate(all_within([root]))}
-    inputs = [each for each in places if not isinstance(each, OpCall)]
+    within = all_within([root])
+    # A receiver must know an index's values to know what to pull, so those are written out.
+    calls = [each for each in within if isinstance(each, OpCall)]
+    indices = list({each: None for call in calls if call.op in INDEXING for each in inputs_of(call) if is_index(each)})
+    inputs = [each for each in within if not isinstance(each, OpCall) and each not in indices]
+    places = {each: place for place, each in enumerate([*inputs, *indices, *calls])}
 
     def encoded(value: object) -> object:
         if isinstance(value, Expression):
@@ -69,11 +75,11 @@ def _recipe_of(root: OpCall) -> _WrittenRecipe:
         return {"device": "cpu"} if isinstance(value, torch.device) else value
 
     steps: list[object] = list(range(len(inputs)))
-    for call in places:
-        if isinstance(call, OpCall):
-            arguments, meta = map_arguments(encoded, call.args, call.kwargs), call.meta
-            result = call.output, DTYPE_NAMES.get(meta.dtype), meta.shape, meta.stride()
-            steps.append([str(call.op), *arguments, DTYPE_NAMES[call.default_dtype], *result])
+    steps += [{"index": each.tensor.tolist(), "dtype": DTYPE_NAMES[each.meta.dtype]} for each in indices]
+    for call in calls:
+        arguments, meta = map_arguments(encoded, call.args, call.kwargs), call.meta
+        result = call.output, DTYPE_NAMES.get(meta.dtype), meta.shape, meta.stride()
+        steps.append([str(call.op), *arguments, DTYPE_NAMES[call.default_dtype], *result])
 
     def refuse(value: object) -> None:
         raise CheckpointError(f"the operations on a deferred tensor are sent as JSON, but one got {brief(value)}.")
@@ -152,9 +158,13 @@ class RecipeReader:
         arrays = {key: child for key, child in node.children.items() if isinstance(child, ArrayNode)}
         tie, steps = arrays[_TIE], list[Expression]()
         for step in json.loads(texts[0].removeprefix(_RECIPE)):
-            steps.append(
-                self._input(arrays[_input_key(step)], path) if type(step) is int else self._call(step, steps, path)
-            )
+            if type(step) is int:
+                steps.append(self._input(arrays[_input_key(step)], path))
+            elif type(step) is dict:
+                index = torch.tensor(step["index"], dtype=TORCH_DTYPES[step["dtype"]], device="cpu")
+                steps.append(self._made.setdefault(("index", repr(step)), Given(index.to("meta"), index)))
+            else:
+                steps.append(self._call(step, steps, path))
         result = self.expressions[tie.name] = steps[-1]
         form = ArrayForm("tensor", DTYPE_NAMES[result.meta.dtype], tuple(result.meta.shape))
         return ArrayNode(form, tie.name, tie.writer, node.saved_by)

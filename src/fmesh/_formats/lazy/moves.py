@@ -1,19 +1,21 @@
 """A *move* is an operation that only rearranges elements, so a part of its result is made of parts of its inputs."""
 
 import bisect
+import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import torch
 
-from fmesh._formats.lazy.deferred import Expression, OpCall
-from fmesh._sharding.boxes import Box, Shape, row_major_stride
+from fmesh._formats.lazy.deferred import Expression, Given, OpCall
+from fmesh._sharding.boxes import Box, Shape, outside_of, row_major_stride, whole
 from fmesh._torch.dispatch import CAST, RESHAPES, by_name
 
 aten = torch.ops.aten
+INDEXING = (aten.index.Tensor, aten.index_select.default)
 Cut: TypeAlias = tuple[range, ...]
 """A part of a tensor: the indices along each dim, ascending. Unlike a box it may have steps. None is empty."""
 View: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
@@ -63,11 +65,24 @@ class Moves(NamedTuple):
     moves: Sequence[Move]
     through: Shape | None = None
     """If not None, the moves fill a row-major tensor of this shape, which is then broadcast to the result's cut."""
+    arrange: View = unchanged
+    """What is done to that tensor before it is broadcast."""
 
 
 def is_move(expression: Expression) -> bool:
     """Returns whether the elements come straight from the inputs. An empty result has no cut, so it is no move."""
-    return isinstance(expression, OpCall) and expression.op in _RULES and expression.meta.numel() > 0
+    if not (isinstance(expression, OpCall) and expression.op in _RULES and expression.meta.numel()):
+        return False
+    rule = _RULES[expression.op]
+    if rule is _indexed:
+        return _known_index(_arguments(expression)) is not None
+    return rule is not _rolled or bool(_arguments(expression)["dims"] and expression.meta.ndim)
+
+
+def is_index(expression: Expression) -> TypeGuard[Given]:
+    """Returns whether an expression is a given vector of integers, whose values may say where elements go."""
+    meta = expression.meta
+    return isinstance(expression, Given) and meta.ndim == 1 and meta.dtype in (torch.int64, torch.int32)
 
 
 def keeps_boxes(call: OpCall) -> bool:
@@ -76,7 +91,7 @@ def keeps_boxes(call: OpCall) -> bool:
     if rule is _reshaped:
         before, after = ([size for size in each.meta.shape if size != 1] for each in (given["self"], call))
         return before == after
-    return given["step"] == 1 if rule is _sliced else rule is not _expanded
+    return given["step"] == 1 if rule is _sliced else rule in (_same, _permuted, _split, _selected, _joined, _stacked)
 
 
 def moves_of(call: OpCall, cut: Cut) -> Moves:
@@ -224,6 +239,85 @@ def _stacked(call: OpCall, given: dict[str, Any], cut: Cut) -> Moves:
     return Moves([Move(part, inner, functools.partial(torch.select, dim=dim, index=at)) for at, part in parts])
 
 
+def _runs_of(indices: Sequence[int]) -> list[tuple[range, range]]:
+    """Divides indices into ascending ranges, and pairs each with its places among them."""
+    found, start = [], 0
+    while start < len(indices):
+        stop, step = start + 1, max(indices[start + 1] - indices[start], 1) if start + 1 < len(indices) else 1
+        while stop < len(indices) and indices[stop] - indices[stop - 1] == step:
+            stop += 1
+        found.append((range(indices[start], indices[stop - 1] + 1, step), range(start, stop)))
+        start = stop
+    return found
+
+
+def _gathered(source: Expression, cut: Cut, indices: Mapping[int, Sequence[int]]) -> Moves:
+    """`indices` has, for some dims, the input's index for each index of the cut. The input may lack leading dims."""
+    runs = [_runs_of(indices[dim]) if dim in indices else [(own, range(len(own)))] for dim, own in enumerate(cut)]
+    added = len(cut) - source.meta.ndim
+
+    def place(places: Cut, out: torch.Tensor) -> torch.Tensor:
+        return cut_out(places, out)[(0,) * added]
+
+    pairs = [([run for run, _ in chosen], [places for _, places in chosen]) for chosen in itertools.product(*runs)]
+    return Moves([Move(source, tuple(own[added:]), functools.partial(place, tuple(places))) for own, places in pairs])
+
+
+def _known_index(given: dict[str, Any]) -> tuple[int, torch.Tensor] | None:
+    """Returns the dim and the values of an index, unless there are several, or computing it would be an error."""
+    pairs = enumerate(given["indices"]) if "indices" in given else [(given["dim"], given["index"])]
+    found, shape = [(dim, index) for dim, index in pairs if index is not None], given["self"].meta.shape
+    if len(found) != 1 or not shape or not is_index(index := found[0][1]):
+        return None
+    dim = found[0][0] % len(shape)
+    lowest = -shape[dim] if "indices" in given else 0
+    return (dim, index.tensor) if lowest <= index.tensor.min() and index.tensor.max() < shape[dim] else None
+
+
+def _indexed(call: OpCall, given: dict[str, Any], cut: Cut) -> Moves:
+    if (found := _known_index(given)) is None:
+        raise TypeError(f"this {call.op} is no move.")
+    dim, index = found
+    return _gathered(given["self"], cut, {dim: (cut_out((cut[dim],), index) % given["self"].meta.shape[dim]).tolist()})
+
+
+def _rolled(call: OpCall, given: dict[str, Any], cut: Cut) -> Moves:
+    shifts = collections.Counter[int]()
+    for dim, shift in zip(given["dims"], given["shifts"], strict=True):
+        shifts[dim % len(cut)] += shift
+    shape = call.meta.shape
+    return _gathered(given["self"], cut, {d: [(at - by) % shape[d] for at in cut[d]] for d, by in shifts.items()})
+
+
+def _tiled(call: OpCall, given: dict[str, Any], cut: Cut) -> Moves:
+    counts = enumerate(given["repeats"])
+    sizes = {dim: call.meta.shape[dim] // count for dim, count in counts if count > 1}
+    return _gathered(given["self"], cut, {dim: [at % size for at in cut[dim]] for dim, size in sizes.items()})
+
+
+def _flipped(call: OpCall, given: dict[str, Any], cut: Cut) -> Moves:
+    dims = [dim % len(cut) for dim in given["dims"] if cut]
+    for dim in dims:
+        size = call.meta.shape[dim]
+        cut = _with(cut, dim, range(size - 1 - cut[dim][-1], size - cut[dim][0], cut[dim].step))
+    return Moves([Move(given["self"], cut)], cut_shape(cut), lambda tensor: tensor.flip(dims))
+
+
+def _padded(call: OpCall, given: dict[str, Any], cut: Cut) -> Moves:
+    """A pad may be negative. The padding is a given scalar, which is broadcast to its places."""
+    before = [0] * (len(cut) - len(given["pad"]) // 2) + list(given["pad"][::2][::-1])
+    dims = list(zip(cut, before, given["self"].meta.shape, strict=True))
+    inside = tuple([places_within(indices, start, start + size) for indices, start, size in dims])
+    inner = tuple([shifted(own[low:high], -start) for (own, start, _), (low, high) in zip(dims, inside, strict=True)])
+    value = torch.full((), given["value"], dtype=call.meta.dtype, device="cpu")
+    padding = Given(value.to("meta"), value)
+    if not all(inner):
+        return Moves([Move(padding, ())])
+    blanks = outside_of(whole(cut_shape(cut)), inside)
+    moves = [Move(padding, (), functools.partial(cut_out, as_cut(box))) for box in blanks]
+    return Moves([*moves, Move(given["self"], inner, functools.partial(cut_out, as_cut(inside)))])
+
+
 _RULES = {
     **dict.fromkeys([aten.alias.default, aten.detach.default, aten.clone.default, CAST], _same),
     **dict.fromkeys([aten.permute.default, aten.transpose.int, aten.t.default], _permuted),
@@ -236,4 +330,9 @@ _RULES = {
     **dict.fromkeys([aten.select.int, aten.unbind.int], _selected),
     aten.cat.default: _joined,
     aten.stack.default: _stacked,
+    **dict.fromkeys(INDEXING, _indexed),
+    aten.roll.default: _rolled,
+    aten.repeat.default: _tiled,
+    aten.flip.default: _flipped,
+    aten.constant_pad_nd.default: _padded,
 }
