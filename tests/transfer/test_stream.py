@@ -90,6 +90,20 @@ def test_it_feeds_a_consumer_with_the_contract_of_vllm():
     bound_run(4, job)
 
 
+def test_an_engine_may_loop_in_inference_mode():
+    def job(backend):
+        mesh, expected = bind(PAIR, backend).device_mesh, MLP().state_dict()
+        model = parallel(MLP(), mesh)
+        parameters = defer(dict(model.named_parameters()))
+        with torch.inference_mode():
+            made_there = {name: put(each, PAIR, backend, "dp") for name, each in expected.items()}
+            for tree in (model, defer(model), parameters, defer(made_there)):
+                torch.testing.assert_close(dict(stream(tree, backend)), expected)
+        model(torch.ones(1, 5)).sum().backward()
+
+    bound_run(2, job)
+
+
 def test_at_most_two_whole_tensors_exist_at_once():
     def job(backend):
         live = {str(n): put(grid(4, 4) + n, PAIR, backend, "dp") for n in range(6)}

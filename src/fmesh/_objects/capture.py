@@ -175,6 +175,9 @@ def _name(
 
 def take_states(tree: object) -> TakenStates:
     """Takes the state to save of each object in a tree."""
+    if torch.is_inference_mode_enabled():  # In that mode torch cannot detach a DTensor that was made outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            return take_states(tree)
     search, states, zeros = _search(tree, is_target=False), dict[int, object](), list[tuple[Path, ZeroMember]]()
     for key, (given, path, members) in search.found.items():
         zeros += [(path, member) for member in members if isinstance(member, ZeroMember)]

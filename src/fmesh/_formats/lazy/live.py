@@ -119,5 +119,8 @@ def current_tensors(expressions: Iterable[Expression], used: object) -> dict[Exp
                 f"{'gone' if layout is None else f'{layout[0]} {layout[1]}'} now. Call fmesh.defer again.",
                 path=each.path,
             )
-        found[each] = leaf.detach() if isinstance(leaf, torch.Tensor) and leaf.requires_grad else leaf
+        found[each] = leaf
+        if isinstance(leaf, torch.Tensor) and leaf.requires_grad:
+            with torch.inference_mode(False):
+                found[each] = leaf.detach()
     return found
