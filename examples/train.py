@@ -19,7 +19,7 @@ import fmesh
 from common import Sequences, launch, train_step, transformer
 
 
-def main(device_type: str, root: str, steps: int, save_every: int) -> None:
+def main(device_type: str, root: str, steps: int, save_every: int, local: str | None = None) -> None:
     with fmesh.Backend(device_type) as backend:
         logging.basicConfig(level=logging.INFO if backend.rank == 0 else logging.ERROR, format="%(message)s")
         bound = fmesh.bind(fmesh.make_mesh((backend.world_size,), ("dp",)), backend)
@@ -28,20 +28,20 @@ def main(device_type: str, root: str, steps: int, save_every: int) -> None:
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.97)
         run: dict[str, Any] = {"model": model, "optimizer": optimizer, "lr": scheduler, "step": 0}
 
-        series = fmesh.Series(root, keep=fmesh.Keep(last=3))
+        series = fmesh.Series(root, keep=fmesh.Keep(last=3), local=local)
         series.resume(run, backend)
 
         data = Sequences()
         indices = fmesh.batches(len(data), 24, bound["dp"], start=run["step"], seed=0)
-        loader = iter(DataLoader(data, batch_sampler=indices, generator=torch.Generator()))
         with fmesh.Trigger(backend, steps=save_every, signals=[signal.SIGTERM]) as trigger:
+            loader = iter(DataLoader(data, batch_sampler=indices, generator=torch.Generator()))
             while run["step"] < steps and not trigger.stopping:
                 loss = train_step(model, optimizer, next(loader), bound.device_mesh)
                 scheduler.step()
                 run["step"] += 1
                 logging.info("step %d: loss %.9f", run["step"], loss)
-                if trigger.is_due(run["step"]) or run["step"] == steps:
-                    series.save_async(run["step"], run, backend, metrics={"loss": loss})
+                if (is_due := trigger.is_due(run["step"]) or run["step"] == steps) or local:
+                    series.save_async(run["step"], run, backend, metrics={"loss": loss}, durable=is_due)
     # Closing the Backend has waited for the last save, and would have raised its failure.
     logging.info("%s at step %d.", "Stopped" if run["step"] < steps else "Finished", run["step"])
 
@@ -51,6 +51,7 @@ if __name__ == "__main__":
     parser.add_argument("root", help="the directory for the checkpoints")
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--save-every", type=int, default=10)
+    parser.add_argument("--local", help="a folder on each host, such as /dev/shm/my-run, that gets every step")
     parser.add_argument("--ranks", type=int, default=4, help="ignored under torchrun")
     given = parser.parse_args()
-    launch(main, given.ranks, given.root, given.steps, given.save_every)
+    launch(main, given.ranks, given.root, given.steps, given.save_every, given.local)

@@ -13,9 +13,10 @@ from torch import nn
 import fmesh
 from fmesh import CheckpointDamaged, CheckpointError, Keep, Series
 from fmesh._formats import suppliers
+from fmesh._storage.posix import Directory
 
 from compare import assert_same, damage_last_array, data_files
-from harness import alone, bound_run, grid, message_of, put, same_on_all
+from harness import DIED, alone, bound_run, grid, message_of, put, same_on_all
 
 MANIFEST = "fmesh-manifest.json"
 
@@ -119,6 +120,7 @@ def test_a_wrong_target_or_a_file_out_of_reach_stops_it(tmp_path):
         for spoil in (each.unlink, lambda each=each, whole=whole: each.write_bytes(whole[:-20])):
             spoil()
             assert "may be out of reach" in message_of(CheckpointError, series.resume, target)
+            assert "may be out of reach" in message_of(CheckpointError, series.latest)
             each.write_bytes(whole)
     assert_same(target, state(0))
 
@@ -243,3 +245,16 @@ def test_each_log_record_carries_its_figures(tmp_path, caplog):
     assert restore["nbytes"] == 20 and "read" in restore["phases"]
     for each in records:
         assert each["seconds"] == sum(each["phases"].values()) and f"{each['seconds']:.3f} s" in each["message"]
+
+
+@pytest.mark.parametrize("format", ["fmesh", "torch"])
+def test_a_copy_that_was_killed_is_no_fresh_start(tmp_path, format):
+    def killed():
+        with mock.patch.object(Directory, "publish", lambda *args, **options: os._exit(0)):
+            fmesh.copy(tmp_path / "old/step-9", tmp_path / "new/step-9", format=format)
+
+    saved(tmp_path / "old", 9)
+    assert alone(killed, may_die=[0]) == DIED
+    assert "try again" in message_of(CheckpointError, Series(tmp_path / "new").resume, state(0))
+    fmesh.copy(tmp_path / "old/step-9", tmp_path / "new/step-9", format=format)
+    assert Series(tmp_path / "new").resume(state(0)).step == 9

@@ -174,7 +174,7 @@ def test_a_listing_that_fails_is_an_error(tmp_path):
 
 def test_a_damaged_step_is_marked_and_neither_pruned_nor_counted(tmp_path):
     fill(series := Series(tmp_path, keep=Keep(last=2)), [1, 2])
-    (tmp_path / "step-2" / MANIFEST).write_text("{")
+    (tmp_path / "step-2" / MANIFEST).write_text("garbage")
     assert [each.damaged for each in series.list()] == [False, True]
     assert "step-2" in message_of(CheckpointDamaged, series.latest)
     fill(series, [3])

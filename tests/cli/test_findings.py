@@ -140,7 +140,7 @@ def test_finite_looks_at_every_floating_dtype_and_everywhere(command, tmp_path):
     assert command("verify", tmp_path / "a")[0] == 0
     save(path := tmp_path / "b", sound | {"large": grid(100_000)})
     with bytes_read() as sizes:
-        assert command("verify", "--finite", path) == (0, f"{path} is intact and finite.\n", "")
+        assert command("verify", "--finite", path) == (0, f"{path} is intact, and its tensors are finite.\n", "")
     assert sum(sizes) < 450_000
 
 

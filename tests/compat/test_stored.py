@@ -6,6 +6,7 @@ import json
 import pickle
 import pickletools
 import re
+import shutil
 import sys
 import typing
 
@@ -13,6 +14,7 @@ import pytest
 import safetensors
 import torch
 import torch.distributed as dist
+from xxhash import xxh3_128_hexdigest
 
 import fmesh
 from fmesh import BindError, bind, make_mesh, unbind
@@ -127,6 +129,15 @@ def test_a_version_3_copy_of_torchs_format_opens():
     target["scheduler"].milestones = collections.Counter([4])
     fmesh.restore_into(FIXTURES / "version-3" / "copy", target)
     assert target["w"].equal(grid(6, 2)) and target["scheduler"].milestones == {3: 1, 5: 1}
+
+
+def test_a_local_tier_resumes(tmp_path):
+    shutil.copytree(FIXTURES / "local-tier", tmp_path, dirs_exist_ok=True)
+    (folder,) = (tmp_path / "host-1").iterdir()
+    # The folder is named for the root's path, which differs here. That rule must stay as it is, too.
+    folder.rename(folder.with_name(f"series-{xxh3_128_hexdigest(json.dumps(str(tmp_path / 'root')).encode())[:16]}"))
+    series, target = fmesh.Series(tmp_path / "root", local=tmp_path / "host-1"), {"w": torch.zeros(6, 2)}
+    assert series.resume(target).step == 3 and target["w"].equal(grid(6, 2) + 3)
 
 
 def test_version_3_checkpoints_open():

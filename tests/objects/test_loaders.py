@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import fmesh
 from fmesh import CheckpointError, PerRank
@@ -209,3 +210,15 @@ def test_other_loaders_and_counters_go_to_any_number_of_ranks(tmp_path):
         return run["data"].samples, run["counters"]
 
     assert bound_run(2, job) == [(12, counters)] * 2
+
+
+def test_a_loader_that_was_saved_after_its_epoch_gives_the_whole_next_one(tmp_path):
+    def epoch(loader, number):
+        loader.sampler.set_epoch(number)
+        return [batch.tolist() for batch in loader]
+
+    unbroken, resumed = (StatefulDataLoader(DATA, 2, sampler=StatefulDistributedSampler(DATA, 1, 0)) for _ in range(2))
+    epoch(unbroken, 0)
+    fmesh.save(tmp_path, {"loader": unbroken})
+    fmesh.restore_into(tmp_path, {"loader": resumed})
+    assert epoch(resumed, 1) == epoch(unbroken, 1) != []

@@ -19,6 +19,7 @@ import time
 import urllib.parse
 from datetime import timedelta
 from typing import NamedTuple
+from unittest import mock
 
 from fmesh._storage import object_client
 
@@ -97,6 +98,15 @@ class MockStore:
         finally:
             process.kill()
             process.join()
+
+    @contextlib.contextmanager
+    def for_ranks(self):
+        """In a process of its own, with an environment that leads the ranks which are forked meanwhile to it alone."""
+        with self.in_a_process() as port, mock.patch.dict(os.environ):
+            for name in clouds.own_settings():
+                del os.environ[name]
+            os.environ.update(clouds.environment(self.scheme, port))
+            yield self
 
     def answer(self, request, is_unconditional):
         url = urllib.parse.urlsplit(request.path)

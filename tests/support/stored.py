@@ -168,6 +168,14 @@ def write_copy(backend):
         shutil.rmtree(folder / "torch")
 
 
+def write_local_tier(backend):
+    """Steps 1 to 3 on two hosts, of which 2 is durable."""
+    folder = FIXTURES / "local-tier"
+    series = fmesh.Series(folder / "root", local=folder / f"host-{backend.rank // 2}")
+    for step in (1, 2, 3):
+        series.save(step, {"w": put(grid(6, 2) + step, MESH, backend, "dp")}, backend, durable=step == 2)
+
+
 def write_version_3(backend):
     folder, (first, second) = FIXTURES / "version-3", zoned_times()
     fmesh.save(folder / "zones", {"times": zoned_times(), first: {second}}, backend)
@@ -227,7 +235,12 @@ def write_torchs(folder, rank):
 
 if __name__ == "__main__":
     if sys.argv[1] != "torch":
-        versions = {"version-2": write_version_2, "version-3": write_version_3, "copy": write_copy}
+        versions = {
+            "version-2": write_version_2,
+            "version-3": write_version_3,
+            "copy": write_copy,
+            "local": write_local_tier,
+        }
         bound_run(4, (versions | {"pickles": write_pickles})[sys.argv[1]])
     else:
         run(4, lambda rank: write_torchs(FIXTURES / f"torch-{TORCH[0]}.{TORCH[1]}", rank))

@@ -7,6 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import fmesh
 from fmesh import BindError, LayoutError, batches, bind, make_mesh
@@ -96,16 +97,33 @@ def test_mistakes():
     bound_run(3, job)
 
 
-def test_a_seed_for_each_rank_is_refused_but_one_for_each_copy_or_each_call_is_not():
+def test_the_ranks_of_one_copy_of_the_mesh_must_pass_the_same():
     def job(backend):
-        bound = bind(make_mesh((2, 2), ("model", "dp")), backend)["dp"]
+        bound, refusals = bind(make_mesh((2, 2), ("model", "dp")), backend)["dp"], []
         if backend.rank == 0:
-            batches(10, 4, bound, start=5, seed=9)  # No other rank makes this call, and none is waited for.
+            batches(10, 2, bound, start=5, seed=9)  # No other rank makes this call, and none is waited for.
         for seed in (0, 1, None, backend.rank // 2):
             batches(10, 4, bound, seed=seed)
-        try:
-            batches(10, 4, bound, seed=backend.rank)
-        except BindError as error:
-            return error.ranks, "all must pass one seed" in str(error)
+        for name in ("size", "start", "seed"):
+            try:
+                batches(**{"size": 10, "batch_size": 4, "bound": bound, name: 10 + backend.rank})
+            except BindError as error:
+                assert "the same calls" in str(error)
+                refusals.append((name, error.ranks))
+        return refusals
 
-    assert sorted(filter(None, bound_run(4, job))) == [((0, 1), True), ((2, 3), True)]
+    expected = [(name, ranks) for name in ("seed", "size", "start") for ranks in [(0, 1), (2, 3)]]
+    assert sorted(itertools.chain(*bound_run(4, job))) == expected
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stateful_loader_does_not_count_the_start_twice(workers):
+    def job(bound):
+        samplers = [batches(40, 2, bound, start=start) for start in (0, 2)]
+        old, new = (StatefulDataLoader(range(40), batch_sampler=each, num_workers=workers) for each in samplers)
+        first(2, old)
+        new.load_state_dict(old.state_dict())
+        return first(1, new)[0].tolist()
+
+    assert on_one_rank(job) == [4, 5]

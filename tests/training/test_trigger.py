@@ -15,6 +15,7 @@ import torch.distributed as dist
 import fmesh
 from fmesh import BindError, Trigger
 from fmesh._formats.native import data_file
+from fmesh._job import channel
 from fmesh._job.exchange import StorePeers
 from fmesh._mesh.rank_order import first_ranks
 from fmesh._training import trigger as module
@@ -33,7 +34,7 @@ def due_steps(trigger, count, before=lambda step: None):
 def test_steps_clocks_and_signals_of_any_one_rank_are_due_alike_on_all(ranks):
     def job(backend):
         found, clock = [], [1e6 * backend.rank]
-        with mock.patch.object(module, "monotonic", lambda: clock[0]), mock.patch.object(module, "_FAN_OUT", 2):
+        with mock.patch.object(module, "monotonic", lambda: clock[0]), mock.patch.object(channel, "_FAN_OUT", 2):
             for odd in range(ranks):
 
                 def tick(step, odd=odd):
@@ -88,6 +89,20 @@ def test_handlers_are_put_back_after_the_last_save_and_a_late_signal_is_not_lost
         assert "fmesh-trigger" not in [thread.name for thread in threading.enumerate()]
 
     bound_run(2, job)
+
+
+def test_two_triggers_both_hear_a_signal_and_close_in_any_order():
+    def job():
+        backend = fmesh.Backend("cpu")
+        triggers = [Trigger(backend, signals=TERM) for _ in range(2)]
+        signal.raise_signal(signal.SIGTERM)
+        assert [due_steps(each, 2) for each in triggers] == [[(2, True)]] * 2
+        triggers[0].close()
+        signal.raise_signal(signal.SIGTERM)
+        triggers[1].close()
+        return signal.getsignal(signal.SIGTERM)
+
+    assert alone(job) == signal.SIG_DFL
 
 
 def test_a_part_of_a_job_agrees_alone():
@@ -191,7 +206,7 @@ def test_the_fake_backend_needs_no_other_rank():
 
 def test_the_tree_of_a_large_job_is_shallow_and_has_every_rank_once():
     ranks = first_ranks(16_384)
-    tree = [module.neighbours_of(rank, ranks) for rank in range(len(ranks))]
+    tree = [channel.neighbours_of(rank, ranks) for rank in range(len(ranks))]
     assert all(tree[child].parents == [rank] for rank, each in enumerate(tree) for child in each.children)
     levels = [[0]]
     while below := [child for rank in levels[-1] for child in tree[rank].children]:

@@ -107,7 +107,7 @@ class Backend(Live):
         self._adopted: dict[Universe, AdoptedMesh] = {}
         self._bound: set[Universe] = set()
         self._gpus_checked: set[Mesh[Any]] = set()
-        self._teams: dict[RankOrder, tuple[CallSequence, BackgroundQueue]] = {}
+        self._teams: dict[tuple[RankOrder, str], tuple[CallSequence, BackgroundQueue]] = {}
         self._sequence, self._background = self._team(first_ranks(self.world_size))
         self._buffers = BufferPool(KEPT_SETS)
         self._kept: dict[type, Any] = {}
@@ -245,12 +245,12 @@ class Backend(Live):
                 "this Backend's job has ended: its default process group was destroyed. Make a new Backend."
             )
 
-    def _team(self, ranks: RankOrder) -> tuple[CallSequence, BackgroundQueue]:
+    def _team(self, ranks: RankOrder, lane: str = "") -> tuple[CallSequence, BackgroundQueue]:
         """Returns the sequence of calls and the queue of background saves that belong to this set of ranks."""
-        if ranks not in self._teams:
-            sequence = CallSequence(self._job.peers(ranks, self._timeout))
-            self._teams.setdefault(ranks, (sequence, BackgroundQueue(sequence)))
-        return self._teams[ranks]
+        if (ranks, lane) not in self._teams:
+            sequence = CallSequence(self._job.peers(ranks, self._timeout, lane))
+            self._teams.setdefault((ranks, lane), (sequence, BackgroundQueue(sequence)))
+        return self._teams[ranks, lane]
 
     def _check_may_call(self, verb: str, error: type[FmeshError]) -> None:
         self._check_open()

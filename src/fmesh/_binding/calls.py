@@ -27,6 +27,8 @@ from fmesh._tensors.staging import BufferPool
 
 T = TypeVar("T")
 
+_LOCAL = "-local"
+
 Callers: TypeAlias = Backend | BoundMesh[Any]
 """The ranks that make a checkpoint call: the whole job, or the ranks of a mesh."""
 
@@ -71,6 +73,17 @@ class Team:
     _sequence: CallSequence
     queue: BackgroundQueue
     may_bind: bool
+    _lane: str = ""
+
+    def local_lane(self) -> "Team":
+        """Returns the same ranks with a sequence and a queue of their own, so that neither tier waits for the other."""
+        if self.backend is None:
+            return Team(None, CallSequence(OneProcess()), background.local_without_backend, may_bind=False)
+        return Team(self.backend, *self.backend._team(self.peers.ranks, _LOCAL), False, _LOCAL)
+
+    @property
+    def has_waited_in_vain(self) -> bool:
+        return self._sequence.vain_waits > 0
 
     @property
     def device(self) -> torch.device:
@@ -130,7 +143,7 @@ class Team:
         """Makes this rank's end of a channel, in a step of `session`. The ranks may connect in any later step."""
         if self.backend is None:
             raise TypeError("a process without a Backend has no other ranks to talk to.")
-        channel = self.backend._job.channel(session.ranks, session.number, self.backend._timeout)
+        channel = self.backend._job.channel(session.ranks, self._lane + session.step_name, self.backend._timeout)
         self.backend._channels.add(channel)
         return channel
 

@@ -74,6 +74,8 @@ def _check_free(storage: Storage) -> None:
     """Refuses a place where a new checkpoint would replace something, or hide it from whoever opens that place."""
     check_no_checkpoint(storage)
     names = names_in(storage)
+    if storage.location.endswith(SUFFIX):
+        raise CheckpointError(f"a copy is a folder, but {storage.location} names a safetensors file. Use `export`.")
     if GENERATION.fullmatch(storage.split()[1]):
         raise CheckpointError(f"{storage.location} is part of a checkpoint. Copy to another path.")
     if steps := [name for name in names if STEP_FOLDER.fullmatch(name)]:

@@ -11,17 +11,15 @@ from typing import NamedTuple
 import torch
 
 from fmesh._checkpoint.dcp_layout import as_tensor_node, torch_items, with_torch_optimizers
-from fmesh._checkpoint.dcp_losses import check_nothing_is_lost
-from fmesh._checkpoint.restore import read_from
+from fmesh._checkpoint.dcp_limits import check_nothing_is_lost
+from fmesh._checkpoint.restore import read_value
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import dotted
 from fmesh._formats.file_names import TORCH_METADATA
 from fmesh._formats.sink import ReadBoxes, Sink, check_no_checkpoint, occupied
 from fmesh._formats.source import Source, opened_outline, whole_array
 from fmesh._formats.streaming import bytes_in, slab_size, slabs_of
-from fmesh._outline import values
-from fmesh._outline.nodes import ArrayNode, Node, ValueNode
-from fmesh._plan.like import AsSaved
+from fmesh._outline.nodes import ArrayNode, Node
 from fmesh._plan.plan import Wanted
 from fmesh._storage import writers
 from fmesh._storage.interface import CannotPublish, Output, Storage, names_in, until_written, where
@@ -154,11 +152,6 @@ class TorchSink(Sink):
         self._files = []
         writers.end(self._writer)
         self._hold.release()
-
-
-def read_value(source: Source, node: Node) -> object:
-    """Returns an item that torch pickles whole."""
-    return values.decode(node.encoded) if isinstance(node, ValueNode) else read_from(source, AsSaved(node))
 
 
 def _in_files(slabs: Sequence[Wanted]) -> Iterator[Sequence[Wanted]]:

@@ -16,7 +16,7 @@ from fmesh._formats.opening import SourceLike, open_source, unless_replaced
 from fmesh._formats.source import Source
 from fmesh._formats.suppliers import SourceSupplier, supplier_for
 from fmesh._outline import values
-from fmesh._outline.nodes import ArrayNode, ContainerNode, Node, Outline, PerRankNode, PickleNode
+from fmesh._outline.nodes import ArrayNode, ContainerNode, Node, Outline, PerRankNode, PickleNode, ValueNode
 from fmesh._plan.containers import plain_shell
 from fmesh._plan.like import AsSaved, AsStandIns, LikeTensor, Template, read_like
 from fmesh._plan.plan import FillOptions, NoRank, OneRank, Reader, as_options, reader_of
@@ -232,6 +232,11 @@ def read_from(source: Source, root: AsSaved | AsStandIns) -> Any:
     team = team_of(None)
     driver = Driver(team, "load", SourceSupplier(team, source.location, source), FillOptions(partial=True))
     return driver.new_tree(Template(root, NoRank()))
+
+
+def read_value(source: Source, node: Node) -> object:
+    """Returns one node of a source that is open already, whole."""
+    return values.decode(node.encoded) if isinstance(node, ValueNode) else read_from(source, AsSaved(node))
 
 
 def _as_tree(outline: Outline, node: Node) -> Any:

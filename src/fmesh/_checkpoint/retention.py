@@ -40,6 +40,12 @@ def note_damaged(stamps: Mapping[str, str]) -> None:
     _damaged.update(stamps)
 
 
+def damaged_in(root: Storage) -> dict[str, str]:
+    """Returns what `note_damaged` was told of the steps that are still in this root, by their folders."""
+    folders = [folder for _, folder in series_root.step_folders(root)] if _damaged else []
+    return {folder: stamp for folder in folders if (stamp := _damaged.get(root.below(folder).location))}
+
+
 def _count(value: object, what: str) -> int:
     count = as_int(value, what)
     if count < 1:

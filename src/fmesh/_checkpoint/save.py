@@ -6,6 +6,7 @@ from fmesh._binding.calls import Callers, Team, team_of
 from fmesh._core.inputs import as_flag
 from fmesh._save.background import save_later, save_now
 from fmesh._save.driver import SaveOptions, SaveRequest
+from fmesh._save.sink import OnePath, SharedSink
 from fmesh._storage import locations
 from fmesh._storage.locations import PathLike
 from fmesh._union.copies import OnMismatch, as_policy
@@ -13,7 +14,8 @@ from fmesh._union.copies import OnMismatch, as_policy
 
 def _request(team: Team, path: object, overwrite: object, on_mismatch: object) -> SaveRequest:
     storage, policy = locations.storage_at(path, team.timeout), as_policy(on_mismatch)
-    return SaveRequest(storage, policy, SaveOptions(as_flag(overwrite, "overwrite"), str(policy)))
+    options = SaveOptions(as_flag(overwrite, "overwrite"), str(policy))
+    return SaveRequest(SharedSink(storage, OnePath(options.overwrite)), policy, options)
 
 
 def save(

@@ -13,7 +13,9 @@ from torch.distributed.tensor import DTensor
 from fmesh._binding.backend import IN_CALLBACK
 from fmesh._binding.calls import Callers, Team, team_of
 from fmesh._checkpoint import series_root
-from fmesh._checkpoint.resume import resume
+from fmesh._checkpoint.local.saving import StepRequest, TieredSave, tier_of, wait_for_lane
+from fmesh._checkpoint.one_view import seen_by_all
+from fmesh._checkpoint.resume import Resumption
 from fmesh._checkpoint.retention import KeepRule, StepKeeper
 from fmesh._checkpoint.series_root import Saved
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
@@ -21,7 +23,7 @@ from fmesh._core.inputs import as_flag, as_int, plain_str
 from fmesh._core.text import brief
 from fmesh._plan.plan import as_options
 from fmesh._save.background import save_later, save_now
-from fmesh._save.driver import SaveOptions, SaveRequest
+from fmesh._save.driver import SaveOptions
 from fmesh._storage import locations
 from fmesh._storage.interface import Storage
 from fmesh._storage.locations import PathLike
@@ -62,18 +64,21 @@ class Series:
         keep: a `Keep`, or any function from the list of steps to those that stay. After each save the rest are
             deleted, but never the newest, a damaged one, one that a link leads to, or one in torch's format.
             By default all stay.
+        local: a folder on each host's own memory or disk, such as "/dev/shm/my-run". Every save then goes there too,
+            with a copy on one other host, and `resume` takes the newest step of both tiers.
     """
 
     root: str
     keep: KeepRule | None
+    local: str | None
 
-    def __init__(self, root: PathLike, *, keep: KeepRule | None = None) -> None:
+    def __init__(self, root: PathLike, *, keep: KeepRule | None = None, local: PathLike | None = None) -> None:
         if keep is not None and not callable(keep):
             raise TypeError(f"keep must be a function such as fmesh.Keep(last=3), but got {brief(keep)}.")
-        self.__attrs_init__(locations.as_text(root), keep)
+        self.__attrs_init__(locations.as_text(root), keep, None if local is None else locations.as_local_path(local))
 
     def list(self, backend: Callers | None = None) -> tuple[Saved, ...]:
-        """The committed steps, ascending. All ranks get the first rank's view.
+        """The committed steps in the root, ascending. All ranks get the first rank's view.
 
         Raises:
             CheckpointError: if a newer step may be there but cannot be read, or if there is no step but the root holds
@@ -94,7 +99,7 @@ class Series:
         team = team_of(backend)
         root = team.before(verb, lambda: locations.storage_at(self.root, team.timeout))
         look = functools.partial(series_root.newest_steps, root, only_latest=verb == "latest")
-        found = series_root.seen_by_all(team, verb, root, look)
+        found = seen_by_all(team, verb, root, look)
         if verb == "latest" and found and found[0].damage is not None:
             raise CheckpointDamaged(f"{found[0].damage} It is the newest step; `resume` falls back from it.")
         return tuple(step.as_saved(root) for step in found)
@@ -122,7 +127,10 @@ class Series:
             "resume",
             lambda: (locations.storage_at(self.root, team.timeout), as_options(skip, partial, cast, donate=True)),
         )
-        return resume(team, root, target, options)
+        resumption = Resumption(team, root, target, options)
+        if self.local is None:
+            return resumption.from_root()
+        return resumption.from_both_tiers(tier_of(team, root, self.local))
 
     def save(
         self,
@@ -132,6 +140,7 @@ class Series:
         *,
         metrics: Mapping[str, SupportsFloat] | None = None,
         rewind: bool = False,
+        durable: bool = True,
         on_mismatch: OnMismatch = "error",
     ) -> None:
         """`fmesh.save` for one step, and then pruning, whose failures are only logged.
@@ -145,10 +154,17 @@ class Series:
             metrics: numbers for `Keep` and `fmesh list`. One rank's are enough. Where ranks differ, the lowest's is
                 stored, but for a metric that `keep` may choose by that is an error.
             rewind: allow any step, and delete the later ones once this one is committed.
+            durable: with False, the step goes to the `local` folders alone. With True, a failure of those is only
+                logged.
         """
-        team = team_of(backend)
-        root = self._after_last_save(team)
-        save_now(team, tree, lambda: self._request(root, step, metrics, rewind, on_mismatch))
+        team, check = team_of(backend), functools.partial(self._checked, step, metrics, rewind, durable, on_mismatch)
+        root = self._after_last_save(team, durable)
+        if self.local is None:
+            return save_now(team, tree, lambda: check(root).to_root(root))
+        tier = tier_of(team, root, self.local)
+        save = TieredSave(team, tier, root, lambda: check(root))
+        save.start(tree, durable=durable is True, rewind=rewind is True).result()
+        wait_for_lane(team, tier)
 
     def save_async(
         self,
@@ -158,35 +174,44 @@ class Series:
         *,
         metrics: Mapping[str, SupportsFloat] | None = None,
         rewind: bool = False,
+        durable: bool = True,
         on_mismatch: OnMismatch = "error",
     ) -> concurrent.futures.Future[None]:
         """Like `save`, but returns once `tree` is copied to host memory. One runs at a time.
 
         It does not wait for the other ranks. Its failure is in the future. If nobody looks there, it is raised as
         that of `fmesh.save_async` is.
-        """
-        team = team_of(backend)
-        root = self._after_last_save(team)
-        return save_later(
-            team, tree, lambda: self._request(root, step, metrics, rewind, on_mismatch), series=root.location
-        )
 
-    def _after_last_save(self, team: Team) -> Storage:
-        """Waits for this series' background save, if one is running, and returns the root."""
+        With `local`, one runs at a time in each tier, and the future of a durable save is that of its part in the
+        root. The failure of a local folder is logged, and is raised only if no later save has been called.
+        """
+        team, check = team_of(backend), functools.partial(self._checked, step, metrics, rewind, durable, on_mismatch)
+        root = self._after_last_save(team, durable)
+        if self.local is None:
+            return save_later(team, tree, lambda: check(root).to_root(root), series=root.location)
+        save = TieredSave(team, tier_of(team, root, self.local), root, lambda: check(root))
+        return save.start(tree, durable=durable is True, rewind=rewind is True)
+
+    def _after_last_save(self, team: Team, durable: object) -> Storage:
+        """Returns the root. For a save that goes there, it first waits for the last one that did."""
         if team.queue.is_own_thread:
             team.begin("save").refuse_for_good(IN_CALLBACK)
+        if self.local is not None and durable is not True:
+            return team.local_lane().before("save", lambda: locations.storage_at(self.root, team.timeout))
         root = team.before("save", lambda: locations.storage_at(self.root, team.timeout))
         team.before("save", lambda: team.queue.wait_for(root.location))
         return root
 
-    def _request(
-        self, root: Storage, step: object, metrics: object, rewind: object, on_mismatch: object
-    ) -> SaveRequest:
+    def _checked(
+        self, step: object, metrics: object, rewind: object, durable: object, on_mismatch: object, root: Storage
+    ) -> StepRequest:
         number, policy = as_int(step, "the step"), as_policy(on_mismatch)
         if not 0 <= number < _MAX_STEP:
             raise CheckpointError(f"a step must be from 0 to 2**63 - 1, but got {brief(number)}.")
-        options = SaveOptions(True, str(policy), number, as_flag(rewind, "rewind"))
+        options = SaveOptions(True, str(policy), number, as_flag(rewind, "rewind"), as_flag(durable, "durable"))
+        if not options.durable and self.local is None:
+            raise CheckpointError("durable=False saves to the local folders alone, but this Series has no `local`.")
+        if options.rewind and not options.durable:
+            raise CheckpointError("rewind=True deletes the later steps in the root, so that save must be durable.")
         keeper = StepKeeper(root, number, self.keep, options.rewind)
-        return SaveRequest(
-            root.below(series_root.folder_of(number)), policy, options, [*_as_metrics(metrics).items()], keeper
-        )
+        return StepRequest(policy, options, [*_as_metrics(metrics).items()], keeper)

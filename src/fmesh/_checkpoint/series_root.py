@@ -12,16 +12,12 @@ from typing import Literal, TypeVar, final
 
 import attrs
 
-from fmesh._binding.calls import Team
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
-from fmesh._core.text import name_ranks
 from fmesh._core.threads import map_in_threads
 from fmesh._formats.file_names import GENERATION, MANIFEST, TORCH_MARKERS, TORCH_METADATA, generation_of
 from fmesh._formats.native import data_file, generations, manifest
 from fmesh._formats.native.manifest import Head
-from fmesh._job import background
 from fmesh._job.messages import digest, message
-from fmesh._job.verdicts import Vote
 from fmesh._storage import locations
 from fmesh._storage.interface import (
     STEP_FOLDER,
@@ -209,8 +205,15 @@ def _troubles(
             break
         if (found := unfinished_copy(root, folder) or _foreign_weights(root, folder)) is not None:
             yield found
-    if newest is not None and only_latest and (lack := lack_in(root, newest)) is not None:
+    if newest is not None and only_latest and (lack := lack_in(root, newest) or _short_manifest(root, newest)):
         yield str(incomplete(f"step {newest.number} is the one to resume from, but {lack}"))
+
+
+def _short_manifest(root: Storage, step: Step) -> str | None:
+    with contextlib.suppress(CheckpointDamaged, Incomplete):
+        if step.damage is not None and manifest.is_cut_short(root.below(step.folder)):
+            return f"{where(root, step.folder)}/{MANIFEST} is cut short."
+    return None
 
 
 def _strays(root: Storage) -> Iterator[str]:
@@ -221,33 +224,6 @@ def _strays(root: Storage) -> Iterator[str]:
             "a checkpoint of fmesh's or torch's, move it to a folder `step-<n>` there. Otherwise restore it by its "
             "path, and give the series a root of its own."
         )
-
-
-def seen_by_all(team: Team, verb: str, root: Storage, look: Callable[[], T]) -> T:
-    """Makes a collective call that gives every rank the first rank's result of `look`, which must be a message."""
-    session = team.begin(verb)
-
-    def look_for_all(votes: Sequence[Vote[str]]) -> Sequence[T]:
-        """Looks only if the ranks' roots end in the same name. Hosts may mount one place differently."""
-        return [look()] if len({name for _, name in votes}) == 1 else []
-
-    def compare(votes: Sequence[Vote[T]]) -> T:
-        if odd := [rank for ranks, seen in votes if digest(seen) != digest(votes[0].message) for rank in ranks]:
-            raise CheckpointError(
-                f"all ranks must use the same series, but the root of {name_ranks(odd)} has other steps than "
-                f"{root.location} on rank {session.leader}.",
-                ranks=odd,
-            )
-        return votes[0].message
-
-    def steps() -> T:
-        session.set_location(root.location)
-        team.wait_for_background(session)
-        background.wait_for(root.location)
-        found = session.step(lambda: root.split()[1], look_for_all)
-        return found[0] if found else session.step(look, compare)
-
-    return session.carry_out(steps)
 
 
 def stamp_of(root: Storage, folder: str) -> str:
@@ -267,6 +243,8 @@ def unfinished_copy(root: Storage, folder: str) -> str | None:
             locations.check_links(where(root, folder))
         except CheckpointError as error:
             return str(error)
+    if generations.has_unfinished_copy(root.below(folder)):
+        return str(incomplete(f"{where(root, folder)} is being written by `copy`, or that was killed."))
     if generations.without_manifest(root.below(folder)) is None:
         return None
     return str(incomplete(f"{where(root, folder)} has committed data, but no {MANIFEST}."))

@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
 from fmesh._checkpoint.dcp_layout import as_tensor_node, torch_items, with_torch_optimizers
-from fmesh._checkpoint.dcp_sink import read_value
+from fmesh._checkpoint.restore import read_value
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import dotted
 from fmesh._formats.dcp import TorchSource

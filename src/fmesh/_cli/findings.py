@@ -46,7 +46,7 @@ def verify(path: str, *, finite: bool, as_json: bool) -> bool:
         report = {"damage": list(map(str, damage)), "not_finite": listed if finite else None, "caveat": caveat or None}
         print(json.dumps({"directory": location} | report, indent=2))
     else:
-        is_well = f"is intact{' and finite' if finite else ''}. {caveat}".strip()
+        is_well = f"is intact{', and its tensors are finite' if finite else ''}. {caveat}".strip()
         verdict = f"has {counted(problems, 'problem')}." if problems else is_well
         lines = [f"{leaf.name}: {nans:,} NaN, {infinities:,} infinite" for leaf, nans, infinities in not_finite]
         for line in (*map(str, damage), *lines, f"{location} {verdict}"):

@@ -54,6 +54,10 @@ class CheckpointDamaged(CheckpointError):
     """
 
 
+class LocalTierFailed(CheckpointError):
+    """A save could not use a host's folder, or copy to another host. Nothing is wrong with its tree."""
+
+
 class MissingZone(CheckpointError):
     """A saved time zone that this host does not know. That is no damage to the checkpoint."""
 

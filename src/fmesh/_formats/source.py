@@ -14,7 +14,7 @@ from fmesh._outline.nodes import ArrayNode, Node, Outline, PickleNode, ends, map
 from fmesh._outline.parts import saved_shards
 from fmesh._plan.plan import CPU, Wanted
 from fmesh._sharding.boxes import Box, as_region, box_shape, boxes_in, slices, whole
-from fmesh._storage.batch import Allocate, read_spans
+from fmesh._storage.batch import Allocate, Batch, read_spans
 from fmesh._storage.interface import ReadLimits, Storage, stamp_or_none, where
 from fmesh._storage.spans import Span
 from fmesh._tensors.memory import Data, bytes_of, host_buffer, memory_of, pinned_buffer
@@ -191,6 +191,13 @@ def fill(
 
     The tensors must be outside autograd, and share no memory.
     """
+    read_spans(*batch_for(source, wanted, parts, outs))
+
+
+def batch_for(
+    source: Source, wanted: Sequence[Wanted], parts: Sequence[Sequence[Part]], outs: Sequence[torch.Tensor]
+) -> Batch:
+    """Returns the reads that `fill` makes. Parts that need none are written to `outs` at once."""
     limits, allocate = source.limits, host_buffer
     if any(out.is_cuda for out in outs):
         limits, allocate = _for_gpu(limits), pinned_buffer
@@ -201,13 +208,15 @@ def fill(
             for read in part.reads(out, limits):
                 reads.append(read)
                 paths.append(each.path)
-    run_reads(reads, limits, paths, allocate)
+    return _as_batch(reads, limits, paths, allocate)
 
 
-def run_reads(
-    reads: Sequence[Read], limits: ReadLimits, paths: Sequence[Path] = (), allocate: Allocate = host_buffer
-) -> None:
-    """Carries out the reads in one batch. `paths` has the leaf that each read is for, which errors name."""
+def run_reads(reads: Sequence[Read], limits: ReadLimits) -> None:
+    read_spans(*_as_batch(reads, limits, (), host_buffer))
+
+
+def _as_batch(reads: Sequence[Read], limits: ReadLimits, paths: Sequence[Path], allocate: Allocate) -> Batch:
+    """`paths` has the leaf that each read is for, which errors name."""
 
     def failed(index: int, error: CheckpointError) -> NoReturn:
         raise (about(paths[index], error) if paths else error) from error.__cause__
@@ -218,4 +227,4 @@ def run_reads(
         except CheckpointError as error:
             failed(index, error)
 
-    read_spans(reads, limits, arrived, failed, allocate)
+    return Batch(reads, limits, arrived, failed, allocate)

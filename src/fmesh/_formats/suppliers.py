@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 import torch
@@ -13,45 +13,93 @@ from fmesh._core.errors import CheckpointDamaged
 from fmesh._formats.lazy.deferred import Stored, all_within
 from fmesh._formats.lazy.evaluation import LazyPart
 from fmesh._formats.lazy.source import LazySource
+from fmesh._formats.once.plan import Everyone, Hosts
+from fmesh._formats.once.together import SharedReading
 from fmesh._formats.opening import Fetched, as_storage, fetch, is_tree, note_familiar, open_storage, unless_replaced
-from fmesh._formats.source import LoadedPart, Part, Source, fill, whole_array
+from fmesh._formats.source import LoadedPart, Part, Source, batch_for, fill, whole_array
 from fmesh._job import background
+from fmesh._job.failures import ranks_by
+from fmesh._job.messages import message
 from fmesh._job.session import Session
+from fmesh._job.verdicts import Vote
 from fmesh._plan.plan import Wanted
 from fmesh._plan.scales import CODE_DTYPES, needs_its_scale, saved_scales
 from fmesh._restore.supplier import Delivery, Supplier
 from fmesh._sharding.boxes import box_shape, slices, whole
+from fmesh._storage import writers
+from fmesh._storage.batch import Batch
 from fmesh._storage.interface import Storage, cache_patience
 from fmesh._tensors.subclasses import storages_of
 
 
-@attrs.frozen
+@attrs.define
 class _Located(Delivery):
-    source: Source
-    wanted: Sequence[Wanted]
-    parts: Sequence[Sequence[Part]]
+    _source: Source
+    _wanted: Sequence[Wanted]
+    _parts: Sequence[Sequence[Part]]
+    _reading_for: Callable[[Callable[[], Batch]], SharedReading | None]
+    _shared: SharedReading | None = None
+
+    def begin_filling(self, session: Session, outs: Sequence[torch.Tensor]) -> None:
+        self._shared = self._reading_for(functools.partial(batch_for, self._source, self._wanted, self._parts, outs))
+        if self._shared is not None:
+            self._shared.share(session)
 
     def fill(self, outs: Sequence[torch.Tensor]) -> int:
-        fill(self.source, self.wanted, self.parts, outs)
-        return sum([math.prod(each.shape) * each.array.form.element.size for each in self.wanted])
+        if self._shared is None:
+            fill(self._source, self._wanted, self._parts, outs)
+        else:
+            self._shared.finish()
+        return sum([math.prod(each.shape) * each.array.form.element.size for each in self._wanted])
+
+
+@message
+@attrs.frozen
+class Whereabouts:
+    """What each rank sends first."""
+
+    host: str
+    may_be_remote: bool
+    """Whether its source may lie in a bucket."""
+
+
+@message
+@attrs.frozen
+class Opened:
+    fetched: Fetched
+    may_share: bool
+    """Whether ranks could spare each other reads. On one host, the page cache does that for a file system."""
 
 
 class SourceSupplier(Supplier):
     """Supplies from a source that is open already. Its subclasses open theirs anew for each look."""
 
+    _may_be_remote = True
+
     def __init__(self, team: Team, location: str, source: Source | None = None) -> None:
         self._team, self.location, self._source = team, location, source
-        self._fetched = Fetched(location)
+        self._opened = Opened(Fetched(location), may_share=False)
+        self._hosts: Hosts = ()
 
     def open(self, session: Session) -> None:
         """The ranks may have been given different kinds of source, so they take the same step whatever theirs is."""
         session.set_location(self.location)
         self._team.wait_for_background(session)
         if self._team.size > 1:
-            self._fetched = session.step(lambda: None, lambda votes: self._fetch_for_all())
+            self._opened = session.step(lambda: Whereabouts(writers.host_digest(), self._may_be_remote), self._open_all)
+
+    def _open_all(self, votes: Sequence[Vote[Whereabouts]]) -> Opened:
+        self._hosts = list(ranks_by((ranks, sent.host) for ranks, sent in votes).values())
+        may_gain = len(self._hosts) > 1 or any(sent.may_be_remote for _, sent in votes)
+        return Opened(self._fetch_for_all(), may_gain and not self._team.peers.is_one_process)
 
     def _fetch_for_all(self) -> Fetched:
         return Fetched(self.location)
+
+    def _reading_for(self, make_batch: Callable[[], Batch]) -> SharedReading | None:
+        if not self._opened.may_share:
+            return None
+        return SharedReading(self._team, self._hosts, Everyone(), make_batch, explaining=self.watching)
 
     @property
     def source(self) -> Source:
@@ -63,7 +111,7 @@ class SourceSupplier(Supplier):
         return self.source
 
     def prepare(self, wanted: Sequence[Wanted]) -> Delivery:
-        return _Located(self.source, wanted, self.source.locate(wanted))
+        return _Located(self.source, wanted, self.source.locate(wanted), self._reading_for)
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
         return unless_replaced(self.source)
@@ -83,7 +131,7 @@ class SourceSupplier(Supplier):
 class FileSupplier(SourceSupplier):
     def __init__(self, team: Team, storage: Storage) -> None:
         super().__init__(team, storage.location)
-        self._storage = storage
+        self._storage, self._may_be_remote = storage, storage.is_object_store
         if team.timeout is not None and not storage.is_object_store:
             self.patience = cache_patience(team.timeout)
 
@@ -95,7 +143,7 @@ class FileSupplier(SourceSupplier):
         return fetch(self._storage)
 
     def outline(self) -> Source:
-        self._source = open_storage(self._storage, self._fetched)
+        self._source = open_storage(self._storage, self._opened.fetched)
         return self._source
 
 
@@ -122,7 +170,8 @@ class LazySupplier(SourceSupplier):
                 return part
             return LoadedPart(part.data.detach()[slices(part.box)].clone(), whole(box_shape(part.box)), part.target)
 
-        return _Located(self.source, wanted, [list(map(safe, parts)) for parts in self.source.locate(wanted)])
+        located = [list(map(safe, parts)) for parts in self.source.locate(wanted)]
+        return _Located(self.source, wanted, located, self._reading_for)
 
 
 def supplier_for(given: object, team: Team) -> SourceSupplier:

@@ -196,6 +196,24 @@ class BackgroundQueue:
         work.called_back.set()
         self._failed.append(work)
 
+    def fail_at_once(self, call: int, failure: Exception) -> concurrent.futures.Future[None]:
+        """Returns the future of work that has failed without being queued."""
+        work = _Work(call, [], self._on_interrupt)
+        work.failure = failure
+        work.ended.set()
+        work.set_exception(failure)
+        work.called_back.set()
+        self._failed.append(work)
+        _with_failures.add(self)
+        exit_code.check_at_exit(_unseen_at_exit)
+        return work
+
+    def is_idle_within(self, seconds: float) -> bool:
+        """Waits so long for the work that is queued. The queue's own thread must not call it."""
+        for work in self._queued[-1:]:
+            work.wait_for(work.ended, seconds)
+        return not self.unfinished
+
     def take_unseen(self) -> list[BaseException]:
         """Returns the failures that this rank's program has not seen. The caller must raise them."""
         unseen = [work for work in self._failed if not (work.is_seen or work.is_settled)]
@@ -218,7 +236,7 @@ class BackgroundQueue:
             self.forget()
 
 
-without_backend = BackgroundQueue()
+without_backend, local_without_backend = BackgroundQueue(), BackgroundQueue()
 
 
 def _unseen_at_exit() -> list[BaseException]:

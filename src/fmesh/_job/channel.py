@@ -7,7 +7,7 @@ and a part of a job can have one. A pair of ranks is connected only when it is f
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +16,7 @@ from torch.distributed import Store
 
 from fmesh._core import threads
 from fmesh._core.errors import FmeshError
+from fmesh._job.messages import digest
 from fmesh._mesh.rank_order import RankOrder
 from fmesh._torch import groups
 
@@ -23,6 +24,7 @@ T = TypeVar("T")
 
 CONNECTING = timedelta(seconds=60)
 """The longest wait for a connection. Ranks connect only after they have met, so a longer wait would be in vain."""
+_FAN_OUT = 8
 _UNUSED_TAG = 1 << 30
 
 _open: weakref.WeakSet["Channel"] = weakref.WeakSet()
@@ -40,13 +42,35 @@ class Posted(NamedTuple):
     peer: int
 
 
+class Neighbours(NamedTuple):
+    """A rank's place in a shallow tree of ranks. The first rank has no parent."""
+
+    parents: Sequence[int]
+    children: Sequence[int]
+
+
+def neighbours_of(rank: int, ranks: RankOrder) -> Neighbours:
+    """A rank that is not among `ranks` has none."""
+    if (place := ranks.position(rank)) is None:
+        return Neighbours((), ())
+    below = range(place * _FAN_OUT + 1, min((place + 1) * _FAN_OUT + 1, len(ranks)))
+    return Neighbours([ranks[(place - 1) // _FAN_OUT]] if place else [], [ranks[each] for each in below])
+
+
+def _one_byte() -> torch.Tensor:
+    return torch.zeros(1, dtype=torch.uint8, device="cpu")
+
+
 class Channel:
     """Messages between two ranks arrive in order. A failure closes the channel, and so spreads to all who wait."""
 
     def __init__(self, store: Store, ranks: RankOrder, rank: int, timeout: timedelta) -> None:
-        self._ranks, self._timeout = ranks, timeout
+        self._store, self._ranks, self._rank, self._timeout = store, ranks, rank, timeout
         self._connected: set[int] = set()
-        self._group: Any = groups.private_gloo(store, self._place_of(rank), len(ranks), min(timeout, CONNECTING))
+        try:
+            self._group: Any = groups.private_gloo(store, self._place_of(rank), len(ranks), min(timeout, CONNECTING))
+        except RuntimeError as error:
+            raise ChannelBroken(f"gloo cannot make a group: {str(error).splitlines()[0].rstrip('.')}.") from error
         _open.add(self)
 
     @property
@@ -59,11 +83,16 @@ class Channel:
         return place
 
     def connect(self, peers: Iterable[int]) -> None:
-        """Each of the peers must name this rank too. All go in ascending order, so that none waits in a circle."""
-        for peer in sorted(set(peers) - self._connected):
-            for posted in (self.receive(torch.zeros(1), peer), self.send(torch.zeros(1), peer)):
-                self.wait(posted, min(self._timeout, CONNECTING))
+        """Call it once, with all the ranks that this one will talk to. Each of them must name this rank too.
+
+        All ranks take their pairs in one order, so that none waits in a circle. It is random, so that queues are short.
+        """
+        for peer in sorted(peers, key=lambda peer: digest(sorted([self._rank, peer]))):
+            greetings = self.receive(_one_byte(), peer), self.send(_one_byte(), peer)
             self._connected.add(peer)
+            for posted in greetings:
+                self.wait(posted, min(self._timeout, CONNECTING))
+        groups.drop_gloo_address(self._store, self._place_of(self._rank))
 
     def send(self, data: torch.Tensor, peer: int, tag: int = 0) -> Posted:
         with self._talking_to(peer) as group:
@@ -109,7 +138,7 @@ class Channel:
         # gloo has no call for this, but it closes all of a group's connections when one wait times out.
         for peer in list(self._connected) if group is not None else ():
             with contextlib.suppress(RuntimeError):
-                group.recv([torch.zeros(1)], self._place_of(peer), _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                group.recv([_one_byte()], self._place_of(peer), _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 @threads.before_exit

@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import math
 import time
+from collections.abc import Mapping
 from datetime import timedelta
 
 from fmesh._job import liveness
@@ -59,6 +60,16 @@ class PollKeys:
         self.used += [self._key(digest) for digest, text in texts.items() if len(text) > _SHORT]
         ballots = sorted((sorted(senders[digest]), text) for digest, text in texts.items() if _digest(text) == digest)
         return sorted(set(self._ranks.expand()).difference(*senders.values())), list(ballots)
+
+    def hand_out(self, client: Client, texts: Mapping[str, str]) -> None:
+        for key, text in texts.items():
+            self.used.append(self._key(f"for/{key}"))
+            for start in range(0, len(text), _PIECE):
+                client.store.append(self.used[-1], text[start : start + _PIECE])
+        client.store.check(self.used[-1:])  # An append has no reply, so this waits until the store has them all.
+
+    def pick_up(self, client: Client, key: str) -> str:
+        return str(client.store.get(self._key(f"for/{key}")).decode())
 
     def has_verdict(self, client: Client) -> bool:
         return bool(client.store.check([self._key("verdict")]))
@@ -174,6 +185,15 @@ class StorePeers(Peers):
             if absent or self._leads:
                 keys.interrupt(client, poll.give_up(absent, ballots))
         return keys.verdict(client, self._grace) or keys.publish(client, poll.give_up([], []))
+
+    def hand_out(self, call: int, step: int, texts: Mapping[str, str]) -> None:
+        self._keys[call].append(keys := self._poll_keys(call, step))
+        keys.used.clear()
+        self._connections.run(lambda client: keys.hand_out(client, texts), time.monotonic() + self._seconds)
+
+    def pick_up(self, call: int, step: int, key: str) -> str:
+        keys = self._poll_keys(call, step)
+        return self._connections.run(lambda client: keys.pick_up(client, key), time.monotonic() + self._seconds)
 
     def withdraw(self, call: int, step: int, verdict: str) -> None:
         def tell(client: Client) -> None:

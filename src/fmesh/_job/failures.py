@@ -5,13 +5,13 @@ from typing import Any, TypeVar
 
 import attrs
 
-from fmesh._core.errors import CheckpointDamaged, CheckpointNotFound, FmeshError
+from fmesh._core.errors import CheckpointDamaged, CheckpointNotFound, FmeshError, LocalTierFailed
 from fmesh._core.text import name_ranks, sentence, some
 from fmesh._job.messages import message
 
 K = TypeVar("K")
 
-_KINDS = {kind.__name__: kind for kind in (CheckpointDamaged, CheckpointNotFound)}
+_KINDS = {kind.__name__: kind for kind in (CheckpointDamaged, CheckpointNotFound, LocalTierFailed)}
 """The error types that callers tell apart. Any other error arrives as the usual error type of its call."""
 
 

@@ -179,15 +179,15 @@ class Job:
         with _lock:
             _users[group] += 1
 
-    def peers(self, ranks: RankOrder, timeout: timedelta) -> Peers:
+    def peers(self, ranks: RankOrder, timeout: timedelta, lane: str = "") -> Peers:
         if self.is_fake or self.world_size == 1:
             return OneProcess(self.rank, self.world_size, ranks=ranks)
-        connections = Connections(PrefixStore(f"backend-{self.serial}", self.group_store))
+        connections = Connections(PrefixStore(f"backend-{self.serial}{lane}", self.group_store))
         return StorePeers(connections, self.rank, self.world_size, ranks, timeout)
 
-    def channel(self, ranks: RankOrder, call: int, timeout: timedelta) -> Channel:
-        """Makes this rank's end of a channel. `call` numbers the collective call of these ranks that opens it."""
-        store = PrefixStore(f"backend-{self.serial}/channel-{digest([ranks, call])}", self.group_store)
+    def channel(self, ranks: RankOrder, name: str, timeout: timedelta) -> Channel:
+        """Makes this rank's end of a channel. These ranks must never use the name again."""
+        store = PrefixStore(f"backend-{self.serial}/channel-{digest([ranks, name])}", self.group_store)
         make = functools.partial(Channel, store, ranks, self.rank, timeout)
         return _within(timeout, "making a gloo group", self.device, make)
 

@@ -1,7 +1,7 @@
 """The other ranks, as a Session sees them. Ballots and verdicts are ASCII without line breaks."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import TypeAlias
 
@@ -53,6 +53,13 @@ class Peers(abc.ABC):
     @abc.abstractmethod
     def exchange(self, poll: Poll) -> str:
         """Sends this rank's ballot and returns the verdict. That is written once, so a late rank reads the same."""
+
+    def hand_out(self, call: int, step: int, texts: Mapping[str, str]) -> None:
+        """Stores texts under their keys until the call ends. Only the leader calls it, before that step's verdict."""
+        raise NotImplementedError
+
+    def pick_up(self, call: int, step: int, key: str) -> str:
+        raise NotImplementedError
 
     def withdraw(self, call: int, step: int, verdict: str) -> None:  # noqa: B027
         """Ends a call for all ranks with this verdict, at this step or the next. It does not wait."""

@@ -4,8 +4,8 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import NoReturn, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, TypeVar
 
 from fmesh._core import threads
 from fmesh._core.cleanup import with_cleanup
@@ -166,6 +166,19 @@ class Session:
     def run(self, action: Callable[[], None]) -> None:
         """Runs `action` on every rank, as a step with nothing to decide."""
         self.step(action, lambda votes: None)
+
+    def hand_out(self, by_key: Mapping[str, object]) -> None:
+        """The leader calls this while it decides, with messages that only some ranks need."""
+        self.peers.hand_out(self.number, self._steps_done, {key: messages.encode(each) for key, each in by_key.items()})
+
+    def pick_up(self, key: str) -> Any:
+        """Returns a message that the leader handed out in the step before this one."""
+        return messages.decode(self.peers.pick_up(self.number, self._steps_done - 1, key))
+
+    @property
+    def step_name(self) -> str:
+        """A name for the current step, which no other step of these ranks has."""
+        return f"{self.number}.{self._steps_done}"
 
     def fail(self, error: Exception) -> NoReturn:
         """Takes this rank's part in the next step with a failure, so that all raise the same error."""

@@ -35,6 +35,12 @@ class Unreadable:
 
 @message
 @attrs.frozen
+class MustFetch:
+    """A rank cannot plan until its supplier has fetched something from another rank."""
+
+
+@message
+@attrs.frozen
 class StepsNeeded:
     """The steps that must come before filling. All ranks take those that any rank needs."""
 
@@ -63,12 +69,12 @@ class Planned:
     shards: Digests
 
 
-Look: TypeAlias = Planned | FoundNothing | Unreadable
+Look: TypeAlias = Planned | FoundNothing | Unreadable | MustFetch
 
 
 def may_be_stale(votes: Sequence[Vote[Look]]) -> bool:
     """Returns whether the ranks see different things at one location, or files that they cannot read."""
-    readable = [sent for _, sent in votes if not isinstance(sent, Unreadable)]
+    readable = [sent for _, sent in votes if isinstance(sent, Planned | FoundNothing)]
     if len(readable) < len(votes):
         return True
     identities = {sent.identity if isinstance(sent, Planned) else "nothing" for sent in readable}

@@ -6,7 +6,7 @@ and build. Nothing of the caller's changes before the comparisons have passed on
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -27,10 +27,10 @@ from fmesh._plan.like import Template
 from fmesh._plan.match import make_plan
 from fmesh._plan.plan import Built, FillOptions, Plan, Wanted, allocate, build, reader_of
 from fmesh._restore import agreement
-from fmesh._restore.agreement import FoundNothing, Look, StepsNeeded, Unreadable
+from fmesh._restore.agreement import FoundNothing, Look, MustFetch, StepsNeeded, Unreadable
 from fmesh._restore.donations import Comparison, check_donations, comparisons_for, overwriting_donations
 from fmesh._restore.shards import PassedShards, check_listings
-from fmesh._restore.supplier import Delivery, Supplier
+from fmesh._restore.supplier import Delivery, NotFetched, Supplier
 from fmesh._restore.target import Target, check_none_stays_on_meta
 from fmesh._storage.interface import MaybeStale
 from fmesh._tensors.views import laid_over
@@ -97,7 +97,7 @@ class Driver:
             self._stopwatch.lap("plan")
             if not filling.needs.allocates:
                 self._half_filled = filling.donated()
-                session.step(functools.partial(without_collector, filling.fill), self._reports.extend)
+                filling.fill(self._reports.extend)
                 self._half_filled = ()
                 self._stopwatch.lap(self._supplier.phase)
 
@@ -123,6 +123,7 @@ class _Filling:
     _plan: Plan = attrs.field(init=False)
     _comparisons: Sequence[Comparison] = attrs.field(init=False)
     _delivery: Delivery = attrs.field(init=False)
+    _for_comparisons: Sequence[Delivery] = attrs.field(init=False)
     _outs: Sequence[torch.Tensor] = attrs.field(init=False)
     needs: StepsNeeded = attrs.field(init=False)
     built: Built = attrs.field(init=False)
@@ -130,8 +131,12 @@ class _Filling:
     def plan_and_check(self) -> None:
         session, backend = self._session, self._team.backend
         self._supplier.open(session)
-        while (needs := session.step(functools.partial(without_collector, self._look), self._judge)) is None:
-            time.sleep(_PAUSE)
+        look = functools.partial(without_collector, self._look)
+        while not isinstance(needs := session.step(look, self._judge), StepsNeeded):
+            if needs is None:
+                time.sleep(_PAUSE)
+            else:
+                self._supplier.fetch_missing(session)
         self.needs = needs
         if needs.listers:
             session.step(
@@ -139,7 +144,7 @@ class _Filling:
                 lambda votes: check_listings(self._kinds, votes, self._template.subject),
             )
         for number in range(needs.comparisons):
-            self._compare(self._comparisons[number] if number < len(self._comparisons) else None)
+            self._compare(number)
         if not needs.allocates:
             if needs.binds and backend is not None:
                 bind_meshes(backend, session, lambda: map(Binds, self._plan.meshes))
@@ -155,9 +160,12 @@ class _Filling:
                 self._comparisons = list(comparisons_for(plan, self._template, outline.words))
                 # The supplier comes first, so that no memory is allocated for a size that damaged files only claim.
                 self._delivery = self._supplier.prepare(plan.wanted)
+                self._for_comparisons = [self._supplier.prepare(each.wanted) for each in self._comparisons]
                 self._outs = [] if self._has_meta else list(map(_out_for, plan.wanted))
                 # A lazy tree's identity hashes its plain tensors. A single rank has nobody to compare that with.
                 identity = outline.identity if self._team.size > 1 else ""
+        except NotFetched:
+            return MustFetch()
         except (CheckpointNotFound, CheckpointDamaged, MaybeStale) as error:
             if self._team.backend is None:  # No other rank can have seen something else.
                 raise
@@ -186,8 +194,10 @@ class _Filling:
                 "Call fmesh.bind for it first, on every rank of the job."
             )
 
-    def _judge(self, votes: Sequence[Vote[Look]]) -> StepsNeeded | None:
-        """Runs on the leader. None tells the ranks to look again."""
+    def _judge(self, votes: Sequence[Vote[Look]]) -> StepsNeeded | MustFetch | None:
+        """Runs on the leader. None tells the ranks to look again after a pause."""
+        if any(isinstance(sent, MustFetch) for _, sent in votes):
+            return MustFetch()
         if agreement.may_be_stale(votes):
             self._patience_ends = self._patience_ends or time.monotonic() + self._supplier.patience
             if time.monotonic() < self._patience_ends:
@@ -195,35 +205,39 @@ class _Filling:
         self._kinds = [ranks for ranks, _ in votes]
         return agreement.check_plans(agreement.check_all_found(votes), self._outline, self._template)
 
-    def _compare(self, comparison: Comparison | None) -> None:
+    def _compare(self, number: int) -> None:
         """A rank with nothing left to compare still takes part, since it may hold what the others fetch."""
-        wanted, deliveries, values = comparison.wanted if comparison else (), list[Delivery](), list[torch.Tensor]()
-
-        def prepare() -> None:
-            with self._supplier.watching():
-                deliveries.append(self._supplier.prepare(wanted))
-            values.extend(map(allocate, wanted))
+        comparison = self._comparisons[number] if number < len(self._comparisons) else None
+        delivery = self._supplier.prepare(()) if comparison is None else self._for_comparisons[number]
+        values = list[torch.Tensor]()
 
         def fetch_and_check() -> None:
             with self._supplier.watching():
-                deliveries[0].fill(values)
+                delivery.fill(values)
             if comparison is not None:
                 comparison.check(values)
 
-        self._session.run(prepare)
-        deliveries[0].agree(self._session)
+        self._session.run(lambda: values.extend(map(allocate, comparison.wanted if comparison else ())))
+        delivery.agree(self._session)
+        delivery.begin_filling(self._session, values)
         self._session.run(fetch_and_check)
 
     def donated(self) -> list[torch.Tensor]:
         return [out for out, wanted in zip(self._outs, self._plan.wanted, strict=True) if wanted.into is not None]
 
-    def fill(self) -> Sequence[int]:
-        """Returns the bytes that were fetched, and the milliseconds."""
+    def fill(self, take_reports: Callable[[Sequence[Vote[Sequence[int]]]], None]) -> None:
+        """The leader's `take_reports` gets the bytes that each rank fetched, and its milliseconds."""
         start, outs = time.monotonic(), self._outs
-        with overwriting_donations(self._plan), self._supplier.watching():
-            size = self._delivery.fill(outs)
-        self.built = build(self._plan, outs, self._template.reader, self._team.backend)
-        return size, milliseconds_since(start)
+
+        def finish() -> Sequence[int]:
+            with self._supplier.watching():
+                size = self._delivery.fill(outs)
+            self.built = build(self._plan, outs, self._template.reader, self._team.backend)
+            return size, milliseconds_since(start)
+
+        with overwriting_donations(self._plan):
+            self._delivery.begin_filling(self._session, outs)
+            self._session.step(functools.partial(without_collector, finish), take_reports)
 
 
 def _out_for(wanted: Wanted) -> torch.Tensor:

@@ -6,9 +6,14 @@ from collections.abc import Sequence
 
 import torch
 
+from fmesh._core.errors import CheckpointError
 from fmesh._job.session import Session
 from fmesh._outline.nodes import Outline
 from fmesh._plan.plan import Wanted
+
+
+class NotFetched(CheckpointError):
+    """A supplier needs bytes that only another rank can read before it can go on."""
 
 
 class Delivery(abc.ABC):
@@ -16,6 +21,9 @@ class Delivery(abc.ABC):
 
     def agree(self, session: Session) -> None:  # noqa: B027
         """Takes the collective steps, if any, that `fill` needs first. Every rank must take the same ones."""
+
+    def begin_filling(self, session: Session, outs: Sequence[torch.Tensor]) -> None:  # noqa: B027
+        """Takes the collective steps, if any, that already write to the tensors. Every rank must take the same ones."""
 
     @abc.abstractmethod
     def fill(self, outs: Sequence[torch.Tensor]) -> int:
@@ -45,6 +53,9 @@ class Supplier(abc.ABC):
     @abc.abstractmethod
     def prepare(self, wanted: Sequence[Wanted]) -> Delivery:
         """Checks that these boxes of the last outline can be had. It is local, and changes nothing."""
+
+    def fetch_missing(self, session: Session) -> None:  # noqa: B027
+        """Takes the collective steps that bring what any rank has raised NotFetched for. The ranks then look again."""
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds each use of the last outline, and raises if what that describes has changed meanwhile."""

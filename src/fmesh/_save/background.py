@@ -1,17 +1,16 @@
 """Starts a save, on the caller's thread or in the background.
 
-A background save writes a *snapshot*, which is a copy of the tree in host memory, so that training can go on. If it
-fails and nobody looks at its future, a later save raises the failure on every rank.
+If a background save fails and nobody looks at its future, a later save raises the failure on every rank.
 """
 
 import concurrent.futures
+import copy
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn, Self
 
 import attrs
-import torch
 
 from fmesh._binding.calls import Team
 from fmesh._core.cleanup import forget_locals
@@ -26,19 +25,13 @@ from fmesh._job.session import Session
 from fmesh._job.timing import Stopwatch
 from fmesh._job.verdicts import Vote
 from fmesh._objects.capture import states_or_error
-from fmesh._outline.nodes import ArrayNode
-from fmesh._outline.scan import ArrayLeaf, Leaf, PerRankLeaf, Scan, States, scan_tree
+from fmesh._outline.scan import States, scan_tree
 from fmesh._save.driver import RankSave, SaveRequest, check_one_kind, run_save
-from fmesh._tensors.memory import Data, host_copy
+from fmesh._save.snapshot import Snapshot
 from fmesh._tensors.staging import KEPT_SETS
-from fmesh._tensors.subclasses import Parts, plain_tensors
-from fmesh._union import writers
-from fmesh._union.copies import MismatchPolicy, fingerprints_of, has_copies
 
 _USERS_FRAME = 3
 """The `stacklevel` of the code that called `save_async`."""
-_LEFT_OUT = b""
-"""What a snapshot has in the place of an array that another rank writes."""
 
 
 @message
@@ -91,7 +84,7 @@ def _scanned(
     stopwatch: Stopwatch,
 ) -> RankSave:
     request = check()
-    session.set_location(request.storage.location)
+    session.set_location(request.sink.location)
     if session.peers.is_one_process and session.world_size > 1:
         raise CheckpointError("save needs every rank's shards, but the fake backend runs only one rank.")
     scan = without_collector(scan_tree, tree, session.rank, session.world_size, session.ranks, states(session))
@@ -111,7 +104,7 @@ def save_now(team: Team, tree: object, check: Callable[[], SaveRequest]) -> None
             save = _scanned(team, session, check, tree, states, stopwatch)
         except Exception as error:
             session.fail(error)
-        background.wait_for(save.request.storage.location)
+        background.wait_for(save.request.sink.location)
         if failures := team.queue.failures():  # Every background save has ended, so all ranks know the same.
             unseen.extend(_meet(session, team.queue, failures))
         run_save(session, save)
@@ -126,22 +119,53 @@ def save_now(team: Team, tree: object, check: Callable[[], SaveRequest]) -> None
         raise _earlier_error(unseen, "This save has succeeded all the same.")
 
 
+class Snapshotter:
+    """Takes one snapshot for the background saves of one call, when the first of them needs it. A context manager."""
+
+    def __init__(self, team: Team, tree: object) -> None:
+        self._team, self._tree, self._stopwatch = team, tree, Stopwatch()
+        self._taken: list[Snapshot] = []
+
+    @functools.cached_property
+    def states(self) -> Callable[[Session], States]:
+        return states_or_error(self._tree)
+
+    def job_for(self, session: Session, check: Callable[[], SaveRequest]) -> "_Job":
+        if self._taken:
+            request = check()
+            session.set_location(request.sink.location)
+        else:
+            save = _scanned(self._team, session, check, self._tree, self.states, self._stopwatch)
+            self._taken.append(without_collector(Snapshot, self._team, save))
+            request = save.request
+        return _Job(session, self._taken[0], request)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        while self._taken:
+            self._taken.pop().release()
+
+
+class Queued(NamedTuple):
+    future: concurrent.futures.Future[None]
+    unseen: Sequence[Failure]
+    """The earlier failures that nobody has seen, which the caller must raise."""
+
+    def future_or_raise(self) -> concurrent.futures.Future[None]:
+        if self.unseen:
+            raise _earlier_error(self.unseen, "This save was started all the same.")
+        return self.future
+
+
 def save_later(
     team: Team, tree: object, check: Callable[[], SaveRequest], *, series: str | None = None
 ) -> concurrent.futures.Future[None]:
     """Starts a save in the background. `series` is the location of the Series that it belongs to, if any."""
-    stopwatch = Stopwatch()
-    try:
-        states = team.before("save", lambda: states_or_error(tree))
-        session, waiting = team.begin("save"), team.queue.unfinished
-        future, unseen = session.within(
-            lambda: _start(team, session, lambda: _scanned(team, session, check, tree, states, stopwatch), series)
-        )
-    except BaseException as error:
-        team.queue.note_failure(series, error)
-        raise
-    if unseen:
-        raise _earlier_error(unseen, "This save was started all the same.")
+    waiting = team.queue.unfinished
+    with Snapshotter(team, tree) as snapshotter:
+        future = queue_save(team, snapshotter, check, series).future_or_raise()
     if waiting >= KEPT_SETS:
         warnings.warn(
             f"{waiting} earlier calls of save_async have not finished, and each holds a copy of its tree in host "
@@ -151,29 +175,51 @@ def save_later(
     return future
 
 
-def _start(
-    team: Team, session: Session, scan: Callable[[], RankSave], series: str | None
-) -> tuple[concurrent.futures.Future[None], Sequence[Failure]]:
-    """Takes the snapshot and queues the save. Returns its future, and the earlier failures that must be raised."""
-    save: Snapshot | _Refused
+def queue_save(
+    team: Team,
+    snapshotter: Snapshotter,
+    check: Callable[[], SaveRequest],
+    series: str | None,
+    *,
+    tells_of_failures: bool = True,
+    around: Callable[[int, Callable[[], None]], None] = lambda call, run: run(),
+) -> Queued:
+    """Makes a collective call that queues a save.
+
+    Args:
+        tells_of_failures: whether to settle the series' earlier failures. All its earlier saves must then have ended.
+        around: runs the save on the queue's thread. It gets the number of the call too.
+    """
+
+    def start(session: Session) -> Queued:
+        job: _Job | _Refused
+        try:
+            job = snapshotter.job_for(session, check)
+        except Exception as error:
+            job = _Refused(session, error)
+        locations, run = job.locations + ([] if series is None else [series]), job.run
+        failures, unseen = team.queue.failures(series) if tells_of_failures else [], list[Failure]()
+        try:
+            # A series' path has the step in it. Other saves wait for all ranks, so that none runs training steps ahead.
+            if failures or series is None:
+                unseen += _meet(session, team.queue, failures)
+        except BaseException as error:
+            job.release()
+            if not isinstance(error, Exception):
+                raise
+            session.withdraw(error)
+            run, unseen = functools.partial(_raise, error), list(map(Failure.of, team.queue.take_unseen()))
+        session.move_to_background()
+        work = functools.partial(around, session.number, run)
+        return Queued(team.queue.start(locations, work, session.number), unseen)
+
     try:
-        save = without_collector(Snapshot, team, session, scan())
-    except Exception as error:
-        save = _Refused(session, error)
-    locations, run = save.locations + ([] if series is None else [series]), save.run
-    failures, unseen = team.queue.failures(series), list[Failure]()
-    try:
-        # A series' path has the step in it. Other saves wait for all ranks, so that none runs training steps ahead.
-        if failures or series is None:
-            unseen += _meet(session, team.queue, failures)
+        team.before("save", lambda: snapshotter.states)
+        session = team.begin("save")
+        return session.within(lambda: start(session))
     except BaseException as error:
-        save.release()
-        if not isinstance(error, Exception):
-            raise
-        session.withdraw(error)
-        run, unseen = functools.partial(_raise, error), list(map(Failure.of, team.queue.take_unseen()))
-    session.move_to_background()
-    return team.queue.start(locations, run, session.number), unseen
+        team.queue.note_failure(series, error)
+        raise
 
 
 def _raise(error: Exception) -> NoReturn:
@@ -193,36 +239,13 @@ class _Refused:
         """Does nothing, since no buffers were taken."""
 
 
-class Snapshot:
-    """A save whose tree has been copied into the team's host buffers, which it keeps until `release`.
+class _Job:
+    """One save of a snapshot."""
 
-    The arrays that other ranks write are not copied. Those that must be compared are fingerprinted instead.
-    """
-
-    def __init__(self, team: Team, session: Session, save: RankSave) -> None:
-        scan, policy = save.scan, save.request.policy
-        arrays = list(_needed_arrays(scan, session.rank, policy))
-        # The CPU can fingerprint a copy in the background. A GPU would have to fetch it back, beside training.
-        later = {node for _, nodes in arrays for node in nodes} if team.device.type == "cpu" else set()
-        now = [leaf for leaf in _maybe_compared(scan, team.size, policy) if leaf.node not in later]
-        found = fingerprints_of([leaf.data for leaf in now], team.device)
-        fingerprints = dict(zip([leaf.node for leaf in now], found, strict=True))
-        tensors = [each for data, _ in arrays if isinstance(data, torch.Tensor | Parts) for each in plain_tensors(data)]
-        self._session, self.locations = session, [save.request.storage.location]
-        self._pool = team.buffers
-        self._buffers = self._pool.lend(tensors)
-        try:
-            copied = iter(self._buffers.copy(tensors))
-            copies: dict[ArrayNode, Data | Parts] = {}
-            for data, nodes in arrays:
-                copies |= dict.fromkeys(nodes, _copy_of(data, copied))
-            self._save = attrs.evolve(
-                save, scan=_with_copies(scan, copies), is_snapshot=True, fingerprints=fingerprints
-            )
-        except BaseException:
-            self._pool.take_back(self._buffers)
-            raise
-        save.stopwatch.lap("copy")
+    def __init__(self, session: Session, snapshot: Snapshot, request: SaveRequest) -> None:
+        self._session, self._snapshot, self.locations = session, snapshot, [request.sink.location]
+        self._save = attrs.evolve(snapshot.save, request=request, stopwatch=copy.deepcopy(snapshot.save.stopwatch))
+        snapshot.retain()
 
     def run(self) -> None:
         try:
@@ -234,56 +257,5 @@ class Snapshot:
             self.release()
 
     def release(self) -> None:
-        """Gives the buffers back and drops the copy, since a failed save's traceback would keep its memory."""
-        self._pool.take_back(self._buffers)
-        del self._save, self._buffers
-
-
-def _may_write(leaf: ArrayLeaf, rank: int, policy: MismatchPolicy) -> bool:
-    must_agree = policy.must_agree(leaf.path)
-    return not leaf.is_outside and writers.answers_for_array(rank, leaf.node.form, leaf.path, must_agree=must_agree)
-
-
-def _needed_arrays(scan: Scan, rank: int, policy: MismatchPolicy) -> Iterator[tuple[Data | Parts, list[ArrayNode]]]:
-    """Yields each array that must be copied, with the nodes that are tied to it.
-
-    All arrays inside a PerRank are copied, because who writes them is known only later.
-    """
-    for part in (scan, *(leaf.inner for leaf in scan.leaves if isinstance(leaf, PerRankLeaf))):
-        tied: dict[str, list[ArrayLeaf]] = {}
-        for leaf in part.leaves:
-            if isinstance(leaf, ArrayLeaf):
-                tied.setdefault(leaf.node.name, []).append(leaf)
-        for leaves in tied.values():
-            if part is not scan or any(_may_write(leaf, rank, policy) for leaf in leaves):
-                yield leaves[0].data, [leaf.node for leaf in leaves]
-
-
-def _maybe_compared(scan: Scan, savers: int, policy: MismatchPolicy) -> Iterator[ArrayLeaf]:
-    """Yields the arrays that other ranks may hold too. Only the leader's answer will tell whether they do."""
-    is_shared = functools.cache(lambda form: has_copies(form.sharding, savers))
-    for leaf in scan.leaves:
-        if isinstance(leaf, ArrayLeaf):
-            if not leaf.is_outside and is_shared(leaf.node.form) and policy.must_agree(leaf.path):
-                yield leaf
-        elif isinstance(leaf, PerRankLeaf) and (over := leaf.node.form.over) is not None and over.size < savers:
-            yield from (
-                each for each in leaf.inner.leaves if isinstance(each, ArrayLeaf) and policy.must_agree(each.path)
-            )
-
-
-def _with_copies(scan: Scan, copies: dict[ArrayNode, Data | Parts]) -> Scan:
-    leaves: list[Leaf] = []
-    for leaf in scan.leaves:
-        if isinstance(leaf, PerRankLeaf):
-            leaf = PerRankLeaf(leaf.path, leaf.node, _with_copies(leaf.inner, copies))
-        elif isinstance(leaf, ArrayLeaf):
-            leaf = ArrayLeaf(leaf.path, leaf.node, copies.get(leaf.node, _LEFT_OUT), leaf.is_outside)
-        leaves.append(leaf)
-    return Scan(scan.root, leaves)
-
-
-def _copy_of(data: Data | Parts, copied: Iterator[torch.Tensor]) -> Data | Parts:
-    if isinstance(data, Parts):
-        return Parts(data.recipe, {name: next(copied) for name in data.tensors}, data.nbytes)
-    return next(copied) if isinstance(data, torch.Tensor) else host_copy(data)
+        del self._save
+        self._snapshot.release()

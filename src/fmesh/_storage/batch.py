@@ -6,7 +6,8 @@ in the caller's thread, so it sees the caller's CUDA stream and autograd mode.
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn, TypeAlias, TypeVar
 
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
@@ -60,7 +61,7 @@ def _lay_out(request: ReadRequest, spans: Sequence[Span], buffer: memoryview) ->
     return _BufferedRequest(request, buffer, pieces, arrivals)
 
 
-def _read(file: File, offset: int, pieces: Sequence[memoryview]) -> None:
+def read_into(file: File, offset: int, pieces: Sequence[memoryview]) -> None:
     try:
         size = file.storage.read(file.name, offset, pieces)
     except FileNotFoundError:
@@ -76,9 +77,13 @@ def _read(file: File, offset: int, pieces: Sequence[memoryview]) -> None:
 
 def _read_and_check(read: _BufferedRequest) -> _Failures:
     try:
-        _read(read.request.file, read.request.start, read.pieces)
+        read_into(read.request.file, read.request.start, read.pieces)
     except CheckpointError as error:
         return dict.fromkeys(read.request.spans, error)
+    return _checked(read)
+
+
+def _checked(read: _BufferedRequest) -> _Failures:
     failures = {}
     for index, span, data in read.arrivals:
         try:
@@ -93,7 +98,7 @@ class _Buffers:
 
     def __init__(self, limits: ReadLimits, requests: Sequence[ReadRequest], allocate: Allocate) -> None:
         self._budget, self._allocate = limits.budget, allocate
-        self._usual = min(limits.buffer, max(request.buffered for request in requests))
+        self._usual = min(limits.buffer, max([request.buffered for request in requests], default=0))
         self._free: list[memoryview] = []
         self._lent = 0
 
@@ -126,10 +131,33 @@ def read_spans(
     allocate: Allocate = plain_buffer,
 ) -> None:
     """Calls `arrived` or `failed` with the index of each span. Bytes in a buffer are valid only during that call."""
-    requests = collections.deque(merge_spans(spans, limits))
-    if not requests:
-        return
-    buffers = _Buffers(limits, requests, allocate)
+    Batch(spans, limits, arrived, failed, allocate).read(merge_spans(spans, limits))
+
+
+class Batch(NamedTuple):
+    """The arguments of `read_spans`, for a caller that chooses how each request is made."""
+
+    spans: Sequence[Span]
+    limits: ReadLimits
+    arrived: Callable[[int, memoryview], None]
+    failed: Callable[[int, CheckpointError], None] = _raise
+    allocate: Allocate = plain_buffer
+
+    def read(self, requests: Sequence[ReadRequest]) -> None:
+        if requests:
+            _read_requests(self, collections.deque(requests))
+
+
+def _hand_over(batch: Batch, read: _BufferedRequest, failures: _Failures) -> None:
+    for index, _, data in read.arrivals:
+        if index in failures:
+            batch.failed(index, failures[index])
+        else:
+            batch.arrived(index, data)
+
+
+def _read_requests(batch: Batch, requests: collections.deque[ReadRequest]) -> None:
+    spans, buffers = batch.spans, _Buffers(batch.limits, requests, batch.allocate)
     helpers: list[Helper] = []
     idle: list[Helper] = []
     under_way: collections.deque[tuple[_BufferedRequest, Helper | None, Callable[[], _Failures]]] = collections.deque()
@@ -148,11 +176,7 @@ def read_spans(
         failures = wait()
         if helper is not None:
             idle.append(helper)
-        for index, _, data in read.arrivals:
-            if index in failures:
-                failed(index, failures[index])
-            else:
-                arrived(index, data)
+        _hand_over(batch, read, failures)
         buffers.take_back(read.buffer)
 
     try:
@@ -167,6 +191,48 @@ def read_spans(
             helper.stop()
         for helper in helpers:  # No helper may write to the caller's memory after this returns.
             helper.join()
+
+
+class Assembly:
+    """Completes some of a batch's requests from bytes that came by another way, one file after another, in order."""
+
+    def __init__(self, batch: Batch, requests: Mapping[str, Sequence[ReadRequest]]) -> None:
+        self._batch, self._file = batch, ""
+        self._waiting = {file: sorted(found, key=lambda each: -each.start) for file, found in requests.items()}
+        self._buffers = _Buffers(batch.limits, list(itertools.chain(*requests.values())), batch.allocate)
+        self._begun: list[tuple[_BufferedRequest, int]] = []
+        """Each request that has some of its bytes, with how many it lacks."""
+
+    def add(self, file: str, offset: int, data: memoryview) -> None:
+        if self._begun and file != self._file:
+            self.check_complete()
+        waiting, unfinished, self._file = self._waiting.get(file, []), [], file
+        while waiting and waiting[-1].start < offset + len(data):
+            request = waiting.pop()
+            read = _lay_out(request, self._batch.spans, self._buffers.lend(request))
+            self._begun.append((read, request.stop - request.start))
+        for read, lacking in self._begun:
+            if lacking := lacking - _spread(data, offset - read.request.start, read.pieces):
+                unfinished.append((read, lacking))
+            else:
+                _hand_over(self._batch, read, _checked(read))
+                self._buffers.take_back(read.buffer)
+        self._begun = unfinished
+
+    def check_complete(self) -> None:
+        if left := [read.request for read, _ in self._begun] or list(itertools.chain(*self._waiting.values())):
+            raise CheckpointError(f"no rank has sent the bytes of {left[0].file} from {left[0].start:,} on.")
+
+
+def _spread(data: memoryview, offset: int, pieces: Sequence[memoryview]) -> int:
+    """Copies bytes that belong at `offset` into consecutive places, and returns how many fell in one."""
+    copied = 0
+    for piece in pieces:
+        if (low := max(offset, 0)) < (high := min(offset + len(data), len(piece))):
+            piece[low:high] = data[low - offset : high - offset]
+            copied += high - low
+        offset -= len(piece)
+    return copied
 
 
 def map_spans(f: Callable[[memoryview], T], spans: Sequence[Span], limits: ReadLimits) -> list[T]:
@@ -200,5 +266,5 @@ def read_whole(storage: Storage, name: str, limit: int) -> bytes:
 
 def read_range(file: File, offset: int, length: int) -> bytes:
     buffer = bytearray(length)
-    _read(file, offset, [memoryview(buffer)])
+    read_into(file, offset, [memoryview(buffer)])
     return bytes(buffer)

@@ -32,6 +32,15 @@ def as_text(path: object) -> str:
     return os.fsdecode(path)
 
 
+def as_local_path(path: object) -> str:
+    """Returns the text of a path on this host. It touches no file."""
+    if local := _FILE_URL.fullmatch((text := as_text(path)).strip()):
+        return urllib.parse.unquote(local[1])
+    if not text or "\0" in text or _URL.fullmatch(text.strip()) or _MANGLED_URL.search(text):
+        raise CheckpointError("`local` must be a folder on each host's own memory or disk, such as '/dev/shm/my-run'.")
+    return text
+
+
 def storage_at(path: object, timeout: timedelta | None = None) -> Storage:
     """Returns the storage at a path or URL. `timeout` is how long the other ranks of the call wait for this one.
 

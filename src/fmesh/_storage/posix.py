@@ -28,9 +28,9 @@ def _waits_so_far() -> int:
     return 0 if _THIS_THREAD is None else resource.getrusage(_THIS_THREAD).ru_nvcsw
 
 
-class _FileOutput:
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+class FileOutput:
+    def __init__(self, descriptor: int, *, will_be_synced: bool = True) -> None:
+        self._descriptor, self._will_be_synced = descriptor, will_be_synced
         self._written = self._handed_over = 0
 
     def write(self, data: bytes | memoryview) -> None:
@@ -40,7 +40,7 @@ class _FileOutput:
             self._written += count
             left = left[count:]
         waiting = self._written - self._handed_over
-        if waiting >= _WRITEBACK and hasattr(os, "posix_fadvise"):
+        if self._will_be_synced and waiting >= _WRITEBACK and hasattr(os, "posix_fadvise"):
             # On Linux this starts writing the pages out without waiting, so the final fsync has little left to do.
             with contextlib.suppress(OSError):
                 os.posix_fadvise(self._descriptor, self._handed_over, waiting, os.POSIX_FADV_DONTNEED)
@@ -52,7 +52,7 @@ def _new_file(file: Path, replacing: Sequence[Path]) -> Iterator[Output]:
     make_folder(file.parent)
     descriptor = open_new(file, replacing)
     try:
-        yield _FileOutput(descriptor)
+        yield FileOutput(descriptor)
         os.fsync(descriptor)
     finally:
         os.close(descriptor)

@@ -31,16 +31,16 @@ def end(work: str) -> None:
 
 def new_name() -> str:
     """Returns a name for a piece of work that encodes its host and process. Unlike a mark, it is never half written."""
-    return f"{_host_digest()}{os.getpid():08x}{secrets.token_hex(4)}"
+    return f"{host_digest()}{os.getpid():08x}{secrets.token_hex(4)}"
 
 
-def _host_digest() -> str:
+def host_digest() -> str:
     return hashlib.sha256(json.dumps(_host()).encode()).hexdigest()[:12]
 
 
 def name_has_ended(work: str) -> bool:
     """Returns True only if the work with this name from `new_name` has certainly ended."""
-    found = re.fullmatch(_host_digest() + r"([0-9a-f]{8})[0-9a-f]{8}", work)
+    found = re.fullmatch(host_digest() + r"([0-9a-f]{8})[0-9a-f]{8}", work)
     return found is not None and _has_ended_here(int(found[1], 16), work)
 
 

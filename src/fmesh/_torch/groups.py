@@ -112,6 +112,12 @@ def private_gloo(store: Store, index: int, size: int, timeout: timedelta) -> obj
         return new_group(store, index, size, timeout)
 
 
+def drop_gloo_address(store: Store, index: int) -> None:
+    """Removes the one key that gloo stores for a rank of a private group. Its peers must have connected."""
+    with contextlib.suppress(RuntimeError):  # A store that is written in Python may be unable to delete.
+        store.delete_key(f"0/{index}")
+
+
 def make_group(
     ranks: Sequence[int],
     index: int | None,

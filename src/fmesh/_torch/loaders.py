@@ -63,9 +63,14 @@ def prepare_to_resume(loader: Any, guard: Guard) -> None:
 def _with_spare_generator(loader: Any, guard: Guard) -> Iterator[None]:
     """Each new iterator draws a seed for its workers, even one that then takes that seed from a saved state."""
     own, loader.generator = loader.generator, torch.Generator()
+    has_ended = (loader.next_iter_state or {}).get("_iterator_finished")
     try:
         with guard():
             yield
+        # After an epoch's end the loader drops this iterator unused. Its sampler would skip the whole next epoch.
+        for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)) if has_ended else ():
+            if "StatefulDistributedSampler" in _classes(sampler):
+                vars(sampler)["next_yielded"] = None
     finally:
         loader.generator = own
 

@@ -1,7 +1,6 @@
 """`batches`, which says which samples each rank gets at each step, from the step's number alone."""
 
 import collections
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, SupportsIndex, TypeAlias
 
@@ -60,30 +59,50 @@ class _Batches:
     start: int
     seed: int | None
 
+    def batch(self, number: int) -> list[int]:
+        epoch, batch = divmod(number, self.size // self.batch_size)
+        places = range(batch * self.batch_size + self.share.start, batch * self.batch_size + self.share.stop)
+        return list(places) if self.seed is None else _shuffled(places, self.size, self.seed, epoch)
+
     def __iter__(self) -> Iterator[list[int]]:
-        for number in itertools.count(self.start):
-            epoch, batch = divmod(number, self.size // self.batch_size)
-            places = range(batch * self.batch_size + self.share.start, batch * self.batch_size + self.share.stop)
-            yield list(places) if self.seed is None else _shuffled(places, self.size, self.seed, epoch)
+        return _NextBatch(self, self.start)
+
+
+@attrs.define
+class _NextBatch(Iterator[list[int]]):
+    """It has a state only for torchdata's loaders, which would otherwise add the batches that they gave to `start`."""
+
+    _batches: _Batches
+    _number: int
+
+    def __next__(self) -> list[int]:
+        self._number += 1
+        return self._batches.batch(self._number - 1)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"number": self._number}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._number = state["number"]
 
 
 class _CallCounts(collections.Counter[str]):
-    """How often this rank has asked for batches with the same arguments, the seed apart."""
+    """How often this rank has asked for batches of one size on one mesh."""
 
 
-def _check_one_seed(bound: BoundMesh[Any], made: _Batches) -> None:
-    """Ranks with different seeds would repeat and skip samples. The check waits for no rank, so `batches` is local."""
+def _check_ranks_agree(bound: BoundMesh[Any], made: _Batches) -> None:
+    """Ranks with different orders would repeat and skip samples. The check waits for no rank, so `batches` is local."""
     team, counts = team_of(bound.backend), kept_by(bound.backend, _CallCounts)
     if bound.mesh.size == 1 or team.is_in_forked_child:
         return
-    rank = bound.backend.rank
-    key = digest([bound.mesh, bound.mesh.ranks(rank)[0], made.size, made.batch_size, made.start])
+    rank, own = bound.backend.rank, f"size={made.size}, start={made.start}, seed={made.seed}"
+    key = digest([bound.mesh, bound.mesh.ranks(rank)[0], made.batch_size])
     counts[key] += 1
-    first, seed = team.peers.first_claim(f"{key}/{counts[key]}", f"{rank} {made.seed}").split()
-    if seed != str(made.seed):
+    first, theirs = team.peers.first_claim(f"{key}/{counts[key]}", f"{rank} {own}").split(" ", 1)
+    if theirs != own:
         raise BindError(
-            f"the ranks of mesh {mesh_text(bound.mesh)} split one shuffle between them, so all must pass one seed, but "
-            f"rank {first} passed {seed} and rank {rank} passed {made.seed}.",
+            f"the ranks of mesh {mesh_text(bound.mesh)} split one order of samples between them, so all must make the "
+            f"same calls of batches, but rank {first} passed {theirs} where rank {rank} passed {own}.",
             ranks=[int(first), rank],
         )
 
@@ -100,6 +119,7 @@ def batches(
 
     The global batches do not depend on the mesh, so a run resumes on any number of ranks from its step alone. An
     epoch's incomplete last batch is dropped. Neither memory nor the cost of starting late grows with `size`.
+    Each iteration begins at `start` and runs through all epochs, so iterate once.
 
     Args:
         size: the number of samples in the data set.
@@ -125,5 +145,5 @@ def batches(
         )
     index = index_along(bound, bound.mesh.axis_names)
     share = range(index * each, (index + 1) * each)
-    _check_one_seed(bound, made := _Batches(samples, count, share, first, shuffle))
+    _check_ranks_agree(bound, made := _Batches(samples, count, share, first, shuffle))
     return made

@@ -4,13 +4,15 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fmesh._core.text import brief
 from fmesh._torch.workers import is_forking_a_worker
 
 _active: list["SignalCounter"] = []
+_replaced: dict[int, Any] = {}
+"""The handler that each signal had before."""
 
 
 def as_signals(given: object) -> list[int]:
@@ -23,37 +25,41 @@ def as_signals(given: object) -> list[int]:
 
 
 class SignalCounter:
+    """Several may be installed at once, and each hears its own signals."""
+
     def __init__(self) -> None:
         self.count = 0
-        self.replaced: dict[int, Any] = {}
-        """The handler that each signal had before."""
+        self.numbers: Sequence[int] = ()
 
-    def install(self, numbers: Iterable[int]) -> None:
+    def install(self, numbers: Sequence[int]) -> None:
+        if numbers and threading.current_thread() is not threading.main_thread():
+            raise ValueError("Python handles signals only in the main thread, so make the Trigger there.")
+        self.numbers = numbers
         _active.append(self)
         for number in numbers:
-            if threading.current_thread() is not threading.main_thread():
-                raise ValueError("Python handles signals only in the main thread, so make the Trigger there.")
-            if signal.getsignal(number) is None:
+            if (handler := signal.getsignal(number)) is None:
                 raise ValueError(f"signal {number} has a handler from outside Python, which could not be put back.")
-            self.replaced[number] = signal.signal(number, self._handle)
-
-    def _handle(self, number: int, frame: object) -> None:
-        self.count += 1
+            if handler is not _count:
+                _replaced[number] = signal.signal(number, _count)
 
     def put_back(self) -> None:
         """A handler that the program has installed meanwhile stays."""
-        while self.replaced:
-            number, handler = self.replaced.popitem()
-            if signal.getsignal(number) == self._handle:
-                signal.signal(number, handler)
         if self in _active:
             _active.remove(self)
+        for number in set(self.numbers).difference(*(each.numbers for each in _active)):
+            if number in _replaced and signal.getsignal(number) is _count:
+                signal.signal(number, _replaced.pop(number))
+
+
+def _count(number: int, frame: object) -> None:
+    for counter in _active:
+        counter.count += number in counter.numbers
 
 
 def _in_forked_child() -> None:
     """A child is no rank, so it gets the old handlers. Otherwise `Process.terminate` would not end it."""
-    numbers = {number for counter in _active for number in counter.replaced}
-    for counter in reversed(list(_active)):
+    numbers = {number for counter in _active for number in counter.numbers}
+    for counter in list(_active):
         counter.put_back()
     if numbers and is_forking_a_worker():
         _heed_only_the_parent(numbers)

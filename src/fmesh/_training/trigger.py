@@ -2,6 +2,7 @@
 
 Each call of `is_due` starts a *round*, in which the ranks' readings of their clocks and signals go up a tree and their
 summary comes down again. A helper thread does that during the next training step, whose call reads the result.
+gloo's own all-reduce would not do: it is a ring, whose time grows with the ranks.
 """
 
 import datetime
@@ -21,15 +22,12 @@ from fmesh._core.errors import BindError
 from fmesh._core.inputs import as_int
 from fmesh._core.text import brief, name_ranks, some
 from fmesh._core.threads import Helper, Task
-from fmesh._job.channel import Channel, ChannelBroken
+from fmesh._job.channel import Channel, ChannelBroken, Neighbours, neighbours_of
 from fmesh._job.messages import message
 from fmesh._job.session import Session
 from fmesh._job.verdicts import Vote
-from fmesh._mesh.rank_order import RankOrder
 from fmesh._training.signals import SignalCounter, as_signals
 
-_FAN_OUT = 8
-"""The children of a rank in the tree. gloo's own all-reduce is a ring, whose time would grow with the ranks."""
 _LEAVING = -1
 """What a rank sends in the place of a step when it closes its Trigger."""
 _MAX_STEP = 1 << 63
@@ -73,19 +71,6 @@ class Reading(NamedTuple):
     is_signalled: int
     step: int
     negated_step: int
-
-
-class Neighbours(NamedTuple):
-    """A rank's place in the tree. The first rank has no parent."""
-
-    parents: Sequence[int]
-    children: Sequence[int]
-
-
-def neighbours_of(rank: int, ranks: RankOrder) -> Neighbours:
-    place = ranks.position(rank) or 0
-    below = range(place * _FAN_OUT + 1, min((place + 1) * _FAN_OUT + 1, len(ranks)))
-    return Neighbours([ranks[(place - 1) // _FAN_OUT]] if place else [], [ranks[each] for each in below])
 
 
 class _Rounds:
@@ -236,6 +221,7 @@ class Trigger:
             self._finish_round()
             if self._rules.signals:
                 self._team.queue.drain()
+                self._team.local_lane().queue.drain()
             self._start_round(_LEAVING, is_time=False)
             self._finish_round()
             self._meet()

@@ -20,6 +20,8 @@ from fmesh._storage.interface import Incomplete, Storage, names_in
 ABANDONED_AFTER = 24 * 60 * 60
 """The seconds after which a writer is taken for dead. One on another host cannot be asked whether it lives."""
 _MAX_MARK = 4096
+_COPY = b"\n"
+"""The mark of a copy ends with this. It is still the JSON that earlier releases read."""
 _familiar: set[str] = set()
 """The generations that this process has written, restored, or found damaged. A Series saves over no other unasked."""
 os.register_at_fork(after_in_child=_familiar.clear)  # A child may be the start of another job.
@@ -45,11 +47,20 @@ def marked_among(names: Iterable[str]) -> set[str]:
     return {found for name in names if (found := generation_of(name)) and name == mark_file(found)}
 
 
-def mark(storage: Storage, generation: str) -> None:
+def mark(storage: Storage, generation: str, *, is_copy: bool = False) -> None:
     """Records that this process is at work on the generation, until `writers.end`."""
-    text = writers.begin(generation)
+    text = writers.begin(generation) + (_COPY if is_copy else b"")
     with storage.create(mark_file(generation)) as output:
         output.write(text)
+
+
+def has_unfinished_copy(storage: Storage) -> bool:
+    """Returns whether a step is on its way here. Unlike a save that was killed, it must not be overlooked."""
+    for generation in marked_among(names_in(storage)):
+        with contextlib.suppress(CheckpointDamaged, Incomplete):  # Its writer has just finished.
+            if read_whole(storage, mark_file(generation), _MAX_MARK).endswith(_COPY):
+                return True
+    return False
 
 
 def is_marked(storage: Storage, generation: str) -> bool:

@@ -91,7 +91,7 @@ class NativeSink(Sink):
         return slabs_of(node, box, path, slab_size(self._source, node))
 
     def begin(self) -> None:
-        self._transaction.begin(overwrite=False)
+        self._transaction.begin(overwrite=False, is_copy=True)
 
     def write(self, read: ReadBoxes) -> None:
         for rank in sorted(self._files):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.progress import Progress
-from fmesh._formats.file_names import MANIFEST, contents_of
+from fmesh._formats.file_names import MANIFEST, contents_of, data_file
 from fmesh._formats.native import manifest
 from fmesh._formats.native.data_file import DataFiles
 from fmesh._formats.raw_arrays import RawPart, damage_in, pieces_for
@@ -57,6 +57,9 @@ class NativeSource(InStorage):
     def identity(self) -> str:
         return contents_of(self.head.generation)
 
+    def file_sizes(self) -> dict[str, int]:
+        return {data_file(self.head.generation, rank): each.size for rank, each in self._manifest.files.items()}
+
     def per_rank_values(self, node: PerRankNode, indices: Sequence[int], path: Path) -> list[Node]:
         ranks = node.writers.take(indices)
         self._files.open(ranks)
@@ -100,11 +103,16 @@ class NativeSource(InStorage):
     def check_data(self, progress: Progress) -> Iterator[CheckpointError]:
         total = sum(record.size for record in self._manifest.files.values())
         self._files.open(self._manifest.files)
-        for rank, record in self._manifest.files.items():
-            try:
-                arrays = list(self._files.get(rank).arrays.values())
-            except CheckpointError as error:
-                arrays = []
-                yield error
-            progress(record.size - sum(array.size for array in arrays), total)
-            yield from damage_in(arrays, self.limits, progress, total)
+        for rank in self._manifest.files:
+            yield from self.check_file(rank, lambda done, _: progress(done, total))
+
+    def check_file(self, rank: int, progress: Progress) -> Iterator[CheckpointError]:
+        """Reads all of one rank's file, and yields the damage."""
+        try:
+            arrays = list(self._files.get(rank).arrays.values())
+        except CheckpointError as error:
+            arrays = []
+            yield error
+        size = self._manifest.files[rank].size if rank in self._manifest.files else 0
+        progress(size - sum(array.size for array in arrays), size)
+        yield from damage_in(arrays, self.limits, progress, size)

@@ -66,7 +66,7 @@ class Transaction:
         """The generation of the manifest that this save may replace."""
         self._is_marked = self._may_be_committed = False
 
-    def begin(self, *, overwrite: bool) -> None:
+    def begin(self, *, overwrite: bool, is_copy: bool = False) -> None:
         storage = self._storage
         self._hold.take()
         if torch_metadata_in(storage):
@@ -86,7 +86,7 @@ class Transaction:
         self._earlier = self._current_generation() if overwrite else None
         self._free_space()
         self._is_marked = True
-        generations.mark(storage, self.generation)
+        generations.mark(storage, self.generation, is_copy=is_copy)
 
     def replaced_files(self) -> Sequence[str]:
         """Returns the files whose permissions the new data must not exceed. One data file stands for all."""
