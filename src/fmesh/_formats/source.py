@@ -14,7 +14,7 @@ from fmesh._outline.nodes import ArrayNode, Node, Outline, PickleNode, ends, map
 from fmesh._outline.parts import saved_shards
 from fmesh._plan.plan import CPU, Wanted
 from fmesh._sharding.boxes import Box, as_region, box_shape, boxes_in, slices, whole
-from fmesh._storage.batch import Allocate, Batch, read_spans
+from fmesh._storage.batch import Allocate, ReadBatch, read_spans
 from fmesh._storage.interface import ReadLimits, Storage, stamp_or_none, where
 from fmesh._storage.spans import Span
 from fmesh._tensors.memory import Data, bytes_of, host_buffer, memory_of, pinned_buffer
@@ -196,7 +196,7 @@ def fill(
 
 def batch_for(
     source: Source, wanted: Sequence[Wanted], parts: Sequence[Sequence[Part]], outs: Sequence[torch.Tensor]
-) -> Batch:
+) -> ReadBatch:
     """Returns the reads that `fill` makes. Parts that need none are written to `outs` at once."""
     limits, allocate = source.limits, host_buffer
     if any(out.is_cuda for out in outs):
@@ -215,7 +215,7 @@ def run_reads(reads: Sequence[Read], limits: ReadLimits) -> None:
     read_spans(*_as_batch(reads, limits, (), host_buffer))
 
 
-def _as_batch(reads: Sequence[Read], limits: ReadLimits, paths: Sequence[Path], allocate: Allocate) -> Batch:
+def _as_batch(reads: Sequence[Read], limits: ReadLimits, paths: Sequence[Path], allocate: Allocate) -> ReadBatch:
     """`paths` has the leaf that each read is for, which errors name."""
 
     def failed(index: int, error: CheckpointError) -> NoReturn:
@@ -227,4 +227,4 @@ def _as_batch(reads: Sequence[Read], limits: ReadLimits, paths: Sequence[Path], 
         except CheckpointError as error:
             failed(index, error)
 
-    return Batch(reads, limits, arrived, failed, allocate)
+    return ReadBatch(reads, limits, arrived, failed, allocate)

@@ -27,7 +27,7 @@ from fmesh._plan.scales import CODE_DTYPES, needs_its_scale, saved_scales
 from fmesh._restore.supplier import Delivery, Supplier
 from fmesh._sharding.boxes import box_shape, slices, whole
 from fmesh._storage import writers
-from fmesh._storage.batch import Batch
+from fmesh._storage.batch import ReadBatch
 from fmesh._storage.interface import Storage, cache_patience
 from fmesh._tensors.subclasses import storages_of
 
@@ -37,7 +37,7 @@ class _Located(Delivery):
     _source: Source
     _wanted: Sequence[Wanted]
     _parts: Sequence[Sequence[Part]]
-    _reading_for: Callable[[Callable[[], Batch]], SharedReading | None]
+    _reading_for: Callable[[Callable[[], ReadBatch]], SharedReading | None]
     _shared: SharedReading | None = None
 
     def begin_filling(self, session: Session, outs: Sequence[torch.Tensor]) -> None:
@@ -96,7 +96,7 @@ class SourceSupplier(Supplier):
     def _fetch_for_all(self) -> Fetched:
         return Fetched(self.location)
 
-    def _reading_for(self, make_batch: Callable[[], Batch]) -> SharedReading | None:
+    def _reading_for(self, make_batch: Callable[[], ReadBatch]) -> SharedReading | None:
         if not self._opened.may_share:
             return None
         return SharedReading(self._team, self._hosts, Everyone(), make_batch, explaining=self.watching)

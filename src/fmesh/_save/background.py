@@ -130,7 +130,7 @@ class Snapshotter:
     def states(self) -> Callable[[Session], States]:
         return states_or_error(self._tree)
 
-    def job_for(self, session: Session, check: Callable[[], SaveRequest]) -> "_Job":
+    def job_for(self, session: Session, check: Callable[[], SaveRequest]) -> "_SaveOfSnapshot":
         if self._taken:
             request = check()
             session.set_location(request.sink.location)
@@ -138,7 +138,7 @@ class Snapshotter:
             save = _scanned(self._team, session, check, self._tree, self.states, self._stopwatch)
             self._taken.append(without_collector(Snapshot, self._team, save))
             request = save.request
-        return _Job(session, self._taken[0], request)
+        return _SaveOfSnapshot(session, self._taken[0], request)
 
     def __enter__(self) -> Self:
         return self
@@ -192,7 +192,7 @@ def queue_save(
     """
 
     def start(session: Session) -> Queued:
-        job: _Job | _Refused
+        job: _SaveOfSnapshot | _Refused
         try:
             job = snapshotter.job_for(session, check)
         except Exception as error:
@@ -239,7 +239,7 @@ class _Refused:
         """Does nothing, since no buffers were taken."""
 
 
-class _Job:
+class _SaveOfSnapshot:
     """One save of a snapshot."""
 
     def __init__(self, session: Session, snapshot: Snapshot, request: SaveRequest) -> None:

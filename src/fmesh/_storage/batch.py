@@ -131,10 +131,10 @@ def read_spans(
     allocate: Allocate = plain_buffer,
 ) -> None:
     """Calls `arrived` or `failed` with the index of each span. Bytes in a buffer are valid only during that call."""
-    Batch(spans, limits, arrived, failed, allocate).read(merge_spans(spans, limits))
+    ReadBatch(spans, limits, arrived, failed, allocate).read(merge_spans(spans, limits))
 
 
-class Batch(NamedTuple):
+class ReadBatch(NamedTuple):
     """The arguments of `read_spans`, for a caller that chooses how each request is made."""
 
     spans: Sequence[Span]
@@ -148,7 +148,7 @@ class Batch(NamedTuple):
             _read_requests(self, collections.deque(requests))
 
 
-def _hand_over(batch: Batch, read: _BufferedRequest, failures: _Failures) -> None:
+def _hand_over(batch: ReadBatch, read: _BufferedRequest, failures: _Failures) -> None:
     for index, _, data in read.arrivals:
         if index in failures:
             batch.failed(index, failures[index])
@@ -156,7 +156,7 @@ def _hand_over(batch: Batch, read: _BufferedRequest, failures: _Failures) -> Non
             batch.arrived(index, data)
 
 
-def _read_requests(batch: Batch, requests: collections.deque[ReadRequest]) -> None:
+def _read_requests(batch: ReadBatch, requests: collections.deque[ReadRequest]) -> None:
     spans, buffers = batch.spans, _Buffers(batch.limits, requests, batch.allocate)
     helpers: list[Helper] = []
     idle: list[Helper] = []
@@ -196,7 +196,7 @@ def _read_requests(batch: Batch, requests: collections.deque[ReadRequest]) -> No
 class Assembly:
     """Completes some of a batch's requests from bytes that came by another way, one file after another, in order."""
 
-    def __init__(self, batch: Batch, requests: Mapping[str, Sequence[ReadRequest]]) -> None:
+    def __init__(self, batch: ReadBatch, requests: Mapping[str, Sequence[ReadRequest]]) -> None:
         self._batch, self._file = batch, ""
         self._waiting = {file: sorted(found, key=lambda each: -each.start) for file, found in requests.items()}
         self._buffers = _Buffers(batch.limits, list(itertools.chain(*requests.values())), batch.allocate)

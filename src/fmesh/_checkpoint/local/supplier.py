@@ -14,7 +14,7 @@ from fmesh._formats.suppliers import SourceSupplier
 from fmesh._job.session import Session
 from fmesh._job.verdicts import Vote
 from fmesh._restore.supplier import NotFetched
-from fmesh._storage.batch import Batch, find_file, read_range, read_whole
+from fmesh._storage.batch import ReadBatch, find_file, read_range, read_whole
 from fmesh._storage.interface import where
 from fmesh._storage.local_folder import LocalFolder
 from fmesh._storage.posix import Directory
@@ -95,10 +95,10 @@ class LocalSupplier(SourceSupplier):
         places = {key: memoryview(bytearray(key[2])) for key in files.missing}
         spans = [Range(File(files, key[0], files.sizes[key[0]]), *key[1:], into) for key, into in places.items()]
         files.missing.clear()
-        self._reading_for(lambda: Batch(spans, files.limits, lambda index, data: None)).share(session)
+        self._reading_for(lambda: ReadBatch(spans, files.limits, lambda index, data: None)).share(session)
         files.fetched |= places
 
-    def _reading_for(self, make_batch: Callable[[], Batch]) -> SharedReading:
+    def _reading_for(self, make_batch: Callable[[], ReadBatch]) -> SharedReading:
         def find_held(file: str) -> File:
             return find_file(self._files, file.removeprefix(where(self._files, "")))
 

@@ -21,7 +21,7 @@ from fmesh._job.channel import Channel, ChannelBroken
 from fmesh._job.messages import digest
 from fmesh._job.session import Session
 from fmesh._job.verdicts import Vote
-from fmesh._storage.batch import Assembly, Batch
+from fmesh._storage.batch import Assembly, ReadBatch
 from fmesh._storage.spans import File, ReadRequest, merge_spans
 
 T = TypeVar("T")
@@ -39,12 +39,12 @@ class SharedReading:
     _hosts: Hosts
     """Only the leader needs them."""
     _reach: Reach
-    _make_batch: Callable[[], Batch]
+    _make_batch: Callable[[], ReadBatch]
     _find_held: Callable[[str], File] = dict[str, File]().__getitem__
     """Finds a file that this rank is to read for others, without wanting it itself."""
     _explaining: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
     """A context that may put another error in the place of one that a read raises."""
-    _batch: Batch = attrs.field(init=False)
+    _batch: ReadBatch = attrs.field(init=False)
     _requests: dict[str, list[ReadRequest]] = attrs.field(init=False)
     """The requests that are still to be made, by file."""
     _wants: Sequence[FileWants] = attrs.field(init=False)
