@@ -295,6 +295,35 @@ def test_a_tie_takes_what_was_saved_apart_only_if_it_is_equal(tmp_path):
     assert_same(weights(model), weights(Net(1)))
 
 
+def test_fsdp2_follows_a_tie_that_was_undone_with_a_meta_parameter(tmp_path):
+    def network():
+        return nn.Sequential(nn.Linear(3, 3, bias=False), nn.Linear(3, 3, bias=False))
+
+    def step(model):
+        model(grid(1, 3)).sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.5).step()
+
+    def job(backend):
+        for has_run in (False, True):
+            model, expected = network(), network()
+            model[1].weight = model[0].weight
+            fully_shard(model, mesh=bind(make_mesh((2,), ("dp",)), backend).device_mesh)
+            if has_run:
+                step(model)
+                model.zero_grad()
+            model[1].weight = nn.Parameter(torch.empty_like(model[0].weight, device="meta"))
+            restore_into(tmp_path, model, backend)
+            restore_into(tmp_path, expected)
+            step(model)
+            step(expected)
+            assert_same(
+                {name: each.full_tensor() for name, each in model.state_dict().items()}, {**expected.state_dict()}
+            )
+
+    save(tmp_path, {"0.weight": grid(3, 3), "1.weight": -grid(3, 3).T})
+    bound_run(2, job)
+
+
 def test_a_module_that_is_named_module_keeps_its_name(tmp_path):
     save(tmp_path, torch.optim.swa_utils.AveragedModel(MLP()))
     assert "module.up.weight" in load(tmp_path)

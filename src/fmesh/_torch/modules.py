@@ -1,6 +1,7 @@
 """What filling a module in place needs of its wrappers and hooks, of FSDP2 and of RNNs."""
 
 import contextlib
+import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -132,5 +133,32 @@ def swapping_tensors(root: torch.nn.Module) -> Iterator[None]:
     for module in recurrent:
         module._init_flat_weights()
     with torch.no_grad():
+        for group in _fsdp_groups(root.modules()):
+            group.fsdp_params += [part for each in group.fsdp_params for part in _split_if_untied(each)]
         for parameter in _fsdp_parameters(root):
             parameter.reset_sharded_param()  # This pads an uneven shard, and records the new memory.
+
+
+def _split_if_untied(record: Any) -> list[Any]:
+    """Returns new records of FSDP2's for the modules that shared a parameter, and have since been given their own.
+
+    FSDP2 notes a tie when it shards. Left alone, its next forward pass would put the one parameter into all the
+    modules again, and the values that were restored into the others would be lost.
+    """
+    info = record._module_info
+    places: dict[int, list[tuple[Any, str]]] = {}
+    for module, name in zip(
+        [info.module, *info.shared_modules], [info.param_name, *info.shared_param_names], strict=True
+    ):
+        places.setdefault(id(getattr(module, name)), []).append((module, name))
+    if len(places) == 1:
+        return []
+    parts = [copy.copy(record) for _ in range(len(places) - 1)]
+    for part, ((module, name), *others) in zip([record, *parts], places.values(), strict=True):
+        part._module_info = type(info)(module, name, [each for each, _ in others], [each for _, each in others])
+    for part in parts:
+        part.all_gather_outputs, part._unsharded_inner_tensors, part.unsharded_accumulated_grad = [], [], None
+        vars(part).pop("_unsharded_param", None)
+        part._orig_param_uid = -id(part)  # FSDP2 refuses two records with one number, and counts up from zero.
+        part._module_info.module.register_load_state_dict_post_hook(lambda *_, part=part: part.reset_sharded_param())
+    return parts
