@@ -5,10 +5,7 @@ torchrun --nproc-per-node 4 examples/finetune.py a/local/folder my-model    # on
 """
 
 import argparse
-import os
-from pathlib import Path
 
-import huggingface_hub
 import torch
 import transformers
 from torch import nn
@@ -16,24 +13,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 import fmesh
+from fmesh.integrations.transformers import load_pretrained, save_pretrained
 
 from common import launch
 
 TEXT = "A mesh is a value. A backend owns the groups, and one call binds the two. "
-
-
-def without_weights(config: transformers.PretrainedConfig) -> nn.Module:
-    """Parameters on the meta device, and real buffers.
-
-    No file holds buffers such as the rotary frequencies, so the model has to work them out. Under
-    `with torch.device("meta")` they would have no values, and `restore_into` would refuse them by name.
-    """
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 
 
 def shard(model: nn.Module, mesh: DeviceMesh) -> None:
@@ -45,15 +29,17 @@ def shard(model: nn.Module, mesh: DeviceMesh) -> None:
     fully_shard(model, mesh=mesh)
 
 
-def main(device_type: str, folder: str, out: str, steps: int) -> None:
-    config = transformers.AutoConfig.from_pretrained(folder)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+def main(device_type: str, name: str, out: str, steps: int) -> None:
+    config = transformers.AutoConfig.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
     with fmesh.Backend(device_type) as backend:
         bound = fmesh.bind(fmesh.make_mesh((backend.world_size,), ("dp",)), backend)
-        model = without_weights(config)
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         shard(model, bound.device_mesh)
-        fmesh.restore_into(folder, model, backend, cast=True)  # Each rank reads its own rows.
+        load_pretrained(name, model, backend)  # Each rank reads its own rows.
+        model.train()
 
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
         text = tokenizer(TEXT * (2 + backend.world_size), return_tensors="pt").input_ids
@@ -66,14 +52,9 @@ def main(device_type: str, folder: str, out: str, steps: int) -> None:
             if backend.rank == 0:
                 print(f"step {step}: loss {loss.item():.4f}", flush=True)
 
-        checkpoint = Path(out) / "checkpoint"
-        fmesh.save(checkpoint, model, backend, overwrite=True)
+        save_pretrained(model, out, backend, dtype=torch.bfloat16)
 
-    if backend.rank == 0:  # One tensor at a time.
-        config.dtype = torch.bfloat16
-        config.save_pretrained(out)  # With the config there, a head that it ties is not written twice.
-        fmesh.export_pretrained(checkpoint, out, dtype=torch.bfloat16)
-        fmesh.delete(checkpoint)
+    if backend.rank == 0:
         tokenizer.save_pretrained(out)
         print(f"Published to {out}.", flush=True)
 
@@ -85,7 +66,4 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--ranks", type=int, default=2, help="ignored under torchrun")
     given = parser.parse_args()
-    wanted = ["*.json", "*.safetensors", "*.txt", "*.model"]
-    is_local = os.path.isdir(given.model)
-    folder = given.model if is_local else huggingface_hub.snapshot_download(given.model, allow_patterns=wanted)
-    launch(main, given.ranks, folder, given.out, given.steps)
+    launch(main, given.ranks, given.model, given.out, given.steps)

@@ -15,6 +15,7 @@ import torch
 import fmesh
 import fmesh.dcp
 from fmesh._cli import main
+from fmesh.integrations import transformers as with_transformers
 
 from harness import bound_run, run
 from repository import ROOT, blocks
@@ -89,9 +90,10 @@ def test_the_api_page_has_every_name_with_its_real_signature():
     page = (ROOT / "docs" / "api.md").read_text()
     for name in [*fmesh.__all__, *(f"tree.{name}" for name in fmesh.tree.__all__)]:
         assert re.search(rf"`(fmesh\.)?{name}[`(]", page), name
+    owners = dict.fromkeys(with_transformers.__all__, with_transformers)
     for name, written in re.findall(r"`([\w.]+)(\(.*?\))`", page):
         if name != "get":  # Its default has no spelling.
-            parameters = inspect.signature(operator.attrgetter(name)(fmesh)).parameters.values()
+            parameters = inspect.signature(operator.attrgetter(name)(owners.get(name, fmesh))).parameters.values()
             bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
             assert str(inspect.Signature(bare)) == written, name
 

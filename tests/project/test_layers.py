@@ -96,7 +96,9 @@ def test_no_two_classes_share_a_name():
 
 @each_file
 def test_private_names_of_torch_occur_in_one_package(file):
-    assert file.parent.name == "_torch" or not private_attributes(file) - OWN_NAMES
+    # That file has transformers' own private names, and tests/integrations pins them.
+    if module_of(file) != "integrations.transformers._internals":
+        assert file.parent.name == "_torch" or not private_attributes(file) - OWN_NAMES
 
 
 def members_defined(files):

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import sys
 
 import safetensors.torch
 import torch
@@ -10,8 +9,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fmesh
-
-from repository import ROOT
 
 INDEX = "model.safetensors.index.json"
 TOKENS = torch.tensor([[1, 5, 9, 2, 7, 3]])
@@ -72,13 +69,13 @@ def restored_llama(folder, backend, dtype, tp):
     """On the meta device as the example makes it, under FSDP2 + TP, and filled in one call."""
     import transformers
 
-    sys.path.insert(0, str(ROOT / "examples"))
-    from finetune import without_weights
+    from fmesh.integrations.transformers import load_pretrained
 
-    model = without_weights(transformers.AutoConfig.from_pretrained(folder))
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype)
-    fmesh.restore_into(folder, sharded_llama(model, backend, tp), backend, cast=True)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.from_pretrained(folder), dtype=dtype
+        )
+    load_pretrained(folder, sharded_llama(model, backend, tp), backend)
     return model
 
 
