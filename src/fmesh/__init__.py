@@ -34,6 +34,7 @@ from fmesh._core.errors import (
 from fmesh._display.describe import Description, TensorRow, describe
 from fmesh._display.visualize import Picture, visualize
 from fmesh._formats.lazy.live import defer
+from fmesh._link.link import Link
 from fmesh._mesh.layout import Layout
 from fmesh._mesh.mesh import Mesh, concatenate, make_mesh
 from fmesh._mesh.universe import Universe
@@ -71,6 +72,7 @@ __all__ = [
     "Keep",
     "Layout",
     "LayoutError",
+    "Link",
     "LocalShard",
     "Mesh",
     "NamedSharding",

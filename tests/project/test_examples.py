@@ -44,6 +44,13 @@ def test_the_actors_learn_through_the_learners_weights_and_the_learners_resume(t
 
 
 @pytest.mark.slow
+def test_a_learner_goes_on_learning_after_one_of_its_engines_is_launched_again():
+    output = run_python(EXAMPLES / "learner_and_engines.py")
+    assert re.search("step 1[23]: .*'engine-1' has died", output)
+    assert float(re.findall(r"step 30: reward (\S+)", output)[0]) > 0.8
+
+
+@pytest.mark.slow
 def test_resume_runs_under_torchrun():
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     assert "The losses are bit-equal." in run_python(*torchrun, EXAMPLES / "resume.py")

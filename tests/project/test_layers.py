@@ -33,6 +33,7 @@ LAYERS = [
     "_restore",
     "_formats",
     "_transfer",
+    "_link",
     "_save",
     "_checkpoint",
     "_training",

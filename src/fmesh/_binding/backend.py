@@ -8,7 +8,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Self, TypeAlias, final
+from typing import Any, Protocol, Self, TypeAlias, final
 
 import torch
 from torch.distributed import ProcessGroup
@@ -25,7 +25,6 @@ from fmesh._core.errors import BindError, FmeshError
 from fmesh._core.inputs import as_name, plain_str
 from fmesh._core.text import brief
 from fmesh._job.background import BackgroundQueue
-from fmesh._job.channel import Channel
 from fmesh._job.device import check_device_type, select_device
 from fmesh._job.launch import Job
 from fmesh._job.sequence import CallSequence
@@ -55,6 +54,10 @@ Agree: TypeAlias = Callable[
     [Callable[[], claims.BindRequest], Callable[[Sequence[Vote[claims.BindRequest]]], claims.Needs]], claims.Needs
 ]
 """A function that takes the first step of a bind, as `Session.step` does. It may check more in that step."""
+
+
+class Closes(Protocol):
+    def close(self) -> None: ...
 
 
 def _checked_options(options: object, device_type: str) -> dict[str, GroupOptions]:
@@ -111,7 +114,8 @@ class Backend(Live):
         self._sequence, self._background = self._team(first_ranks(self.world_size))
         self._buffers = BufferPool(KEPT_SETS)
         self._kept: dict[type, Any] = {}
-        self._channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+        self._dependents: weakref.WeakSet[Closes] = weakref.WeakSet()
+        """The channels and links that close with this Backend."""
         self._broken = self._closed = False
         _by_name[self._name] = self
 
@@ -205,8 +209,8 @@ class Backend(Live):
             sequence.note_unwinding(None)  # The exception's traceback would keep the program's frames alive.
         self._closed = True
         self._buffers.free()
-        for channel in list(self._channels):
-            channel.close()
+        for dependent in list(self._dependents):
+            dependent.close()
         self._kept.clear()
         for sequence, _ in self._teams.values():
             sequence.peers.close()
@@ -245,10 +249,12 @@ class Backend(Live):
                 "this Backend's job has ended: its default process group was destroyed. Make a new Backend."
             )
 
-    def _team(self, ranks: RankOrder, lane: str = "") -> tuple[CallSequence, BackgroundQueue]:
+    def _team(
+        self, ranks: RankOrder, lane: str = "", timeout: timedelta | None = None
+    ) -> tuple[CallSequence, BackgroundQueue]:
         """Returns the sequence of calls and the queue of background saves that belong to this set of ranks."""
         if (ranks, lane) not in self._teams:
-            sequence = CallSequence(self._job.peers(ranks, self._timeout, lane))
+            sequence = CallSequence(self._job.peers(ranks, timeout or self._timeout, lane))
             self._teams.setdefault((ranks, lane), (sequence, BackgroundQueue(sequence)))
         return self._teams[ranks, lane]
 

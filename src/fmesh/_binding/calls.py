@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 import attrs
 import torch
 
-from fmesh._binding.backend import IN_CALLBACK, Agree, Backend
+from fmesh._binding.backend import IN_CALLBACK, Agree, Backend, Closes
 from fmesh._binding.bound import BoundMesh
 from fmesh._binding.claims import Claim
 from fmesh._binding.pool import OWN_AXIS
@@ -57,6 +57,10 @@ def own_mesh(backend: Backend) -> Mesh[Any]:
     return make_mesh((backend.world_size,), (OWN_AXIS,))
 
 
+def close_with(backend: Backend, dependent: Closes) -> None:
+    backend._dependents.add(dependent)
+
+
 def kept_by(backend: Backend, cls: type[T]) -> T:
     """Returns the Backend's one instance of `cls`, which is made on first use and dropped when the Backend closes."""
     if cls not in backend._kept:
@@ -80,6 +84,18 @@ class Team:
         if self.backend is None:
             return Team(None, CallSequence(OneProcess()), background.local_without_backend, may_bind=False)
         return Team(self.backend, *self.backend._team(self.peers.ranks, _LOCAL), False, _LOCAL)
+
+    def new_lane(self, session: Session, timeout: timedelta) -> "Team":
+        """Returns the same ranks with a sequence of their own, which is named after the call that asks for it."""
+        if self.backend is None:
+            raise TypeError("a process without a Backend has no other ranks to talk to.")
+        lane = f"-call-{session.number}"
+        return Team(self.backend, *self.backend._team(self.peers.ranks, lane, timeout), self.may_bind, lane)
+
+    def close_lane(self) -> None:
+        if self.backend is not None:
+            self.backend._teams.pop((self.peers.ranks, self._lane), None)
+            self.peers.close()
 
     @property
     def has_waited_in_vain(self) -> bool:
@@ -144,7 +160,7 @@ class Team:
         if self.backend is None:
             raise TypeError("a process without a Backend has no other ranks to talk to.")
         channel = self.backend._job.channel(session.ranks, self._lane + session.step_name, self.backend._timeout)
-        self.backend._channels.add(channel)
+        close_with(self.backend, channel)
         return channel
 
     def wait_for_background(self, session: Session) -> None:

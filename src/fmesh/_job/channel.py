@@ -82,17 +82,20 @@ class Channel:
             raise ValueError(f"rank {rank} is not one of this channel's.")
         return place
 
-    def connect(self, peers: Iterable[int]) -> None:
-        """Call it once, with all the ranks that this one will talk to. Each of them must name this rank too.
+    def connect(self, peers: Iterable[int], *, is_last: bool = True) -> None:
+        """Connects to all the ranks that this one will talk to. Each of them must name this rank too.
 
         All ranks take their pairs in one order, so that none waits in a circle. It is random, so that queues are short.
+        After the last call, this rank's address leaves the store.
         """
-        for peer in sorted(peers, key=lambda peer: digest(sorted([self._rank, peer]))):
+        for peer in sorted(set(peers) - self._connected, key=lambda peer: digest(sorted([self._rank, peer]))):
             greetings = self.receive(_one_byte(), peer), self.send(_one_byte(), peer)
             self._connected.add(peer)
             for posted in greetings:
                 self.wait(posted, min(self._timeout, CONNECTING))
-        groups.drop_gloo_address(self._store, self._place_of(self._rank))
+        with contextlib.suppress(RuntimeError):  # A store that is written in Python may be unable to delete.
+            if is_last:
+                self._store.delete_key(groups.gloo_address_key(self._place_of(self._rank)))
 
     def send(self, data: torch.Tensor, peer: int, tag: int = 0) -> Posted:
         with self._talking_to(peer) as group:

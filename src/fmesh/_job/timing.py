@@ -7,11 +7,17 @@ from typing import Literal, TypeAlias
 
 from fmesh._core.text import byte_size
 
-LoggedCall: TypeAlias = Literal["save", "restore", "reshard"]
+LoggedCall: TypeAlias = Literal["save", "restore", "reshard", "send", "receive"]
 
 _log = logging.getLogger("fmesh")
-_DONE = {"save": "saved", "restore": "restored", "reshard": "resharded"}
-_DOING = {"save": "writing", "restore": "reading", "reshard": "moving"}
+_DONE = {
+    "save": "saved",
+    "restore": "restored",
+    "reshard": "resharded",
+    "send": "sent over",
+    "receive": "received over",
+}
+_DOING = {"save": "writing", "restore": "reading", "reshard": "moving", "send": "moving", "receive": "moving"}
 
 
 class Stopwatch:

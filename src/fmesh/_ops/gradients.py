@@ -136,7 +136,7 @@ def _watchable(local: Tensor) -> Tensor:
         return laid_over(local.untyped_storage(), local) if local.is_inference() else local.detach()
 
 
-class _Link(torch.autograd.Function):
+class _LinkInChain(torch.autograd.Function):
     """One collective in the token's chain."""
 
     @staticmethod
@@ -177,7 +177,7 @@ def linked(token: Tensor, x: Tensor, run: Linear, transpose: Linear, summed: Alo
     check_is_not_transformed(x)
     if not (torch.is_grad_enabled() and is_differentiable(x)):
         return _new_result(run, x)
-    made: tuple[Tensor, Tensor] = apply(_Link, token, x, run, transpose, summed)
+    made: tuple[Tensor, Tensor] = apply(_LinkInChain, token, x, run, transpose, summed)
     following, y = made
     token.copy_(following)
     if (call := call_of(token)) is not None:

@@ -47,6 +47,8 @@ class Driver:
         self._stopwatch = Stopwatch()
         self._reports: list[Vote[Sequence[int]]] = []
         """The bytes and the milliseconds of each rank's filling. Only the leader has them."""
+        self.has_begun_to_fill = False
+        """Whether anything of the caller's may have changed. It is the same on all ranks."""
         self._marked: list[meta.Marked] = []
         self._half_filled: Sequence[torch.Tensor] = ()
         """The caller's tensors, from when a filling begins until it has succeeded on all ranks."""
@@ -74,6 +76,7 @@ class Driver:
         target = team.before(verb, lambda: Target(tree, reader_of(team), self._options.skips))
         filling = self._run(target.template, has_meta=bool(target.on_meta))
         if filling.needs.allocates:
+            self.has_begun_to_fill = True
             team.together(verb, lambda: marked.extend(meta.allocate(target.on_meta, team.device)))
             self._stopwatch.lap("allocate")
             target = team.before(verb, lambda: Target(tree, reader_of(team), self._options.skips, is_allocated=True))
@@ -96,7 +99,7 @@ class Driver:
             filling.plan_and_check()
             self._stopwatch.lap("plan")
             if not filling.needs.allocates:
-                self._half_filled = filling.donated()
+                self._half_filled, self.has_begun_to_fill = filling.donated(), True
                 filling.fill(self._reports.extend)
                 self._half_filled = ()
                 self._stopwatch.lap(self._supplier.phase)

@@ -30,6 +30,15 @@ def changes_its_arguments(op: Any) -> bool:
     return bool(op._schema.is_mutable)
 
 
+def operation_on_tensors(name: str) -> Any:
+    """Returns the overload of this name. Another job may have sent it, so anything that takes a file is a KeyError."""
+    namespace, packet, overload = [*name.split(".", 2), "", ""][:3]
+    op = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+    if not isinstance(op, torch._ops.OpOverload) or any("file" in each.name for each in op._schema.arguments):
+        raise KeyError(name)
+    return op
+
+
 def by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Returns all the arguments of a call by name, defaults included."""
     declared = op._schema.arguments

@@ -9,6 +9,7 @@ import contextlib
 import copy
 import os
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,8 @@ _module: Any = sys.modules["torch.distributed.distributed_c10d"]
 # `_world` is looked up at each use, because torch's threaded test backend replaces it.
 _c10d: "C10d" = _module
 _LAZY_GLOO = "TORCH_GLOO_LAZY_INIT"
+_making_a_private_group = threading.Lock()
+"""Threads share the environment. Making a lazy group waits for no rank, so they can take turns."""
 
 
 def default_group() -> ProcessGroup:
@@ -95,27 +98,33 @@ def device_to_name(device: torch.device) -> torch.device | None:
 @contextlib.contextmanager
 def gloo_connecting(*, lazily: bool) -> Iterator[None]:
     """Makes gloo groups connect on first use, if `lazily`. Connecting all pairs at once fails at ten thousand ranks."""
-    sets = lazily and _LAZY_GLOO not in os.environ
+    with with_variable(_LAZY_GLOO, "1") if lazily and _LAZY_GLOO not in os.environ else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def with_variable(name: str, value: str) -> Iterator[None]:
+    """Some settings of a group can be had only through the environment, which torch reads as it makes the group."""
+    before, os.environ[name] = os.environ.get(name), value
     try:
-        if sets:
-            os.environ[_LAZY_GLOO] = "1"
         yield
     finally:
-        if sets:
-            os.environ.pop(_LAZY_GLOO, None)
+        if before is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = before
 
 
 def private_gloo(store: Store, index: int, size: int, timeout: timedelta) -> object:
     """Makes a gloo group that torch's registry does not know, and that connects each pair on its first use."""
     new_group: Any = dist.ProcessGroupGloo
-    with gloo_connecting(lazily=True):
+    with _making_a_private_group, with_variable(_LAZY_GLOO, "1"):
         return new_group(store, index, size, timeout)
 
 
-def drop_gloo_address(store: Store, index: int) -> None:
-    """Removes the one key that gloo stores for a rank of a private group. Its peers must have connected."""
-    with contextlib.suppress(RuntimeError):  # A store that is written in Python may be unable to delete.
-        store.delete_key(f"0/{index}")
+def gloo_address_key(index: int) -> str:
+    """Returns the one key that gloo stores for a rank of a private group."""
+    return f"0/{index}"
 
 
 def make_group(

@@ -1,12 +1,19 @@
 """The process group that carries bytes between the ranks of one job, with the buffers that they pass through."""
 
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
 from fmesh._binding.backend import Backend
 from fmesh._binding.bound import bound_mesh
 from fmesh._binding.calls import bind_meshes, own_mesh
 from fmesh._binding.claims import Binds
 from fmesh._core.errors import CheckpointError
 from fmesh._job.session import Session
-from fmesh._transfer.mover import Mover, Tensors
+from fmesh._transfer.mover import Addressed, Mover, Tensors
 from fmesh._transfer.schedule import Schedule
 
 
@@ -15,7 +22,7 @@ class Carrier:
 
     def __init__(self) -> None:
         self._mover: Mover | None = None
-        self._was_cut_short = False
+        self._was_cut_short = self._has_met = False
 
     def check_is_sound(self) -> None:
         if self._was_cut_short:
@@ -39,6 +46,20 @@ class Carrier:
         """Runs a schedule for which `make_room` was called, and returns the bytes that this rank received."""
         group = bound_mesh(own_mesh(backend), backend).group() if backend.world_size > 1 else None
         self._was_cut_short = True
-        self._mover_for(backend).run(schedule, tensors, group)
+        if group is not None and not self._has_met:  # NCCL wants all ranks in a group's first call.
+            dist.all_reduce(torch.zeros(1, device=backend.device), group=group)
+            self._has_met = True
+        self._mover_for(backend).run(schedule, tensors, functools.partial(_post, group))
         self._was_cut_short = False
-        return sum([each.nbytes for work in schedule.rounds for each in work.receives])
+        return schedule.bytes_received
+
+
+def _post(group: ProcessGroup | None, receives: Sequence[Addressed], sends: Sequence[Addressed]) -> Callable[[], None]:
+    batch = [dist.P2POp(dist.irecv, data, peer, group) for data, peer in receives]
+    requests = dist.batch_isend_irecv(batch + [dist.P2POp(dist.isend, data, peer, group) for data, peer in sends])
+
+    def wait() -> None:
+        for request in requests:
+            request.wait()
+
+    return wait

@@ -8,7 +8,7 @@ a counter that goes up needs no new union.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import attrs
@@ -59,7 +59,7 @@ from fmesh._union.union import MergedTree, Offer
 from fmesh._union.writers import Contribution, WrittenArray
 
 T = TypeVar("T")
-_InnerOutlines: TypeAlias = Sequence[tuple[str, Document]]
+InnerOutlines: TypeAlias = Sequence[tuple[str, Document]]
 """One rank's inner outlines, each with the name of its PerRank or tensor."""
 
 _KEPT_CALLS = 12
@@ -113,8 +113,10 @@ class UnionReply:
 class LiveUnion:
     """The outline of all ranks' trees, with who holds each array. Arrays are numbered, and tied ones share a number."""
 
-    def __init__(self, token: str, root: Node, everyone: RankOrder, policy: MismatchPolicy) -> None:
-        self.token = token
+    def __init__(
+        self, token: str, encoded: Document, everyone: RankOrder, world_size: int, must_agree: Callable[[Path], bool]
+    ) -> None:
+        self.token, self.document, root = token, encoded, document.decode(encoded, world_size)
         self.nodes: dict[Path, Node] = dict(walk(root))
         self.numbers: dict[str, int] = {}
         """The number of each array, by its name."""
@@ -132,7 +134,7 @@ class LiveUnion:
                     node.form,
                     tuple(node.other_forms),
                 )
-                if not policy.must_agree(path):
+                if not must_agree(path):
                     holders = _one_replica(node.form.sharding, node.writer)
                 elif (name := _digest_if_shared(holders)) is not None:
                     self.holders_digests[node] = name
@@ -243,8 +245,8 @@ class _UnionLeader:
 
 def _unite(
     session: Session, scan: Scan | None, recent: Recent[LiveUnion], policy: MismatchPolicy
-) -> tuple[LiveUnion, Node]:
-    """Returns the union, and its root with this call's values. Collective; a rank that has nothing has no `scan`."""
+) -> tuple[LiveUnion, Mapping[str, Any]]:
+    """Returns the union, and this call's plain values. Collective; a rank that has nothing has no `scan`."""
     leader = _UnionLeader(session, recent, policy)
 
     def summary() -> TreeSummary:
@@ -255,10 +257,9 @@ def _unite(
 
     reply = session.step(summary, leader.begin) or exchange_outlines(session, scan, leader.unite)[0]
     if reply.document is not None:
-        root = document.decode(reply.document, session.world_size)
-        recent.add(reply.token, without_collector(LiveUnion, reply.token, root, session.ranks, policy))
-    union = recent.get(reply.token)
-    return union, union.with_values(reply.values)
+        arguments = reply.token, reply.document, session.ranks, session.world_size, policy.must_agree
+        recent.add(reply.token, without_collector(LiveUnion, *arguments))
+    return recent.get(reply.token), reply.values
 
 
 @functools.lru_cache(maxsize=256)
@@ -268,12 +269,56 @@ def _equal_holders(holders: tuple[RankShards, ...], rank: int) -> tuple[RankShar
     return (RankShards(rank_order.listed(table.ranks_at[table.shard_of[rank]]), None),)
 
 
-class LiveOutline(Outline):
-    """Making one is collective, and compares what several ranks hold."""
+class UnitedOutline(Outline):
+    """A union with one call's plain values and inner outlines. The ranks of another job can have it too."""
 
     keeps = Keeps(ranks=True, key_types=True, empty_containers=True, ties=True)
     words = SENT
     location = "the ranks' trees"
+
+    def __init__(self, union: LiveUnion, plain_values: Mapping[str, Any], savers: RankOrder) -> None:
+        self.union, self.plain_values, self.savers = union, plain_values, savers
+        self.root = union.with_values(plain_values)
+        self.held_arrays: list[HeldArray] = list(union.held_arrays)
+        """Who holds each array, by its number. The arrays of the inner outlines follow the union's."""
+        self.gathered: Sequence[tuple[Sequence[int], InnerOutlines]] = ()
+        self._inner_numbers: dict[ArrayNode, int] = {}
+        self._inner: dict[tuple[int, str], Node] = {}
+        """The inner outlines, by rank and name."""
+
+    def take_inner(self, gathered: Sequence[tuple[Sequence[int], InnerOutlines]], world_size: int) -> None:
+        """Numbers the arrays of the inner outlines. Every rank gets the same numbers."""
+        self.gathered, numbers = gathered, dict[tuple[str, tuple[RankShards, ...]], int]()
+        for ranks, outlines in gathered:
+            for name, encoded in outlines:
+                root, whole = document.decode(encoded, world_size, is_per_rank=True), self.union.numbers.get(name)
+                self._inner |= {(rank, name): root for rank in ranks}
+                for node in (each for each in leaf_nodes(root) if isinstance(each, ArrayNode)):
+                    if whole is None:
+                        holders = _one_replica(node.form.sharding, node.writer)
+                    else:  # Any rank that has the same shard of the whole tensor can send this part of it.
+                        holders = _equal_holders(self.held_arrays[whole].holders, node.writer)
+                    number = self._inner_numbers[node] = numbers.setdefault((node.name, holders), len(self.held_arrays))
+                    if number == len(self.held_arrays):
+                        self.held_arrays.append(_held_array(node.form, holders))
+
+    def number_of(self, node: ArrayNode) -> int:
+        return self._inner_numbers[node] if node in self._inner_numbers else self.union.numbers[node.name]
+
+    @property
+    def identity(self) -> str:
+        return digest([self.union.token, [list(each) for each in self.held_arrays[len(self.union.held_arrays) :]]])
+
+    def per_rank_values(self, node: PerRankNode, indices: Sequence[int], path: Path) -> list[Node]:
+        return [self._inner[rank, node.name] for rank in node.writers.take(indices)]
+
+    def saved_parts(self, node: ArrayNode, rank: int, path: Path) -> SavedParts | None:
+        parts = self._inner.get((rank, node.name))
+        return None if parts is None else SavedParts.of_node(parts)
+
+
+class LiveOutline(UnitedOutline):
+    """Making one is collective, and compares what several ranks hold."""
 
     def __init__(
         self,
@@ -283,23 +328,22 @@ class LiveOutline(Outline):
         policy: MismatchPolicy,
         device: torch.device,
     ) -> None:
-        self.savers, self._rank = session.ranks, session.rank
-        self.union, self.root = _unite(session, scan, recent, policy)
-        self.held_arrays: list[HeldArray] = list(self.union.held_arrays)
-        """Who holds each array, by its number. The arrays of the inner outlines follow the union's."""
-        self._inner_numbers: dict[Node, int] = {}
+        super().__init__(*_unite(session, scan, recent, policy), session.ranks)
+        self._rank, self.policy = session.rank, policy
         self.own: dict[int, WrittenArray] = {}
         """This rank's shard of each array that it holds, by number."""
-        self._inner: dict[tuple[int, str], Node] = {}
-        """The inner outlines, by rank and name."""
         self._contribution = Contribution(session.rank, policy, {})
         described = self._contribute(scan)
         if self.union.has_inner_trees or self.union.holders_digests:
             error = functools.partial(mismatch_error, SENT)
             gathered = self._contribution.copies.check(session, device, error, lambda: described, _with_outlines)
-            self._take_inner(gathered, session.world_size)
+            self.take_inner(gathered, session.world_size)
+            held = {each.name: each for each in self._contribution.arrays} if gathered else {}
+            for node, number in self._inner_numbers.items():
+                if node.name in held and self._rank in self.held_arrays[number].holders[0].ranks:
+                    self.own[number] = held[node.name]
 
-    def _contribute(self, scan: Scan | None) -> _InnerOutlines:
+    def _contribute(self, scan: Scan | None) -> InnerOutlines:
         """Notes what this rank holds and must compare, and returns the inner outlines that it has to describe."""
         union, contribution, rank = self.union, self._contribution, self._rank
         groups: dict[tuple[str, int], CopyGroup] = {}
@@ -325,42 +369,9 @@ class LiveOutline(Outline):
         inner = contribution.inner_outlines
         return [(name, document.encode(root)) for name, root in inner.items() if name not in copies]
 
-    def _take_inner(self, gathered: Sequence[tuple[Sequence[int], _InnerOutlines]], world_size: int) -> None:
-        """Numbers the arrays of the inner outlines. Every rank gets the same numbers."""
-        held = {each.name: each for each in self._contribution.arrays}
-        numbers: dict[tuple[str, tuple[RankShards, ...]], int] = {}
-        for ranks, outlines in gathered:
-            for name, encoded in outlines:
-                root, whole = document.decode(encoded, world_size, is_per_rank=True), self.union.numbers.get(name)
-                self._inner |= {(rank, name): root for rank in ranks}
-                for node in (each for each in leaf_nodes(root) if isinstance(each, ArrayNode)):
-                    if whole is None:
-                        holders = _one_replica(node.form.sharding, node.writer)
-                    else:  # Any rank that has the same shard of the whole tensor can send this part of it.
-                        holders = _equal_holders(self.held_arrays[whole].holders, node.writer)
-                    number = self._inner_numbers[node] = numbers.setdefault((node.name, holders), len(self.held_arrays))
-                    if number == len(self.held_arrays):
-                        self.held_arrays.append(_held_array(node.form, holders))
-                    if self._rank in holders[0].ranks and node.name in held:
-                        self.own[number] = held[node.name]
-
     def shards(self) -> dict[int, torch.Tensor]:
         return {number: as_tensor(each.data) for number, each in self.own.items()}
 
-    def number_of(self, node: ArrayNode) -> int:
-        return self._inner_numbers[node] if node in self._inner_numbers else self.union.numbers[node.name]
 
-    @property
-    def identity(self) -> str:
-        return digest([self.union.token, [list(each) for each in self.held_arrays[len(self.union.held_arrays) :]]])
-
-    def per_rank_values(self, node: PerRankNode, indices: Sequence[int], path: Path) -> list[Node]:
-        return [self._inner[rank, node.name] for rank in node.writers.take(indices)]
-
-    def saved_parts(self, node: ArrayNode, rank: int, path: Path) -> SavedParts | None:
-        parts = self._inner.get((rank, node.name))
-        return None if parts is None else SavedParts.of_node(parts)
-
-
-def _with_outlines(votes: Sequence[Vote[_InnerOutlines]]) -> list[tuple[Sequence[int], _InnerOutlines]]:
+def _with_outlines(votes: Sequence[Vote[InnerOutlines]]) -> list[tuple[Sequence[int], InnerOutlines]]:
     return [(list(ranks), outlines) for ranks, outlines in votes if outlines]

@@ -1,11 +1,9 @@
 """Carries out a Schedule. Everything travels as bytes, through two buffers on the device or straight from its place."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import torch
-import torch.distributed as dist
-from torch.distributed import ProcessGroup
 
 from fmesh._sharding.boxes import Box, box_shape, slices
 from fmesh._tensors.dtypes import TORCH_DTYPES
@@ -20,6 +18,12 @@ class Tensors(NamedTuple):
 
     sources: Mapping[int, torch.Tensor]
     targets: Mapping[int, Sequence[torch.Tensor]]
+
+
+Addressed: TypeAlias = tuple[torch.Tensor, int]
+"""The bytes of a message, and the peer at its other end."""
+Post: TypeAlias = Callable[[Sequence[Addressed], Sequence[Addressed]], Callable[[], None]]
+"""A function that starts some receives and some sends as one batch, and returns a function that waits for them."""
 
 
 def _padded(size: int) -> int:
@@ -53,7 +57,6 @@ class Mover:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._outbox = self._inbox = self._buffer(0)
-        self._has_met = False
 
     def make_room(self, schedule: Schedule) -> None:
         if (size := _most_bytes([each.sends for each in schedule.rounds])) > len(self._outbox):
@@ -64,36 +67,31 @@ class Mover:
     def _buffer(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self._device)
 
-    def run(self, schedule: Schedule, tensors: Tensors, group: ProcessGroup | None) -> None:
-        """`group` is None only if no rank sends anything."""
+    def run(self, schedule: Schedule, tensors: Tensors, post: Post) -> None:
         # Inference engines make their weights in inference mode, and only there may they be written to.
         with torch.inference_mode():
-            if group is not None and not self._has_met:  # NCCL wants all ranks in a group's first call.
-                dist.all_reduce(torch.zeros(1, device=self._device), group=group)
-                self._has_met = True
             for each in schedule.rounds:
-                self._round(each, tensors, group)
+                self._round(each, tensors, post)
             _copy(schedule.refills, tensors)
         if self._device.type == "cuda":
             cuda.wait_for_copies(self._device)
 
-    def _round(self, work: Round, tensors: Tensors, group: ProcessGroup | None) -> None:
-        operations, to_unpack = [], []
+    def _round(self, work: Round, tensors: Tensors, post: Post) -> None:
+        receives, sends, to_unpack = [], [], []
         for message, buffer in _with_buffers(work.receives, self._inbox):
             blocks = [_cut([tensors.targets[n][b.slot] for n in b.arrays], b.box) for b in message.blocks]
             if (in_place := self._as_bytes(message, blocks)) is None:
                 to_unpack.append((message, buffer, blocks))
-            operations.append(dist.P2POp(dist.irecv, buffer if in_place is None else in_place, message.peer, group))
+            receives.append((buffer if in_place is None else in_place, message.peer))
         for message, buffer in _with_buffers(work.sends, self._outbox):
             blocks = [_cut([tensors.sources[n] for n in block.arrays], block.box) for block in message.blocks]
             if (in_place := self._as_bytes(message, blocks)) is None:
                 for (_, places), boxes in zip(_places(message, buffer), blocks, strict=True):
                     foreach.copy_all(places, boxes)
-            operations.append(dist.P2POp(dist.isend, buffer if in_place is None else in_place, message.peer, group))
-        requests = dist.batch_isend_irecv(operations) if operations else []
+            sends.append((buffer if in_place is None else in_place, message.peer))
+        wait = post(receives, sends) if receives or sends else lambda: None
         _copy(work.copies, tensors)
-        for request in requests:
-            request.wait()
+        wait()
         for message, buffer, blocks in to_unpack:
             for (_, places), boxes in zip(_places(message, buffer), blocks, strict=True):
                 foreach.copy_all(boxes, places)

@@ -5,7 +5,6 @@ tensors that go into it. The union of the ranks' trees then finds the holders of
 for any tensor. Every rank turns the dicts of the union back into one array each.
 """
 
-import functools
 import json
 import weakref
 from collections.abc import Mapping, Sequence
@@ -33,6 +32,7 @@ from fmesh._formats.lazy.live import current_tensors, with_leaves
 from fmesh._formats.lazy.moves import INDEXING, is_index
 from fmesh._outline.nodes import AllRanks, ArrayForm, ArrayNode, ContainerNode, Node
 from fmesh._tensors.dtypes import DTYPE_NAMES, TORCH_DTYPES
+from fmesh._torch.dispatch import operation_on_tensors
 from fmesh._tree.traversal import Path
 
 _RECIPE = "@fmesh recipe "
@@ -185,8 +185,8 @@ class RecipeReader:
                 case {"step": int(place)}:
                     inputs.append(earlier[place])
                     return earlier[place]
-                case {"constant": str(constant)}:
-                    return getattr(torch, constant)
+                case {"constant": str(constant)} if isinstance(found := vars(torch).get(constant), _CONSTANTS):
+                    return found
                 case {"complex": [real, imaginary]}:
                     return complex(real, imaginary)
                 case {"device": _}:
@@ -197,7 +197,7 @@ class RecipeReader:
         described = map_arguments(lambda each: id(each) if isinstance(each, Expression) else [each], args, kwargs)
         if (key := (name, repr(described), default_dtype, output)) not in self._made:
             try:
-                op, meta_dtype = functools.reduce(getattr, name.split("."), torch.ops), TORCH_DTYPES[dtype]
+                op, meta_dtype = operation_on_tensors(name), TORCH_DTYPES[dtype]
             except (AttributeError, KeyError):
                 raise CheckpointError(
                     f"every rank must be able to make {name_path(path)}, but this one lacks {name} or its dtype. "

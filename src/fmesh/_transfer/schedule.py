@@ -66,6 +66,17 @@ class Schedule:
     refills: Sequence[Copy]
     """Copies from one target to another, which are made in order after the last round."""
 
+    @property
+    def bytes_received(self) -> int:
+        return sum([each.nbytes for work in self.rounds for each in work.receives])
+
+    @property
+    def bytes_sent(self) -> int:
+        return sum([each.nbytes for work in self.rounds for each in work.sends])
+
+    def peers(self) -> set[int]:
+        return {each.peer for work in self.rounds for each in (*work.sends, *work.receives)}
+
 
 class _Batch(NamedTuple):
     """Some arrays of a route. If one is too large for a round, a batch has only one of `parts` parts of each piece."""

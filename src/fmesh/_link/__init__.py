@@ -1,0 +1,1 @@
+"""`Link`, which moves trees between two separately launched jobs."""
