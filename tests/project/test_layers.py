@@ -45,6 +45,8 @@ LAYERS = [
 ]
 # `Mesh.sharding` makes a value that holds its mesh, so these two modules know each other.
 UPWARD = {"_mesh.mesh": {"_sharding.spec.NamedSharding", "_sharding.spec.P"}}
+# The private names of a framework that its integration uses. Its tests in tests/real_stacks fail when one changes.
+FRAMEWORK_NAMES = {"torchtitan": {"_is_valid_checkpoint", "_load_checkpoint", "_save_last_step", "_should_save"}}
 FILE_SYSTEM = re.compile(
     r"(open|io\.open|io\.FileIO|torch\.load|pathlib|shutil|fcntl|tempfile|mmap|glob)\b"
     r"|os\.(?!environ|register_at_fork|getp?pid|_exit)"
@@ -97,9 +99,10 @@ def test_no_two_classes_share_a_name():
 
 @each_file
 def test_private_names_of_torch_occur_in_one_package(file):
+    allowed = OWN_NAMES | FRAMEWORK_NAMES.get(file.stem, set())
     # That file has transformers' own private names, and tests/integrations pins them.
     if module_of(file) != "integrations.transformers._internals":
-        assert file.parent.name == "_torch" or not private_attributes(file) - OWN_NAMES
+        assert file.parent.name == "_torch" or not private_attributes(file) - allowed
 
 
 def members_defined(files):

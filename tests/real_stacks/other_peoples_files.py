@@ -8,7 +8,6 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -71,36 +70,6 @@ def test_a_peft_adapter_opens_and_merges_as_peft_does(tmp_path):
         torch.testing.assert_close(merged.state_dict(), model.merge_and_unload().state_dict())
 
     alone(job)
-
-
-def test_torchtitans_from_hf_runs_unchanged_on_a_lazy_tree(tmp_path):
-    def job(backend):
-        import transformers
-        from torchtitan.models.llama3 import model_registry
-        from torchtitan.models.llama3.state_dict_adapter import Llama3StateDictAdapter
-
-        config = model_registry("debugmodel").model
-        if backend.rank == 0:
-            sizes = {"num_hidden_layers": len(config.layers), "num_attention_heads": config.layers[0].attention.n_heads}
-            sizes |= {"hidden_size": config.dim, "intermediate_size": 768, "vocab_size": config.vocab_size}
-            transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained(
-                tmp_path, max_shard_size="9MB"
-            )
-        dist.barrier()
-        adapter = Llama3StateDictAdapter(config, None)
-        with torch.device("meta"):
-            model = config.build()
-        fully_shard(model, mesh=bind(make_mesh((2,), ("dp",)), backend).device_mesh)
-        model.to_empty(device="cpu")
-        restore_into(adapter.from_hf(load(tmp_path, lazy=True)), model, backend)
-        expected = adapter.from_hf(load(tmp_path))
-        found = {
-            name: each.full_tensor() if hasattr(each, "full_tensor") else each
-            for name, each in model.state_dict().items()
-        }
-        torch.testing.assert_close(found, expected, rtol=0, atol=0)
-
-    bound_run(2, job)
 
 
 def test_megatron(tmp_path):

@@ -1,217 +1,396 @@
-"""torchtitan's real Trainer through examples/titan.py, beside the stock one, on CPU ranks."""
+"""torchtitan's real Trainer with fmesh's CheckpointManager, beside the stock ones, on CPU ranks."""
 
 import dataclasses
+import functools
 import inspect
-import json
+import itertools
 import math
 import os
-import pickle
-import random
 import shutil
-import sys
-import types
+import signal
 from unittest import mock
 
 import pytest
-import tokenizers
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FSDPModule
-from torch.distributed.pipelining import Schedule1F1B
-from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
 import fmesh
 
-from harness import group_calls, run
-from repository import ROOT
+import titan  # It prepares torchtitan for the CPU, so it comes before the other imports of that.
+from harness import DIED, alone, at_file_call, bound_run, message_of, run, start_fake
+from repository import ROOT, blocks
 
-WORDS = [f"w{number}" for number in range(60)]
-STEPS = 6
-MODELS = {"llama": "--module llama3 --config llama3_debugmodel", "moe": "--module qwen3 --config qwen3_moe_debug"}
-ALWAYS = "--checkpoint.enable --checkpoint.interval 3 --debug.seed 0"
+# isort: split
+from torch_checkpointing.metadata_manager import DefaultMetadataManager
+from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+from torchtitan.components import checkpointer as stock
+from torchtitan.components.checkpointer import torch_checkpointing as second_format
+from torchtitan.components.optim import EMA
+from torchtitan.config import Function
+from torchtitan.models.common.moe import MoE
+
+from fmesh.integrations.torchtitan import CheckpointManager
+
+OURS, DCP = CheckpointManager.Config, stock.CheckpointManager.Config
+SECOND = second_format.TorchCheckpointingManager.Config
+OWN, STOCK = "checkpoint-fmesh", "checkpoint"
 ALONE = {"data_parallel_shard_degree": 1}
-FSDP_TP = {"data_parallel_shard_degree": 2, "tensor_parallel_degree": 2}
-FSDP_PP = {"data_parallel_shard_degree": 2, "pipeline_parallel_degree": 2}
-DDP = {"data_parallel_replicate_degree": 2, "data_parallel_shard_degree": 1}
-FSDP_EP = {"data_parallel_shard_degree": 4, "expert_parallel_degree": 2}
-HSDP_EP = {"data_parallel_replicate_degree": 2, "data_parallel_shard_degree": 2, "expert_parallel_degree": 2}
-ALL_EP = {"data_parallel_shard_degree": 4, "expert_parallel_degree": 4}
-OWN = "checkpoint-fmesh"
+FSDP = {"data_parallel_shard_degree": 2}
+FSDP_TP = FSDP | {"tensor_parallel_degree": 2}
+FSDP_EP = FSDP | {"expert_parallel_degree": 2}
+HSDP = FSDP | {"data_parallel_replicate_degree": 2}
+PP = ALONE | {"pipeline_parallel_degree": 2}
+WITHOUT_LOADER = {"exclude_from_loading": ["dataloader"]}
 
 
 @pytest.fixture(scope="module")
-def assets(tmp_path_factory):
-    """A tokenizer of whole words, and documents that count through them."""
-    folder, rng = tmp_path_factory.mktemp("assets"), random.Random(0)
-    vocabulary = {word: number for number, word in enumerate(["<s>", "</s>", *WORDS])}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="</s>"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer.add_special_tokens(["<s>", "</s>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
-    texts = [" ".join(WORDS[(start := rng.randrange(40)) : start + rng.randint(5, 20)]) for _ in range(400)]
-    (folder / "data").mkdir()
-    (folder / "data" / "train.json").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+def train(tmp_path_factory):
+    """A function that trains from the newest step in a folder, and returns the losses by step."""
+    titan.write_assets(assets := tmp_path_factory.mktemp("assets"))
+
+    def train(folder, layout=FSDP, manager=OURS, *, model="llama", streaming=False, edit=None, hook=None, **options):
+        def job(rank):
+            config = titan.tiny_config(model, assets, layout, streaming=streaming)
+            config.dump_folder = str(folder)
+            config.checkpointer = manager(**{"interval": 3, "last_save_model_only": False} | options)
+            if edit:
+                edit(config)
+            trainer, losses = titan.build(config)
+            if hook:
+                hook(trainer)
+            if config.create_seed_checkpoint:
+                trainer.engine.save_checkpoint(last_step=True)
+            else:
+                trainer.train()
+            trainer.close()
+            dist.barrier()
+            return losses
+
+        size = math.prod(degree for name, degree in layout.items() if "expert" not in name)
+        return run(size, job, may_die=range(size))[-1]
+
+    return train
+
+
+@pytest.fixture(scope="module")
+def first(train, tmp_path_factory):
+    """The folder of a whole run of ours and of one of the stock manager's, and the stock losses."""
+    folder = tmp_path_factory.mktemp("first")
+    expected = train(folder / "stock", manager=DCP)
+    assert train(folder / "ours") == expected and expected[6] < expected[1]
+    return folder, expected
+
+
+def after(step, losses):
+    return {number: loss for number, loss in losses.items() if number > step}
+
+
+def steps_in(folder):
+    return [each.step for each in fmesh.Series(folder).list()]
+
+
+def with_step(source, folder, step=3):
+    shutil.copytree(source / f"step-{step}", folder / source.name / f"step-{step}")
     return folder
 
 
-def attention(q, k, v, *, block_mask, scale, enable_gqa, **unused):
-    """flex_attention has no backward on the CPU."""
-    mask = create_mask(block_mask.mask_mod, q.size(0), None, q.size(2), k.size(2), device="cpu")
-    return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=enable_gqa), None
+def assert_same(first, second):
+    ours, theirs = (fmesh.tree.to_flat(fmesh.load(path)) for path in (first, second))
+    assert ours.keys() == theirs.keys()
+    for key in (key for key in ours if not key.startswith("random.")):
+        assert ours[key].equal(theirs[key]) if torch.is_tensor(ours[key]) else ours[key] == theirs[key], key
 
 
-def step_on_microbatches(schedule, *, arg_mbs, kwarg_mbs, target_mbs, losses, **options):
-    """torchtitan passes these by name, which torch 2.13's `step` does not take yet."""
-    schedule._stage.has_backward = True
-    schedule._stage.clear_runtime_states()
-    schedule._step_microbatches(arg_mbs, kwarg_mbs, target_mbs, losses, **options)
+def killer():
+    """Returns a function that kills every rank of this job."""
+    dist.all_gather_object(pids := [None] * dist.get_world_size(), os.getpid())
+    return lambda: [os.kill(pid, signal.SIGKILL) for pid in sorted(pids, key=lambda pid: pid == os.getpid())]
 
 
-def as_on_a_gpu(assets):
-    """The shims that torchtitan needs on the CPU. They must precede its other imports."""
-    os.environ.update(LOCAL_RANK="0", HF_HUB_OFFLINE="1", HF_DATASETS_CACHE=str(assets / f"cache-{dist.get_rank()}"))
-    from torchtitan.tools import utils
-
-    utils.device_type, utils.get_local_device = "cpu", lambda: torch.device("cpu")
-    utils.device_module = mock.Mock(
-        get_device_name=lambda device: "A100",
-        current_device=lambda: 0,
-        get_device_properties=lambda device: types.SimpleNamespace(total_memory=1 << 30),
-        memory_stats=lambda device: {},
-    )
-    utils.get_peak_flops = lambda name: 1e12
-    from torchtitan.distributed import utils as distributed
-    from torchtitan.models.common import attention as kernels
-
-    distributed.set_pg_timeouts = lambda **unused: None  # It names a GPU in a barrier.
-    kernels.FlexAttention._compiled_flex_attn = attention
-    kernels._compiled_create_block_mask = create_block_mask
-    if "arg_mbs" not in inspect.signature(Schedule1F1B.step).parameters:
-        Schedule1F1B.step = step_on_microbatches
+def with_ema(config):
+    config.optim.ema = EMA.Config(decays=[0.9])
 
 
-def small_config(model, arguments):
-    from torchtitan.config import ConfigManager
-    from torchtitan.models import qwen3
-
-    build, smaller = qwen3._build_qwen3_moe_layers, {"moe_hidden_dim": 32, "num_experts": 8, "top_k": 2}
-    smaller |= {"n_heads": 4, "n_kv_heads": 2}
-    with mock.patch.object(qwen3, "_build_qwen3_moe_layers", lambda **sizes: build(**sizes | smaller)):
-        config = ConfigManager().parse_args(f"{MODELS[model]} {ALWAYS} {arguments}".split())
-    del config.model_spec.model.layers[2:]
-    return config
-
-
-def losses(model, layout, assets, folder, *, on_fmesh, arguments=""):
-    """By step, and the number of groups that a rank made. It trains to the end, from the latest step in the folder."""
-
-    def job(rank):
-        as_on_a_gpu(assets)
-        sys.path.insert(0, str(ROOT / "examples"))
-        import titan
-
-        config, found = small_config(model, arguments), {}
-        config.hf_assets_path, config.dump_folder, config.dataloader.dataset_path = map(
-            str, (assets, folder, assets / "data")
-        )
-        config.training = dataclasses.replace(
-            config.training,
-            steps=STEPS,
-            seq_len=32,
-            local_batch_size=2,
-            mixed_precision_param="float32",
-            disable_cuda_graphs=True,
-        )
-        config.parallelism = dataclasses.replace(
-            config.parallelism, spmd_backend="partial_dtensor", pipeline_parallel_schedule="1F1B", **layout
-        )
-        with group_calls() as calls:
-            trainer = (titan.FmeshTrainer if on_fmesh else titan.Trainer)(config)
-        for module in torch.nn.ModuleList(trainer.model_parts).modules():
-            if isinstance(module, FSDPModule):
-                module.set_force_sum_reduction_for_comms(True)  # Gloo has no sum with a factor.
-        trainer.metrics_processor.log = lambda step, loss, *others, **named: found.update({step: loss})
-        if config.checkpoint.create_seed_checkpoint:
-            trainer.checkpointer.save(curr_step=0, last_step=True)
-        else:
-            trainer.train()
-        trainer.close()
-        dist.barrier()
-        return found, len(calls)
-
-    return run(math.prod(size for name, size in layout.items() if "expert" not in name), job, limit=400)[-1]
+def with_dropout(trainer):
+    """Makes the losses depend on the generator."""
+    for part in trainer.engine.model_parts:
+        if part.norm is not None:
+            part.norm.register_forward_hook(lambda module, inputs, output: torch.dropout(output, 0.1, True))
 
 
 @pytest.mark.parametrize(
-    ("model", "layout", "others"),
-    [("llama", FSDP_TP, [FSDP_PP, DDP]), ("moe", FSDP_EP, [ALL_EP, HSDP_EP])],
-    ids=["llama", "moe"],
+    ("model", "layout"), [("llama", FSDP_TP), ("llama", PP), ("moe", FSDP_EP)], ids=["tp", "pp", "ep"]
 )
-def test_the_trainer_has_the_losses_of_the_stock_one_and_resumes(model, layout, others, assets, tmp_path):
-    expected, their_groups = losses(model, layout, assets, tmp_path / "stock", on_fmesh=False)
-    found, our_groups = losses(model, layout, assets, tmp_path / "ours", on_fmesh=True)
-    assert found == expected and expected[STEPS] < expected[1] and our_groups < their_groups
-    assert [each.step for each in fmesh.Series(tmp_path / "ours" / OWN).list()] == [3, STEPS]
+def test_a_killed_run_resumes_bit_for_bit(model, layout, train, tmp_path):
+    def killed_after_step_4(trainer):
+        with_dropout(trainer)
+        kill, engine = killer(), trainer.engine
 
-    later = {step: loss for step, loss in expected.items() if step > 3}
-    for number, (writer, resumed) in enumerate(
-        [("ours", layout), ("stock", layout), ("ours", others[0]), ("stock", others[1])]
-    ):
-        folder = tmp_path / f"resumed-{number}"
-        # The newest step may lie in either folder, with an older one in the other.
-        shutil.copytree(
-            tmp_path / writer / (OWN if writer == "ours" else "checkpoint") / "step-3",
-            folder / (OWN if number == 2 else "checkpoint") / "step-3",
-        )
-        fmesh.save(folder / ("checkpoint" if number == 2 else OWN) / "step-1", "older, and no state of a run")
-        found = losses(model, resumed, assets, folder, on_fmesh=True)[0]
-        assert found == (later if resumed is layout else pytest.approx(later, rel=1e-4)), (writer, resumed)
+        def step_profiler():
+            if engine.num_completed_steps == 4:
+                engine.checkpointer.maybe_wait_for_saving()
+                kill()
+
+        engine.step_profiler = step_profiler
+
+    again = functools.partial(train, layout=layout, model=model, streaming=True, edit=with_ema, hook=with_dropout)
+    expected = again(tmp_path / "whole")
+    assert again(tmp_path / "killed", hook=killed_after_step_4) == DIED
+    assert again(tmp_path / "killed") == after(3, expected)
+    assert_same(tmp_path / "killed" / OWN / "step-6", tmp_path / "whole" / OWN / "step-6")
 
 
-def test_another_number_of_data_parallel_ranks_needs_the_loader_left_out(assets, tmp_path):
-    first = losses("llama", DDP, assets, tmp_path, on_fmesh=True)[0]
-    fmesh.delete(tmp_path / OWN / f"step-{STEPS}")
-    wider = {"data_parallel_shard_degree": 4}
-    with pytest.raises(AssertionError, match=r"(?s)CheckpointError.*dataloader"):
-        losses("llama", wider, assets, tmp_path, on_fmesh=True)
-    found = losses(
-        "llama", wider, assets, tmp_path, on_fmesh=True, arguments="--checkpoint.exclude_from_loading dataloader"
-    )
-    assert list(found[0]) == [4, 5, 6] and found[0][4] < first[3]
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_kill_at_any_moment_of_a_background_save_leaves_one_whole_step(victim, first, train, tmp_path):
+    source, expected = first[0] / "ours" / OWN, first[1]
+    survivors = {}
+
+    def saving_step_6(number, trainer):
+        kill, manager = killer(), trainer.engine.checkpointer
+        manager._restore(str(source / "step-6"), model_only=False)  # That is quicker than training up to it.
+        if dist.get_rank() == victim:
+            at_file_call(number, kill).start()
+        trainer.train = trainer.engine.save_checkpoint
+
+    for number in itertools.count():
+        folder = with_step(source, tmp_path / str(number))
+        outcome = train(folder, hook=functools.partial(saving_step_6, number), keep_latest_k=1)
+        newest = fmesh.Series(folder / OWN).latest()
+        assert_same(newest.path, source / f"step-{newest.step}")
+        if outcome != DIED:
+            break
+        survivors[newest.step] = folder
+    assert steps_in(folder / OWN) == [6] and sorted(survivors) == ([3] if victim else [3, 6])
+    assert train(survivors[3], keep_latest_k=1) == after(3, expected)
+    assert os.listdir(survivors[3] / OWN) == ["step-6"]
+
+
+def test_a_damaged_step_is_passed_over(first, train, tmp_path):
+    source, expected = first
+    shutil.copytree(source / "ours" / OWN, tmp_path / OWN)
+    for file in (tmp_path / OWN / "step-6").glob("*/*"):
+        file.write_bytes(bytes(file.stat().st_size))
+    assert train(tmp_path) == after(3, expected)
+
+
+def test_it_resumes_on_another_number_of_ranks(first, train, tmp_path):
+    source, expected = first
+    folder = with_step(source / "ours" / OWN, tmp_path)
+    assert train(folder, FSDP_TP, load_only=True) == pytest.approx(after(3, expected), rel=1e-5)
+    with pytest.raises(AssertionError, match="for 2 data-parallel ranks, and there are now 1.*exclude_from_loading"):
+        train(folder, ALONE)
+    theirs = with_step(source / "stock" / STOCK, tmp_path / "stock")
+    options = WITHOUT_LOADER | {"load_only": True}
+    assert (found := train(folder, HSDP, **options)) == train(theirs, HSDP, DCP, **options)
+    assert list(found) == [4, 5, 6]
+
+
+@pytest.mark.parametrize(("model", "before", "now"), [("llama", PP, ALONE), ("moe", FSDP_EP, FSDP)], ids=["pp", "ep"])
+def test_it_resumes_on_another_layout(model, before, now, train, tmp_path):
+    def same_batches(config):
+        config.training.num_tokens_per_train_step = 128
+
+    expected = train(tmp_path, before, model=model, edit=same_batches)
+    found = train(tmp_path, now, model=model, edit=same_batches, load_step=3, load_only=True)
+    assert found == pytest.approx(after(3, expected), rel=1e-4)
+
+
+def second_format_on_a_cpu(config):
+    """It gathers its metadata on a GPU and saves from pinned memory. Not every file system takes its direct I/O."""
+
+    def gather(self, data, process_group=None):
+        dist.all_gather_object(found := [None] * dist.get_world_size(), data)
+        return dict(enumerate(found))
+
+    DefaultMetadataManager._all_gather_pickled_data = gather
+    second_format._async_save_config = second_format._sync_save_config
+    storage = LocalFileSystemStorageConfig(use_direct_io=False)
+    manager = second_format.TorchCheckpointingManager
+    manager.__init__ = functools.partialmethod(manager.__init__, storage_config=storage)
+
+
+@pytest.mark.parametrize("manager", [DCP, SECOND], ids=["dcp", "torch_checkpointing"])
+def test_it_resumes_what_the_stock_managers_wrote(manager, first, train, tmp_path):
+    source, expected = first
+    train(tmp_path, manager=manager, edit=second_format_on_a_cpu)
+    marker = ".metadata" if manager is DCP else "metadata.pkl"
+    (tmp_path / STOCK / "step-6" / marker).unlink()  # So a killed save leaves it.
+    fmesh.save(tmp_path / OWN / "step-1", "older, and no state of a run")
+    with pytest.raises(AssertionError, match="for 2 data-parallel ranks, and there are now 1"):
+        train(tmp_path, ALONE)
+    assert train(tmp_path, ALONE, load_only=True, **WITHOUT_LOADER).keys() == {4, 5, 6}
+    assert train(tmp_path, FSDP_TP, load_only=True) == pytest.approx(after(3, expected), rel=1e-5)
+    assert train(tmp_path) == after(3, expected)
+    assert_same(tmp_path / OWN / "step-6", source / "ours" / OWN / "step-6")
+
+
+def test_the_documented_way_back_to_stock_torchtitan(train, tmp_path, monkeypatch):
+    again = functools.partial(train, tmp_path / "outputs", streaming=True, edit=with_ema)
+    expected = again()
+    fmesh.delete(tmp_path / "outputs" / OWN / "step-6")
+    (code,) = [code for _, code in blocks(ROOT / "docs" / "frameworks.md", "text") if "checkpoint-fmesh" in code]
+    monkeypatch.chdir(tmp_path)
+    alone(lambda: exec(code, {"fmesh": fmesh}))
+    assert again(manager=DCP) == after(3, expected)
+    assert again() == {}  # The stock run's step 6 is now the newest.
 
 
 @pytest.mark.parametrize(
     ("options", "steps"),
     [
-        ("--checkpoint.enable_first_step_checkpoint", [1, 3, 6]),
-        ("--checkpoint.interval 1 --checkpoint.keep_latest_k 2", [5, 6]),
-        ("--checkpoint.load_only", []),
-        ("--checkpoint.no-enable --checkpoint.load_step 3", []),
+        ({"enable_first_step_checkpoint": True, "async_mode": "disabled"}, [1, 3, 6]),
+        ({"interval": 1, "keep_latest_k": 2, "purge_exempt": Function.Config(fn=lambda step: step == 2)}, [2, 5, 6]),
+        ({"interval": 2, "keep_latest_k": 0}, [2, 4, 6]),
+        ({"load_only": True}, []),
     ],
 )
-def test_the_options_choose_the_steps(options, steps, assets, tmp_path):
-    losses("llama", ALONE, assets, tmp_path, on_fmesh=True, arguments=options)
-    assert [each.step for each in fmesh.Series(tmp_path / OWN).list()] == steps
-    assert not (tmp_path / "checkpoint").exists()
+def test_the_options_choose_the_steps(options, steps, train, tmp_path):
+    train(tmp_path, **options)
+    assert steps_in(tmp_path / OWN) == steps and not (tmp_path / STOCK).exists()
 
 
-@pytest.mark.parametrize("option", ["load_step 3", "export_dtype bfloat16 --checkpoint.last_save_model_only"])
-def test_an_option_that_is_not_followed_is_refused(option, assets, tmp_path):
-    with pytest.raises(AssertionError, match=f"does not follow checkpoint.{option.split()[0]}"):
-        losses("llama", ALONE, assets, tmp_path, on_fmesh=True, arguments=f"--checkpoint.{option}")
+def test_load_step_goes_back(first, train, tmp_path):
+    source, expected = first
+    shutil.copytree(source / "ours" / OWN, tmp_path / OWN)
+    with pytest.raises(AssertionError, match="load_step is 2, but neither"):
+        train(tmp_path, load_step=2)
+    assert train(tmp_path, load_step=3, interval=4) == after(3, expected) and steps_in(tmp_path / OWN) == [3, 4, 6]
+    with pytest.raises(AssertionError, match="load_step is 3, but .* has step 6"):
+        train(source / "stock", load_step=3)
+    assert train(source / "stock", load_step=3, load_only=True) == after(3, expected)
 
 
-def test_a_run_starts_from_a_seed_checkpoint_as_the_stock_one_does(assets, tmp_path):
-    seed = "--checkpoint.create_seed_checkpoint --checkpoint.last_save_model_only --debug.seed 1"
-    losses("llama", ALONE, assets, tmp_path / "stock", on_fmesh=False, arguments=seed)
-    shutil.copytree(tmp_path / "stock", tmp_path / "ours")
-    expected = losses("llama", ALONE, assets, tmp_path / "stock", on_fmesh=False)[0]
-    assert losses("llama", ALONE, assets, tmp_path / "ours", on_fmesh=True)[0] == expected
-    assert losses("llama", ALONE, assets, tmp_path / "unseeded", on_fmesh=True)[0] != expected
+@pytest.mark.parametrize("in_hf", [False, True], ids=["torch", "hf"])
+def test_the_last_export_is_the_stock_one_and_starts_a_new_run(in_hf, train, tmp_path):
+    options = {"last_save_model_only": True, "export_dtype": "bfloat16", "last_save_in_hf": in_hf}
+    train(tmp_path / "stock", manager=DCP, **options)
+    train(tmp_path / "ours", **options)
+    assert_same(export := tmp_path / "ours" / STOCK / "step-6", tmp_path / "stock" / STOCK / "step-6")
+    shutil.rmtree(export)  # So a kill before the export leaves it.
+    assert train(tmp_path / "ours", **options) == {}
+    assert_same(export, tmp_path / "stock" / STOCK / "step-6")
+    with pytest.raises(AssertionError, match="step-6 has only the model"):
+        train(tmp_path / "stock")
+
+    initial = {"initial_load_path": str(export), "initial_load_in_hf": in_hf, "load_only": True}
+    assert train(tmp_path / "new", **initial) == train(tmp_path / "new", manager=DCP, **initial)
 
 
-def test_a_loader_with_workers_is_saved_where_it_is_and_replays_nothing(assets, tmp_path):
-    losses("llama", ALONE, assets, tmp_path, on_fmesh=True, arguments="--dataloader.num_workers 1")
-    loader = pickle.loads(fmesh.load(tmp_path / OWN / f"step-{STEPS}")["dataloader"]["dp_rank_0"])
-    assert (loader["_snapshot"]["_snapshot_step"], loader["_steps_since_snapshot"]) == (STEPS, 0)
+def test_initial_load_path_takes_a_step_of_ours(first, train, tmp_path):
+    source, expected = first
+    ours, theirs = str(source / "ours" / OWN / "step-3"), str(source / "stock" / STOCK / "step-3")
+    again = functools.partial(train, tmp_path, load_only=True)
+    assert again(initial_load_path=ours, initial_load_model_only=False) == after(3, expected)
+    assert again(initial_load_path=ours) == again(manager=DCP, initial_load_path=theirs)
+
+
+def test_a_run_starts_from_a_seed_checkpoint_as_the_stock_one_does(first, train, tmp_path):
+    def seed(config):
+        config.create_seed_checkpoint, config.debug.seed = True, 1
+
+    train(tmp_path / "stock", ALONE, DCP, edit=seed)
+    train(tmp_path / "ours", ALONE, edit=seed)
+    expected = train(tmp_path / "stock", manager=DCP, load_only=True)
+    assert train(tmp_path / "stock") == train(tmp_path / "ours") == expected != first[1]
+
+
+def test_a_state_that_was_not_saved_must_be_excluded(first, train, tmp_path):
+    source, expected = first
+    folder = with_step(source / "ours" / OWN, tmp_path)
+    with pytest.raises(AssertionError, match=r"without \['ema'\], add that to checkpointer.exclude_from_loading"):
+        train(folder, edit=with_ema)
+    with pytest.raises(AssertionError, match=r"exclude_from_loading has \['emma'\]"):
+        train(folder, exclude_from_loading=["emma"])
+    assert train(folder, edit=with_ema, exclude_from_loading=["ema"]) == after(3, expected)
+
+
+def fixed_batches(trainer):
+    """Gives the tokens that torchtitan 0.3 was given as it wrote the fixtures."""
+
+    def generator(loader):
+        for batch in loader:
+            tokens = torch.arange(64) * (trainer.engine.num_completed_steps + 1 + dist.get_rank() * 7) % 61
+            yield dataclasses.replace(
+                batch,
+                input=tokens,
+                labels=(tokens + 1) % 61,
+                positions=torch.arange(64) % 32,
+                padding_mask=torch.zeros(64, dtype=torch.bool),
+                loss_token_counts=torch.full_like(batch.loss_token_counts, 64),
+                routing_token_counts=torch.full_like(batch.routing_token_counts, 64),
+            )
+
+    trainer.microbatch_generator = generator
+
+
+def balanced_as_in_0_3(config):
+    for _, moe, _, _ in config.model.traverse(MoE.Config):
+        moe.load_balance_coeff, moe.router.aux_loss = 1e-3, None
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "losses", "tolerance"),
+    [
+        # The example of fmesh 0.1.0 wrote this one, in the stock folder.
+        ("llama", FSDP, {4: 3.8188695907592773, 5: 3.7187037467956543, 6: 3.6532599925994873}, 1e-6),
+        # Its last version wrote this one, in the "-fmesh" folder. The experts compute in bfloat16.
+        ("moe", FSDP_EP, {4: 3.6998519897460938, 5: 3.6070737838745117, 6: 3.542530059814453}, 1e-4),
+    ],
+    ids=["llama", "moe"],
+)
+def test_the_steps_of_the_example_go_on_with_the_losses_of_torchtitan_0_3(
+    model, layout, losses, tolerance, train, tmp_path
+):
+    shutil.copytree(ROOT / "tests" / "fixtures" / "titan-example" / model, tmp_path, dirs_exist_ok=True)
+    again = functools.partial(train, tmp_path, layout, model=model, hook=fixed_batches, edit=balanced_as_in_0_3)
+    with pytest.raises(AssertionError, match="torchtitan 0.3's loader.*exclude_from_loading"):
+        again()
+    if model == "moe":
+        with pytest.raises(AssertionError, match="load_balance_coeff"):
+            again(edit=None, **WITHOUT_LOADER)
+    else:
+        assert train(tmp_path, PP, load_only=True, **WITHOUT_LOADER).keys() == {4, 5, 6}
+    assert again(**WITHOUT_LOADER) == pytest.approx(losses, rel=tolerance)
+    assert again() == {}
+
+
+def test_an_option_that_is_not_followed_is_refused_by_name():
+    later = dataclasses.make_dataclass("Later", [("keep_best", int, 0)], bases=(OURS,), kw_only=True, slots=True)
+    assert later(keep_latest_k=1).keep_latest_k == 1
+    assert "cannot follow checkpointer.keep_best=2" in message_of(ValueError, later, keep_best=2)
+    assert "keep_latest_k" in message_of(ValueError, OURS, keep_latest_k=-1)
+    assert "comm.backend" in alone(lambda: start_fake(2) or message_of(ValueError, OURS().build, model_parts=[]))
+
+
+def test_the_private_names_of_torchtitan_that_we_rely_on():
+    expected = {
+        "_save": ["curr_step", "last_step"],
+        "_should_save": ["curr_step", "last_step"],
+        "_save_last_step": ["curr_step"],
+        "_is_valid_checkpoint": ["checkpoint_dir"],
+        "_wait_for_saving": [],
+        "_close": [],
+    }
+    for name, parameters in expected.items():
+        assert list(inspect.signature(getattr(stock.CheckpointManager, name)).parameters)[1:] == parameters
+    reading = inspect.signature(second_format.TorchCheckpointingManager._load_checkpoint)
+    assert list(reading.parameters)[1:] == ["states", "checkpoint_id", "from_hf", "from_quantized"]
+    for public, private in {"save": "_save", "close": "_close", "maybe_wait_for_saving": "_wait_for_saving"}.items():
+        getattr(stock.CheckpointManager, public)(manager := mock.Mock(), *[1] * (public == "save"))
+        getattr(manager, private).assert_called_once()
+
+
+def test_torchtitans_from_hf_runs_unchanged_on_a_lazy_tree(tmp_path):
+    def job(backend):
+        config = titan.tiny_config("llama", tmp_path, ALONE).model
+        with torch.device("meta"):
+            model = config.build()
+        adapter = type(model).state_dict_adapter_cls(config, None)
+        torch.manual_seed(0)
+        expected = {name: torch.randn(each.shape) for name, each in model.state_dict().items()}
+        fmesh.save(tmp_path / "hf", adapter.to_hf(expected), backend)
+        model.to_empty(device="cpu")
+        fmesh.restore_into(adapter.from_hf(fmesh.load(tmp_path / "hf", lazy=True)), model, backend)
+        torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+
+    bound_run(2, job)
