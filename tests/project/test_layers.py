@@ -51,6 +51,13 @@ FILE_SYSTEM = re.compile(
     r"(open|io\.open|io\.FileIO|torch\.load|pathlib|shutil|fcntl|tempfile|mmap|glob)\b"
     r"|os\.(?!environ|register_at_fork|getp?pid|_exit)"
 )
+# These use private names of their framework. A test fails when one of those changes.
+WITH_A_FRAMEWORKS_NAMES = {
+    "integrations.lightning._place",
+    "integrations.lightning._run",
+    "integrations.transformers._internals",
+    "integrations.transformers._trainer_options",
+}
 each_file = pytest.mark.parametrize("file", FILES, ids=lambda file: str(file.relative_to(SOURCE)))
 
 
@@ -100,8 +107,7 @@ def test_no_two_classes_share_a_name():
 @each_file
 def test_private_names_of_torch_occur_in_one_package(file):
     allowed = OWN_NAMES | FRAMEWORK_NAMES.get(file.stem, set())
-    # That file has transformers' own private names, and tests/integrations pins them.
-    if module_of(file) != "integrations.transformers._internals":
+    if module_of(file) not in WITH_A_FRAMEWORKS_NAMES:
         assert file.parent.name == "_torch" or not private_attributes(file) - allowed
 
 
