@@ -241,6 +241,16 @@ def test_old_names_a_prefix_and_spare_tensors_are_taken_as_from_pretrained_takes
     alone(job)
 
 
+def test_recurrent_layers_and_weight_norm_leave_the_meta_device(tmp_path):
+    def job():
+        config = transformers.EncodecConfig(hidden_size=8, num_filters=2, codebook_size=4, upsampling_ratios=[8, 40])
+        write_random(transformers.EncodecModel, config, tmp_path)
+        load_pretrained(tmp_path, model := empty(transformers.EncodecModel, tmp_path))
+        assert_same_model(model, transformers.EncodecModel.from_pretrained(tmp_path))
+
+    alone(job)
+
+
 def test_one_ranks_failure_reaches_all_and_the_job_goes_on(stored, tmp_path):
     def job(backend):
         model = fsdp2(empty(Llama, folder := stored / "llama"), backend)

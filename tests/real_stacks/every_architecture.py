@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
@@ -83,7 +84,8 @@ def judge_alone(model_type):
 
 def sweep(file, again=None):
     """Returns how many architectures have each verdict. Without `again`, those in the file are not run."""
-    on_meta(transformers.LlamaForCausalLM, transformers.LlamaConfig())  # The forks then share what this imports.
+    # The forks share what this imports, and the table of conversions that it builds.
+    get_model_conversion_mapping(on_meta(transformers.LlamaForCausalLM, transformers.LlamaConfig(num_hidden_layers=1)))
     verdicts = json.loads(file.read_text()) if file.exists() else {}
     for model_type in model_types():
         if re.fullmatch(again, model_type) if again else model_type not in verdicts:

@@ -27,10 +27,6 @@ _PLAIN_STARTS = (True, False, "gaussian")
 """The values of `init_lora_weights` with which an adapter neither reads nor changes the base model's weights."""
 
 
-def has_adapter(skeleton: Skeleton) -> bool:
-    return bool(getattr(skeleton.model, "peft_config", None))
-
-
 def _peft(model: Any) -> types.ModuleType:
     """Imports PEFT, and raises unless the weights of the model's adapters are all in its state dict."""
     require("peft", at_least="0.22", below="0.23", extra="transformers")

@@ -21,7 +21,7 @@ from fmesh.integrations.transformers._folders import ADAPTER_CONFIG, find_folder
 from fmesh.integrations.transformers._internals import remember_rules, set_initialised
 from fmesh.integrations.transformers._names import Skip, selected_by, some
 from fmesh.integrations.transformers._ranks import check_backend, from_first, is_first, together
-from fmesh.integrations.transformers._skeleton import Skeleton, Slot, check_is_supported, reshard_all
+from fmesh.integrations.transformers._skeleton import Skeleton, Slot, has_adapter, skeletons_of
 
 _log = logging.getLogger("fmesh")
 
@@ -117,8 +117,6 @@ class _LoadPlan:
 
 
 def _plan(name_or_folder: str | os.PathLike[str], live: nn.Module, skip: Skip) -> _LoadPlan:
-    check_is_supported(live)
-    reshard_all(live)
     planner = _LoadPlanner(live, skip)
     folder = find_folder(name_or_folder, planner.base.model.config)
     if (folder / ADAPTER_CONFIG).exists():
@@ -130,7 +128,7 @@ class _LoadPlanner:
     """Collects a value for each of the live model's names. In a PEFT model, those differ from the base model's."""
 
     def __init__(self, live: nn.Module, skip: Skip) -> None:
-        self.base, self._whole, self._live = Skeleton(live, without_adapters=True), Skeleton(live), live
+        (self._whole, self.base), self._live = skeletons_of(live), live
         self._slots = {
             name: self._whole.slots[name] for name in self._whole.model.state_dict() if name in self._whole.slots
         }
@@ -159,7 +157,7 @@ class _LoadPlanner:
         return self._finished(base)
 
     def _add_base(self, name: str, folder: Path, replaced: Iterable[str]) -> _BaseLoad:
-        if adapters.has_adapter(self._whole):
+        if has_adapter(self._whole):
             adapters.check_base_can_be_loaded(self._whole)
         copies = adapters.copies_of_base(self._whole, self._slots)
 
@@ -196,7 +194,7 @@ def _with_ties(values: Mapping[str, torch.Tensor], slots: Mapping[str, Slot]) ->
 
 
 def _check_takes_adapter(whole: Skeleton, folder: Path) -> None:
-    if not adapters.has_adapter(whole):
+    if not has_adapter(whole):
         raise fmesh.CheckpointError(
             f"{folder} holds a PEFT adapter, but the {type(whole.model).__name__} has none to fill. Before you shard "
             "it, wrap it with peft.get_peft_model(model, peft.PeftConfig.from_pretrained(folder))."

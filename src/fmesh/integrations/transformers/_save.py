@@ -19,7 +19,7 @@ from fmesh.integrations.transformers._folders import ADAPTER_WEIGHTS, as_local
 from fmesh.integrations.transformers._internals import built_on_meta, kept_in_float32, to_file_layout
 from fmesh.integrations.transformers._ranks import check_backend, is_first, together
 from fmesh.integrations.transformers._settings_files import SettingsFiles
-from fmesh.integrations.transformers._skeleton import Skeleton, check_is_supported, reshard_all
+from fmesh.integrations.transformers._skeleton import has_adapter, skeletons_of
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -76,10 +76,8 @@ def _write(folder: _Folder, backend: fmesh.Backend | None) -> None:
 def _plan(live: nn.Module, folder: Path, dtype: torch.dtype | None, max_shard_size: int | str) -> list[_Folder]:
     if dtype is not None and dtype not in _DTYPES:
         raise TypeError(f"dtype must be None or one of {', '.join(map(str, _DTYPES))}, but got {dtype!r}.")
-    check_is_supported(live)
-    reshard_all(live)
-    skeleton, weights = Skeleton(live), fmesh.defer(live)
-    if adapters.has_adapter(skeleton):
+    skeleton, weights = skeletons_of(live)[0], fmesh.defer(live)
+    if has_adapter(skeleton):
         saved = adapters.adapters_to_save(skeleton, weights)
         return [_adapter(folder / name, tensors, config, dtype) for name, (tensors, config) in saved.items()]
 

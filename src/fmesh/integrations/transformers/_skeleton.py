@@ -4,7 +4,7 @@ transformers' and PEFT's code runs on the skeleton, where it cannot disturb the 
 """
 
 import collections
-import copy
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +20,8 @@ _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 """The children in which torch.compile and activation checkpointing hold a module."""
 _ADAPTED = ("base_layer", "original_module", "token_adapter")
 """The children in which PEFT holds a module of the base model."""
+_HOOKS = frozenset(name for name, value in vars(nn.Module()).items() if "hook" in name and value is not None)
+"""The attributes in which a module keeps its hooks."""
 
 
 @attrs.frozen(eq=False)
@@ -54,7 +56,6 @@ class Skeleton:
         self._children = _children_by_parent(live)
         self._modules: dict[nn.Module, nn.Module] = {}
         self._tensors: dict[int, torch.Tensor] = {}
-        self._no_hooks = [name for name, value in vars(nn.Module()).items() if "hook" in name and value is not None]
         self.model: Any = self._copy(live, (), (), ())
 
     def _copy(
@@ -82,9 +83,15 @@ class Skeleton:
         """Copies a module without its hooks, and as the class that it had before FSDP2, which refuses a deep copy."""
         cls: Any = next(each for each in type(module).__mro__ if not issubclass(each, FSDPModule))
         twin: nn.Module = object.__new__(cls)
+        own = vars(twin)
         for name, value in vars(module).items():
-            vars(twin)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
-        vars(twin).update({name: collections.OrderedDict() for name in self._no_hooks})
+            if name in _HOOKS:
+                own[name] = collections.OrderedDict()
+            else:
+                own[name] = value.copy() if isinstance(value, (dict, list, set)) else value
+        if isinstance(module, nn.RNNBase):  # Its weak references would keep the live weights from getting memory.
+            for each in [value for value in own.values() if isinstance(value, list)]:
+                each[:] = [None if isinstance(item, weakref.ref) else item for item in each]
         return twin
 
     def _on_meta(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -113,9 +120,22 @@ def _toward_base(module: nn.Module, children: Mapping[str, nn.Module], *, is_roo
     return next((name for name in (("base_model", "model") if is_root else _ADAPTED) if name in children), None)
 
 
-def check_is_supported(live: object) -> None:
-    """Raises unless this is a model of transformers', perhaps within wrappers, whose weights are not quantised."""
-    model = Skeleton(live, without_adapters=True).model if isinstance(live, nn.Module) else live
+def skeletons_of(live: object) -> tuple[Skeleton, Skeleton]:
+    """Returns the skeletons of a whole model and of its base model, which are one unless it has an adapter."""
+    if not isinstance(live, nn.Module):
+        raise TypeError(f"the model must be a torch module, but got a {type(live).__name__}.")
+    _reshard_all(live)
+    whole = Skeleton(live)
+    base = Skeleton(live, without_adapters=True) if has_adapter(whole) else whole
+    _check_is_supported(base.model)
+    return whole, base
+
+
+def has_adapter(skeleton: Skeleton) -> bool:
+    return bool(getattr(skeleton.model, "peft_config", None))
+
+
+def _check_is_supported(model: nn.Module) -> None:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(
             f"the model must be one of transformers' or PEFT's, but got a {type(model).__name__}. If it holds such a "
@@ -128,7 +148,7 @@ def check_is_supported(live: object) -> None:
         )
 
 
-def reshard_all(live: nn.Module) -> None:
+def _reshard_all(live: nn.Module) -> None:
     """Makes FSDP2 put its shards back into the modules, where a forward pass leaves gathered copies."""
     for module in live.modules():
         if isinstance(module, FSDPModule):
