@@ -1,28 +1,29 @@
-"""Checkpoints beside torch.distributed.checkpoint (DCP), on real gloo ranks.
+"""Saves and restores beside the fastest peers and the bare work, in CPU time, summed over all ranks and threads.
 
-CPU time is the sum over all ranks and their threads. Files go to the directory given as the first argument, by
-default the temporary one, and are read back from the page cache on both sides.
+In each round every library gets new processes. There it saves and restores one tiny tensor, which loads its code and
+makes its connections. Then it saves the tree, saves it again with new values, and restores that from the page cache
+into a target, which is checked. The figures are the best of the rounds. savers.py has each library's settings.
 """
 
-import functools
+import argparse
+import gc
 import os
 import shutil
-import sys
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
+import attrs
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 
 import fmesh
 
-from measure import best, duration, heading, row, speedup, timed
+import savers
+from measure import duration, heading, row, timed
 
 # isort: split
-from harness import bound_run
+from harness import alone, bound_run
 
 SMALL = [(64, 16), (16, 64), (32,), (8, 8)] * 1000
 LARGE = [(1000, 1000)] * 100
@@ -71,75 +72,91 @@ def reading(read, like, expected, clock=time.process_time):
     return call
 
 
-def compare_saves(backend, folder, shapes, rounds):
-    tree = state(backend, shapes)
-    ours = saving(lambda path: fmesh.save(path, tree, backend), folder / "fmesh")
-    return best([ours, saving(lambda path: dcp.save(tree, checkpoint_id=path), folder / "dcp")], rounds)
+@attrs.frozen
+class Table:
+    title: str
+    shapes: list[tuple[int, ...]]
+    ranks: int
+    rounds: int
+    peers: list[savers.Saver]
 
 
-def compare_reads(backend, folder, shapes, rounds, spec=ROWS, donate=True):
-    expected, like = state(backend, shapes, spec), state(backend, shapes, spec, 0)
-    options = {"like": like, "donate": True} if donate else {}
-    reads = [
-        lambda: fmesh.restore(folder / "fmesh", backend, **options),
-        lambda: dcp.load(like, checkpoint_id=folder / "dcp"),
+PLAIN_PEERS = [savers.SAFETENSORS, savers.ORBAX]
+SHARDED_PEERS = [savers.TORCH_CHECKPOINTING, savers.WITHOUT_RESHARDER, savers.DCP]
+SHARDS_ONLY = [attrs.evolve(peer, name=f"{peer.name}, bare shards") for peer in PLAIN_PEERS]
+TABLES = {
+    "large": Table("200 MB in 50 tensors, one process", LARGE[:50], 1, 5, [savers.BARE, *PLAIN_PEERS]),
+    "small": Table("4,000 small tensors, one process", SMALL, 1, 3, PLAIN_PEERS),
+    "small-dtensors": Table("4,000 small DTensors, 4 ranks", SMALL, 4, 2, SHARDED_PEERS),
+    "large-dtensors": Table("400 MB in 100 DTensors, 4 ranks", LARGE, 4, 3, SHARDED_PEERS + SHARDS_ONLY),
+}
+
+
+def one_round(saver, shapes, folder, backend=None):
+    """The seconds of a first save, a repeated save and a restore."""
+
+    def make(shapes):
+        if backend:
+            return state(backend, shapes)
+        return {f"layers.{n // 8}.weight{n % 8}": torch.rand(shape) for n, shape in enumerate(shapes)}
+
+    def shards(tree):
+        return [tensor.to_local() if backend else tensor for tensor in tree.values()]
+
+    def seconds(call, name, tree):
+        os.sync()
+        if not backend:
+            return timed(lambda: call(folder / name, tree), time.process_time)[0]
+        return over_ranks(lambda: call(folder / name, tree))[0]
+
+    save, restore = saver.set_up(backend)
+    for call in (save, restore):
+        seconds(call, "tiny", make([(4, 4)]))
+    gc.freeze()  # A library's own modules would slow each of its collections.
+    save, restore = saver.set_up(backend)  # A peer may keep the first tree's plan for good.
+    tree, target = make(shapes), make(shapes)
+    first = seconds(save, "first", tree)
+    for shard in shards(tree):
+        shard += 1
+    times = first, seconds(save, "second", tree), seconds(restore, "second", target)
+    assert all(map(torch.equal, shards(tree), shards(target))), f"{saver.name} restored other values"
+    return times
+
+
+def in_new_processes(saver, table, parent):
+    with tempfile.TemporaryDirectory(dir=parent) as name:
+        arguments = saver, table.shapes, Path(name).resolve()
+        if table.ranks == 1:
+            return alone(lambda: one_round(*arguments), limit=900)
+        return bound_run(table.ranks, lambda backend: one_round(*arguments, backend), limit=900)[0]
+
+
+def show(table, options):
+    chosen = [savers.FMESH, *(peer for peer in table.peers if not peer.name.startswith(tuple(options.without)))]
+    rounds = [
+        [in_new_processes(saver, table, options.folder) for saver in chosen]
+        for _ in range(options.rounds or table.rounds)
     ]
-    return best([reading(read, like, expected) for read in reads], rounds)
+    least = torch.tensor(rounds).amin(0).tolist()
+    heading(table.title, "Checksums", "fsync", "First save", "Repeated save", "Restore", "fmesh's speed-ups")
+    for saver, times in zip(chosen, least, strict=True):
+        ratios = "; ".join(f"{theirs / ours:.2f}x" for theirs, ours in zip(times, least[0], strict=True))
+        promises = ["yes" if promise else "no" for promise in (saver.checksums, saver.fsyncs)]
+        row(saver.name, *promises, *map(duration, times), "" if saver is savers.FMESH else ratios)
 
 
-def compare_with_raw_writes(backend, folder):
-    tree = state(backend, LARGE)
-    buffers = [tensor.to_local().numpy() for tensor in tree.values()]
-
-    def raw(path):
-        path.mkdir(exist_ok=True)
-        with open(path / str(backend.rank), "wb") as file:
-            file.writelines(buffers)
-            file.flush()
-            os.fsync(file.fileno())
-
-    ours = saving(lambda path: fmesh.save(path, tree, backend), folder / "fmesh", time.perf_counter)
-    return best([ours, saving(raw, folder / "raw", time.perf_counter)], 20)
-
-
-def compare_with_slow_reads(backend, folder):
-    """Wall time of a restore as it is, and with 10 ms added to each read as on a network file system."""
-    expected, like, preadv = state(backend, LARGE), state(backend, LARGE, scale=0), os.preadv
-
-    def restore(delay):
-        def slow(*args):
-            time.sleep(delay)
-            return preadv(*args)
-
-        with mock.patch.object(os, "preadv", slow if delay else preadv):
-            return fmesh.restore(folder / "slow", backend, like=like, donate=True)
-
-    fmesh.save(folder / "slow", expected, backend, overwrite=True)
-    reads = [functools.partial(restore, delay) for delay in (0, 0.01)]
-    return best([reading(read, like, expected, time.perf_counter) for read in reads], 9)
-
-
-def main(folder):
-    def on(ranks, job, *args, **options):
-        return bound_run(ranks, lambda backend: job(backend, folder, *args, **options), limit=900)[0]
-
-    heading("Work, CPU time", "fmesh", "DCP", "Speed-up")
-    speedup("4,000 small DTensors: save", *on(4, compare_saves, SMALL, 4))
-    speedup("4,000 small DTensors: restore with `donate`", *on(4, compare_reads, SMALL, 4))
-    speedup("4,000 small DTensors: restore without `like`", *on(4, compare_reads, SMALL, 4, donate=False))
-    speedup("400 MB: save", *on(4, compare_saves, LARGE, 7))
-    speedup("400 MB: restore with `donate`", *on(4, compare_reads, LARGE, 7))
-    speedup("400 MB: the same, 4 ranks to 2", *on(2, compare_reads, LARGE, 7))
-    speedup("400 MB: the same, rows to columns", *on(4, compare_reads, LARGE, 7, COLUMNS))
-    heading("Work, wall time", "fmesh", "Raw write and fsync", "Ratio")
-    ours, raw = on(4, compare_with_raw_writes)
-    row("400 MB: save", duration(ours), duration(raw), f"{ours / raw:.2f}")
-    heading("Work, wall time", "As it is", "With 10 ms for each read", "Ratio")
-    for ranks in (4, 1):
-        fast, slow = on(ranks, compare_with_slow_reads)
-        row(f"400 MB: restore with `donate`, world of {ranks}", duration(fast), duration(slow), f"{slow / fast:.2f}")
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; by default all")
+    parser.add_argument("--without", nargs="+", default=[], metavar="PEER", help="leave out these, such as DCP")
+    parser.add_argument("--rounds", type=int)
+    parser.add_argument("--folder", help="where the files go; by default the temporary directory")
+    options = parser.parse_args()
+    if unknown := set(options.tables) - set(TABLES):
+        parser.error(f"the tables are {', '.join(TABLES)}; got {', '.join(unknown)}")
+    for name in options.tables or TABLES:
+        show(TABLES[name], options)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else None) as name:
-        main(Path(name))
+    main()
