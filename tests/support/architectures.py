@@ -108,8 +108,11 @@ def write_random(cls, config, folder, **options):
     for tensor in model.state_dict().values():
         if tensor.is_floating_point():
             tensor.copy_(torch.rand(tensor.shape) * 0.2 - 0.05)
-    # Training leaves a padding row at zero. A few models' `from_pretrained` wipes that row, whatever the file has.
+    # `from_pretrained` writes over a few stored values, and `load_pretrained` does not, as docs/limits.md says. The
+    # files get the values that it would force: a padding row of zeros, and -1 as the last of Zaya's router biases.
     for module in model.modules():
+        if type(module).__name__ == "ZayaRouter":
+            module.balancing_biases[-1] = -1
         if isinstance(module, torch.nn.Embedding) and module.padding_idx is not None:
             module.weight.data[module.padding_idx] = 0
     model.save_pretrained(folder, **options)

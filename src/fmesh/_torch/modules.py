@@ -157,7 +157,9 @@ def _split_if_untied(record: Any) -> list[Any]:
     for part, ((module, name), *others) in zip([record, *parts], places.values(), strict=True):
         part._module_info = type(info)(module, name, [each for each, _ in others], [each for _, each in others])
     for part in parts:
-        part.all_gather_outputs, part._unsharded_inner_tensors, part.unsharded_accumulated_grad = [], [], None
+        part.all_gather_outputs, part._unsharded_inner_tensors = [], []
+        if "unsharded_accumulated_grad" in vars(part):  # In torch 2.16 it is a property.
+            part.unsharded_accumulated_grad = None
         vars(part).pop("_unsharded_param", None)
         part._orig_param_uid = -id(part)  # FSDP2 refuses two records with one number, and counts up from zero.
         part._module_info.module.register_load_state_dict_post_hook(lambda *_, part=part: part.reset_sharded_param())
