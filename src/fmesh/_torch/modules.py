@@ -134,7 +134,12 @@ def swapping_tensors(root: torch.nn.Module) -> Iterator[None]:
         module._init_flat_weights()
     with torch.no_grad():
         for group in _fsdp_groups(root.modules()):
-            group.fsdp_params += [part for each in group.fsdp_params for part in _split_if_untied(each)]
+            if parts := [part for each in group.fsdp_params for part in _split_if_untied(each)]:
+                group.fsdp_params += parts
+                if group._reset_sharded_params:  # A forward has run, and has drawn up lists of the records.
+                    group._init_mp_dtypes()
+                    if hasattr(group, "_init_reduce_scatter_param_order"):  # torch 2.16 reduces only those in this one.
+                        group._init_reduce_scatter_param_order()
         for parameter in _fsdp_parameters(root):
             parameter.reset_sharded_param()  # This pads an uneven shard, and records the new memory.
 
