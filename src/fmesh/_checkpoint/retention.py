@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 import os
+import random
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import SupportsIndex, TypeAlias, TypeVar, final
@@ -16,6 +17,7 @@ from fmesh._checkpoint.series_root import Saved, Step
 from fmesh._core.errors import CheckpointError
 from fmesh._core.inputs import as_int
 from fmesh._core.text import brief, did_you_mean, some
+from fmesh._formats.file_names import GENERATION
 from fmesh._formats.native import generations, manifest
 from fmesh._formats.native.generations import delete_checkpoint, sweep
 from fmesh._formats.native.manifest import Head
@@ -31,6 +33,10 @@ KeepRule: TypeAlias = Callable[[tuple[Saved, ...]], Iterable[SupportsIndex | Sav
 _log = logging.getLogger("fmesh")
 _MOST_DENIALS = 3
 """Pruning stops after this many denied deletions. One step may be locked, but more mean that permission is missing."""
+_SPOT_CHECKS = 8
+"""Each save looks for leftovers in so many of the newest folders, and in as many of the others, drawn by chance."""
+_unswept: set[str] = set()
+"""The paths of the folders in which this process has found no step. Each save looks at those again."""
 _damaged: dict[str, str] = {}
 """The steps that `resume` has fallen back from in this process: the `stamp_of` each, by its location."""
 os.register_at_fork(after_in_child=_damaged.clear)
@@ -42,8 +48,13 @@ def note_damaged(stamps: Mapping[str, str]) -> None:
 
 def damaged_in(root: Storage) -> dict[str, str]:
     """Returns what `note_damaged` was told of the steps that are still in this root, by their folders."""
-    folders = [folder for _, folder in series_root.step_folders(root)] if _damaged else []
-    return {folder: stamp for folder in folders if (stamp := _damaged.get(root.below(folder).location))}
+    return _damaged_among(root, series_root.step_folders(root)) if _damaged else {}
+
+
+def _damaged_among(root: Storage, folders: Sequence[tuple[int, str]]) -> dict[str, str]:
+    links = set(root.links())
+    locations = {name: root.below(name).location if name in links else where(root, name) for _, name in folders}
+    return {folder: _damaged[location] for folder, location in locations.items() if location in _damaged}
 
 
 def _count(value: object, what: str) -> int:
@@ -138,18 +149,23 @@ class StepKeeper:
     _number: int
     _keep: KeepRule | None
     _rewind: bool
+    _earlier: list[tuple[int, str]] = attrs.Factory(list)
+    """The earlier folders when the save began. Pruning reads a folder anew before it deletes or counts on it."""
     _later: list[tuple[int, str]] = attrs.Factory(list)
     _damaged: list[tuple[int, str]] = attrs.Factory(list)
     """The steps that `resume` has fallen back from, and whose files are as they were then."""
     _earlier_metrics: Metrics = ()
     """The metrics of the step that this save replaces."""
+    _pruned: set[str] = attrs.Factory(set)
     _denials: int = 0
 
     def check(self, head: Head) -> bool:
         root, may_replace = self._root, self._rewind
         folders = series_root.step_folders(root)
         committed = set()
-        self._damaged = [pair for pair in folders if self._is_still_damaged(pair[1])] if _damaged else []
+        self._earlier = [pair for pair in folders if pair[0] < self._number]
+        noted = _damaged_among(root, folders) if _damaged else {}
+        self._damaged = [pair for pair in folders if pair[1] in noted and self._is_still_damaged(pair[1])]
         for step in series_root.newest_first(root, folders):
             if (step.number, step.folder) in self._damaged:
                 committed.add(step.folder)
@@ -221,9 +237,13 @@ class StepKeeper:
     def _check_links(self, folders: Sequence[tuple[int, str]]) -> None:
         """Raises if this save would change or delete another step through a link."""
         root, own = self._root, series_root.folder_of(self._number)
+        if not self._later and (self._number, own) not in folders:
+            return
         changed = {root.below(folder).location: folder for folder in (own, *(folder for _, folder in self._later))}
-        for _, folder in folders if self._later or (self._number, own) in folders else ():
-            if (same := changed.get(root.below(folder).location, folder)) != folder:
+        # Of two names for one folder, each is a link or the folder's real name.
+        suspects = {*root.links(), *(location.rpartition("/")[2] for location in changed)}
+        for _, folder in folders:
+            if folder in suspects and (same := changed.get(root.below(folder).location, folder)) != folder:
                 raise CheckpointError(
                     f"{where(root, folder)} and {same} are one folder, through a link, so this save would change both. "
                     "Remove the link, or put a copy in its place."
@@ -298,11 +318,14 @@ class StepKeeper:
         return [functools.partial(delete_checkpoint, root.below(each)) for each in ours if self._is_still_damaged(each)]
 
     def _unkept(self, deadline: float) -> list[Callable[[], None]]:
-        if self._keep is None:
+        if self._keep is None or not (relevant := self._relevant_to(self._keep)):
             return []
         root = self._root
         damaged = {number for number, _ in self._damaged} - {self._number}
-        steps = [s for s in series_root.all_steps(root, deadline) if s.damage is None and s.number not in damaged]
+        steps = series_root.steps_among(root, relevant, deadline)
+        committed = {step.folder for step in steps}
+        _unswept.update(where(root, folder) for _, folder in relevant if folder not in committed)
+        steps = [step for step in steps if step.damage is None and step.number not in damaged]
         doomed = self._doomed(self._keep, steps)
         # A step that lacks files must not be kept in the place of one that is whole.
         looked_at = {self._number}
@@ -312,10 +335,28 @@ class StepKeeper:
             if lacking := {step.number for step, lack in zip(new, lacks, strict=True) if lack}:
                 steps = [step for step in steps if step.number not in lacking]
                 doomed = self._doomed(self._keep, steps)
-        linked = self._link_targets([step for step in steps if step.number not in doomed]) if doomed else set()
+        linked = self._link_targets(doomed) if doomed else set()
         folders = [step.folder for step in steps if step.number in doomed and not step.is_torchs]
         folders = [folder for folder in folders if not (folder in linked or series_root.is_link(root, folder))]
-        return [functools.partial(delete_checkpoint, root.below(folder)) for folder in folders]
+        return [functools.partial(self._prune, folder) for folder in folders]
+
+    def _prune(self, folder: str) -> None:
+        delete_checkpoint(self._root.below(folder))
+        self._pruned.add(folder)
+
+    def _relevant_to(self, keep: KeepRule) -> list[tuple[int, str]]:
+        """Returns the folders to read: all for a rule that needs metrics, else those that may go and the newest.
+
+        The rest stay by `every`, whatever they hold. Leaving them out can only make `last` keep more.
+        """
+        if not isinstance(keep, Keep) or keep.lowest or keep.highest:
+            return series_root.step_folders(self._root)
+        folders, last = [*self._earlier, (self._number, series_root.folder_of(self._number))], keep.last or 1
+        if not (keep.last or keep.every) or len(folders) <= last:
+            return []
+        oldest_of_last = folders[-last][0]
+        may_go = [pair for pair in folders if pair[0] < oldest_of_last and (not keep.every or pair[0] % keep.every)]
+        return may_go + [pair for pair in folders if pair[0] >= oldest_of_last] if may_go else []
 
     def _doomed(self, keep: KeepRule, steps: Sequence[Step]) -> set[int]:
         chosen = keep(tuple(step.as_saved(self._root) for step in steps))
@@ -328,25 +369,35 @@ class StepKeeper:
             doomed = self._doomed(Keep(last=keep.last or 1, lowest=keep.lowest, highest=keep.highest), steps)
         return [step for step in steps if step.number not in doomed]
 
-    def _link_targets(self, staying: Sequence[Step]) -> set[str]:
+    def _link_targets(self, doomed: set[int]) -> set[str]:
         """Returns the folders that a link leads into, from the root (as `best` does) or from a step that stays."""
         root = self._root
         if root.is_object_store:
             return set()
-        names = [*root.list(), *(f"{step.folder}/{step.head.generation}" for step in staying if step.head is not None)]
+        staying = [folder for number, folder in self._earlier if number not in doomed]
+        below = [f"{folder}/{name}" for folder in staying for name in root.links(folder) if GENERATION.fullmatch(name)]
         inside = where(root, "")
-        targets = [root.below(name).location for name in names if series_root.is_link(root, name)]
+        targets = [root.below(name).location for name in (*root.links(), *below)]
         return {target.removeprefix(inside).split("/")[0] for target in targets if target.startswith(inside)}
 
     def _unfinished(self, deadline: float) -> list[Callable[[], None]]:
-        """Returns an action to clean up each earlier folder in which a save or a deletion may have been killed."""
-        earlier = [folder for number, folder in series_root.step_folders(self._root) if number < self._number]
-        storages = [
-            self._root.below(folder) for folder in reversed(earlier) if not series_root.is_link(self._root, folder)
-        ]
+        """Returns an action to clean up each earlier folder in which a save or a deletion is found to have been killed.
 
-        def is_unfinished(storage: Storage) -> bool:
-            return time.monotonic() < deadline and series_root.format_in(storage) is None
+        A killed save lies among the newest folders, and a killed pruning among those that `_unkept` reads. The spot
+        checks find any other in time, such as a killed `delete`.
+        """
+        root, earlier = self._root, [folder for _, folder in reversed(self._earlier) if folder not in self._pruned]
+        newest, older = earlier[:_SPOT_CHECKS], earlier[_SPOT_CHECKS:]
+        known = [folder for folder in older if where(root, folder) in _unswept] if _unswept else []
+        drawn = random.SystemRandom().sample(older, min(len(older), _SPOT_CHECKS))  # This spares the global generator.
+        folders = [each for each in dict.fromkeys([*newest, *known, *drawn]) if not series_root.is_link(root, each)]
 
-        found = series_root.side_by_side(self._root, is_unfinished, storages)
-        return [functools.partial(sweep, storage) for storage in itertools.compress(storages, found)]
+        def is_unfinished(folder: str) -> bool:
+            if time.monotonic() > deadline:
+                return False
+            is_empty = series_root.format_in(root.below(folder)) is None
+            (_unswept.add if is_empty else _unswept.discard)(where(root, folder))
+            return is_empty
+
+        found = series_root.side_by_side(root, is_unfinished, folders)
+        return [functools.partial(sweep, root.below(folder)) for folder in itertools.compress(folders, found)]

@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import functools
 import itertools
-import math
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -156,15 +155,15 @@ def is_link(root: Storage, name: str) -> bool:
     return root.below(name).location != where(root, name)
 
 
-def all_steps(root: Storage, deadline: float = math.inf) -> list[Step]:
-    """Returns the committed steps in ascending order. Raises once `time.monotonic()` has passed the deadline."""
+def steps_among(root: Storage, folders: Sequence[tuple[int, str]], deadline: float) -> list[Step]:
+    """Returns the committed steps among these folders. Raises once `time.monotonic()` has passed the deadline."""
 
     def read(pair: tuple[int, str]) -> Step | None:
         if time.monotonic() > deadline:
             raise CheckpointError("reading the steps takes too long. Raise Backend(timeout=...), or keep fewer.")
         return _read_step(root, *pair)
 
-    found = [step for step in side_by_side(root, read, step_folders(root)) if step is not None]
+    found = [step for step in side_by_side(root, read, folders) if step is not None]
     return [
         step for _, same in itertools.groupby(found, key=lambda each: each.number) for step in _only_one(root, same)
     ]

@@ -109,6 +109,9 @@ class Storage(Protocol):
     def list(self, folder: str = "") -> Sequence[str]:
         """Returns the names directly in a folder, sorted. If `folder` is a file, it raises NotADirectoryError."""
 
+    def links(self, folder: str = "") -> Sequence[str]:
+        """Returns the names of the links directly in a folder. One that is missing, or is a file, has none."""
+
     def exists(self, name: str) -> bool:
         """Returns whether the file is there now, bypassing caches where that is possible."""
 

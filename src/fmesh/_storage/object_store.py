@@ -124,6 +124,9 @@ class ObjectStore:
             raise FileNotFoundError(name)
         return self._request("look for", name, head)
 
+    def links(self, folder: str = "") -> Sequence[str]:
+        return ()
+
     def exists(self, name: str) -> bool:
         return stamp_or_none(self, name) is not None
 

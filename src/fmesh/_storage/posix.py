@@ -13,7 +13,7 @@ import attrs
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._storage import posix_caches
 from fmesh._storage.interface import CannotPublish, DraftRemoved, Hold, Output, ReadLimits, Storage, check_inside
-from fmesh._storage.posix_files import failing_to, make_folder, open_new, sync_directory
+from fmesh._storage.posix_files import failing_to, make_folder, most_private, open_new, sync_directory
 from fmesh._storage.posix_hold import DirectoryHold
 
 _MOST_BUFFERS = 1024  # One `preadv` takes at most this many buffers.
@@ -110,6 +110,16 @@ class Directory:
             if folder and os.path.islink(path):  # Whoever deletes what is listed must not reach outside.
                 raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(path))
             return sorted(os.listdir(path))
+
+    def links(self, folder: str = "") -> Sequence[str]:
+        path = f"{self._path}/{folder}"
+        with (
+            failing_to("list", path),
+            contextlib.suppress(FileNotFoundError, NotADirectoryError),
+            os.scandir(path) as entries,
+        ):
+            return [entry.name for entry in entries if entry.is_symlink()]
+        return ()
 
     def exists(self, name: str) -> bool:
         with failing_to("look for", self._path / name):
@@ -217,6 +227,12 @@ class Directory:
         finally:
             with contextlib.suppress(OSError):
                 os.unlink(unfinished)
+
+    def most_private(self, names: Sequence[str]) -> Sequence[str]:
+        """Returns the one name, if any, that has the same effect in `replacing` as all of these."""
+        with failing_to("look into", self._path):
+            found = most_private([self._path / name for name in names])
+        return [] if found is None else [str(found[0].relative_to(self._path))]
 
     def move(self, name: str, new_name: str) -> None:
         """Renames a file atomically and durably, replacing any file of the new name."""

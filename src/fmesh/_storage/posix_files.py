@@ -13,7 +13,7 @@ from fmesh._storage.interface import MaybeStale
 
 
 @contextlib.contextmanager
-def failing_to(verb: str, file: Path, *passes: type[OSError]) -> Iterator[None]:
+def failing_to(verb: str, file: Path | str, *passes: type[OSError]) -> Iterator[None]:
     try:
         yield
     except passes:
@@ -61,23 +61,28 @@ _ACL = "system.posix_acl_access"
 _NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
+def most_private(files: Iterable[Path]) -> tuple[Path, os.stat_result] | None:
+    """Returns the one among the files that gives others the fewest rights, or None if none is there."""
+    found = []
+    for each in files:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            found.append((each, os.stat(each)))
+    return min(found, key=lambda pair: (pair[1].st_mode & stat.S_IRWXO, pair[1].st_mode & stat.S_IRWXG), default=None)
+
+
 def open_new(file: Path, replacing: Iterable[Path]) -> int:
     """Opens a new file for writing, with the permissions of the most private of the files that it will replace.
 
     A folder among them counts too, since it may be all that kept its files private.
     """
-    old: dict[Path, os.stat_result] = {}
-    for each in replacing:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-            old[each] = os.stat(each)
-    if not old:
+    if (found := most_private(replacing)) is None:
         return os.open(file, _NEW, 0o666)
+    model, old = found
     # It starts private, because whoever opens it now could go on reading after a change of mode.
     descriptor = os.open(file, _NEW, 0o600)
-    model = min(old, key=lambda each: (old[each].st_mode & stat.S_IRWXO, old[each].st_mode & stat.S_IRWXG))
-    mode = old[model].st_mode & (0o666 if stat.S_ISDIR(old[model].st_mode) else 0o777)
+    mode = old.st_mode & (0o666 if stat.S_ISDIR(old.st_mode) else 0o777)
     try:
-        _copy_owners(descriptor, old[model])
+        _copy_owners(descriptor, old)
         _copy_acl(descriptor, model)
     except OSError:  # The group's rights would go to other people than before, so they get only what all have.
         mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
