@@ -17,8 +17,15 @@ from fmesh._job.session import Session
 from fmesh._objects.generators import GeneratorMember
 from fmesh._objects.joint import TakenStates, find_partials
 from fmesh._objects.loaders import LoaderMember, only_looking
-from fmesh._objects.members import Member, ModuleMember, ObjectGroup, has_state_dict, is_object, share_of, tensors_in
-from fmesh._objects.optimizers import NameScope, OptimizerMember, is_packed, name_parameters, scope_of
+from fmesh._objects.members import Member, ModuleMember, ObjectGroup, has_state_dict, is_object, shares_of, tensors_in
+from fmesh._objects.optimizers import (
+    NameScope,
+    OptimizerMember,
+    is_packed,
+    name_parameters,
+    scope_of,
+    scopes_by_parameter,
+)
 from fmesh._objects.zero import ZeroMember
 from fmesh._outline import values
 from fmesh._outline.scan import OwnState, States
@@ -156,14 +163,14 @@ def _search(tree: object, *, is_target: bool) -> _Search:
             if isinstance(member, GeneratorMember):
                 member.refresh()
         if optimizers := [member for member in members if isinstance(member, OptimizerMember)]:
-            scopes = search.scopes() if scopes is None else scopes
+            scopes = scopes_by_parameter(search.scopes()) if scopes is None else scopes
             name = functools.partial(_name, optimizers, scopes, search.holds)
             about_object(path, given, "cannot take the state of", name)
     return search
 
 
 def _name(
-    optimizers: Sequence[OptimizerMember], scopes: Sequence[NameScope], is_in_tree: Callable[[torch.Tensor], bool]
+    optimizers: Sequence[OptimizerMember], scopes: Mapping[int, NameScope], is_in_tree: Callable[[torch.Tensor], bool]
 ) -> None:
     owners = collections.Counter(key for each in optimizers for key in set(map(id, each.parameters())))
     names = name_parameters([each.given for each in optimizers], scopes, is_in_tree)
@@ -255,7 +262,7 @@ def _shares(state: object, live: Sequence[object]) -> list[Any]:
     def rebuild(_: object, kept: dict[Any, object]) -> object:
         return {key: unshared(value) for key, value in kept.items()}
 
-    return [share_of(state, own, [*live[:at], *live[at + 1 :]], children, rebuild) for at, own in enumerate(live)]
+    return shares_of(state, live, children, rebuild)
 
 
 class Merged(ObjectGroup):
@@ -269,7 +276,8 @@ class Merged(ObjectGroup):
             key for m, own in zip(members, states, strict=True) if m.is_closed for key in own if key not in state
         ]:
             raise CheckpointError(f"the state lacks {some(list(map(repr, missing)))}.")
-        extra = [key for key in state if not any(key in each for each in states)]
+        known = {key for each in states for key in each}
+        extra = [key for key in state if key not in known]
         if extra and all(member.is_closed for member in members):
             raise CheckpointError(f"the state has {some(list(map(repr, extra)))}, which none of these objects has.")
         loads = zip(members, states, _shares(state, states), strict=True)

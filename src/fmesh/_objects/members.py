@@ -142,29 +142,36 @@ class ObjectGroup:
         self.objects = tuple(objects)
 
 
-def share_of(
+def shares_of(
     whole: T,
-    own: object,
-    others: Sequence[object],
+    states: Sequence[object],
     children: Callable[[T], Mapping[Any, T] | None],
     rebuild: Callable[[T, dict[Any, T]], T],
-) -> T:
-    """Returns what one of several merged objects gets of `whole`: all but the keys that only the others have.
+    heirs: Sequence[int] | None = None,
+) -> list[T]:
+    """Returns what each of several merged objects gets of `whole`: all but the keys that only the others have.
 
-    `own` and `others` are the objects' live states, in which anything but a mapping is a leaf. `children` returns a
-    level of `whole`, or None for a leaf, and `rebuild` makes that level anew from the children that are kept.
+    `states` are the objects' live states, in which anything but a mapping is a leaf. `children` returns a level of
+    `whole`, or None for a leaf, and `rebuild` makes that level anew from the children that are kept. `heirs` numbers
+    the objects that get the top level's keys which none of them has. By default all do.
     """
-    mappings = [each for each in others if isinstance(each, Mapping)]
-    if not (mappings and isinstance(own, Mapping)) or (level := children(whole)) is None:
-        return whole
-    kept = {}
+    mappings = {at: state for at, state in enumerate(states) if isinstance(state, Mapping)}
+    if len(mappings) < 2 or (level := children(whole)) is None:
+        return [whole] * len(states)
+    owners = collections.defaultdict(list)
+    for at, state in mappings.items():
+        for key in state:
+            owners[key].append(at)
+    kept: dict[int, dict[Any, T]] = {at: {} for at in mappings}
+    takers = list(mappings) if heirs is None else [at for at in heirs if at in mappings]
     for key, child in level.items():
-        theirs = [each[key] for each in mappings if key in each]
-        if key in own:
-            kept[key] = share_of(child, own[key], theirs, children, rebuild)
-        elif not theirs:
-            kept[key] = child
-    return rebuild(whole, kept)
+        if key in owners:
+            inner = shares_of(child, [mappings[at][key] for at in owners[key]], children, rebuild)
+        else:
+            inner = [child] * len(takers)
+        for at, share in zip(owners.get(key, takers), inner, strict=True):
+            kept[at][key] = share
+    return [rebuild(whole, kept[at]) if at in kept else whole for at in range(len(states))]
 
 
 def has_state_dict(given: object) -> bool:

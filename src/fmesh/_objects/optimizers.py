@@ -52,20 +52,24 @@ def scope_of(path: tuple[Any, ...], modules: Iterable[torch.nn.Module]) -> NameS
     return NameScope(path, dict(names))
 
 
+def scopes_by_parameter(scopes: Iterable[NameScope]) -> dict[int, NameScope]:
+    """Returns each parameter's scope, by its id. Of several the largest counts, so that the tree's order does not."""
+    ranked = sorted(scopes, key=lambda scope: (-len(scope.names), dotted(scope.path)))
+    return {key: scope for scope in reversed(ranked) for key in scope.names}
+
+
 def name_parameters(
-    optimizers: Sequence[Any], scopes: Sequence[NameScope], is_in_tree: Callable[[torch.Tensor], bool]
+    optimizers: Sequence[Any], scopes: Mapping[int, NameScope], is_in_tree: Callable[[torch.Tensor], bool]
 ) -> dict[int, NamedParameter]:
     """Returns the names of the optimizers' parameters, by id.
 
     A parameter has the name that its scope gives it. If the parameters come from several scopes, each name starts with
-    the part of its scope's path that tells them apart. Of several scopes that have one parameter the largest counts, so
-    that the order of the tree does not. A parameter in no scope has the name that its optimizer was given for it, but
-    its values must still lie in the tree.
+    the part of its scope's path that tells them apart. A parameter in no scope has the name that its optimizer was
+    given for it, but its values must still lie in the tree.
     """
-    ranked = sorted(scopes, key=lambda scope: (-len(scope.names), dotted(scope.path)))
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     parameters = {id(each): each for group in groups for each in group["params"]}
-    homes = {key: next((scope for scope in ranked if key in scope.names), None) for key in parameters}
+    homes = {key: scopes.get(key) for key in parameters}
     paths = list({scope.path for scope in homes.values() if scope is not None})
     shared = sum(1 for _ in itertools.takewhile(lambda keys: len(set(keys)) == 1, zip(*paths, strict=False)))
     given = {id(p): name for g in groups for p, name in zip(g["params"], g.get("param_names", ()), strict=False)}

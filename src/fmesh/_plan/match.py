@@ -4,10 +4,9 @@ import copy
 import enum
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
-import attrs
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -17,7 +16,7 @@ from fmesh._core.text import did_you_mean, dotted, name_path, name_ranks, some
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import axes_of, flat_index, holds, mesh_text, ranks_of
 from fmesh._objects.generators import GeneratorMember
-from fmesh._objects.members import Member, share_of, with_names
+from fmesh._objects.members import Member, with_names
 from fmesh._objects.optimizers import OTHER, OptimizerMember
 from fmesh._objects.zero import ZeroMember
 from fmesh._outline import values
@@ -81,6 +80,7 @@ from fmesh._plan.plan import (
     Plan,
     Result,
 )
+from fmesh._plan.shares import mapped_children, saved_shares
 from fmesh._sharding.spec import P
 from fmesh._tensors.views import ShardReader
 from fmesh._tree.containers import Kind, Shell
@@ -483,9 +483,7 @@ class _Matcher:
             node = with_names(node, [key for state in like.states for key in by_key(state)], aliases)
             self._renamed.append((node, path))
         results = []
-        for member, state in zip(like.members, like.states, strict=True):
-            others = [other.state for other in like.members if other is not member]
-            share = share_of(node, member.state, others, _mapped_children, _with_children)
+        for member, state, share in zip(like.members, like.states, saved_shares(like.members, node), strict=True):
             results.append(result := self._member(like, member, state, share, path, scope))
             first, first_path = self._first_states.setdefault(id(member.given), (result, path))
             if first is not result:
@@ -498,7 +496,7 @@ class _Matcher:
             if isinstance(member, GeneratorMember):
                 fits = fits_generator(member, self._outline, node)
             else:
-                fits = not has_keys or _mapped_children(node) is not None
+                fits = not has_keys or mapped_children(node) is not None
         except ValueError as error:
             raise unusable(self._subject, path, error) from None
         if not fits:
@@ -606,14 +604,6 @@ def _is_required(like: Like) -> bool:
     return any(
         isinstance(each, LikeObject) or (isinstance(each, LikeTensor) and each.is_strict) for _, each in likes_in(like)
     )
-
-
-def _mapped_children(node: Node) -> Mapping[Any, Node] | None:
-    return node.children if isinstance(node, ContainerNode) and node.form.is_mapping else None
-
-
-def _with_children(node: Node, children: dict[Any, Node]) -> Node:
-    return attrs.evolve(node, children=children) if isinstance(node, ContainerNode) else node
 
 
 def _saved_paths(outline: Outline, root: Node, skips: Selection, rank: int, prefix: Path = ()) -> Iterator[Path]:
