@@ -45,11 +45,10 @@ def bytes_in(wanted: Wanted) -> int:
 
 def read_in_turn(source: Source, wanted: Sequence[Wanted]) -> Iterator[torch.Tensor]:
     """Yields a new tensor for each box, once its checksums have held. It keeps none that it has yielded."""
+    located = collections.deque(source.locate(wanted))  # The parts of one call share what a lazy tree computes.
     for batch in in_batches(wanted, max(SLAB, source.limits.budget)):
-        parts = source.locate(batch)
         tensors = collections.deque(map(allocate, batch))
-        fill(source, batch, parts, tensors)
-        del parts  # The parts of a lazy tree keep what they have computed.
+        fill(source, batch, [located.popleft() for _ in batch], tensors)
         while tensors:
             yield tensors.popleft()
 

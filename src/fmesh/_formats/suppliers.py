@@ -162,8 +162,6 @@ class LazySupplier(SourceSupplier):
         overwritten = storages_of(each.into for each in wanted if each.into is not None)
 
         def safe(part: Part) -> Part:
-            if isinstance(part, LazyPart):
-                return part.apart_from(overwritten)
             if not (isinstance(part, LoadedPart) and isinstance(part.data, torch.Tensor)):
                 return part
             if part.data.untyped_storage() not in overwritten:
@@ -171,6 +169,8 @@ class LazySupplier(SourceSupplier):
             return LoadedPart(part.data.detach()[slices(part.box)].clone(), whole(box_shape(part.box)), part.target)
 
         located = [list(map(safe, parts)) for parts in self.source.locate(wanted)]
+        for work in {part.work for parts in located for part in parts if isinstance(part, LazyPart)}:
+            work.keep_apart_from(overwritten)
         return _Located(self.source, wanted, located, self._reading_for)
 
 

@@ -6,6 +6,7 @@ receiver's memory. Pulls come in *waves*: a wave's scratch tensors are freed bef
 
 import collections
 import functools
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -122,8 +123,16 @@ class WantedCuts(NamedTuple):
 def plan_waves(wanted: Sequence[WantedCuts], most: int) -> list[Wave]:
     """A wave ends once it has `most` bytes of scratch, unless the next tensor is cut from what it has computed."""
     planners: list[_WavePlanner] = []
-    for number, (expression, region, dtype) in enumerate(wanted):
-        calls = [each for each in all_within([expression]) if isinstance(each, OpCall) and not is_move(each)]
+    calls_of = [
+        [each for each in all_within([expression]) if isinstance(each, OpCall) and not is_move(each)]
+        for expression, _, _ in wanted
+    ]
+    # The tensors that are cut from one computed result come in a row, so that one wave serves them all.
+    groups: dict[Expression | int, list[int]] = {}
+    for number, calls in enumerate(calls_of):
+        groups.setdefault(calls[-1] if calls else number, []).append(number)
+    for number in itertools.chain.from_iterable(groups.values()):
+        (expression, region, dtype), calls = wanted[number], calls_of[number]
         for box, place in boxes_in(region):
             if 0 in box_shape(box):
                 continue

@@ -1,5 +1,6 @@
 """Tensors that have not been read. Each operation on one runs on meta tensors, and is recorded as an expression."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, Protocol, TypeAlias
 
@@ -164,6 +165,14 @@ class Deferred(dispatch.DatalessTensor):
 
         if isinstance(result, torch.Tensor):
             return recorded(result, None)
+        if func is aten.split_with_sizes.default:  # As slices, the parts do not each carry the sizes of all.
+            given = dispatch.by_name(func, args, kwargs)
+            spans = itertools.pairwise(itertools.accumulate(given["split_sizes"], initial=0))
+            cuts = [(given["self"], given["dim"], start, stop) for start, stop in spans]
+            return [
+                cls.of(OpCall(meta, aten.slice.Tensor, cut, {}, None, torch.get_default_dtype(), depth))
+                for meta, cut in zip(result, cuts, strict=True)
+            ]
         if not (isinstance(result, list | tuple) and all(isinstance(each, torch.Tensor) for each in result)):
             return result  # The operation asked for no more than a shape.
         return type(result)([recorded(each, number) for number, each in enumerate(result)])

@@ -5,6 +5,7 @@ import collections
 import functools
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
@@ -211,7 +212,7 @@ def _sliced(call: OpCall, given: dict[str, Any], cut: Cut) -> Moves:
 
 def _split(call: OpCall, given: dict[str, Any], cut: Cut) -> Moves:
     number, dim = call.output or 0, given["dim"] % len(cut)
-    offset = sum(given["split_sizes"][:number]) if "split_sizes" in given else given["split_size"] * number
+    offset = given["split_size"] * number
     return Moves([Move(given["self"], _with(cut, dim, shifted(cut[dim], offset)))])
 
 
@@ -222,11 +223,18 @@ def _selected(call: OpCall, given: dict[str, Any], cut: Cut) -> Moves:
     return Moves([Move(given["self"], inner, lambda out: out.unsqueeze(dim))])
 
 
+_starts: weakref.WeakKeyDictionary[OpCall, list[int]] = weakref.WeakKeyDictionary()
+"""Where each input of a `cat` starts in its result, and where the last one ends."""
+
+
 def _joined(call: OpCall, given: dict[str, Any], cut: Cut) -> Moves:
-    dim, parts, moves = given["dim"] % len(cut), [each for each in given["tensors"] if each.meta.numel()], []
-    bounds = itertools.pairwise(itertools.accumulate([each.meta.shape[dim] for each in parts], initial=0))
-    for part, (start, stop) in zip(parts, bounds, strict=True):
-        first, last = places_within(cut[dim], start, stop)
+    dim, parts, moves = given["dim"] % len(cut), given["tensors"], []
+    if (starts := _starts.get(call)) is None:
+        sizes = [each.meta.shape[dim] if each.meta.numel() else 0 for each in parts]
+        starts = _starts[call] = list(itertools.accumulate(sizes, initial=0))
+    for at in range(bisect.bisect_right(starts, cut[dim][0]) - 1, bisect.bisect_right(starts, cut[dim][-1])):
+        part, start = parts[at], starts[at]
+        first, last = places_within(cut[dim], start, starts[at + 1])
         if first < last:
             place = functools.partial(torch.narrow, dim=dim, start=first, length=last - first)
             moves.append(Move(part, _with(cut, dim, shifted(cut[dim][first:last], -start)), place))
@@ -326,7 +334,7 @@ _RULES = {
     ),
     aten.expand.default: _expanded,
     aten.slice.Tensor: _sliced,
-    **dict.fromkeys([aten.split.Tensor, aten.split_with_sizes.default], _split),
+    aten.split.Tensor: _split,
     **dict.fromkeys([aten.select.int, aten.unbind.int], _selected),
     aten.cat.default: _joined,
     aten.stack.default: _stacked,

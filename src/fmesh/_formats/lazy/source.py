@@ -24,7 +24,7 @@ from fmesh._formats.lazy.deferred import (
     map_arguments,
     promoted_dtype,
 )
-from fmesh._formats.lazy.evaluation import LastComputed, LazyPart
+from fmesh._formats.lazy.evaluation import LazyPart, SharedWork
 from fmesh._formats.lazy.live import LiveTensor, current_tensors
 from fmesh._formats.source import Format, LoadedPart, Part, Source
 from fmesh._outline.nodes import ArrayNode, ContainerNode, ValueNode, walk
@@ -161,13 +161,16 @@ class LazySource(Source):
         return array.source.smallest_read(array.array) if isinstance(array, Stored) else node.form.nbytes
 
     def locate(self, wanted: Sequence[Wanted]) -> list[Sequence[Part]]:
-        last: LastComputed = {}
-        return [[] if 0 in each.shape else self._parts(each, last) for each in wanted]
+        arrays = [
+            self._arrays[each.array.name] for each in wanted if 0 not in each.shape for _ in boxes_in(each.region)
+        ]
+        work = SharedWork([each for each in arrays if isinstance(each, Expression)], self.live)
+        return [[] if 0 in each.shape else self._parts(each, work) for each in wanted]
 
-    def _parts(self, wanted: Wanted, last: LastComputed) -> Sequence[Part]:
+    def _parts(self, wanted: Wanted, work: SharedWork) -> Sequence[Part]:
         array = self._arrays[wanted.array.name]
         if isinstance(array, Expression):
-            return [LazyPart(array, wanted.region, wanted.path, last, self.live)]
+            return [LazyPart(array, wanted.region, wanted.path, work)]
         return [LoadedPart(array, box, place) for box, place in boxes_in(wanted.region)]
 
     def check_data(self, progress: Progress) -> Iterator[CheckpointError]:
