@@ -232,7 +232,7 @@ class _Pretrained:
         """Returns the files to replace, and whether the config there makes the head needless."""
         folder, listed = self.folder, names_in(self.folder)
         earlier = earlier_weights(folder, listed)
-        check_no_other_weights(folder, [name for name in listed if name not in earlier], tensors)
+        check_no_other_weights(folder, sorted(set(listed) - set(earlier)), tensors)
         check_same_model(folder, earlier, tensors)
         return earlier, _is_head_tied(tensors) and config_ties_head(folder)
 

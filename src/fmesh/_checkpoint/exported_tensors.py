@@ -231,13 +231,31 @@ ReadTensors: TypeAlias = Callable[[Sequence[Wanted]], Iterator[torch.Tensor]]
 """Yields a new tensor for each box, and keeps none of them."""
 
 
-def read_singly(source: Source, wanted: Sequence[Wanted]) -> Iterator[torch.Tensor]:
-    def filled(each: Wanted, parts: Sequence[Part]) -> torch.Tensor:
-        fill(source, [each], [parts], [tensor := allocate(each)])
-        return tensor
+class SingleReader:
+    """Reads the tensors of an export's files from a source, one at a time."""
 
-    with unless_replaced(source):
-        yield from map(filled, wanted, source.locate(wanted))
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._expected: dict[int, Sequence[Part]] = {}
+        """The parts of the tensors that are still to be read, by the id of their `Wanted`."""
+
+    def expect(self, files: Sequence["OutputFile"]) -> None:
+        """Announces files that are published only once all are written.
+
+        They then share what a lazy tree computes, and one look at all the source's files, which follows the last read.
+        """
+        wanted = [each.wanted for file in files for each in file.tensors.values()]
+        with unless_replaced(self._source, is_last=False):
+            self._expected = dict(zip(map(id, wanted), self._source.locate(wanted), strict=True))
+
+    def read(self, wanted: Sequence[Wanted]) -> Iterator[torch.Tensor]:
+        def filled(each: Wanted, parts: Sequence[Part]) -> torch.Tensor:
+            fill(self._source, [each], [parts], [tensor := allocate(each)])
+            return tensor
+
+        located = [self._expected.pop(id(each)) for each in wanted if id(each) in self._expected]
+        with unless_replaced(self._source, is_last=not self._expected):
+            yield from map(filled, wanted, located or self._source.locate(wanted))
 
 
 @attrs.frozen

@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 
 from fmesh._binding.backend import Backend
-from fmesh._checkpoint.exported_tensors import OutputFile, OutputTensor, read_singly
+from fmesh._checkpoint.exported_tensors import OutputFile, OutputTensor, SingleReader
 from fmesh._checkpoint.publication import ShardPlaces
 from fmesh._core.cleanup import with_cleanup
 from fmesh._core.errors import CheckpointError
@@ -39,6 +39,7 @@ class Exporter:
 
     def __init__(self, source: Source) -> None:
         self.outline = self._source = source
+        self._reader = SingleReader(source)
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
         return unless_replaced(self._source)
@@ -47,12 +48,16 @@ class Exporter:
         """Raises for a tensor that `read` would refuse only once the folder has changed."""
 
     def read(self, wanted: Sequence[Wanted]) -> Iterator[torch.Tensor]:
-        return read_singly(self._source, wanted)
+        return self._reader.read(wanted)
+
+    def _expect(self, shards: Sequence[OutputFile]) -> None:
+        self._reader.expect(shards)
 
     def on_leader(self, decide: Callable[[], D]) -> D:
         return decide()
 
     def write_shards(self, folder: Storage, shards: Sequence[OutputFile], places: ShardPlaces) -> None:
+        self._expect(shards)
         for number, shard in enumerate(shards):
             places.write(folder, number, shard)
 
@@ -84,11 +89,12 @@ class _FileExporter(Exporter):
     def _write_own(self, folder: Storage, shards: Sequence[OutputFile], places: ShardPlaces) -> None:
         """Fewer shards than ranks go to ranks that lie far apart, and so on different hosts."""
         rank, size = self._session.rank, self._session.world_size
-        for number, shard in enumerate(shards):
-            if (number * size // min(len(shards), size)) % size == rank:
-                if places.mark is None:
-                    self._drafts.append((folder, places.names[number]))
-                places.write(folder, number, shard)
+        own = [number for number in range(len(shards)) if (number * size // min(len(shards), size)) % size == rank]
+        self._expect([shards[number] for number in own])
+        for number in own:
+            if places.mark is None:
+                self._drafts.append((folder, places.names[number]))
+            places.write(folder, number, shards[number])
         self.wait_for_all()
 
     def wait_for_all(self) -> None:
@@ -117,6 +123,9 @@ class _LiveExporter(_FileExporter):
 
     def read(self, wanted: Sequence[Wanted]) -> Iterator[torch.Tensor]:
         return self._tensors.read(wanted)
+
+    def _expect(self, shards: Sequence[OutputFile]) -> None:
+        """Does nothing: the ranks are asked for each batch when it is needed."""
 
     def wait_for_all(self) -> None:
         self._tensors.serve()

@@ -126,7 +126,7 @@ class Publication:
     def _move_shards_in(self, folder: Directory) -> tuple[Sequence[str], Sequence[str]]:
         """Writes hidden shards to a disk, and then renames them. Returns their names and those of the old files."""
         drafts = [self._drafts.name_of(str(number)) for number in range(len(self._shards))]
-        self._write_shards(ShardPlaces(drafts, self._earlier, None))
+        self._write_shards(ShardPlaces(drafts, folder.most_private(self._earlier), None))
         old = self._take_turn()
         self._check_there(drafts)
         names = self._free_names(old, may_be_usual=True)
@@ -148,8 +148,9 @@ class Publication:
         self._unused += names
         self._write_shards(ShardPlaces(names, (), self._drafts.mark_name))
         old = self._take_turn()
-        self._check_there([name for name in names if name not in old])
-        return names, [name for name in old if name not in names]
+        listed, new = set(old), set(names)
+        self._check_there([name for name in names if name not in listed])
+        return names, [name for name in old if name not in new]
 
     def _take_turn(self) -> Sequence[str]:
         """Takes this export's turn, and returns the files of weights in the folder."""
@@ -159,8 +160,8 @@ class Publication:
         return self._present
 
     def _free_names(self, present: Collection[str], *, may_be_usual: bool) -> list[str]:
-        usual = _shard_names(len(self._shards))
-        if may_be_usual and not any(name in present or self._folder.exists(name) for name in usual):
+        usual, taken = _shard_names(len(self._shards)), set(present)
+        if may_be_usual and not any(name in taken or self._folder.exists(name) for name in usual):
             return usual
         return _shard_names(len(self._shards), tag=self._drafts.id[-8:])
 
@@ -250,9 +251,9 @@ class Drafts:
             self._folder.delete(self._prefix + _TURN)
 
     def end(self) -> None:
-        while self._made:
+        for name in sorted(self._made):
             with contextlib.suppress(CheckpointError):
-                self._folder.delete(name := min(self._made))
+                self._folder.delete(name)
             self._made.remove(name)
         writers.end(self.id)
 

@@ -103,8 +103,12 @@ def open_storage(storage: Storage, fetched: Fetched | None = None) -> Source:
 
 
 @contextlib.contextmanager
-def unless_replaced(source: Source) -> Iterator[None]:
-    """An overwrite deletes or changes the old files under a reader. That is no damage, and no success either."""
+def unless_replaced(source: Source, *, is_last: bool = True) -> Iterator[None]:
+    """An overwrite deletes or changes the old files under a reader. That is no damage, and no success either.
+
+    Args:
+        is_last: whether no further block follows before the result is used. Only the last must check a success.
+    """
     try:
         yield
     except (CheckpointDamaged, Incomplete) as damage:
@@ -114,7 +118,8 @@ def unless_replaced(source: Source) -> Iterator[None]:
         if isinstance(damage, CheckpointDamaged):
             note_familiar(source)
         raise
-    source.check_unchanged()
+    if is_last:
+        source.check_unchanged()
 
 
 def note_familiar(source: Source) -> None:

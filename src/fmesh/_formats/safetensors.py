@@ -197,10 +197,10 @@ def read_index(storage: Storage, index: str) -> Weights:
 
 def _one_set(storage: Storage, files: Sequence[str]) -> Sequence[str]:
     """Returns the files of a folder without an index. They must be one file, or all the numbered files of one model."""
-    sets = collections.defaultdict(list)
+    sets = collections.defaultdict(set)
     for name in files:
         found = _NUMBERED.fullmatch(name)
-        sets[(found[1], int(found[3])) if found else (name, 1)].append(int(found[2]) if found else 1)
+        sets[(found[1], int(found[3])) if found else (name, 1)].add(int(found[2]) if found else 1)
     if any(name.startswith("shard-") for name in files):
         raise _not_consolidated(storage.location)
     if len(sets) > 1:
