@@ -1,77 +1,70 @@
-"""How checkpoint costs grow: with leaves and bytes in one process, and with ranks by simulation."""
+"""How costs grow: each public call at its usual size and at ten times that, and a cluster's ranks by simulation.
 
-import cProfile
-import functools
-import os
+The arguments choose cases, by name or by unit, as in `growth.py Series.save MB cluster`. By default all run.
+"""
+
+import ctypes
+import logging
 import re
+import sys
 import tempfile
 import time
 from pathlib import Path
 
-import torch
-
-import fmesh
+import torch._dynamo  # noqa: F401  Optimizers import it, and here that happens once for all forks.
 
 from measure import duration, heading, row, timed
 
 # isort: split
-from harness import alone
+from growth_cases import CASES
+
 from simulation import simulate
+
+MOST = 20
+LEAST_MEMORY = 1e6
+"""A peak below this is the allocator's noise, and counts as this much."""
+WARM_UP = 2
 
 
 def resident(name):
     return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def raw_write(path, tree):
-    with open(path, "wb") as file:
-        file.writelines(tensor.numpy() for tensor in tree.values())
-        file.flush()
-        os.fsync(file.fileno())
+def cost(call):
+    """CPU seconds, and the peak of bytes beyond what the process held before."""
+    before = []
+
+    def ready():
+        ctypes.CDLL(None).malloc_trim(0)  # Memory that the case has freed would hide what the call takes.
+        Path("/proc/self/clear_refs").write_text("5")
+        before.append(resident("VmRSS"))
+
+    seconds = timed(call, time.process_time, ready)[0]
+    return seconds, max(resident("VmHWM") - before[0], LEAST_MEMORY)
 
 
-def cost(verb, folder, leaves, length, count_calls=False):
-    """CPU seconds and peak bytes beyond what the process held before, or function calls. It runs in a new process."""
-    tree = {} if verb == "load" else {f"layers.{n}.weight": torch.full((length,), float(n)) for n in range(leaves)}
-    call = {
-        "save": lambda: fmesh.save(folder / "checkpoint", tree, overwrite=count_calls),
-        "load": lambda: fmesh.load(folder / "checkpoint"),
-        "raw write": lambda: raw_write(folder / "raw", tree),
-    }[verb]
-    if count_calls:
-        with cProfile.Profile() as profile:
-            call()
-        return sum(entry.callcount for entry in profile.getstats())
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident("VmRSS")
-    seconds, found = timed(call, time.process_time)
-    peak = resident("VmHWM") - before
-    assert tree or [tensor[-1].item() for tensor in found.values()] == list(range(leaves))
-    return seconds, peak
+def costs(case):
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if case.unit != "MB" else None) as folder:
+        return case.measure(cost, [WARM_UP, case.usual, 10 * case.usual], folder)[1:]
 
 
-def costs(verbs, *size):
-    runs = {verb: [] for verb in verbs}
-    for _ in range(7):
-        with tempfile.TemporaryDirectory() as folder:
-            for verb, results in runs.items():
-                results.append(alone(functools.partial(cost, verb, Path(folder), *size)))
-    with tempfile.TemporaryDirectory() as folder:
-        calls = {verb: alone(functools.partial(cost, verb, Path(folder), *size, True)) for verb in verbs}
-    return {verb: [*map(min, zip(*results, strict=True)), calls[verb]] for verb, results in runs.items()}
+def factors(small, large):
+    return [high / low for low, high in zip(small, large, strict=True)]
 
 
-def tenfold():
-    heading("Ten times the", "Call", "CPU time", "Factor", "Function calls, factor", "Peak memory")
-    for name, verbs, sizes in [
-        ("leaves: 10,000 to 100,000", ["save", "load"], [(10_000, 16), (100_000, 16)]),
-        ("bytes: 100 MB to 1 GB", ["save", "load", "raw write"], [(100, 250_000), (100, 2_500_000)]),
-    ]:
-        small, large = (costs(verbs, *size) for size in sizes)
-        for verb in verbs:
-            (a, low, few), (b, high, many) = small[verb], large[verb]
-            memory = f"{low / 1e6:.0f} to {high / 1e6:.0f} MB"
-            row(name, verb, f"{duration(a)} to {duration(b)}", f"{b / a:.1f}", f"{many / few:.1f}", memory)
+def tenfold(cases):
+    """Returns the cases that grow too fast. Such a case is first measured twice more, and its best figures count."""
+    heading("Call", "Usual size", "CPU time", "Factor", "Peak memory", "Factor")
+    too_fast = []
+    for case in cases:
+        runs = [costs(case)]
+        runs += [costs(case), costs(case)] if max(factors(*runs[0])) > MOST else []
+        small, large = ([min(each) for each in zip(*size, strict=True)] for size in zip(*runs, strict=True))
+        in_time, in_memory = factors(small, large)
+        times, memory = f"{duration(small[0])} to {duration(large[0])}", f"{small[1] / 1e6:.0f} to {large[1] / 1e6:.0f}"
+        row(case.name, f"{case.usual:,} {case.unit}", times, f"{in_time:.1f}", f"{memory} MB", f"{in_memory:.1f}")
+        too_fast += [f"{case.name} ({case.unit})"] * (max(in_time, in_memory) > MOST)
+    return too_fast
 
 
 def cluster():
@@ -90,5 +83,11 @@ def cluster():
 
 
 if __name__ == "__main__":
-    tenfold()
-    cluster()
+    logging.getLogger("fmesh").setLevel(logging.ERROR)
+    known = {"cluster", *(case.name for case in CASES), *(case.unit for case in CASES)}
+    if unknown := (chosen := set(sys.argv[1:]) or known) - known:
+        sys.exit(f"there is no case {', '.join(sorted(unknown))}. The names are {', '.join(sorted(known))}.")
+    over = tenfold([case for case in CASES if {case.name, case.unit} & chosen])
+    print(f"\nMore than {MOST} times: {', '.join(over) or 'none'}")
+    if "cluster" in chosen:
+        cluster()
