@@ -1,25 +1,30 @@
 """What collective calls cost the job's store at 16,384 ranks: the CPU time of a real TCPStore server on loopback.
 
 Four real ranks make each call, and their ballots and verdicts are recorded. Then one process makes every rank's store
-calls with those, through fmesh's own code and 64 connections. A rank that waits costs the server a little more than
-here, where each key is set before it is asked for, and so would 16,384 sockets.
+calls with those, through fmesh's own code and 64 connections, while a thread waits for them as the leader does. Another
+rank that waits costs the server a little more than here, where the verdict is set before it is asked for, and so would
+16,384 sockets. Each call is also replayed with the counter that small teams use.
 """
 
+import functools
+import itertools
 import multiprocessing
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
 import torch.distributed as dist
 
 import fmesh
+from fmesh._job import headcount
 from fmesh._job.connections import Client
 from fmesh._job.exchange import PollKeys, StorePeers
 from fmesh._mesh.rank_order import first_ranks
 
-from measure import duration, heading, row
+from measure import best, duration, heading, row
 
 # isort: split
 from harness import bound_run, grid, put
@@ -65,20 +70,25 @@ class Counting:
         return getattr(self._store, name)
 
 
-def replay(clients, call, first, others):
+def replay(leader, clients, call, first, others):
     """`first` are rank 0's steps, and `others` those of the last real rank."""
-    for step, ((own, verdict), (ballot, _)) in enumerate(zip(first, others, strict=True)):
-        keys = [PollKeys(str(call), step, rank, first_ranks(RANKS)) for rank in range(RANKS)]
-        for rank, each in enumerate(keys):
-            each.send(clients[rank % CONNECTIONS], ballot if rank else own)
-        assert keys[0].wait_until_full(clients[0], 60) and not keys[0].has_verdict(clients[0])
-        assert not keys[0].read_log(clients[0])[0]
-        keys[0].publish(clients[0], verdict)
-        assert all(keys[rank].verdict(clients[rank % CONNECTIONS], 60) == verdict for rank in range(1, RANKS))
-    for rank in range(RANKS):
-        StorePeers(None, rank, RANKS, first_ranks(RANKS), dist.default_pg_timeout)._count_out(
-            clients[rank % CONNECTIONS], call
-        )
+    ranks, rest = first_ranks(RANKS), [(rank, clients[rank % CONNECTIONS]) for rank in range(1, RANKS)]
+    with ThreadPoolExecutor(1) as thread:
+        for step, ((own, verdict), (ballot, _)) in enumerate(zip(first, others, strict=True)):
+            keys = [PollKeys(str(call), step, rank, ranks) for rank in range(RANKS)]
+            keys[0].send(leader, own)
+            full = thread.submit(keys[0].wait_until_full, leader, 60)
+            for rank, client in rest:
+                keys[rank].send(client, ballot)
+            assert full.result() and not keys[0].has_verdict(leader) and not keys[0].read_log(leader)[0]
+            keys[0].publish(leader, verdict)
+            assert all(keys[rank].verdict(client, 60) == verdict for rank, client in rest)
+        left = headcount.headcount(f"{call}/left", RANKS)
+        left.count_in(leader, 0)
+        empty = thread.submit(left.wait, leader, 60)
+        for rank, client in rest:
+            left.count_in(client, rank)
+        assert empty.result()
 
 
 def main():
@@ -88,17 +98,25 @@ def main():
     server = multiprocessing.get_context("fork").Process(target=serve, args=(theirs,), daemon=True)
     server.start()
     port = ours.recv()
-    clients = [Client(Counting(dist.TCPStore("127.0.0.1", port)), is_own=True) for _ in range(CONNECTIONS)]
+    leader, *clients = (Client(Counting(dist.TCPStore("127.0.0.1", port)), is_own=True) for _ in range(CONNECTIONS + 1))
+    calls = itertools.count()
 
     def server_time():
         ours.send(True)
         return ours.recv()
 
-    heading("Call", "Steps", "Store calls for each rank", f"The server's CPU time at {RANKS:,} ranks")
-    for call, name in enumerate(first):
+    def cost(name, large_team):
         before, Counting.calls = server_time(), 0
-        replay(clients, call, first[name], last[name])
-        row(name, len(first[name]), f"{Counting.calls / RANKS:.1f}", duration(server_time() - before))
+        with mock.patch.object(headcount, "LARGE_TEAM", large_team):
+            replay(leader, clients, next(calls), first[name], last[name])
+        return server_time() - before
+
+    server_column = f"The server's CPU time at {RANKS:,} ranks"
+    heading("Call", "Steps", "Store calls for each rank", server_column, "With a counter", "Ratio")
+    for name in first:
+        counted, real = best([functools.partial(cost, name, size) for size in (RANKS + 1, headcount.LARGE_TEAM)], 3)
+        each = f"{Counting.calls / RANKS:.1f}"
+        row(name, len(first[name]), each, duration(real), duration(counted), f"{real / counted:.2f}")
     ours.send(False)
     server.join()
 

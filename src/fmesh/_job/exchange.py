@@ -13,6 +13,7 @@ from datetime import timedelta
 
 from fmesh._job import liveness
 from fmesh._job.connections import Client, Connections
+from fmesh._job.headcount import Headcount, headcount
 from fmesh._job.peers import Ballots, Peers, Poll, StoreLost
 from fmesh._mesh.rank_order import RankOrder
 
@@ -31,7 +32,8 @@ class PollKeys:
 
     def __init__(self, call: str, step: int, rank: int, ranks: RankOrder) -> None:
         self._name, self._rank, self._ranks = f"{call}.{step}", rank, ranks
-        self.used = [self._key(name) for name in ("log", "arrived", "full", "verdict")]
+        self._arrived = headcount(self._key("arrived"), len(ranks))
+        self.used = [self._key("log"), self._key("verdict"), *self._arrived.keys]
 
     def _key(self, name: str) -> str:
         return f"{self._name}/{name}"
@@ -41,11 +43,10 @@ class PollKeys:
         text = ballot if len(ballot) <= _SHORT or store.add(self._key(digest), 1) == 1 else ""
         for start in range(0, len(text) or 1, _PIECE):
             store.append(self._key("log"), f"{self._rank} {digest} {start} {text[start : start + _PIECE]}\n")
-        if store.add(self._key("arrived"), 1) == len(self._ranks):
-            store.set(self._key("full"), "1")
+        self._arrived.count_in(client, self._rank)
 
     def wait_until_full(self, client: Client, seconds: float) -> bool:
-        return client.get(self._key("full"), seconds) is not None
+        return self._arrived.wait(client, seconds)
 
     def read_log(self, client: Client) -> tuple[list[int], Ballots]:
         """Returns the absent ranks, and the ballots that have arrived whole."""
@@ -94,7 +95,7 @@ class PollKeys:
         """Publishes a verdict before the leader has decided, and wakes the leader. Returns whether it stands."""
         stands = self.publish(client, verdict) == verdict
         if stands:
-            client.store.set(self._key("full"), "1")
+            self._arrived.cut_short(client)
         return stands
 
     def is_first_to(self, client: Client, what: str) -> bool:
@@ -201,7 +202,7 @@ class StorePeers(Peers):
             for at in (step, step + 1):
                 if self._poll_keys(call, at).interrupt(client, verdict):
                     break
-            self._count_out(client, call)
+            self._left(call).count_in(client, self.rank)
 
         self._keys.pop(call, None)
         self._connections.post(tell)
@@ -214,18 +215,18 @@ class StorePeers(Peers):
 
         self._connections.post(tell)
 
-    def _count_out(self, client: Client, call: int) -> None:
-        if client.store.add(f"{self._name(call)}/left", 1) == len(self.ranks):
-            client.store.set(f"{self._name(call)}/empty", "1")
+    def _left(self, call: int) -> Headcount:
+        return headcount(f"{self._name(call)}/left", len(self.ranks))
 
     def leave(self, call: int, *, all_came: bool) -> None:
         """Leaves a call. The leader may host the store, so it waits for the others and then deletes the keys."""
         used, seconds = [key for keys in self._keys.pop(call, ()) for key in keys.used], min(self._seconds, _SHORT_WAIT)
 
         def tidy(client: Client) -> None:
-            self._count_out(client, call)
-            if self._leads and all_came and client.get(f"{self._name(call)}/empty", seconds) is not None:
-                for key in (*used, f"{self._name(call)}/left", f"{self._name(call)}/empty"):
+            left = self._left(call)
+            left.count_in(client, self.rank)
+            if self._leads and all_came and left.wait(client, seconds):
+                for key in (*used, *left.keys):
                     client.store.delete_key(key)
 
         with contextlib.suppress(StoreLost):
