@@ -99,7 +99,7 @@ def _simulate(tensors, world_size, own_keys):
             ballots_of(on_ranks(Proposer.answer, proposers, [sent_back(answer)] * len(alike))), collector.take
         )
     plan = clocked("rank 0 spends", lambda: SavePlan(answer, first_ranks(world_size), MismatchPolicy()))
-    instructions = sent_back(clocked("rank 0 spends", plan.instructions))
+    instructions = sent_back(plan.instructions)
     all_duties = on_ranks(
         lambda each, ranks: Duties(each.parts, instructions, ranks[0], MismatchPolicy(), {}), proposers, alike
     )

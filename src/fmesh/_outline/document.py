@@ -1,6 +1,6 @@
 """An outline as JSON: one row for each node, and tables for what rows share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Mapping, Callable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
 from fmesh._mesh import rank_order
@@ -62,6 +62,14 @@ def encode(root: Node, *, with_values: bool = True) -> Document:
         "forms": forms,
         "nodes": encoder.rows,
     }
+
+
+def with_values(document: Document, by_row: Mapping[int, Any]) -> Document:
+    """Returns a document with other plain values. Its rows are its nodes, in the order of `walk`."""
+    rows = list(document["nodes"])
+    for number, encoded in by_row.items():
+        rows[number] = [*rows[number][:3], encoded, *rows[number][4:]]
+    return {**document, "nodes": rows}
 
 
 def version_needed(document: Document) -> int:

@@ -21,6 +21,7 @@ from fmesh._job.timing import Stopwatch, milliseconds_since
 from fmesh._job.verdicts import Vote
 from fmesh._outline.nodes import STORED, ArrayNode
 from fmesh._outline.scan import Scan
+from fmesh._save import recent_plans
 from fmesh._save.duties import Duties, Instructions, Metrics, Report, SavePlan
 from fmesh._save.sink import Begun, SaveSink
 from fmesh._storage.interface import Storage, until_written
@@ -90,10 +91,10 @@ class _Committer:
         self._size, self._times = 0, list[tuple[Sequence[int], int]]()
 
     def begin(self, offers: Mapping[str, Offer]) -> StartWriting:
-        self._plan = SavePlan(offers, self._head.savers, self._request.policy)
+        self._plan = recent_plans.plan_for(offers, self._head.world_size, self._head.savers, self._request.policy)
         begun = self._request.sink.begin(self._session, self._head)
         self._stopwatch.lap("agree")
-        return StartWriting(begun, self._plan.instructions())
+        return StartWriting(begun, self._plan.instructions)
 
     def commit(self, reports: Sequence[Vote[Report]]) -> Difference | None:
         sink = self._request.sink
@@ -177,7 +178,8 @@ def run_save(session: Session, save: RankSave) -> None:
     def write_and_commit() -> Difference | None:
         sink.open(session)
         check = functools.partial(check_same_call, options)
-        start, parts = exchange_outlines(session, save.scan, committer.begin, options, check)
+        known = recent_plans.known_offers(session.world_size) if session.rank == session.leader else {}
+        start, parts = exchange_outlines(session, save.scan, committer.begin, options, check, known)
         if (difference := session.step(functools.partial(writer.write, start, parts), committer.commit)) is None:
             sink.finish(session)
             committer.log()

@@ -3,6 +3,7 @@
 Nothing here reads data or calls other ranks, and no message grows as tensors times ranks.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -18,7 +19,9 @@ from fmesh._job.verdicts import Vote
 from fmesh._mesh import rank_order
 from fmesh._mesh.queries import holds, rank_in_copy
 from fmesh._mesh.rank_order import RankOrder
-from fmesh._outline.nodes import ArrayForm, ArrayNode, Node, PerRankNode, ValueNode, leaf_nodes
+from fmesh._outline import document
+from fmesh._outline.document import Document
+from fmesh._outline.nodes import ArrayForm, ArrayNode, Node, PerRankNode, ValueNode, leaf_nodes, walk
 from fmesh._outline.scan import ArrayLeaf, PerRankLeaf
 from fmesh._sharding.holders import shard_index
 from fmesh._tree.traversal import Path
@@ -97,8 +100,9 @@ class SavePlan:
         self._union, self._ties, self._nodes = merged.union, merged.ties, merged.nodes
         self._array_bytes = merged.array_bytes
         self._awaited: dict[str, list[UnionLeaf]] = {}
+        self.instructions = self._instruct()
 
-    def instructions(self) -> Instructions:
+    def _instruct(self) -> Instructions:
         sets: dict[OfferNumbers, int] = {}
         numbers: dict[UnionLeaf, int] = {}
         assignments = {}
@@ -150,15 +154,26 @@ class SavePlan:
                 "Nothing was replaced. Check that all ranks spell each key with the same type."
             )
 
+        tree, rows = self._tree
+        if lost := [leaf.path for leaf in rows if leaf not in values]:
+            raise CheckpointError(f"no rank sent {name_path(lost[0])}. Nothing was replaced.", path=lost[0])
+        files = {ranks[0]: report.file for ranks, report in reports if report.file is not None}
+        return manifest.encode(head, files, document.with_values(tree, {rows[leaf]: values[leaf] for leaf in rows}))
+
+    @functools.cached_property
+    def _tree(self) -> tuple[Document, dict[UnionLeaf, int]]:
+        """The manifest's tree without its plain values, and the row of each."""
+        blanks: dict[Node, UnionLeaf] = {}
+
         def make_node(leaf: UnionLeaf) -> Node:
             if leaf in self._nodes:
                 return self._nodes[leaf]
-            if leaf not in values:
-                raise CheckpointError(f"no rank sent {name_path(leaf.path)}. Nothing was replaced.", path=leaf.path)
-            return ValueNode(values[leaf], leaf.saved_by)
+            blanks[blank := ValueNode(None, leaf.saved_by)] = leaf
+            return blank
 
-        files = {ranks[0]: report.file for ranks, report in reports if report.file is not None}
-        return manifest.encode(head, files, self._union.outline(make_node))
+        root = self._union.outline(make_node)
+        nodes = enumerate(node for _, node in walk(root)) if blanks else ()
+        return document.encode(root), {blanks[node]: row for row, node in nodes if node in blanks}
 
 
 class _Holders(NamedTuple):

@@ -29,6 +29,7 @@ from fmesh._union.union import Offer
 
 D = TypeVar("D")
 
+_NO_OFFERS: Mapping[str, Offer] = {}
 _FAMILY_SAMPLE = 4
 _SOME_RANK = Strided(0, ())  # The leader replaces this with the ranks that made the offer.
 FEW_OUTLINES = 16
@@ -106,8 +107,10 @@ class Proposer:
         hashes = [xxh3_64_intdigest(name.encode()) for name in self.parts[0].array_names()]
         return digest(heapq.nsmallest(_FAMILY_SAMPLE, hashes))
 
-    def first(self) -> Proposal:
-        return self._proposal(self.parts if self._rank == self._leader else [])
+    def first(self, known: Container[str] = ()) -> Proposal:
+        """`known` has the digests of the outlines that the leader has from earlier calls."""
+        is_needed = self._rank == self._leader and self.parts[0].digest not in known
+        return self._proposal(self.parts if is_needed else [])
 
     def answer(self, request: SendOutlines | SplitOff) -> Proposal:
         if isinstance(request, SendOutlines):
@@ -166,8 +169,8 @@ def _split_node(node: Node, parent_hash: int, known: Container[int]) -> tuple[No
 class OutlineInbox:
     """The leader's side of the exchange."""
 
-    def __init__(self, world_size: int) -> None:
-        self._world_size = world_size
+    def __init__(self, world_size: int, known: Mapping[str, Offer] = _NO_OFFERS) -> None:
+        self._world_size, self._known = world_size, known
         self._outlines: dict[str, tuple[Node, frozenset[Node]]] = {}
         self._has_split = False
 
@@ -178,6 +181,8 @@ class OutlineInbox:
                 if key not in self._outlines:
                     self._outlines[key] = self._decode(outline)
         by_digest = ranks_by((ranks, key) for ranks, proposal in votes for key in proposal.digests)
+        for key in self._known.keys() & by_digest.keys():
+            self._outlines.setdefault(key, (self._known[key].root, self._known[key].outside))
         lacking = sorted({ranks[0] for key, ranks in by_digest.items() if key not in self._outlines})
         if not lacking:
             return {key: Offer(sorted(ranks), *self._outlines[key]) for key, ranks in by_digest.items()}
@@ -204,18 +209,20 @@ def exchange_outlines(
     decide: Callable[[Mapping[str, Offer]], D],
     options: object = None,
     check_votes: Callable[[Sequence[Vote[Any]]], None] = lambda votes: None,
+    known: Mapping[str, Offer] = _NO_OFFERS,
 ) -> tuple[D, Sequence[TreePart]]:
     """Takes steps until the leader has all the offers. Returns its decision, and the parts that this rank offered.
 
     `scan` is None on a rank that has nothing. `options` travel in each Proposal, for the leader's `check_votes`.
+    `known` has offers of earlier calls in a world of this size, whose outlines then need not be sent again.
     """
-    inbox = OutlineInbox(session.world_size)
+    inbox = OutlineInbox(session.world_size, known)
     proposer = None if scan is None else Proposer(scan, options, session.rank, session.leader)
 
     def propose(request: SendOutlines | SplitOff | None) -> Proposal | None:
         if proposer is None:
             return None
-        return proposer.first() if request is None else proposer.answer(request)
+        return proposer.first(known) if request is None else proposer.answer(request)
 
     def collect(votes: Sequence[Vote[Proposal | None]]) -> SendOutlines | SplitOff | D:
         check_votes(votes)

@@ -87,8 +87,7 @@ class Manifest:
     """What is left of the tree. A copy of another format lacks what that format had lost."""
 
 
-def encode(head: Head, files: Mapping[int, FileRecord], root: Node, keeps: Keeps = _KEEPS_ALL) -> bytes:
-    tree = document.encode(root)
+def encode(head: Head, files: Mapping[int, FileRecord], tree: document.Document, keeps: Keeps = _KEEPS_ALL) -> bytes:
     versions = [document.version_needed(tree), *(file.version for file in files.values())]
     body = {
         "format": _FORMAT,

@@ -19,6 +19,7 @@ from fmesh._formats.native.transaction import Transaction
 from fmesh._formats.sink import ReadBoxes, Sink
 from fmesh._formats.source import Source, opened_outline, whole_array
 from fmesh._formats.streaming import bytes_in, slab_size, slabs_of
+from fmesh._outline import document
 from fmesh._outline.nodes import ArrayNode, Names, Node, PerRankNode, map_leaf_nodes, walk
 from fmesh._outline.parts import saved_shards
 from fmesh._plan.plan import CPU, Wanted
@@ -109,7 +110,7 @@ class NativeSink(Sink):
     def commit(self) -> None:
         arrays = [node for _, node in walk(self._root) if isinstance(node, ArrayNode) and node.name in self._names]
         root = map_leaf_nodes(self._root, {node: attrs.evolve(node, name=self._names[node.name]) for node in arrays})
-        text = manifest.encode(self._head, self._records, root, self._source.keeps)
+        text = manifest.encode(self._head, self._records, document.encode(root), self._source.keeps)
         self._transaction.commit(text, list(self._records))
 
     def end(self) -> None:
