@@ -40,8 +40,10 @@ def main(device_type: str, root: str, steps: int, save_every: int, local: str | 
                 scheduler.step()
                 run["step"] += 1
                 logging.info("step %d: loss %.9f", run["step"], loss)
-                if (is_due := trigger.is_due(run["step"]) or run["step"] == steps) or local:
+                if (is_due := trigger.is_due(run["step"])) or local:
                     series.save_async(run["step"], run, backend, metrics={"loss": loss}, durable=is_due)
+            if not trigger.stopping:  # A restart may have found the last step on the hosts alone, and trained nothing.
+                series.save(run["step"], run, backend)
     # Closing the Backend has waited for the last save, and would have raised its failure.
     logging.info("%s at step %d.", "Stopped" if run["step"] < steps else "Finished", run["step"])
 

@@ -18,6 +18,7 @@ import torch.distributed as dist
 import fmesh
 from fmesh import CheckpointError, Series
 from fmesh._job.channel import Channel
+from fmesh._storage import locations
 from fmesh._storage.local_folder import LocalFolder
 from fmesh._storage.posix import Directory
 
@@ -81,19 +82,20 @@ def test_a_slow_folder_holds_up_no_durable_save_and_keeps_few_snapshots(cluster)
     assert cluster.steps_on("a") == [1, 2]
 
 
-def test_a_folder_that_hangs_costs_one_timeout(cluster):
+def test_a_folder_that_hangs_for_good_stops_neither_the_run_nor_its_end_nor_a_resume(cluster):
     def job(rank):
-        backend, series = fmesh.Backend("cpu", timeout=timedelta(seconds=2)), cluster.series("ab"[rank])
-        with held_up(LocalFolder, "create", gate := threading.Event()) if rank else mock.MagicMock():
-            futures = [series.save_async(n, state(backend, n), backend, durable=False) for n in range(1, 30)]
-            assert "only durable saves" in str(futures[-1].exception(0))
-            dist.barrier()
-            series.save(30, state(backend, 30), backend)
-        if rank:
-            gate.set()
+        backend, series = fmesh.Backend("cpu", timeout=timedelta(seconds=3)), cluster.series("ab"[rank])
+        checked_resume(series, backend)
+        for name in ("create", "check_is_private") if rank else ():
+            held_up(LocalFolder, name, threading.Event()).start()
+        futures = [series.save_async(n, state(backend, n), backend, durable=False) for n in range(1, 30)]
+        assert "only durable saves" in str(futures[-1].exception(0))
+        dist.barrier()
+        series.save(30, state(backend, 30), backend)
+        assert checked_resume(series, backend) == 30
+        backend.close()
 
     run(2, job, limit=40)
-    assert cluster.resume("ab")[0] == 30
 
 
 def test_a_slow_root_holds_up_no_local_save_and_gets_the_values_of_its_step(cluster):
@@ -102,11 +104,14 @@ def test_a_slow_root_holds_up_no_local_save_and_gets_the_values_of_its_step(clus
         series.save(1, tree, backend, durable=False)
         with held_up(Directory, "create", gate := threading.Event()):
             durable = series.save_async(1, tree, backend)
+            looking = mock.patch.object(locations, "storage_at", side_effect=AssertionError)
+            looking.start()
             for step in range(2, 6):
                 for key, value in state(backend, step).items():
                     tree[key] = value if key == "step" else tree[key].copy_(value)
                 series.save(step, tree, backend, durable=False)
             assert not durable.done()
+            looking.stop()
             gate.set()
         durable.result()
         assert_same(fmesh.restore(cluster.root / "step-1", backend), state(backend, 1))

@@ -15,6 +15,7 @@ from fmesh import CheckpointDamaged, CheckpointError, PerRank, Series
 from fmesh._checkpoint.local import partners
 from fmesh._formats import suppliers
 from fmesh._formats.once import plan
+from fmesh._formats.once.together import SharedReading
 
 from compare import assert_same, damage_last_array, data_files
 from harness import alone, bound_run, bytes_read, grid, message_of, same_on_all
@@ -208,14 +209,61 @@ def test_two_series_share_a_local_folder_and_a_copy_may_replace_the_roots_step(c
 
 
 def test_a_job_that_has_not_resumed_does_not_save_over_the_run(cluster):
-    def job(series, backend, steps):
+    def job(series, backend, steps, durable):
         for step in steps:
-            assert "Call `resume` first" in message_of(CheckpointError, series.save, step, {}, backend, durable=False)
+            assert "Call `resume` first" in message_of(CheckpointError, series.save, step, {}, backend, durable=durable)
 
     cluster.train("ab", [4, 5, 6], durable=[4])
-    cluster.run("ab", lambda *args: job(*args, [1, 5, 6]))
-    cluster.run("xy", lambda *args: job(*args, [1, 4]))
-    assert cluster.resume("ab") == (6, "")
+    cluster.run("ab", lambda *args: job(*args, [1, 5, 6], False))
+    cluster.run("ab", lambda *args: job(*args, [5, 6], True))
+    cluster.run("xy", lambda *args: job(*args, [1, 4], False))
+    assert cluster.resume("ab") == (6, "") and cluster.steps_on("a") == [5, 6]
+
+
+def test_the_step_that_a_job_resumed_from_is_there_to_fall_back_to(cluster):
+    cluster.train("ab", [1, 2, 3], durable=[1])
+    cluster.train("ab", [4])
+    for host in "ab":
+        cluster.files_on(host, 4)[0].unlink()
+    assert cluster.resume("ab")[0] == 3
+
+
+def test_a_step_may_be_saved_again_in_either_tier_and_keeps_its_metrics(cluster):
+    def first(series, backend):
+        series.save(5, state(backend, 5), backend, durable=False, metrics={"loss": 1})
+        series.save(5, state(backend, 5), backend)
+        series.save(5, state(backend, 5), backend, durable=False)
+        assert series.latest(backend).metrics == {"loss": 1}
+        assert "must pass that" in message_of(CheckpointError, Series(cluster.root).save, 6, {}, backend)
+
+    def second(series, backend):
+        assert series.resume(state(backend, 0), backend).metrics == {"loss": 1}
+        for durable in (False, True):
+            series.save(5, state(backend, 5), backend, durable=durable)
+        series.save_async(9, state(backend, 9), backend, durable=False)
+        assert "must not go down" in str(series.save_async(7, state(backend, 7), backend).exception())
+
+    cluster.run("ab", first)
+    cluster.run("ab", second)
+    assert cluster.resume("ab") == (9, "")
+
+
+def test_an_evaluator_whose_local_step_is_replaced_meanwhile_gets_a_newer_one(cluster):
+    def train(*steps):
+        series = cluster.series("a")
+        series.resume({"w": torch.zeros(2)})
+        for step in steps:
+            series.save(step, {"w": grid(2) + step}, durable=False)
+
+    def overtaken(reading):
+        if cluster.steps_on("a") == [1, 2]:
+            alone(lambda: train(3, 4))
+        finish(reading)
+
+    alone(lambda: train(1, 2))
+    finish, target = SharedReading.finish, {"w": torch.zeros(2)}
+    with mock.patch.object(SharedReading, "finish", overtaken):
+        assert cluster.series("a").resume(target).step == 4 and target["w"].equal(grid(2) + 4)
 
 
 def test_a_later_job_still_saves_over_the_damaged_steps_that_an_earlier_one_fell_back_from(cluster):

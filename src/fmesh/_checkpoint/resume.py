@@ -18,6 +18,7 @@ from fmesh._checkpoint.retention import note_damaged
 from fmesh._checkpoint.series_root import Saved, Step
 from fmesh._core.errors import CheckpointDamaged, CheckpointError, CheckpointNotFound
 from fmesh._core.text import some
+from fmesh._formats.native.generations import note_familiar
 from fmesh._formats.suppliers import FileSupplier, SourceSupplier
 from fmesh._job import background
 from fmesh._job.messages import message
@@ -67,6 +68,24 @@ class Resumption:
 
     def from_both_tiers(self, tier: LocalTier) -> Saved | None:
         survey, attempt = self._survey(tier), Attempt()
+        saved = self._try_local_steps(tier, survey, attempt)
+        # Beside a running trainer, a step that failed may only have made room for a newer one.
+        while saved is None and survey.steps and (later := self._survey(tier)).steps[:1] != survey.steps[:1]:
+            self._damages, self._setbacks, self._vanished, survey = [], [], self._vanished + 1, later
+            if self._vanished == _MOST_VANISHED:
+                self._setbacks.append("The local steps were replaced faster than they could be read.")
+                break
+            saved = self._try_local_steps(tier, survey, attempt)
+        saved = self._conclude(saved or self._try_root(lambda step: True))
+        attempt.has_surveyed = attempt.may_save_durably = True
+        if saved is not None:
+            attempt.go_on_to(saved.step, self._root)
+            attempt.metrics[saved.step] = list(saved.metrics.items())
+        tier.attempt = attempt
+        return saved
+
+    def _try_local_steps(self, tier: LocalTier, survey: Survey, attempt: Attempt) -> Saved | None:
+        """Tries each, after those of the root that are newer."""
         if survey.record is not None:
             self._stamps |= {self._root.below(name).location: each for name, each in survey.record.damaged.items()}
         if survey.outdated:
@@ -76,19 +95,17 @@ class Resumption:
             )
         elif survey.record is not None and not survey.steps:
             self._setbacks.append("None of these hosts has a local step of the run.")
-        saved = None
+        newest = survey.newest_in_root
         for step in survey.steps:
             is_newer = functools.partial(survey.is_newer, local=step)
-            if is_newer(survey.newest_in_root) and (saved := self._try_root(is_newer)):
-                break
+            if is_newer(newest) and (saved := self._try_root(is_newer)):
+                return saved
             if saved := self._try_hosts(tier, survey, step):
-                attempt.kept = step.name
-                break
-        saved = self._conclude(saved or self._try_root(lambda step: True))
-        attempt.has_surveyed = True
-        attempt.reach(0 if saved is None else saved.step)
-        tier.attempt = attempt
-        return saved
+                attempt.kept, attempt.inherited = step.name, step.generation
+                if newest is not None and newest.head is not None and newest.number == step.number:
+                    note_familiar(newest.head.generation)  # The step may be saved again, in the root too.
+                return saved
+        return None
 
     def _survey(self, tier: LocalTier) -> Survey:
         team, root = self._team, self._root
@@ -165,14 +182,14 @@ class Resumption:
                 path=self._damages[0].path,
                 ranks=self._damages[0].ranks,
             )
-        if saved is None and self._has_only_local_steps:
+        if saved is None and self._has_only_local_steps and self._vanished < _MOST_VANISHED:
             raise CheckpointError(
                 f"{root.location} is no fresh start: its run has saved steps, though only to the hosts' local folders. "
                 f"{setbacks or 'This Series has no `local`.'} Resume on those hosts, with the same `local`. To start "
                 f"afresh, remove {where(root, RECORD)}."
             )
         if saved is None and self._vanished:
-            raise CheckpointError(f"the steps in {root.location} were deleted while one of them was being read.")
+            raise CheckpointError(f"the steps in {root.location} were deleted while they were being read. Try again.")
         note_damaged(self._stamps)
         if setbacks and self._team.peers.rank == self._team.peers.ranks[0]:
             _log.warning("%s. %s", "starting afresh" if saved is None else f"resumed from step {saved.step}", setbacks)

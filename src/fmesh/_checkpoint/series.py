@@ -13,7 +13,15 @@ from torch.distributed.tensor import DTensor
 from fmesh._binding.backend import IN_CALLBACK
 from fmesh._binding.calls import Callers, Team, team_of
 from fmesh._checkpoint import series_root
-from fmesh._checkpoint.local.saving import StepRequest, TieredSave, tier_of, wait_for_lane
+from fmesh._checkpoint.local.saving import (
+    StepRequest,
+    TieredSave,
+    check_has_no_tier,
+    known_tier,
+    tier_of,
+    wait_for_lane,
+)
+from fmesh._checkpoint.local.sink import LocalTier
 from fmesh._checkpoint.one_view import seen_by_all
 from fmesh._checkpoint.resume import Resumption
 from fmesh._checkpoint.retention import KeepRule, StepKeeper
@@ -130,7 +138,7 @@ class Series:
         resumption = Resumption(team, root, target, options)
         if self.local is None:
             return resumption.from_root()
-        return resumption.from_both_tiers(tier_of(team, root, self.local))
+        return resumption.from_both_tiers(tier_of(team, self.root, root, self.local))
 
     def save(
         self,
@@ -158,12 +166,11 @@ class Series:
                 logged.
         """
         team, check = team_of(backend), functools.partial(self._checked, step, metrics, rewind, durable, on_mismatch)
-        root = self._after_last_save(team, durable)
         if self.local is None:
+            root = self._after_last_save(team)
             return save_now(team, tree, lambda: check(root).to_root(root))
-        tier = tier_of(team, root, self.local)
-        save = TieredSave(team, tier, root, lambda: check(root))
-        save.start(tree, durable=durable is True, rewind=rewind is True).result()
+        tier = self._tier(team, self.local, durable=durable is True)
+        TieredSave(team, tier, check).start(tree, durable=durable is True, rewind=rewind is True).result()
         wait_for_lane(team, tier)
 
     def save_async(
@@ -186,21 +193,29 @@ class Series:
         root. The failure of a local folder is logged, and is raised only if no later save has been called.
         """
         team, check = team_of(backend), functools.partial(self._checked, step, metrics, rewind, durable, on_mismatch)
-        root = self._after_last_save(team, durable)
         if self.local is None:
+            root = self._after_last_save(team)
             return save_later(team, tree, lambda: check(root).to_root(root), series=root.location)
-        save = TieredSave(team, tier_of(team, root, self.local), root, lambda: check(root))
-        return save.start(tree, durable=durable is True, rewind=rewind is True)
+        tier = self._tier(team, self.local, durable=durable is True)
+        return TieredSave(team, tier, check).start(tree, durable=durable is True, rewind=rewind is True)
 
-    def _after_last_save(self, team: Team, durable: object) -> Storage:
-        """Returns the root. For a save that goes there, it first waits for the last one that did."""
+    def _after_last_save(self, team: Team) -> Storage:
+        """Waits for this series' background save to the root, if one is running, and returns the root."""
         if team.queue.is_own_thread:
             team.begin("save").refuse_for_good(IN_CALLBACK)
-        if self.local is not None and durable is not True:
-            return team.local_lane().before("save", lambda: locations.storage_at(self.root, team.timeout))
         root = team.before("save", lambda: locations.storage_at(self.root, team.timeout))
         team.before("save", lambda: team.queue.wait_for(root.location))
+        if self.local is None:
+            team.before("save", lambda: check_has_no_tier(team, root))
         return root
+
+    def _tier(self, team: Team, local: str, *, durable: bool) -> LocalTier:
+        if durable:
+            return tier_of(team, self.root, self._after_last_save(team), local)
+        if (known := known_tier(team, self.root, local)) is not None:
+            return known
+        root = team.local_lane().before("save", lambda: locations.storage_at(self.root, team.timeout))
+        return tier_of(team, self.root, root, local)
 
     def _checked(
         self, step: object, metrics: object, rewind: object, durable: object, on_mismatch: object, root: Storage

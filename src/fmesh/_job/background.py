@@ -208,12 +208,6 @@ class BackgroundQueue:
         exit_code.check_at_exit(_unseen_at_exit)
         return work
 
-    def is_idle_within(self, seconds: float) -> bool:
-        """Waits so long for the work that is queued. The queue's own thread must not call it."""
-        for work in self._queued[-1:]:
-            work.wait_for(work.ended, seconds)
-        return not self.unfinished
-
     def take_unseen(self) -> list[BaseException]:
         """Returns the failures that this rank's program has not seen. The caller must raise them."""
         unseen = [work for work in self._failed if not (work.is_seen or work.is_settled)]

@@ -1,6 +1,6 @@
 """An outline as JSON: one row for each node, and tables for what rows share."""
 
-from collections.abc import Mapping, Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 from fmesh._mesh import rank_order

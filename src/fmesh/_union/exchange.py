@@ -171,7 +171,7 @@ class OutlineInbox:
 
     def __init__(self, world_size: int, known: Mapping[str, Offer] = _NO_OFFERS) -> None:
         self._world_size, self._known = world_size, known
-        self._outlines: dict[str, tuple[Node, frozenset[Node]]] = {}
+        self._outlines: dict[str, tuple[Node, Container[Node]]] = {}
         self._has_split = False
 
     def take(self, votes: Sequence[Vote[Proposal]]) -> SendOutlines | SplitOff | dict[str, Offer]:

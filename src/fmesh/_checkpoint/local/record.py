@@ -16,6 +16,7 @@ from fmesh._checkpoint.series_root import Step
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._formats.file_names import GENERATION, contents_of
 from fmesh._job.messages import message
+from fmesh._save.duties import Metrics
 from fmesh._storage import json_text
 from fmesh._storage.batch import read_whole
 from fmesh._storage.interface import Storage, where
@@ -51,6 +52,11 @@ class AttemptRecord:
     newest_generation: str | None
     damaged: Mapping[str, str]
     """The steps in the root that the attempt has fallen back from: the `stamp_of` each, by its folder."""
+    inherited: str | None
+    """The generation of the local step that the attempt resumed from, if any. It counts as the attempt's number 0."""
+
+    def place_of_local(self, generation: str) -> int | None:
+        return 0 if generation == self.inherited else place_in(self.attempt, generation)
 
     def place_of(self, step: Step) -> int | None:
         return None if step.head is None else place_in(self.attempt, step.head.generation)
@@ -114,12 +120,24 @@ class Attempt:
         self.reached = Reached(0, is_familiar=True)
         self.kept: str | None = None
         """The folder of the newest whole local step, which must outlive the next save."""
+        self.inherited: str | None = None
         self.has_surveyed = self.is_recorded = False
-        self._lock = threading.Lock()
+        self.may_save_durably = False
+        """Whether the ranks have made sure that no other attempt's local steps are in the way of a durable save."""
+        self.metrics: dict[int, Metrics] = {}
+        """Those of the last few steps, which stay if a step is saved again in either tier."""
+        self._lock, self._lock_on_metrics = threading.Lock(), threading.Lock()
 
-    def reach(self, number: int, *, is_familiar: bool = True) -> None:
-        if number >= self.reached.number:
-            self.reached = Reached(number, is_familiar)
+    def go_on_to(self, number: int, root: Storage) -> None:
+        """Checks the step of a save as it is called, since the two tiers may then take their steps in any order."""
+        self.reached.check_is_not_above(number, root)
+        self.reached = Reached(number, is_familiar=True)
+
+    def with_earlier_metrics(self, number: int, metrics: Metrics) -> Metrics:
+        with self._lock_on_metrics:
+            found = self.metrics[number] = list((dict(self.metrics.pop(number, ())) | dict(metrics)).items())
+            self.metrics = dict(list(self.metrics.items())[-4:])
+            return found
 
     def next_generation(self) -> str:
         self.saves += 1
@@ -131,7 +149,7 @@ class Attempt:
             newest = newest_in(root)
             generation = None if newest is None or newest.head is None else newest.head.generation
             number = None if newest is None else newest.number
-            record = AttemptRecord(self.name, number, generation, retention.damaged_in(root))
+            record = AttemptRecord(self.name, number, generation, retention.damaged_in(root), self.inherited)
             text = json_text.dumps({"format": _FORMAT, "version": _VERSION, **attrs.asdict(record)})
             if not root.is_object_store:
                 root.delete(_DRAFT)

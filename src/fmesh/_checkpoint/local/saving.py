@@ -16,12 +16,13 @@ import attrs
 from fmesh._binding.backend import IN_CALLBACK
 from fmesh._binding.calls import Team, kept_by
 from fmesh._checkpoint import series_root
-from fmesh._checkpoint.local.record import Attempt, Reached
+from fmesh._checkpoint.local.record import Attempt
 from fmesh._checkpoint.local.sink import LocalSink, LocalTier
-from fmesh._checkpoint.local.survey import folder_for
+from fmesh._checkpoint.local.survey import find_hosts, folder_for, take_survey
 from fmesh._checkpoint.retention import StepKeeper
 from fmesh._core.errors import CheckpointError, LocalTierFailed
-from fmesh._formats.native.manifest import Head
+from fmesh._job.session import Session
+from fmesh._job.timing import Stopwatch
 from fmesh._job.verdicts import Vote
 from fmesh._mesh.rank_order import RankOrder
 from fmesh._save.background import Queued, Snapshotter, queue_save
@@ -37,26 +38,43 @@ _MOST_BEHIND = 2
 _NO_CALL = -2
 
 
-class _Tiers(dict[tuple[str, RankOrder], LocalTier]):
-    """The local tiers that some ranks have used, by the folder and those ranks."""
+class _Tiers(dict[tuple[str, str, RankOrder], LocalTier]):
+    """The local tiers that some ranks have used, by the text or the location of the root, `local` and those ranks."""
 
 
 _without_backend = _Tiers()
 os.register_at_fork(after_in_child=_without_backend.clear)
 
 
-def tier_of(team: Team, root: Storage, local: str) -> LocalTier:
-    tiers, folder = _without_backend if team.backend is None else kept_by(team.backend, _Tiers), folder_for(local, root)
-    return tiers.setdefault((folder.location, team.peers.ranks), LocalTier(folder))
+def _tiers_of(team: Team) -> _Tiers:
+    return _without_backend if team.backend is None else kept_by(team.backend, _Tiers)
+
+
+def known_tier(team: Team, root: str, local: str) -> LocalTier | None:
+    return _tiers_of(team).get((root, local, team.peers.ranks))
+
+
+def tier_of(team: Team, text: str, root: Storage, local: str) -> LocalTier:
+    """`text` is the root as the user wrote it."""
+    tiers, ranks = _tiers_of(team), team.peers.ranks
+    tier = tiers[text, local, ranks] = tiers.setdefault(
+        (root.location, local, ranks), LocalTier(root, folder_for(local, root))
+    )
+    return tier
+
+
+def check_has_no_tier(team: Team, root: Storage) -> None:
+    """A step that reached the root past the local tier would keep all later local steps from counting."""
+    if any(tier.root.location == root.location and tier.attempt.saves for tier in _tiers_of(team).values()):
+        raise CheckpointError(f"this job saves {root.location} with `local`, so all its saves there must pass that.")
 
 
 def wait_for_lane(team: Team, tier: LocalTier) -> None:
-    """Waits for the local saves, but not beyond the timeout: a folder that hangs must not stop the run."""
     lane = team.local_lane()
-    seconds = float("inf") if team.timeout is None else team.timeout.total_seconds()
     if lane.queue.is_own_thread:
         team.begin("save").refuse_for_good(IN_CALLBACK)
-    tier.is_stuck = tier.is_stuck or not lane.queue.is_idle_within(seconds) or lane.has_waited_in_vain
+    lane.queue.wait_for(tier.folder.location)
+    tier.is_stuck |= lane.has_waited_in_vain
 
 
 class StepRequest(NamedTuple):
@@ -74,29 +92,27 @@ class StepRequest(NamedTuple):
         return root.below(series_root.folder_of(self.options.step or 0))
 
 
-@attrs.frozen
-class _RecordingKeeper:
-    """The Housekeeper of a durable save beside a local tier."""
+class _RootBesideTier(SharedSink):
+    """The sink of a durable save in a series that has a local tier."""
 
-    _keeper: StepKeeper
-    _root: Storage
-    _number: int
-    _attempt: Attempt
-    _reached: Reached
-    """What the attempt had reached when the save was called. Its local saves may have run ahead since."""
+    def __init__(self, tier: LocalTier, step: StepRequest, generation: str) -> None:
+        super().__init__(step.folder_in(tier.root), step.keeper, generation)
+        self._tier, self._attempt, self._number = tier, tier.attempt, step.options.step or 0
 
-    def check(self, head: Head) -> bool:
-        self._reached.check_is_not_above(self._number, self._root)
-        return self._keeper.check(head)
+    def open(self, session: Session) -> None:
+        tier, attempt = self._tier, self._attempt
+        if not attempt.may_save_durably:
+            survey = take_survey(session, tier.root, tier.folder, find_hosts(session, tier.folder))
+            session.step(lambda: None, lambda votes: survey.check_may_save(self._number, tier.root, attempt.name))
+            attempt.may_save_durably = True
 
     def agreed_metrics(self, votes: Sequence[Vote[Metrics]]) -> Metrics:
-        return self._keeper.agreed_metrics(votes)
+        return self._attempt.with_earlier_metrics(self._number, super().agreed_metrics(votes))
 
-    def tidy(self, seconds: float) -> None:
-        self._attempt.reach(self._number)
-        self._keeper.tidy(seconds)
+    def commit(self, session: Session, manifest: bytes, ranks_with_files: Sequence[int], stopwatch: Stopwatch) -> None:
+        super().commit(session, manifest, ranks_with_files, stopwatch)
         try:
-            self._attempt.record_in(self._root)
+            self._attempt.record_in(self._tier.root)
         except CheckpointError as error:
             _log.warning("step %d was saved, but the record of the local steps was not: %s", self._number, error)
 
@@ -107,8 +123,7 @@ class TieredSave:
 
     _team: Team
     _tier: LocalTier
-    _root: Storage
-    _check: Callable[[], StepRequest]
+    _check: Callable[[Storage], StepRequest]
     _generation: str = ""
 
     def start(self, tree: object, *, durable: bool, rewind: bool) -> concurrent.futures.Future[None]:
@@ -117,7 +132,9 @@ class TieredSave:
         try:
             if rewind or not durable:
                 wait_for_lane(team, tier)
-            tier.attempt = Attempt() if rewind else tier.attempt
+            if rewind and durable:
+                tier.attempt = Attempt()
+                tier.attempt.may_save_durably = True
             self._generation = tier.attempt.next_generation()
             lane.queue.settle([_NO_CALL, *tier.lost_calls])
             tier.lost_calls.clear()
@@ -129,7 +146,7 @@ class TieredSave:
             if not durable:
                 return self._queue_alone(lane, snapshotter).future_or_raise()
             try:
-                queued = queue_save(team, snapshotter, self._to_root, self._root.location)
+                queued = queue_save(team, snapshotter, self._to_root, tier.root.location)
             except BaseException as error:
                 with contextlib.suppress(Exception):
                     lane.begin("save").withdraw(error)
@@ -138,17 +155,20 @@ class TieredSave:
             self._queue_beside(lane, snapshotter, [queued.future] if rewind else [])
             return queued.future_or_raise()
 
+    def _checked(self) -> StepRequest:
+        step = self._check(self._tier.root)
+        self._tier.attempt.go_on_to(step.options.step or 0, self._tier.root)
+        return step
+
     def _to_root(self) -> SaveRequest:
-        step, attempt = self._check(), self._tier.attempt
-        keeper = _RecordingKeeper(step.keeper, self._root, step.options.step or 0, attempt, attempt.reached)
-        sink = SharedSink(step.folder_in(self._root), keeper, self._generation)
-        return SaveRequest(sink, step.policy, step.options, step.metrics)
+        step = self._checked()
+        return SaveRequest(_RootBesideTier(self._tier, step, self._generation), step.policy, step.options, step.metrics)
 
     def _to_hosts(self) -> SaveRequest:
-        step, lane = self._check(), self._team.local_lane()
+        step, lane = self._checked(), self._team.local_lane()
         if lane.queue.unfinished >= _MOST_BEHIND:
             raise LocalTierFailed(f"{self._tier.folder.location} has not kept up with the saves before this one.")
-        sink = LocalSink(lane, self._tier, self._root, self._generation, step.options, step.keeper)
+        sink = LocalSink(lane, self._tier, self._generation, step.options, step.keeper)
         return SaveRequest(sink, step.policy, step.options, step.metrics)
 
     def _queue_alone(self, lane: Team, snapshotter: Snapshotter) -> Queued:

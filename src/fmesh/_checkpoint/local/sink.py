@@ -5,10 +5,9 @@ rank writes its file, and sends it to its partner. The manifest goes to the host
 step that has one anywhere survives the loss of any host.
 """
 
-import contextlib
 import logging
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import attrs
 
@@ -21,6 +20,7 @@ from fmesh._checkpoint.local.supplier import publish_manifest
 from fmesh._checkpoint.local.survey import STEP, find_hosts, name_of, take_survey
 from fmesh._checkpoint.retention import StepKeeper
 from fmesh._core.errors import CheckpointError, LocalTierFailed
+from fmesh._core.threads import Unanswered, call_within
 from fmesh._formats.file_names import MANIFEST, data_file
 from fmesh._formats.native import generations
 from fmesh._formats.native.manifest import FileRecord, Head
@@ -36,6 +36,8 @@ from fmesh._save.sink import Begun, SaveSink, WriteFile
 from fmesh._storage.interface import Storage, names_in, where
 from fmesh._storage.local_folder import LocalFolder
 
+T = TypeVar("T")
+
 _log = logging.getLogger("fmesh")
 
 
@@ -50,6 +52,8 @@ class Links(NamedTuple):
 class LocalTier:
     """What a rank keeps between the saves of one series."""
 
+    root: Storage
+    """The root as it was last found. A local save does not look it up, since its file system may be slow."""
     folder: LocalFolder
     attempt: Attempt = attrs.Factory(Attempt)
     links: Links | None = None
@@ -81,25 +85,25 @@ class LocalSink(SaveSink):
     _links: Links
     _step: LocalFolder
 
-    def __init__(
-        self, team: Team, tier: LocalTier, root: Storage, generation: str, options: SaveOptions, keeper: StepKeeper
-    ) -> None:
-        self._team, self._tier, self._attempt, self._root = team, tier, tier.attempt, root
+    def __init__(self, team: Team, tier: LocalTier, generation: str, options: SaveOptions, keeper: StepKeeper) -> None:
+        self._team, self._tier, self._attempt, self._root = team, tier, tier.attempt, tier.root
         self._options, self._keeper, self._number = options, keeper, options.step or 0
-        self.generation, self.location = generation, where(tier.folder, series_root.folder_of(self._number))
+        # Ranks compare this name, so until `open` it must not depend on the host's folder.
+        self.generation, self.location = generation, f"{where(tier.root, series_root.folder_of(self._number))} (local)"
         self._manifest = b""
-        self._reached = [tier.attempt.reached]
-        """What the series had reached when this save was called. A durable save may run ahead of it."""
 
-    @contextlib.contextmanager
-    def _using_the_tier(self) -> Iterator[None]:
-        """A rank that fails closes the channel, so that its partners do not wait for it."""
+    def _in_folder(self, session: Session, action: Callable[[], T]) -> T:
+        """Runs work on the folder and the channel. If that fails or hangs, the channel closes, so no partner waits."""
+        tier = self._tier
         try:
-            yield
+            return call_within(session.peers.timeout.total_seconds(), action)
         except BaseException as error:
-            links, self._tier.links = self._tier.links, None
+            links, tier.links = tier.links, None
             if links is not None and links.channel is not None:
                 links.channel.close()
+            if isinstance(error, Unanswered):
+                tier.is_stuck = True
+                raise LocalTierFailed(f"a save to {tier.folder.location} has outlasted the timeout.") from None
             if isinstance(error, CheckpointError | ChannelBroken | OSError):
                 raise LocalTierFailed(str(error)) from error
             raise
@@ -109,12 +113,13 @@ class LocalSink(SaveSink):
 
         def get_ready() -> ReadyToSave:
             if tier.links is None:
-                with self._using_the_tier():
-                    tier.folder.make()
+                self._in_folder(session, tier.folder.make)
             return ReadyToSave(self._options, tier.links is not None, attempt.has_surveyed)
 
         def decide(votes: Sequence[Vote[ReadyToSave]]) -> LocalOpening:
             check_same_call(self._options, votes)
+            if not attempt.is_recorded:
+                self._check_root()
             ready = [each for _, each in votes]
             has_links, has_surveyed = all(each.has_links for each in ready), all(each.has_surveyed for each in ready)
             return LocalOpening(self.generation, not has_links, not has_surveyed)
@@ -123,16 +128,16 @@ class LocalSink(SaveSink):
         self._links = self._link(session) if opening.must_link or tier.links is None else tier.links
         if opening.must_survey:
             survey = take_survey(session, self._root, tier.folder, self._links.hosts)
-            if whole := [step for step in survey.steps if step.is_whole]:
-                attempt.kept = whole[0].name
-                attempt.reach(whole[0].number, is_familiar=False)
-                self._reached.append(Reached(whole[0].number, is_familiar=False))
+            attempt.kept = newest.name if (newest := survey.newest_whole()) else None
+            session.step(lambda: None, lambda votes: survey.check_may_save(self._number, self._root, attempt.name))
             attempt.has_surveyed = True
         self._name = name_of(self._number, opening.generation)
         self._step = tier.folder.below(self._name)
         self.location = self._step.location
         try:
-            self._recycle(opening.generation)  # No rank writes before the next step, in which a failure is heard too.
+            # No rank writes before the next step, in which a failure is heard too.
+            if self._links.partners.tidies:
+                self._in_folder(session, lambda: self._recycle(opening.generation))
         except Exception as error:
             session.fail(error)
 
@@ -145,14 +150,12 @@ class LocalSink(SaveSink):
 
         def make_channel() -> None:
             nonlocal links
-            with self._using_the_tier():
-                links = links._replace(channel=self._team.new_channel(session))
+            links = links._replace(channel=self._in_folder(session, lambda: self._team.new_channel(session)))
 
         def connect() -> None:
             tier.links = links
-            with self._using_the_tier():
-                if links.channel is not None:
-                    links.channel.connect(links.partners.peers())
+            if (channel := links.channel) is not None:
+                self._in_folder(session, lambda: channel.connect(links.partners.peers()))
 
         if len(hosts) > 1:
             session.run(make_channel)
@@ -164,29 +167,22 @@ class LocalSink(SaveSink):
 
     def _recycle(self, generation: str) -> None:
         """Leaves the folder with the step that is kept, and with the new one's folder."""
-        folder, partners = self._tier.folder, self._links.partners
-        if not partners.tidies:
-            return
-        with self._using_the_tier():
-            folder.make()
-            stale = [name for name in names_in(folder) if name != self._attempt.kept]
-            found = [step for step in map(STEP.fullmatch, stale) if step and names_in(folder.below(step[0]), step[2])]
-            for old, old_generation in [step.group(0, 2) for step in found[:1]]:
-                folder.delete(f"{old}/{MANIFEST}")
-                folder.move(f"{old}/{old_generation}", f"{old}/{generation}")
-                folder.move(old, self._name)
-            for name in stale:
-                folder.delete_tree(name)
-            folder.make_folder(self._name)
-            self._step.make_folder(generation)
-            expected = {data_file(generation, rank) for rank in partners.files_on_host}
-            self._step.delete_all(sorted(generations.files_in(self._step, generation) - expected))
+        folder = self._tier.folder
+        folder.make()
+        stale = [name for name in names_in(folder) if name != self._attempt.kept]
+        found = [step for step in map(STEP.fullmatch, stale) if step and names_in(folder.below(step[0]), step[2])]
+        for old, old_generation in [step.group(0, 2) for step in found[:1]]:
+            folder.delete(f"{old}/{MANIFEST}")
+            folder.move(f"{old}/{old_generation}", f"{old}/{generation}")
+            folder.move(old, self._name)
+        for name in stale:
+            folder.delete_tree(name)
+        folder.make_folder(self._name)
+        self._step.make_folder(generation)
+        expected = {data_file(generation, rank) for rank in self._links.partners.files_on_host}
+        self._step.delete_all(sorted(generations.files_in(self._step, generation) - expected))
 
     def begin(self, session: Session, head: Head) -> Begun:
-        for reached in self._reached:
-            reached.check_is_not_above(self._number, self._root)
-        if not self._attempt.is_recorded:
-            self._check_root()
         return Begun(self.location, head.generation)
 
     def _check_root(self) -> None:
@@ -200,7 +196,7 @@ class LocalSink(SaveSink):
                 return Reached(step.number, is_familiar).check_is_not_above(self._number, root)
 
     def write(self, session: Session, begun: Begun, write_file: WriteFile) -> FileRecord | None:
-        with self._using_the_tier():
+        def write_and_copy() -> FileRecord | None:
             if (file := write_file(self._step)) is None:
                 self._step.delete(data_file(begun.generation, session.rank))
             if (channel := self._links.channel) is not None:
@@ -208,8 +204,10 @@ class LocalSink(SaveSink):
                 plan.swap_files(channel, self._links.partners, self._step, begun.generation, session.rank, size)
             return file
 
+        return self._in_folder(session, write_and_copy)
+
     def agreed_metrics(self, votes: Sequence[Vote[Metrics]]) -> Metrics:
-        return self._keeper.agreed_metrics(votes)
+        return self._attempt.with_earlier_metrics(self._number, self._keeper.agreed_metrics(votes))
 
     def commit(self, session: Session, manifest: bytes, ranks_with_files: Sequence[int], stopwatch: Stopwatch) -> None:
         self._manifest, self._stopwatch = manifest, stopwatch
@@ -218,16 +216,14 @@ class LocalSink(SaveSink):
         attempt, (_, partners, channel) = self._attempt, self._links
 
         def publish() -> None:
-            with self._using_the_tier():
-                text = self._manifest if channel is None else plan.pass_down(channel, partners.tree, self._manifest)
-                if partners.tidies:
-                    publish_manifest(self._step, text)
+            text = self._manifest if channel is None else plan.pass_down(channel, partners.tree, self._manifest)
+            if partners.tidies:
+                publish_manifest(self._step, text)
 
         def record(votes: object) -> None:
             if not attempt.is_recorded:
                 attempt.record_in(self._root)
             self._stopwatch.lap("commit")
 
-        session.step(publish, record)
+        session.step(lambda: self._in_folder(session, publish), record)
         attempt.kept = self._name
-        attempt.reach(self._number)

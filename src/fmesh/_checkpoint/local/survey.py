@@ -3,13 +3,15 @@
 import collections
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import attrs
 
-from fmesh._checkpoint.local.record import AttemptRecord, newest_in, place_in, read_record
+from fmesh._checkpoint.local.record import AttemptRecord, Reached, newest_in, read_record
 from fmesh._checkpoint.series_root import Step
 from fmesh._core.errors import CheckpointError
+from fmesh._core.threads import Unanswered, call_within
 from fmesh._formats.file_names import DATA_FILE, MANIFEST
 from fmesh._formats.native import manifest
 from fmesh._formats.native.manifest import Head
@@ -20,6 +22,8 @@ from fmesh._job.verdicts import Vote
 from fmesh._storage import writers
 from fmesh._storage.interface import Storage, names_in
 from fmesh._storage.local_folder import LocalFolder, local_folder_at
+
+T = TypeVar("T")
 
 STEP = re.compile(r"step-([0-9]+)-(fmesh-data-[0-9a-f]{16})")
 """The name of a local step's folder. A rewind uses numbers again, so it has the generation too."""
@@ -39,18 +43,25 @@ def find_hosts(session: Session, folder: LocalFolder) -> Hosts:
     name = session.step(lambda: None, lambda votes: f"host-{writers.new_name()}")
 
     def claim() -> int:
-        try:
-            folder.check_is_private()
-            return int(folder.first_claim(name, str(session.rank)))
-        except (CheckpointError, FileNotFoundError):
-            return session.rank
+        return _unless_lost(session, folder, lambda: int(folder.first_claim(name, str(session.rank))), session.rank)
+
+    hosts = session.step(claim, lambda votes: [list(ranks) for ranks, _ in votes])
+    if any(ranks[0] == session.rank for ranks in hosts):
+        _unless_lost(session, folder, lambda: folder.delete(name), None)
+    return hosts
+
+
+def _unless_lost(session: Session, folder: LocalFolder, action: Callable[[], T], otherwise: T) -> T:
+    """A folder that is missing, fails or hangs counts as lost."""
+
+    def checked() -> T:
+        folder.check_is_private()
+        return action()
 
     try:
-        return session.step(claim, lambda votes: [list(ranks) for ranks, _ in votes])
-    finally:
-        with contextlib.suppress(CheckpointError, FileNotFoundError):
-            folder.check_is_private()
-            folder.delete(name)
+        return call_within(session.peers.timeout.total_seconds() / 4, checked)
+    except (CheckpointError, FileNotFoundError, Unanswered):
+        return otherwise
 
 
 @message
@@ -111,11 +122,19 @@ class Survey:
     outdated: Sequence[int]
     """The numbers of that attempt's steps, if the root has gone on without it."""
 
+    def newest_whole(self) -> LocalStep | None:
+        return next((step for step in self.steps if step.is_whole), None)
+
+    def check_may_save(self, number: int, root: Storage, own_attempt: str) -> None:
+        """Refuses a job that has not resumed, if its step would take the place of another attempt's progress."""
+        if self.record is not None and self.record.attempt != own_attempt and (newest := self.newest_whole()):
+            Reached(newest.number, is_familiar=False).check_is_not_above(number, root)
+
     def is_newer(self, durable: Step | None, local: LocalStep) -> bool:
         """One step can be saved twice, and then the order of the saves decides."""
         if durable is None or self.record is None:
             return False
-        places = self.record.place_of(durable) or 0, place_in(self.record.attempt, local.generation) or 0
+        places = self.record.place_of(durable) or 0, self.record.place_of_local(local.generation) or 0
         return (durable.number, places[0]) > (local.number, places[1])
 
 
@@ -130,15 +149,10 @@ def _look_at(folder: LocalFolder, name: str, generation: str) -> SeenStep:
 
 
 def _look(folder: LocalFolder) -> list[SeenStep]:
-    """A folder that cannot be read counts as lost."""
-    try:
-        folder.check_is_private()
-        return [_look_at(folder, name, found[2]) for name in names_in(folder) if (found := STEP.fullmatch(name))]
-    except (CheckpointError, FileNotFoundError):
-        return []
+    return [_look_at(folder, name, found[2]) for name in names_in(folder) if (found := STEP.fullmatch(name))]
 
 
-def steps_among(hosts: Hosts, votes: Sequence[Vote[Sequence[SeenStep]]], attempt: str) -> list[LocalStep]:
+def steps_among(hosts: Hosts, votes: Sequence[Vote[Sequence[SeenStep]]], record: AttemptRecord) -> list[LocalStep]:
     """Returns one attempt's steps that have a manifest on some host, newest first."""
     numbers = {ranks[0]: number for number, ranks in enumerate(hosts)}
     by_name = collections.defaultdict(list)
@@ -148,7 +162,7 @@ def steps_among(hosts: Hosts, votes: Sequence[Vote[Sequence[SeenStep]]], attempt
     steps = {}
     for name, found in by_name.items():
         described = [(host, each.manifest) for host, each in found if each.manifest is not None]
-        if described and (place := place_in(attempt, described[0][1].head.generation)) is not None:
+        if described and (place := record.place_of_local(described[0][1].head.generation)) is not None:
             copies = collections.defaultdict(list)
             for host, each in found:
                 for file in each.files:
@@ -163,10 +177,10 @@ def take_survey(session: Session, root: Storage, folder: LocalFolder, hosts: Hos
 
     def unite(votes: Sequence[Vote[Sequence[SeenStep]]]) -> Survey:
         newest, record = newest_in(root), read_record(root)
-        steps = [] if record is None else steps_among(hosts, votes, record.attempt)
+        steps = [] if record is None else steps_among(hosts, votes, record)
         if record is not None and record.holds_beside(newest):
             return Survey(hosts, record, newest, steps, ())
         return Survey(hosts, None, newest, (), [step.number for step in steps])
 
     is_first = any(ranks[0] == session.rank for ranks in hosts)
-    return session.step(lambda: _look(folder) if is_first else [], unite)
+    return session.step(lambda: _unless_lost(session, folder, lambda: _look(folder), []) if is_first else [], unite)
