@@ -143,7 +143,14 @@ def test_a_split_may_cross_the_parts_of_a_cat(tmp_path):
     def cut(tensors):
         parts = list(tensors.values())
         joined = torch.cat([parts[0], parts[1][:0], torch.empty(0), *parts[1:]], -2)
-        return [*joined.split([0, 3, 1, 0, 9, 3], -2), *joined.split([1, 3], 1), *cat_then_split(tensors).values()]
+        mixed = torch.cat([parts[0].half(), parts[1].T / 3, parts[2].long()]).split_with_sizes([4, 1, 3, 4])
+        return [
+            *mixed,
+            *torch.split(joined, 5),
+            *joined.split([0, 3, 1, 0, 9, 3], -2),
+            *joined.split([1, 3], 1),
+            *cat_then_split(tensors).values(),
+        ]
 
     x = Input(4, tmp_path)
     assert_same(load(cut(x.lazy())), [each.contiguous() for each in cut(x.tensors)])

@@ -184,6 +184,11 @@ JOB = {
     "device_put": lambda x: partial(fmesh.device_put, x.tensors, x.sharding(), x.backend),
     "clip_grad_norm_": clipping,
 }
+RECIPES = {
+    "reshard-cat-split": lambda x: partial(
+        fmesh.reshard_into, cat_then_split(fmesh.defer(x.sharded())), x.tensors, x.backend
+    ),
+}
 OUTLINES = {
     "metadata": lambda x: partial(fmesh.metadata, x.saved()),
     "inspect": lambda x: partial(command, "inspect", x.saved()),
@@ -281,8 +286,8 @@ class Case(NamedTuple):
 CASES = [
     Case(name, make, *traits)
     for table, *traits in [
-        (FILES | OUTLINES, "leaves", 500, alone),
-        (JOB | DTENSORS, "leaves", 100, on_two_ranks),
+        (FILES | OUTLINES, "leaves", 400, alone),
+        (JOB | RECIPES | DTENSORS, "leaves", 100, on_two_ranks),
         ({"Link": linking}, "leaves", 100, in_two_jobs),
         (LAZY, "leaves", 128, alone),
         (FILES, "MB", 10, alone, Megabytes),

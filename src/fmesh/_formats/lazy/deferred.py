@@ -1,7 +1,8 @@
 """Tensors that have not been read. Each operation on one runs on meta tensors, and is recorded as an expression."""
 
+import bisect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Protocol, TypeAlias
 
 import attrs
@@ -165,17 +166,17 @@ class Deferred(dispatch.DatalessTensor):
 
         if isinstance(result, torch.Tensor):
             return recorded(result, None)
-        if func is aten.split_with_sizes.default:  # As slices, the parts do not each carry the sizes of all.
+        if func is aten.split_with_sizes.default:
             given = dispatch.by_name(func, args, kwargs)
-            spans = itertools.pairwise(itertools.accumulate(given["split_sizes"], initial=0))
-            cuts = [(given["self"], given["dim"], start, stop) for start, stop in spans]
-            return [
-                cls.of(OpCall(meta, aten.slice.Tensor, cut, {}, None, torch.get_default_dtype(), depth))
-                for meta, cut in zip(result, cuts, strict=True)
-            ]
+            return list(map(cls.of, _as_slices(given["self"], result, given["dim"])))
         if not (isinstance(result, list | tuple) and all(isinstance(each, torch.Tensor) for each in result)):
             return result  # The operation asked for no more than a shape.
         return type(result)([recorded(each, number) for number, each in enumerate(result)])
+
+    def split(self, split_size: Any, dim: int = 0) -> tuple[torch.Tensor, ...]:
+        """Goes past torch's dispatcher, which gives each part of a subclass its own copy of a list of sizes."""
+        metas = self.expression.meta.split(split_size, dim)
+        return tuple(map(self.of, _as_slices(self.expression, metas, dim)))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<deferred {str(self.dtype).removeprefix('torch.')} tensor of shape {tuple(self.shape)}>"
@@ -202,6 +203,30 @@ class Deferred(dispatch.DatalessTensor):
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise _needs_values("pickling")
+
+
+def _as_slices(source: Expression, metas: Sequence[torch.Tensor], dim: int) -> list[OpCall]:
+    """Records the parts of a split so that none refers to all the others' sizes, or to all the inputs of a `cat`."""
+    dim, default_dtype = dim % source.meta.ndim, torch.get_default_dtype()
+    inputs: list[Expression] = []
+    if isinstance(source, OpCall) and source.op is aten.cat.default:
+        given = dispatch.by_name(source.op, source.args, dict(source.kwargs))
+        inputs = [each for each in given["tensors"] if each.meta.numel() and given["dim"] % source.meta.ndim == dim]
+    starts = list(itertools.accumulate([each.meta.shape[dim] for each in inputs], initial=0))
+    spans = itertools.pairwise(itertools.accumulate([meta.shape[dim] for meta in metas], initial=0))
+
+    def call(meta: torch.Tensor, op: Any, *args: Any) -> OpCall:
+        return OpCall(meta, op, args, {}, None, default_dtype, depth_of(source) + (op is aten.slice.Tensor))
+
+    def sliced(meta: torch.Tensor, span: tuple[int, int]) -> OpCall:
+        if not (inputs and meta.numel()):
+            return call(meta, aten.slice.Tensor, source, dim, *span)
+        first, last = bisect.bisect_right(starts, span[0]) - 1, bisect.bisect_left(starts, span[1])
+        cover = source.meta.narrow(dim, starts[first], starts[last] - starts[first])
+        joined = call(cover, aten.cat.default, inputs[first:last], dim)
+        return call(meta, aten.slice.Tensor, joined, dim, *[end - starts[first] for end in span])
+
+    return list(map(sliced, metas, spans))
 
 
 def deferred_in(tree: object) -> Iterator[Deferred]:
