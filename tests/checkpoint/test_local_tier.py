@@ -256,12 +256,12 @@ def test_an_evaluator_whose_local_step_is_replaced_meanwhile_gets_a_newer_one(cl
             series.save(step, {"w": grid(2) + step}, durable=False)
 
     def overtaken(reading):
-        if cluster.steps_on("a") == [1, 2]:
+        if os.getpid() == evaluator and cluster.steps_on("a") == [1, 2]:
             alone(lambda: train(3, 4))
         finish(reading)
 
     alone(lambda: train(1, 2))
-    finish, target = SharedReading.finish, {"w": torch.zeros(2)}
+    finish, target, evaluator = SharedReading.finish, {"w": torch.zeros(2)}, os.getpid()
     with mock.patch.object(SharedReading, "finish", overtaken):
         assert cluster.series("a").resume(target).step == 4 and target["w"].equal(grid(2) + 4)
 

@@ -269,3 +269,11 @@ def test_assigning_data_is_no_way_round(tmp_path):
         return message_of(CheckpointError, fmesh.export, layer.state_dict(), tmp_path / "out.safetensors")
 
     assert "has no memory" in alone(job)
+
+
+@pytest.mark.parametrize("solve", [torch.linalg.inv, torch.linalg.cholesky, lambda w: torch.linalg.solve(w, w)])
+def test_a_singular_matrix_is_an_error_as_it_is_for_real_tensors(solve, tmp_path):
+    fmesh.save(tmp_path, {"sound": (sound := torch.eye(2) * 4), "singular": torch.zeros(2, 2)})
+    w = load(tmp_path, lazy=True)
+    assert_same(load({"x": solve(w["sound"])}), {"x": solve(sound)})
+    assert "cannot compute 'x'" in message_of(CheckpointError, load, {"x": solve(w["singular"])})

@@ -4,6 +4,8 @@ import io
 import pickle
 import time
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from unittest import mock
 
 import numpy as np
@@ -295,3 +297,47 @@ def test_between_gpus():
         return run
 
     assert run_jobs((1, job("send")), (1, job("receive_into")), device="cuda") == [[True], [True]]
+
+
+def test_another_tree_does_not_make_half_updated_weights_whole():
+    def learner(backend, store):
+        with Link(store, "engine", backend, timeout=timedelta.max) as link:
+            weights = fmesh.defer({"w": grid(3), "index": (index := torch.tensor([7]))})
+            picked = {"w": weights["w"].gather(0, weights["index"])}
+            text = message_of(CheckpointError, link.send, picked)
+            link.send({"prompts": [1, 2]})
+            index.fill_(2)
+            link.send(picked)
+        return text
+
+    def engine(backend, store):
+        with Link(store, "engine", backend) as link:
+            text = message_of(CheckpointError, link.receive_into, target := {"w": torch.zeros(1)})
+            link.receive_into({"prompts": None})
+            assert link.is_half_updated
+            link.receive_into(target)
+            assert not link.is_half_updated and target["w"].item() == 2
+        return text
+
+    learners, engines = run_jobs((1, learner), (2, engine))
+    assert "out of bounds" in same_on_all(engines) and learners[0].startswith(engines[0])
+
+
+def test_a_learner_saves_while_another_thread_waits_for_an_engine(tmp_path):
+    def learner(backend, store):
+        with ThreadPoolExecutor(1) as pool:
+            for first in range(2):  # The thread starts before the save on one rank, and after it on the other.
+                if backend.rank == first:
+                    joining = pool.submit(Link, store, "engine", backend)
+                fmesh.save(tmp_path / str(first), {"w": grid(2)}, backend)
+            store.set("saved", "")
+            with joining.result() as link:
+                link.send({"w": grid(2)})
+
+    def engine(backend, store):
+        store.wait(["saved"])
+        with Link(store, "engine", backend) as link:
+            link.receive_into(target := {"w": torch.zeros(2)})
+        return target["w"].tolist()
+
+    assert run_jobs((2, learner), (1, engine))[1] == [[0, 1]]

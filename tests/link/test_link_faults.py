@@ -1,5 +1,6 @@
 """A link fails alone: when the other job dies or freezes, and without leaking anything."""
 
+import contextlib
 import gc
 import itertools
 import os
@@ -199,3 +200,31 @@ def test_joining_and_leaving_leaks_no_thread_socket_or_key(rounds):
 
     for before, after in itertools.chain(*run_jobs((2, side("send")), (1, side("receive_into")))):
         assert before == after and not after[3]
+
+
+@pytest.mark.slow
+def test_a_store_that_freezes_before_the_ranks_have_connected_is_an_error(tmp_path):
+    def host(backend, store):
+        store.set("host", str(os.getpid()))
+        time.sleep(100)
+
+    def job(verb):
+        def run(backend, store):
+            link, pid = Link(store, "engine", backend, timeout=SHORT), int(store.get("host"))
+            store.set(f"{verb} {backend.rank}", "")
+            if verb == "send" and backend.rank == 0:
+                store.wait(["send 1", "receive_into 0", "receive_into 1"])
+                time.sleep(0.5)
+                os.kill(pid, signal.SIGSTOP)
+            text = message_of(CheckpointError, getattr(link, verb), weights(backend, 1))
+            fmesh.save(tmp_path / verb, weights(backend, 1), backend)
+            (tmp_path / f"{verb}-{backend.rank}.done").touch()
+            if len(list(tmp_path.glob("*.done"))) == 4:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            return text
+
+        return run
+
+    _, learners, engines = run_jobs((1, host), (2, job("send")), (2, job("receive_into")), may_die=[0])
+    assert "new Link" in same_on_all(learners) and "new Link" in same_on_all(engines)

@@ -1,5 +1,6 @@
 """What other packages need of a Backend to make a collective call on it."""
 
+import collections
 import functools
 from collections.abc import Callable, Iterable
 from datetime import timedelta
@@ -17,6 +18,7 @@ from fmesh._core.text import brief
 from fmesh._job import background
 from fmesh._job.background import BackgroundQueue
 from fmesh._job.channel import Channel
+from fmesh._job.messages import digest
 from fmesh._job.peers import OneProcess, Peers
 from fmesh._job.sequence import CallSequence
 from fmesh._job.session import Session
@@ -64,9 +66,13 @@ def close_with(backend: Backend, dependent: Closes) -> None:
 def kept_by(backend: Backend, cls: type[T]) -> T:
     """Returns the Backend's one instance of `cls`, which is made on first use and dropped when the Backend closes."""
     if cls not in backend._kept:
-        backend._kept[cls] = cls()
+        backend._kept.setdefault(cls, cls())
     kept: T = backend._kept[cls]
     return kept
+
+
+class _LaneCounts(collections.Counter[tuple[rank_order.RankOrder, str]]):
+    """How many lanes of each name a set of ranks has made."""
 
 
 @attrs.frozen
@@ -85,11 +91,13 @@ class Team:
             return Team(None, CallSequence(OneProcess()), background.local_without_backend, may_bind=False)
         return Team(self.backend, *self.backend._team(self.peers.ranks, _LOCAL), False, _LOCAL)
 
-    def new_lane(self, session: Session, timeout: timedelta) -> "Team":
-        """Returns the same ranks with a sequence of their own, which is named after the call that asks for it."""
+    def new_lane(self, name: str, timeout: timedelta) -> "Team":
+        """Returns the same ranks with a sequence of their own. The ranks pair lanes by counting those of each name."""
         if self.backend is None:
             raise TypeError("a process without a Backend has no other ranks to talk to.")
-        lane = f"-call-{session.number}"
+        counts = kept_by(self.backend, _LaneCounts)
+        counts[self.peers.ranks, name] += 1
+        lane = f"-lane-{digest(name)}-{counts[self.peers.ranks, name]}"
         return Team(self.backend, *self.backend._team(self.peers.ranks, lane, timeout), self.may_bind, lane)
 
     def close_lane(self) -> None:

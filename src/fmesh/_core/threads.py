@@ -91,7 +91,9 @@ class Helper:
 
     def join(self, deadline: float | None = None) -> None:
         if self._thread.is_alive():
-            self._thread.join(None if deadline is None else min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX))
+            self._thread.join(
+                None if deadline is None else min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
+            )
 
 
 def call_within(seconds: float, call: Callable[[], T]) -> T:

@@ -5,6 +5,7 @@ and a part of a job can have one. A pair of ranks is connected only when it is f
 """
 
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from torch.distributed import Store
 
 from fmesh._core import threads
 from fmesh._core.errors import FmeshError
+from fmesh._job.connections import SLACK
 from fmesh._job.messages import digest
 from fmesh._mesh.rank_order import RankOrder
 from fmesh._torch import groups
@@ -64,11 +66,15 @@ def _one_byte() -> torch.Tensor:
 class Channel:
     """Messages between two ranks arrive in order. A failure closes the channel, and so spreads to all who wait."""
 
+    _group: Any
+
     def __init__(self, store: Store, ranks: RankOrder, rank: int, timeout: timedelta) -> None:
         self._store, self._ranks, self._rank, self._timeout = store, ranks, rank, timeout
         self._connected: set[int] = set()
+        self._connecting, self._group = min(timeout, CONNECTING), None
+        place, size = self._place_of(rank), len(ranks)
         try:
-            self._group: Any = groups.private_gloo(store, self._place_of(rank), len(ranks), min(timeout, CONNECTING))
+            self._group = self._using_store(lambda: groups.private_gloo(store, place, size, self._connecting))
         except RuntimeError as error:
             raise ChannelBroken(f"gloo cannot make a group: {str(error).splitlines()[0].rstrip('.')}.") from error
         _open.add(self)
@@ -89,13 +95,25 @@ class Channel:
         After the last call, this rank's address leaves the store.
         """
         for peer in sorted(set(peers) - self._connected, key=lambda peer: digest(sorted([self._rank, peer]))):
-            greetings = self.receive(_one_byte(), peer), self.send(_one_byte(), peer)
+            greetings = self._using_store(functools.partial(self._greet, peer))
             self._connected.add(peer)
             for posted in greetings:
-                self.wait(posted, min(self._timeout, CONNECTING))
+                self.wait(posted, self._connecting)
         with contextlib.suppress(RuntimeError):  # A store that is written in Python may be unable to delete.
             if is_last:
-                self._store.delete_key(groups.gloo_address_key(self._place_of(self._rank)))
+                self._using_store(lambda: self._store.delete_key(groups.gloo_address_key(self._place_of(self._rank))))
+
+    def _greet(self, peer: int) -> tuple[Posted, Posted]:
+        """The first message to a peer looks up its address in the store."""
+        return self.receive(_one_byte(), peer), self.send(_one_byte(), peer)
+
+    def _using_store(self, action: Callable[[], T]) -> T:
+        """gloo would wait for ever for a store whose host is frozen."""
+        try:
+            return threads.call_within(self._connecting.total_seconds() + SLACK, action)
+        except threads.Unanswered:
+            self.close()
+            raise ChannelBroken("the store or a peer did not answer in time, so the ranks cannot connect.") from None
 
     def send(self, data: torch.Tensor, peer: int, tag: int = 0) -> Posted:
         with self._talking_to(peer) as group:

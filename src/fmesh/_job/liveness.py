@@ -1,4 +1,4 @@
-"""Heartbeats during a background save, by which a job that is failing tells a dead rank from a slow one."""
+"""Heartbeats, by which a background save tells a dead rank from a slow one, and a Link a dead job from a live one."""
 
 import contextlib
 import threading
@@ -9,7 +9,7 @@ from torch.distributed import DistError
 from fmesh._core.errors import with_causes
 
 BEAT = 1.5
-"""The seconds between the heartbeats that a rank sends to the store while a background save is open."""
+"""The seconds between the heartbeats that go to the store."""
 SILENCE = 6.0
 """The seconds without a heartbeat after which a rank counts as dead."""
 

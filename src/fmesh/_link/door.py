@@ -151,7 +151,7 @@ class Door:
         if is_taken:
             return CheckpointError(
                 f"a link joins exactly two jobs, but two others are using the name {self._name!r}. Give each engine a "
-                "name of its own."
+                "name of its own, and close a Link before you make the next under its name."
             )
         return CheckpointError(
             f"no other job has joined the link {self._name!r} within {self._seconds:g} s. Both must pass the same "

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Self, final
@@ -27,8 +28,11 @@ from fmesh._restore.driver import Driver
 from fmesh._torch import cuda
 from fmesh._transfer.supplier import RanksSupplier
 from fmesh._tree.selection import Skips
+from fmesh._tree.traversal import Path
 from fmesh._union.copies import OnMismatch
 
+_LONGEST = timedelta(days=10)
+"""Longer timeouts overflow the milliseconds in which torch's store waits."""
 _LANE_SLACK = timedelta(seconds=15)
 """A job's ranks wait for each other for twice the link's timeout and this, as some may wait for the other job."""
 
@@ -60,22 +64,27 @@ class Link:
 
     Collective over the ranks of `backend`, as are `send` and `receive_into`. It waits until the other job has made a
     Link with the same store and name. A link fails alone: the Backend and its other links go on, and the name is free.
+    To train while it waits, make it on another thread, on every rank.
 
     Args:
         store: a torch Store that the ranks of both jobs reach. Whoever reaches it can join.
         backend: or a BoundMesh, whose ranks then take part alone.
-        timeout: the longest wait for the other job, to join and in each call. By default the Backend's.
+        timeout: the longest wait for the other job, to join and in each call. By default the Backend's, and at
+            most ten days.
     """
 
     def __init__(self, store: Store, name: str, backend: Callers, *, timeout: timedelta | None = None) -> None:
         team = team_of(backend, may_be_none=False)
         self._backend = backend if isinstance(backend, Backend) else backend.backend
-        self._name, self._talk, self._is_half_updated = name, list[Talk](), False
+        self._name, self._talk, self._half_updated = name, list[Talk](), set[Path]()
         self._ends = contextlib.ExitStack()
-        session = team.begin("Link")
-        session.carry_out(lambda: session.step(lambda: _checked(store, name, timeout), _check_same))
-        timeout = timeout or team.timeout or timedelta.max
-        lane = team.new_lane(session, 2 * timeout + _LANE_SLACK)
+        if threading.current_thread() is threading.main_thread():
+            session = team.begin("Link")
+            session.carry_out(lambda: session.step(lambda: _checked(store, name, timeout), _check_same))
+        else:  # This thread has no fixed place among the Backend's calls, so its ranks meet by the name alone.
+            _checked(store, name, timeout)
+        timeout = min(timeout or team.timeout or _LONGEST, _LONGEST)
+        lane = team.new_lane(name, 2 * timeout + _LANE_SLACK)
         try:
             self._ends.callback(lane.close_lane)
             joining = lane.begin("Link")
@@ -130,8 +139,8 @@ class Link:
 
     @property
     def is_half_updated(self) -> bool:
-        """Whether a `receive_into` has failed after it began to write, and none has succeeded since. Local too."""
-        return self._is_half_updated
+        """Whether a `receive_into` has failed after it began to write, and those keys have not come since. Local."""
+        return bool(self._half_updated)
 
     def send(self, tree: object, *, on_mismatch: OnMismatch = "error") -> None:
         """Gives `tree` to the other job's `receive_into`, and returns once that has loaded it.
@@ -163,15 +172,15 @@ class Link:
 
         def run(talk: Talk) -> None:
             options = talk.team.before("receive_into", lambda: as_options(skip, partial, cast, donate=True))
-            driver = Driver(talk.team, "receive_into", LinkSupplier(talk, self._location), options)
+            driver = Driver(talk.team, "receive_into", supplier := LinkSupplier(talk, self._location), options)
             try:
                 driver.fill_target(target)
             except BaseException as error:
-                self._is_half_updated |= driver.has_begun_to_fill
                 if driver.has_begun_to_fill:
+                    self._half_updated.update(supplier.outline().union.nodes)
                     error.add_note("The target is half updated, so do not use it before another receive_into.")
                 raise
-            self._is_half_updated = False
+            self._half_updated = {path for path in self._half_updated if path not in supplier.outline().union.nodes}
             driver.log("receive", self._location)
             if talk.team.peers.rank == talk.team.peers.ranks[0]:
                 # All has arrived, so the loss of the sender is an error only of the next call.

@@ -4,9 +4,13 @@ The leaders only ever *swap*: each sends one message and gets one. So a side tha
 the place of its next message, both have then swapped equally often, and the link goes on.
 
     sender                receiver
-    TreeOffer         <->  Receiving      and UnionText, unless the receiver knows that union
-    Serving           <->  Requested      once or more; then the asks, unless both have a plan; then the tensors
+    TreeOffer         <->  Receiving
+    UnionText         <->  None           unless the receiver knows that union
+    Serving           <->  Requested      twice for a target on the meta device, and each time:
+    None              <->  the asks         unless both have that plan,
+    True              <->  True             and both have then made it; then the tensors move
     Serving           <->  Received
+    None              <->  None           so that each knows that its last message has come
 """
 
 import contextlib
@@ -206,6 +210,9 @@ class Talk:
         carry = functools.partial(self.wire.carry, self._place_of(is_sender))
         try:
             size = self.plans.get(token).run(shards, wanted, outs, self.team.device, carry)
+        except CheckpointError:  # Either the wire has closed itself, or all tensors have come and computing failed.
+            self.is_moving = False
+            raise
         except BaseException:
             self.wire.close()
             raise

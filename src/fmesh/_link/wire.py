@@ -42,7 +42,8 @@ class Wire:
         self._mover = Mover(torch.device("cpu"))
         with self._watching():
             # gloo waits for addresses in this store, which must not hold up the program's own use of it.
-            self._store = PrefixStore(pair.prefix, connect(store_for(store, name)).store)
+            client = call_within(timeout.total_seconds(), lambda: connect(store_for(store, name)))
+            self._store = PrefixStore(pair.prefix, client.store)
             self._channel = Channel(PrefixStore("gloo", self._store), first_ranks(self._size), self._index, timeout)
 
     @property
@@ -57,7 +58,7 @@ class Wire:
             self.close()
             is_late = isinstance(error, Unanswered) or "in time" in str(error) or "Timed out" in str(error)
             cause = (
-                f"has not answered within {self._timeout.total_seconds():g} s"
+                f"or their store has not answered within {self._timeout.total_seconds():g} s"
                 if is_late
                 else "has died or closed its end, or cannot be reached"
             )

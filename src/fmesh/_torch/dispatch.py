@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 
 CAST = torch.ops.aten._to_copy.default
+LINALG_CHECK = torch.ops.aten._linalg_check_errors.default
+"""`torch.linalg.inv` and its like call their `_ex` variant, and then this on the status that it returns."""
 RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
 

@@ -17,8 +17,9 @@ from fmesh._torch.groups import with_variable
 
 ID_KEYS = ("0",)
 """What the group leaves in its store: the unique id of its one communicator."""
-_ONLY_ABORT = "2"
-"""By default, torch's watchdog ends the whole process when a peer dies. With this it only aborts the communicator."""
+_NO_WATCHDOG = "TORCH_NCCL_BLOCKING_WAIT"
+"""When a peer dies, torch's watchdog ends the whole process, or asks for a dump that does. With this there is none."""
+_BEYOND_OUR_DEADLINE = timedelta(days=1)
 _POLL = 0.0002
 
 
@@ -27,8 +28,8 @@ class PrivateNccl:
         """Blocks until all ranks have come."""
         module: Any = dist
         options = module.ProcessGroupNCCL.Options()
-        options._timeout = timeout
-        with with_variable("TORCH_NCCL_ASYNC_ERROR_HANDLING", _ONLY_ABORT):
+        options._timeout = timeout + _BEYOND_OUR_DEADLINE
+        with with_variable(_NO_WATCHDOG, "1"):
             backend = module.ProcessGroupNCCL(store, index, size, options)
         if set_sequence_number := getattr(backend, "_set_sequence_number_for_group", None):
             set_sequence_number()
@@ -55,10 +56,7 @@ class PrivateNccl:
                 if time.monotonic() > deadline:
                     raise RuntimeError("Timed out waiting for NCCL.")
                 time.sleep(_POLL)
-            work.wait()
-            # Work that was aborted counts as completed too, and in this mode `wait` does not raise for it.
-            if group._get_backend(self._device).get_error().name != "SUCCESS":
-                raise RuntimeError("NCCL has aborted the communicator.")
+            work.wait()  # Work that has failed counts as completed too, and this raises its error.
 
         return wait
 

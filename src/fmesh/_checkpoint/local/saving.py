@@ -185,7 +185,7 @@ class TieredSave:
             try:
                 run()
             except CheckpointError as error:
-                if isinstance(error, LocalTierFailed) or lane.has_waited_in_vain:
+                if isinstance(error, LocalTierFailed) or lane.has_waited_in_vain or tier.is_stuck:
                     tier.lost_calls.append(call)
                     lane.queue.settle([call] if attempt.saves > saves else [])
                 raise

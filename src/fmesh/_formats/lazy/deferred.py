@@ -166,6 +166,10 @@ class Deferred(dispatch.DatalessTensor):
 
         if isinstance(result, torch.Tensor):
             return recorded(result, None)
+        if func is dispatch.LINALG_CHECK and dispatch.by_name(args[0].op, (), {}).get("check_errors") is False:
+            args[0].kwargs["check_errors"] = True  # All the results of that call share these arguments.
+        elif result is None:  # The operation only checks values, and would be lost.
+            raise _needs_values(func)
         if func is aten.split_with_sizes.default:
             given = dispatch.by_name(func, args, kwargs)
             return list(map(cls.of, _as_slices(given["self"], result, given["dim"])))
