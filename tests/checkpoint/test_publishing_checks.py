@@ -217,7 +217,7 @@ def test_a_dtype_does_not_turn_codes_into_weights(scale, out, tmp_path, capsys):
     source = write_folder(tmp_path / "in", {"q.weight": codes, scale: torch.tensor(0.055 / 448)})
     for dtype in ("bfloat16", "float8_e4m3fn"):
         text = refusal(source, out, capsys, dtype=dtype)
-        assert "'q.weight'" in text and repr(scale) in text and "docs/pretrained.md" in text
+        assert "'q.weight'" in text and repr(scale) in text and "docs/reference/pretrained.md" in text
     export_pretrained(source, out)
     assert_same(published(out)["q.weight"], codes)
     lazy = load(source, lazy=True)

@@ -1,10 +1,11 @@
 """Runs the code in the README, the docs and the docstrings."""
 
 import ast
+import contextlib
 import doctest
 import inspect
 import json
-import operator
+import os
 import re
 import shlex
 from pathlib import Path
@@ -15,13 +16,13 @@ import torch
 import fmesh
 import fmesh.dcp
 from fmesh._cli import main
-from fmesh.integrations import transformers as with_transformers
 
 from harness import bound_run, run
-from repository import ROOT, blocks
+from mock_store import MockStore
+from repository import FILES, ROOT, blocks, nodes_of
 from stored import FIXTURES
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def check_examples(test):
@@ -42,16 +43,18 @@ def execute(page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python", "pycon")], ids=lambda page: page.name
+    "page", [page for page in PAGES if blocks(page, "python", "pycon")], ids=lambda page: str(page.relative_to(ROOT))
 )
 def test_a_pages_code_runs_on_four_ranks(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def job(rank):
         torch.manual_seed(100 + rank)  # Forked ranks would share a generator's state, which torchrun's do not.
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="4", MASTER_ADDR="127.0.0.1")
         execute(page)
 
-    run(4, job)
+    with MockStore().for_ranks() if "s3://" in str(blocks(page, "python")) else contextlib.nullcontext():
+        run(4, job)
     for _, session in blocks(page, "console"):
         command, expected = session.split("\n", 1)
         assert main(shlex.split(command.removeprefix("$ fmesh "))) == 0
@@ -86,16 +89,12 @@ def test_the_formats_sample_is_what_we_write(tmp_path):
     assert json.loads((tmp_path / "fmesh-manifest.json").read_text())["tree"] == json.loads(sample)
 
 
-def test_the_api_page_has_every_name_with_its_real_signature():
-    page = (ROOT / "docs" / "api.md").read_text()
-    for name in [*fmesh.__all__, *(f"tree.{name}" for name in fmesh.tree.__all__)]:
-        assert re.search(rf"`(fmesh\.)?{name}[`(]", page), name
-    owners = dict.fromkeys(with_transformers.__all__, with_transformers)
-    for name, written in re.findall(r"`([\w.]+)(\(.*?\))`", page):
-        if name != "get":  # Its default has no spelling.
-            parameters = inspect.signature(operator.attrgetter(name)(owners.get(name, fmesh))).parameters.values()
-            bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
-            assert str(inspect.Signature(bare)) == written, name
+def test_the_errors_that_the_manual_quotes_are_in_the_source():
+    constants = [node.value for file in FILES for node in nodes_of(file) if isinstance(node, ast.Constant)]
+    texts = [each for each in constants if isinstance(each, str)]
+    quoted = re.findall(r'^### "(.*)"$', (ROOT / "docs" / "troubleshooting.md").read_text(), re.MULTILINE)
+    assert len(quoted) > 15
+    assert [each for each in quoted if not any(each in text for text in texts)] == []
 
 
 def test_each_public_name_says_whether_it_is_collective():

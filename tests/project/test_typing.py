@@ -10,11 +10,11 @@ import pytest
 import typing_trees
 
 from harness import bound_run
-from repository import ROOT, blocks
+from repository import ROOT, typed_samples
 
 SOURCES = {
     **{file.stem: file.read_text() for file in sorted((ROOT / "tests" / "project").glob("typing_*.py"))},
-    **{f"docs-{number}": code for number, (_, code) in enumerate(blocks(ROOT / "docs" / "typing.md", "python"))},
+    **{f"docs-{number}": code for number, code in enumerate(typed_samples())},
 }
 
 

@@ -30,7 +30,7 @@ def accelerator_on(backend, replicas, *, on_fmesh):
     )
     state.parallelism_config = accelerate.ParallelismConfig(**{f"{axis}_size": size for axis, size in sizes.items()})
     if on_fmesh:
-        exec(blocks(ROOT / "docs" / "frameworks.md", "python")[0][1], from_the_docs := {})
+        exec(blocks(ROOT / "docs/reference/frameworks.md", "python")[0][1], from_the_docs := {})
         from_the_docs["put_on_fmesh"](accelerator, backend)
     else:
         state.device_mesh = state.parallelism_config.get_device_mesh("cpu")

@@ -228,7 +228,7 @@ def test_the_documented_way_back_to_stock_torchtitan(train, tmp_path, monkeypatc
     again = functools.partial(train, tmp_path / "outputs", streaming=True, edit=with_ema)
     expected = again()
     fmesh.delete(tmp_path / "outputs" / OWN / "step-6")
-    (code,) = [code for _, code in blocks(ROOT / "docs" / "frameworks.md", "text") if "checkpoint-fmesh" in code]
+    (code,) = [code for _, code in blocks(ROOT / "docs/reference/frameworks.md", "text") if "checkpoint-fmesh" in code]
     monkeypatch.chdir(tmp_path)
     alone(lambda: exec(code, {"fmesh": fmesh}))
     assert again(manager=DCP) == after(3, expected)

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from repository import ROOT, blocks
+from repository import ROOT, typed_samples
 
 SOURCES = {
     **{name: (ROOT / "tests" / "project" / f"typing_{name}.py").read_text() for name in ("mistakes", "trees")},
-    **{f"docs-{number}": code for number, (_, code) in enumerate(blocks(ROOT / "docs" / "typing.md", "python"))},
+    **{f"docs-{number}": code for number, code in enumerate(typed_samples())},
 }
 
 

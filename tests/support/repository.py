@@ -17,6 +17,10 @@ def blocks(page, *languages):
     return [(language, code) for language, code in found if language in languages]
 
 
+def typed_samples():
+    return [code for page in sorted((ROOT / "docs").rglob("typing.md")) for _, code in blocks(page, "python")]
+
+
 @functools.cache
 def nodes_of(file):
     return list(ast.walk(ast.parse(file.read_text())))

@@ -202,7 +202,7 @@ def test_trees_that_do_not_match_are_an_error_that_says_where():
 
 @forked
 def test_torch_cannot_trace_the_init_of_a_frozen_attrs_class():
-    """Once this fails, fmesh's values need no `__init__` of their own, and docs/meshes.md can drop that limit."""
+    """Once this fails, fmesh's values need no `__init__` of their own, and the manual can drop that limit."""
     make = MAKERS["attrs.frozen"]
     with pytest.raises(torch._dynamo.exc.Unsupported):
         Compiled(lambda x: make(x + 1, x)).compiled(X)

@@ -175,7 +175,7 @@ def load(path: SourceLike, *, like: dict[Never, Never], **options: Unpack[_LoadO
 def load(path: SourceLike, *, like: list[Never] | tuple[()], **options: Unpack[_LoadOptions]) -> Any: ...
 @overload
 def load(path: SourceLike, *, like: ClassTree, **options: Unpack[_LoadOptions]) -> ClassTree: ...
-# mypy is right that a Tensor may be a DTensor, and then comes back as a LocalShard. docs/typing.md says so.
+# mypy is right that a Tensor may be a DTensor, and then comes back as a LocalShard. docs/reference/typing.md says so.
 @overload
 def load(path: SourceLike, *, like: Unbound, **options: Unpack[_LoadOptions]) -> LocalShard: ...  # type: ignore[overload-overlap]
 @overload

@@ -283,8 +283,8 @@ STORED = Words(
     into="fmesh.restore_into",
     how_to_rename='in a lazy tree, from fmesh.load(source, lazy=True): see "Lazy trees" in docs/pretrained.md',
     how_to_deal_values="read them all with fmesh.load",
-    how_to_dequantise="in a lazy tree, as in `codes.float() * scale`: docs/pretrained.md has the recipe to dequantise, "
-    'under "Lazy trees"',
+    how_to_dequantise="in a lazy tree, as in `codes.float() * scale`: docs/reference/pretrained.md has the recipe to "
+    'dequantise, under "Lazy trees"',
 )
 SENT = Words(
     source="the source",
@@ -294,8 +294,8 @@ SENT = Words(
     into="fmesh.reshard_into",
     how_to_rename="on the ranks that send it",
     how_to_deal_values="send each under a key of its own",
-    how_to_dequantise="on the ranks that send them, as in `codes.float() * scale`: docs/pretrained.md has the "
-    "recipe to dequantise",
+    how_to_dequantise="on the ranks that send them, as in `codes.float() * scale`: docs/reference/pretrained.md has "
+    "the recipe to dequantise",
 )
 
 

@@ -1,1 +1,1 @@
-"""fmesh's own format, versions 1 and 2. docs/format.md specifies it."""
+"""fmesh's own format, versions 1 to 3. docs/format.md specifies it."""
