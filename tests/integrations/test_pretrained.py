@@ -156,6 +156,10 @@ def test_a_head_with_values_of_its_own_is_untied_and_trains_as_its_own(stored):
             assert_same_model(step(model), step(expected))
         wrapped = DistributedDataParallel(T5(plain.config))
         assert "must untie 'lm_head.weight'" in message_of(CheckpointError, load_pretrained, folder, wrapped, backend)
+        optimizer = torch.optim.SGD((early := T5(plain.config)).parameters())
+        assert "would never train it" in message_of(CheckpointError, load_pretrained, folder, early, backend)
+        del optimizer
+        load_pretrained(folder, early, backend)
 
     bound_run(2, job)
 

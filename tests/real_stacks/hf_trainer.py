@@ -378,6 +378,39 @@ def test_the_steps_of_another_run_are_not_replaced_but_a_trainers_own_are(bases,
     assert alone(job) == 6 and steps_in(tmp_path) == [2, 4, 6]
 
 
+def test_a_second_train_replaces_only_its_own_steps_and_none_starts_below_a_stock_checkpoint(bases, tmp_path):
+    def job():
+        make(Ours, bases[0], tmp_path / "earlier", max_steps=4).train()
+        make(transformers.Trainer, bases[0], tmp_path / "stock", max_steps=4).train()
+        (trainer := make(Ours, bases[0], tmp_path / "own", max_steps=6)).train()
+        for other in ("earlier", "stock"):
+            trainer.args.output_dir = str(tmp_path / other)
+            assert "has step 4" in message_of(fmesh.CheckpointError, trainer.train)
+        trainer.args.output_dir = str(tmp_path / "earlier")
+        trainer.train(True)
+        assert "has step 4" in message_of(fmesh.CheckpointError, trainer.train)
+
+    alone(job)
+    assert steps_in(tmp_path / "earlier") == [2, 4, 6]
+
+
+def test_a_resume_takes_another_dtype_but_neither_other_data_nor_a_subclass_that_loads_more(bases, tmp_path):
+    class WithCounter(transformers.Trainer):
+        def _load_from_checkpoint(self, *args): ...
+
+    def job():
+        make(Ours, bases[0], tmp_path, max_steps=2).train()
+        (trainer := make(Ours, bases[0], tmp_path)).train_dataset = SAMPLES * 2
+        assert "It had 4" in message_of(fmesh.CheckpointError, trainer.train, True)
+        kind = type("Both", (TrainerMixin, WithCounter), {})
+        assert "WithCounter._load_from_checkpoint" in message_of(ValueError, make(kind, bases[0], tmp_path).train)
+        kind._load_from_checkpoint = transformers.Trainer._load_from_checkpoint
+        (trainer := make(kind, bases[0], tmp_path, max_steps=4)).model.bfloat16()
+        return list(outcome(trainer, True)[2])
+
+    assert alone(job) == [2, 3]
+
+
 def test_a_step_of_only_the_model_is_there_for_on_save_and_opens_but_does_not_resume(bases, tmp_path):
     class Reader(TrainerCallback):
         def on_save(self, args, state, control, **_):
@@ -404,9 +437,8 @@ def test_a_sharded_runs_model_opens_through_save_pretrained_and_from_its_step(ba
 
     def opened():
         model = make(transformers.Trainer, bases[0.3], tmp_path / "unused", layout.removeprefix("accelerate")).model
-        trainable = {name: each for name, each in model.named_parameters() if each.requires_grad}
-        target = {"model": trainable if "peft" in layout else model}
-        fmesh.restore_into(manifest(tmp_path, 3).parent, target, partial=True)
+        state, step = model.requires_grad_(False).state_dict(), manifest(tmp_path, 3).parent
+        fmesh.restore_into(step, {"model": {name: state[name] for name in fmesh.metadata(step)["model"]}}, partial=True)
         if "peft" in layout:
             base = LlamaForCausalLM.from_pretrained(bases[0.3])
             return weights(model), weights(peft.PeftModel.from_pretrained(base, tmp_path / "published"))

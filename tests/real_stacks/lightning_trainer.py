@@ -394,6 +394,37 @@ def test_lightnings_own_launcher_and_a_save_on_an_exception_work(tmp_path):
     assert whole_in(tmp_path / "failed") == ["step=3.ckpt"]
 
 
+@pytest.mark.parametrize("step", [2, 3, 5, 7])
+def test_a_batch_that_raised_is_trained_on_after_the_resume(tmp_path, step):
+    def job(*more):
+        return outcome(make(ModelCheckpoint(tmp_path, save_on_exception=True, save_last=True), *more), "last")[1]
+
+    fail = callbacks.LambdaCallback(on_train_batch_start=lambda trainer, *_: 1 / (step - trainer.global_step))
+    alone(lambda: message_of(ZeroDivisionError, job, fail))
+    expected = alone(lambda: outcome(make())[1])
+    found, rest_of_epoch = alone(job), range(step, step // 4 * 4 + 4)
+    assert list(found) == list(range(step, STEPS)) and all(found[each] == expected[each] for each in rest_of_epoch)
+
+
+def test_neither_a_stock_file_in_our_folder_nor_data_without_its_manifest_is_passed_over(tmp_path):
+    def fitted(out, path=None):
+        trainer = make(ModelCheckpoint(out, every_n_train_steps=2, save_last=True, save_top_k=0), max_steps=2)
+        trainer.fit(Net(), ckpt_path=path)
+        return trainer
+
+    def job():
+        fitted(tmp_path / "a").save_checkpoint(last := tmp_path / "a" / "last.ckpt")
+        assert "is newer" in message_of(fmesh.CheckpointError, fitted, tmp_path / "a", "last")
+        assert "is newer" in message_of(fmesh.CheckpointError, to_file, last, tmp_path / "file", activation=None)
+        fitted(tmp_path / "b")
+        (tmp_path / "b" / "last.ckpt" / MANIFEST).rename(tmp_path / MANIFEST)
+        assert "still being copied" in message_of(fmesh.CheckpointError, fitted, tmp_path / "b", "last")
+        (tmp_path / MANIFEST).rename(tmp_path / "b" / "last.ckpt" / MANIFEST)
+        fmesh.verify(tmp_path / "b" / "last.ckpt")
+
+    alone(job)
+
+
 def test_options_that_cannot_be_followed_are_refused_by_name(tmp_path):
     def refusal(checkpoint=None, **changes):
         return message_of(ValueError, make(checkpoint or ModelCheckpoint(tmp_path), **changes).fit, Net())

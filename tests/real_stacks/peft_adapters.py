@@ -117,3 +117,19 @@ def test_an_adapter_that_would_compute_something_else_is_refused(tmp_path):
         assert "'pissa'" in message_of(CheckpointError, load_pretrained, base, model, skip=re.compile("lora_"))
 
     alone(job)
+
+
+def test_an_adapter_is_neither_skipped_nor_put_on_a_base_without_its_weights(tmp_path):
+    def job():
+        write(tmp_path, "llama", Llama, peft.LoraConfig(**LORA))
+        model, adapter = peft.get_peft_model(empty(Llama, tmp_path), peft.LoraConfig(**LORA)), tmp_path / "adapter"
+        assert "has trained values" in message_of(
+            CheckpointError, load_pretrained, adapter, model, skip=re.compile("lora_")
+        )
+        model.to_empty(device="cpu")
+        assert "no pretrained weights" in message_of(CheckpointError, load_pretrained, adapter, model)
+        load_pretrained(tmp_path / "base", model, skip=re.compile("lora_"))
+        load_pretrained(adapter, model)
+        assert logits(model).equal(logits(opened(Llama, tmp_path, "adapter")))
+
+    alone(job)

@@ -96,6 +96,11 @@ def as_tree(checkpoint: Checkpoint, own: Mapping[str, Any], *, is_first_rank: bo
 
 def read(path: str, without: Collection[str] = ()) -> Checkpoint:
     """Returns Lightning's dict, with whole tensors on the CPU."""
+    for stray in pathlib.Path(path).glob("tmp*"):  # fsspec moves its temporary file into a folder that has the name.
+        raise fmesh.CheckpointError(
+            f"Lightning has saved its own file under the name of the folder {path}, so {stray} is newer than the "
+            "checkpoint there. Move that file out under a name of its own, and then load the one that you mean."
+        )
     keys = [key for key in fmesh.metadata(path) if key not in (RANKS, WORLD_SIZE, _LEFT_OUT, *without)]
     like: Checkpoint = dict.fromkeys(keys)
     return fmesh.load(path, like=like)

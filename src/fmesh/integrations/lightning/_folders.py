@@ -71,9 +71,13 @@ class Folders:
         """Returns where the checkpoint for a path is written."""
         return path + _BESIDE if os.path.islink(path) or os.path.isfile(path) or _is_stock_folder(path) else path
 
-    def save(self, path: str, folder: str, tree: Checkpoint, may_differ: re.Pattern[str]) -> None:
+    def may_overwrite(self, path: str) -> bool:
+        """Committed data whose manifest is missing, as in an unfinished copy, is not to be replaced."""
+        return path in self.promised or is_ours(self.folder_for(path))
+
+    def save(self, path: str, folder: str, tree: Checkpoint, may_differ: re.Pattern[str], *, overwrite: bool) -> None:
         """Starts a save to `folder`, which is the first rank's `folder_for(path)`. Collective."""
-        future = fmesh.save_async(folder, tree, self._backend, overwrite=True, on_mismatch={may_differ: "first"})
+        future = fmesh.save_async(folder, tree, self._backend, overwrite=overwrite, on_mismatch={may_differ: "first"})
         self._pending.append(future)
         self.promised.add(path)
         if folder != path:

@@ -127,7 +127,9 @@ class DataPlace:
         ):
             loaders = fmesh.tree.leaves(self._trainer.val_dataloaders)
             draws = sum(isinstance(each, data.DataLoader) and each.generator is None for each in loaders)
-        done = 0 if batches.is_last_batch or batches.current.ready >= self._loop.max_batches else batches.current.ready
+        done = batches.current.processed  # After an exception, one more batch has been fetched but not trained on.
+        if (batches.is_last_batch and done == batches.current.ready) or done >= self._loop.max_batches:
+            done = 0
         states = self._randomness(), self._at_iter, self._at_first_batch
         return Progress(self._trainer.world_size, done, self._order(), loader_states, draws, *states)
 

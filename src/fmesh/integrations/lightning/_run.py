@@ -89,13 +89,14 @@ class TrainerRun:
         trainer = self._trainer
         self.catch_up()
         # A name may have a score in it that differs between ranks.
-        path, folder = trainer.strategy.broadcast((path, Folders.folder_for(path)))
+        own_view = path, Folders.folder_for(path), self.folders.may_overwrite(path)
+        path, folder, overwrite = trainer.strategy.broadcast(own_view)
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only)
         progress = self.place.progress(_loop_state(checkpoint).get("combined_loader", []))
         own = {"progress": attrs.asdict(progress, recurse=False), "datamodule": checkpoint.get(self._datamodule_key)}
         tree = as_tree(checkpoint, own, is_first_rank=trainer.is_global_zero)
         tree[WORLD_SIZE] = trainer.world_size
-        self.folders.save(path, folder, tree, buffers_of(trainer.lightning_module, WEIGHTS))
+        self.folders.save(path, folder, tree, buffers_of(trainer.lightning_module, WEIGHTS), overwrite=overwrite)
 
     def _load(self, load_stock: Callable[..., Checkpoint], path: Any, *args: Any, **options: Any) -> Checkpoint:
         trainer = self._trainer

@@ -72,6 +72,12 @@ def plan_adapter(folder: Path, live: nn.Module, skipped: Collection[str]) -> dic
         found = {name: each for name, each in in_model_names(needed | stored).items() if not each.is_meta}
     if absent := [name for name in in_model_names(needed) if name not in found and name not in skipped]:
         raise _not_this_adapter(folder, f"it lacks {some(absent)}", absent[0])
+    if trained := [name for name in found if name in skipped and ".modules_to_save." not in name]:
+        raise fmesh.CheckpointError(
+            f"`skip` is for new weights, but the adapter in {folder} has trained values for {some(trained)}. Leave "
+            "them out of `skip`. For a new adapter, pass the base model's folder.",
+            path=(trained[0],),
+        )
     found = {name: tensor for name, tensor in found.items() if name not in skipped}
     if misfits := [name for name in found if name not in state or found[name].shape != state[name].shape]:
         raise _not_this_adapter(folder, f"the model has no place of the right shape for {some(misfits)}", misfits[0])

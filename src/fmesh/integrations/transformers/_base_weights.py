@@ -25,6 +25,8 @@ class BaseWeights:
     buffers: Mapping[str, torch.Tensor]
     """The buffers that are in no state dict, such as the rotary frequencies."""
     unused: list[str]
+    redrawn: list[str]
+    """The skipped weights that the files hold in the right shape."""
     rules: list[Any]
 
 
@@ -59,7 +61,9 @@ def plan_base(folder: Path, live: nn.Module, skipped: set[str], replaced: set[st
         )
     state |= {name: made[name] for name in new if name in made}
     _share(state, ties)
-    return BaseWeights(state, {name: made[name] for name in buffers if name in made}, converted.unused, converted.rules)
+    computed = {name: made[name] for name in buffers if name in made}
+    redrawn = [name for name in new if name in converted.weights]
+    return BaseWeights(state, computed, converted.unused, redrawn, converted.rules)
 
 
 def _ties(skeleton: Skeleton, names: list[str]) -> list[list[str]]:

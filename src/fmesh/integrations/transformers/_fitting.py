@@ -1,6 +1,7 @@
 """Changes a live model's tensors where `from_pretrained` would give others: it unties them, or makes them float32."""
 
 import collections
+import gc
 from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
@@ -64,6 +65,8 @@ def fit(values: Mapping[Slot, torch.Tensor]) -> Fitted:
             fitted |= dict.fromkeys([slot.name for slot in slots], value if value.dtype == dtype else value.to(dtype))
             if number or dtype != slots[0].tensor.dtype:
                 _check_can_replace(slots[0], "untie" if number else "widen")
+                if number:
+                    _check_has_no_optimizer(slots[0])
                 replacements.append(Replacement(slots, dtype, unties=number > 0))
     return Fitted(fitted, replacements)
 
@@ -110,5 +113,18 @@ def _check_can_replace(slot: Slot, verb: str) -> None:
         raise fmesh.CheckpointError(
             f"to give what from_pretrained gives, the load must {verb} {some([slot.name])}, but "
             "DistributedDataParallel would go on reducing the old parameter. Load first, and wrap the model then.",
+            path=(slot.name,),
+        )
+
+
+def _check_has_no_optimizer(slot: Slot) -> None:
+    """A parameter does not know its optimizers, so this looks through all objects. Few models ever need it."""
+    gc.collect()
+    optimizers = [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
+    groups = [group for each in optimizers for group in vars(each).get("param_groups", ())]
+    if any(parameter is slot.tensor for group in groups for parameter in group["params"]):
+        raise fmesh.CheckpointError(
+            f"the files have values of their own for {slot.name!r}, so the load must untie it, but an optimizer has "
+            "been made already and would never train it. Load first, and make the optimizer then.",
             path=(slot.name,),
         )

@@ -86,6 +86,11 @@ def remember_rules(model: PreTrainedModel, rules: list[Any]) -> None:
     model._weight_conversions = rules
 
 
+def has_been_loaded(model: PreTrainedModel) -> bool:
+    """Whether `from_pretrained` made the model or `load_pretrained` filled it. Both leave their rules on it."""
+    return getattr(model, "_weight_conversions", None) is not None
+
+
 def set_initialised(things: Iterable[Any], is_initialised: bool) -> None:
     """Tells transformers whether its `initialize_weights` is to pass over these modules or tensors."""
     for each in things:

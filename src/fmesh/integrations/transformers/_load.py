@@ -18,7 +18,7 @@ from fmesh.integrations.transformers import _adapters as adapters
 from fmesh.integrations.transformers._base_weights import BaseWeights, plan_base
 from fmesh.integrations.transformers._fitting import Fitted, fit, ties_among
 from fmesh.integrations.transformers._folders import ADAPTER_CONFIG, find_folder, has_weights, read_json
-from fmesh.integrations.transformers._internals import remember_rules, set_initialised
+from fmesh.integrations.transformers._internals import has_been_loaded, remember_rules, set_initialised
 from fmesh.integrations.transformers._names import Skip, selected_by, some
 from fmesh.integrations.transformers._ranks import check_backend, from_first, is_first, together
 from fmesh.integrations.transformers._skeleton import Skeleton, Slot, has_adapter, skeletons_of
@@ -112,6 +112,8 @@ class _LoadPlan:
             model.all_tied_weights_keys = {one: other for one, other in ties if tensors.get(one) is tensors.get(other)}
         if should_log and parted:
             _log.info("%s has values of its own for %s, which is no longer tied.", self.base.name, some(parted))
+        if should_log and (redrawn := self.base.weights.redrawn):
+            _log.warning("%s holds %s, but `skip` has had that initialised anew.", self.base.name, some(redrawn))
         if should_log and self.base.weights.unused:
             _log.warning("%s also holds %s, which the model lacks.", self.base.name, some(self.base.weights.unused))
 
@@ -204,7 +206,13 @@ def _check_takes_adapter(whole: Skeleton, folder: Path) -> None:
 def _base_for(adapter: Path, base: Skeleton) -> str | None:
     """Returns the base model that an adapter names, or None if the live one has its weights already."""
     if not any(slot.tensor.is_meta for slot in base.slots.values()):
-        return None
+        if has_been_loaded(base.live[""]):
+            return None
+        raise fmesh.CheckpointError(
+            f"{adapter} holds only an adapter, and the base model has memory but no pretrained weights, as after "
+            "to_empty or from_config. Leave it on the meta device, or call load_pretrained with the base model's name "
+            "first. If you have filled it in another way, load the adapter with PEFT's load_adapter."
+        )
     settings = read_json(adapter / ADAPTER_CONFIG)
     if not (name := settings.get("base_model_name_or_path")) or settings.get("revision"):
         raise fmesh.CheckpointError(

@@ -56,7 +56,8 @@ class TrainerMixin(_Base):
 
     model: torch.nn.Module
     _fmesh_call: _TrainCall | None = None
-    _fmesh_has_saved = False
+    _fmesh_own_steps: frozenset[str] = frozenset()
+    """The real paths of the steps that this Trainer has saved."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -160,7 +161,7 @@ class TrainerMixin(_Base):
         now = self.control.should_training_stop or self._fmesh_has_reader()
         limit, best = args.save_total_limit, state.best_model_checkpoint
         call.folder.save(state.global_step, tree, self.model, limit=limit, best=best, now=now)
-        self._fmesh_has_saved = True
+        self._fmesh_own_steps |= {os.path.realpath(call.folder.path_of(state.global_step))}
 
     def _fmesh_has_reader(self) -> bool:
         """Whether a callback of the user's has an `on_save`, which may expect the step to be there."""
@@ -225,8 +226,8 @@ class TrainerMixin(_Base):
         target.update(trainer_state=b"", batching={})
         try:
             if source != folder.series.root:
-                fmesh.restore_into(path := source, target, folder.backend, skip=["randomness"])
-            elif (saved := folder.series.resume(target, folder.backend, skip=["randomness"])) is not None:
+                fmesh.restore_into(path := source, target, folder.backend, skip=["randomness"], cast=True)
+            elif (saved := folder.series.resume(target, folder.backend, skip=["randomness"], cast=True)) is not None:
                 path = saved.path
             else:
                 raise fmesh.CheckpointNotFound(f"the steps in {source} were deleted as the run began.")
@@ -252,15 +253,16 @@ class TrainerMixin(_Base):
         folder, step = call.folder, self.state.global_step
         if call.source == folder.series.root or self.args.save_strategy == "no":
             return
-        if (newest := folder.newest_step()) is None or newest <= step:
-            return
-        if is_fresh and self._fmesh_has_saved:
-            folder.rewinds = True
+        later = {path: number for number, path in folder.checkpoints() if number > step}
+        if not (
+            others := [path for path in later if not is_fresh or os.path.realpath(path) not in self._fmesh_own_steps]
+        ):
+            folder.rewinds = bool(later)
             return
         raise fmesh.CheckpointError(
             f"a run does not replace the steps of an earlier one, but this one starts at step {step} and "
-            f"{folder.series.root} has step {newest}. Pass resume_from_checkpoint=True to go on from there. Otherwise "
-            "use another output_dir, or delete the later steps."
+            f"{folder.output_dir} has step {later[others[-1]]}. Pass resume_from_checkpoint=True to go on from the "
+            "newest. Otherwise use another output_dir, or delete the later steps."
         )
 
     # The generators, which `Draws` keeps.

@@ -46,14 +46,14 @@ def check_place(trainer: "Trainer", path: str, saved: Batching, now: Batching) -
             f"{saved.samples_per_step} with a world size of {saved.ranks}, and this run takes {now.samples_per_step} "
             f"with {now.ranks}. Change per_device_train_batch_size or gradient_accumulation_steps to match, {_IGNORE}"
         )
-    if saved.ranks == now.ranks:
-        return
     if saved.steps_per_epoch != now.steps_per_epoch:
         raise fmesh.CheckpointError(
-            f"on another number of ranks an epoch must have as many steps as before, but it had "
-            f"{saved.steps_per_epoch} in {path} and has {now.steps_per_epoch} now. Keep "
-            f"gradient_accumulation_steps and the data as they were, {_IGNORE}"
+            f"in a resumed run an epoch must have as many steps as before, or it repeats or skips samples. It had "
+            f"{saved.steps_per_epoch} in {path} and has {now.steps_per_epoch} now. Keep the data and "
+            f"gradient_accumulation_steps as they were, {_IGNORE}"
         )
+    if saved.ranks == now.ranks:
+        return
     strategy = trainer.args.train_sampling_strategy
     if strategy not in _SAME_ON_ANY_RANKS and now.steps_per_epoch and trainer.state.global_step % now.steps_per_epoch:
         raise fmesh.CheckpointError(
@@ -72,6 +72,6 @@ def check_stock_place(trainer: "Trainer", path: str, now: Batching) -> None:
         raise fmesh.CheckpointError(
             f"a resumed run must go on where it was in the data, but step {state.global_step} was at epoch "
             f"{state.epoch:.4g} in {path}, and is at {state.global_step / now.steps_per_epoch:.4g} with this run's "
-            f"{now.samples_per_step} samples in a step. Change per_device_train_batch_size or "
-            f"gradient_accumulation_steps to match, {_IGNORE}"
+            f"{now.samples_per_step} samples in a step. Keep the data and the number of samples in a step as they "
+            f"were, {_IGNORE}"
         )

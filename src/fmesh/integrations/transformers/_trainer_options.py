@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 _TRUE = ("1", "ON", "YES", "TRUE")
 _STOCK = "Use the stock Trainer"
+_LOADERS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler")
+"""The methods that read a stock checkpoint. A subclass that has its own may keep further state there."""
 
 
 def _uploaders(trainer: "Trainer") -> Iterator[str]:
@@ -52,6 +54,12 @@ def _unfollowed(trainer: "Trainer") -> Iterator[str]:
         yield "auto_find_batch_size, which starts the run again with other batches. Set per_device_train_batch_size"
     if trainer.hp_search_backend is not None:
         yield f"hyperparameter_search, whose trials move Trainer's own folders about. {_STOCK} for the search"
+    for name in _LOADERS:
+        if not (method := getattr(type(trainer), name)).__module__.startswith("transformers."):
+            yield (
+                f"{method.__qualname__}, which does not run for fmesh's steps. Keep what it loads in the model, or in "
+                f"a callback that is an ExportableState. Then put `{name} = transformers.Trainer.{name}` in your class"
+            )
     for setting in _uploaders(trainer):
         yield f"{setting}, which uploads the folders `checkpoint-<n>`. Turn it off"
 

@@ -81,10 +81,19 @@ class RunFolder:
     def newest_step(self) -> int | None:
         return max((each.step for each in self.series.list(self.backend)), default=None)
 
+    def _stock_checkpoints(self) -> list[tuple[int, str]]:
+        names = [(re.fullmatch(r"checkpoint-(\d+)", path.name), str(path)) for path in Path(self.output_dir).glob("*")]
+        return [(int(name[1]), path) for name, path in names if name and is_stock(path)]
+
+    def checkpoints(self) -> list[tuple[int, str]]:
+        """Returns the step and the path of each whole checkpoint of either kind, oldest first."""
+        return sorted(
+            [*self._stock_checkpoints(), *((each.step, each.path) for each in self.series.list(self.backend))]
+        )
+
     def newer_stock(self) -> str | None:
         """Returns the stock Trainer's newest whole checkpoint, unless the series has come as far."""
-        names = [(re.fullmatch(r"checkpoint-(\d+)", path.name), str(path)) for path in Path(self.output_dir).glob("*")]
-        step, path = max(((int(name[1]), path) for name, path in names if name and is_stock(path)), default=(0, None))
+        step, path = max(self._stock_checkpoints(), default=(0, None))
         return path if step > (self.newest_step() or 0) else None
 
     def save(
