@@ -238,6 +238,8 @@ def test_a_third_job_is_refused_and_the_first_two_go_on():
 def test_another_version_is_the_same_error_on_both_sides():
     def job(backend, store, version=None):
         door.__version__ = version or door.__version__
+        move = door.Door._move
+        door.Door._move = lambda self, old, new: (move(self, old, new), time.sleep(0.3 * ("proposed" in new)))[0]
         return message_of(CheckpointError, Link, store, "engine", backend)
 
     (first,), second = run_jobs((1, job), (2, lambda *args: job(*args, "9.0")))

@@ -87,6 +87,9 @@ GROUP_FIELDS = ["_device_types", "_get_backend", "_set_group_desc", "bound_devic
 OPTIONS_FIELDS = ["_timeout"]
 RNN_FIELDS = ["_flat_weight_refs", "_init_flat_weights", "_non_persistent_buffers_set"]
 FSDP_FIELDS = ["_get_fsdp_state", "_fsdp_param_groups", "_fsdp_param_group"]
+UNTYING_NAMES = ["_module_info", "_unsharded_inner_tensors", "_reset_sharded_params", "_init_mp_dtypes"]
+NEWER_UNTYING_NAMES = ["_orig_param_uid", "_init_reduce_scatter_param_order"]
+PRIVATE_NCCL_FIELDS = ["_start_coalescing", "_end_coalescing", "_register_backend", "_set_default_backend"]
 GATHER_FIELDS = ["_all_gather_result", "_to_sharded"]
 LOADER_FIELDS = ["_iterator", "_get_iterator", "next_iter_state"]
 NODES_LOADER_FIELDS = ["_it", "_iter_for_state_dict", "_next_iter_state_dict"]
@@ -103,7 +106,8 @@ def test_the_lists_cover_the_source():
     listed.update(CONDITIONAL_NAMES, MESH_FIELDS, NEWER_MESH_FIELDS, DTENSOR_FIELDS, GROUP_FIELDS, OPTIONS_FIELDS)
     listed.update(RNN_FIELDS, FSDP_FIELDS, ["_make_wrapper_subclass", "_schema", "_to_copy", "_unsafe_view"])
     listed.update(GATHER_FIELDS, *(names for _, names in LOADING_FIELDS), ["_optimizer_load_state_dict_pre_hooks"])
-    listed.update(LOADER_FIELDS, NODES_LOADER_FIELDS, ZERO_FIELDS)
+    listed.update(LOADER_FIELDS, NODES_LOADER_FIELDS, ZERO_FIELDS, UNTYING_NAMES, NEWER_UNTYING_NAMES)
+    listed.update(PRIVATE_NCCL_FIELDS, ["_set_sequence_number_for_group", "_linalg_check_errors"])
     used = set().union(*map(private_attributes, (SOURCE / "_torch").glob("*.py")))
     assert used - OWN_NAMES <= listed
 
@@ -169,6 +173,19 @@ def test_the_fields_of_a_zero_redundancy_optimizer_exist():
         return [name for name in ZERO_FIELDS if not hasattr(zero, name)]
 
     assert run(1, job) == [[]]
+
+
+def test_the_names_that_untying_needs_exist():
+    from torch.distributed.fsdp._fully_shard import _fsdp_param, _fsdp_param_group
+
+    source = inspect.getsource(_fsdp_param) + inspect.getsource(_fsdp_param_group)
+    wanted = UNTYING_NAMES + (NEWER_UNTYING_NAMES if TORCH >= (2, 16) else [])
+    assert [name for name in wanted if f"self.{name}" not in source] == []
+
+
+def test_the_names_that_a_links_nccl_group_needs_exist():
+    assert [name for name in PRIVATE_NCCL_FIELDS if not hasattr(dist.ProcessGroup, name)] == []
+    assert not dist.is_nccl_available() or hasattr(dist.ProcessGroupNCCL, "eager_connect_single_device")
 
 
 def test_the_dispatchers_names_exist():

@@ -28,7 +28,8 @@ _WAITING, _PROPOSED, _JOINED, _CLOSING = "waiting", "proposed", "joined", "closi
 _SILENCE = 2.5 * liveness.BEAT
 """The seconds after which a job that does not answer counts as dead. To be wrong about it costs only a new try."""
 _LONGEST_PAUSE = 0.1
-_NO_BEAT = "none"
+_NEVER_SET = "none"
+"""No key has this value, so a compare-and-set against it only reads."""
 
 
 class Card(NamedTuple):
@@ -85,12 +86,15 @@ class Door:
             time.monotonic() + self._seconds,
         )
 
+    def _get(self, key: str) -> str:
+        return self._swap(key, _NEVER_SET, _NEVER_SET)
+
     def _move(self, old: str, new: str) -> str:
         self._set = [new, *(state for state in self._set if state != new)][:4]
         return self._swap(_DOOR, old, new)
 
     def _beats(self, cards: Sequence[Card]) -> list[str]:
-        return [self._swap(_beat_key(card), _NO_BEAT, _NO_BEAT) for card in cards]
+        return [self._get(_beat_key(card)) for card in cards]
 
     def _read(self, state: str) -> tuple[str, list[Card]]:
         try:
@@ -105,6 +109,7 @@ class Door:
     def join(self) -> Pair:
         try:
             self._pair = self._find_pair()
+            self._check_versions(self._pair)
         except StoreLost as error:
             raise CheckpointError(f"the link {self._name!r} lost its store: {error}.") from error
         count, key = itertools.count(), _beat_key(self.own)
@@ -115,6 +120,16 @@ class Door:
 
         self._beating.enter_context(liveness.beating(beat))
         return self._pair
+
+    def _check_versions(self, pair: Pair) -> None:
+        if pair.first.version == pair.second.version:
+            return
+        # The first job has accepted. It stays until the second has seen that and left, so that both get this error.
+        joined, deadline = _state(_JOINED, *pair), time.monotonic() + _SILENCE
+        while self.own == pair.first and time.monotonic() < deadline and self._get(_DOOR) == joined:
+            time.sleep(_LONGEST_PAUSE)
+        versions = " and ".join(sorted(card.version for card in pair))
+        raise CheckpointError(f"both jobs on a link must have one version of fmesh, but they have {versions}.")
 
     def _find_pair(self) -> Pair:
         own, start, waiting = self.own, time.monotonic(), _state(_WAITING, self.own)

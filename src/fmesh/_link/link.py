@@ -108,9 +108,6 @@ class Link:
             door = Door(store, self._name, lane.size, timeout)
             self._ends.callback(door.leave)
             pair = door.join()
-            if pair.first.version != pair.second.version:
-                versions = " and ".join(sorted(card.version for card in pair))
-                raise CheckpointError(f"both jobs on a link must have one version of fmesh, but they have {versions}.")
             return pair, pair.first == door.own
 
         cards, is_first = session.step(own_gpu, find_other_job)

@@ -234,20 +234,22 @@ class Placement:
         local, cast_to = like.local, None
         if like.shape != node.form.shape or local.dtype != node.form.read_as:
             cast_to = self._check_fit(node, local.dtype, like.shape, path)
-        place = Place(like.sharding, self._device_of(like), like.device_mesh, cast_to, None, reductions_of(like.given))
-        key, wanted = tie_of(like), self._want(node, path, place)
+        key, device = tie_of(like), self._device_of(like)
+        is_donated = self._options.donate and may_donate and not local.is_meta and local.device == device
+        into = like.stored if is_donated and not isinstance(like.stored, Parts) else None
+        region, shape = self._region_of(like.sharding, node.form.shape, path)
+        wanted = Wanted(node, region, shape, device, path, cast_to, None, like.sharding, into)
         tie = earlier = self._ties.get(key)
         if earlier is not None and earlier.name != node.name:
             tie = self._tie_untied(earlier, like, wanted)
         if tie is None:
-            is_donated = self._options.donate and may_donate and not local.is_meta and local.device == wanted.device
             tie = _Tie(node.name, self._read_for(like, wanted, is_donated=is_donated), is_donated)
         result: Result
         if tie.is_donated and (self._is_target or type(like.given) is not LocalShard):
             result = Constant(like.given)
             self._donated[id(result)] = tie.wanted
         else:
-            result = self._new_like(like, tie.wanted, node.form, place)
+            result = self._new_like(like, tie.wanted, node.form, self.place_of(like))
         if earlier is None:
             self._ties[key], self.tied_results[key] = tie, result
         return result
@@ -315,11 +317,11 @@ class Placement:
         if (has_class or is_donated) and (problem := _part_misfit(stored, parts, self._words)):
             raise unusable(self._subject, wanted.path, ValueError(problem))
         found = self._add(wanted) if parts is None else self._add_parts(parts, wanted, has_class=has_class)
-        if is_donated:
+        if is_donated and has_class:
             for index, tensor in zip(_places(found), plain_tensors(stored), strict=True):
                 self.wanted[index] = self.wanted[index]._replace(into=tensor)
-            if like.given is not stored and isinstance(like.given, torch.Tensor):
-                self.donors.append(like.given)
+        if is_donated and like.given is not stored and isinstance(like.given, torch.Tensor):
+            self.donors.append(like.given)
         return found
 
     def _find_parts(self, wanted: Wanted) -> SavedParts | None:
@@ -359,13 +361,17 @@ class Placement:
         return like.local.device
 
     def _want(self, node: ArrayNode, path: Path, place: Place) -> Wanted:
-        key = id(place.sharding), node.form.shape
-        found = self._regions.get(key)
+        region, shape = self._region_of(place.sharding, node.form.shape, path)
+        return Wanted(node, region, shape, place.device, path, place.cast_to, place.stride, place.sharding)
+
+    def _region_of(self, sharding: NamedSharding | None, shape: Shape, path: Path) -> tuple[Region, Shape]:
+        """Returns the reader's region of an array, and the shape of that region."""
+        found = self._regions.get(key := (id(sharding), shape))
         if found is None:
-            region = self._region(place.sharding, node.form.shape, path)
+            region = self._region(sharding, shape, path)
             # The sharding is kept so that its id stays its own.
-            found = self._regions[key] = region, region_shape(region), place.sharding
-        return Wanted(node, found[0], found[1], place.device, path, place.cast_to, place.stride, place.sharding)
+            found = self._regions[key] = region, region_shape(region), sharding
+        return found[:2]
 
     def _region(self, sharding: NamedSharding | None, shape: Shape, path: Path) -> Region:
         if sharding is None:

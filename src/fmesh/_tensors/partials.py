@@ -16,8 +16,9 @@ _NEUTRAL = {"sum": 0, "product": 1, "bxor": 0}
 
 def reductions_of(given: object) -> Reductions:
     """torch's subclasses of Partial are left out: they are steps within an operation, with state of their own."""
-    placements = given.placements if isinstance(given, DTensor) else ()
-    return tuple([(dim, each.reduce_op) for dim, each in enumerate(placements) if type(each) is Partial])
+    if not is_partial(given):
+        return ()
+    return tuple([(dim, each.reduce_op) for dim, each in enumerate(given.placements) if type(each) is Partial])
 
 
 def is_partial(given: object) -> TypeGuard[DTensor]:

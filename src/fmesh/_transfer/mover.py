@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from fmesh._sharding.boxes import Box, box_shape, slices
+from fmesh._sharding.boxes import Box, box_shape
 from fmesh._tensors.dtypes import TORCH_DTYPES
 from fmesh._torch import cuda, foreach
 from fmesh._transfer.schedule import Block, Copy, Message, Round, Schedule
@@ -36,10 +36,10 @@ def _most_bytes(rounds: Sequence[Sequence[Message]]) -> int:
 
 def _cut(tensors: list[torch.Tensor], box: Box) -> list[torch.Tensor]:
     """Returns a view of the same box of each tensor. The tensors must have the same shape."""
-    if box_shape(box) == tensors[0].shape:
-        return tensors
-    index = slices(box)
-    return [tensor[index] for tensor in tensors]
+    for dim, ((start, stop), size) in enumerate(zip(box, tensors[0].shape, strict=True)):
+        if stop - start < size:
+            tensors = [tensor.narrow(dim, start, stop - start) for tensor in tensors]
+    return tensors
 
 
 def _places(message: Message, buffer: torch.Tensor) -> Iterator[tuple[Block, Sequence[torch.Tensor]]]:
