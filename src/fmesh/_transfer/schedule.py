@@ -21,7 +21,7 @@ from fmesh._transfer.routes import Flow, Pairing, Piece, ShardTable, Traffic
 class Limits:
     round: int = 64 << 20
     """The bytes that a rank may send in one round, and may receive."""
-    alone: int = 1 << 20
+    alone: int = 512 << 10
     """From this many bytes on, a piece is a message by itself, and may need no buffer. Smaller ones share a bucket."""
 
 
