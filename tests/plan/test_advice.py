@@ -16,7 +16,9 @@ CODES = (WEIGHT / SCALE).to(torch.float8_e4m3fn)
 
 def assert_points_to_the_recipe(call, *args, **options):
     text = message_of(CheckpointError, call, *args, **options)
-    assert "docs/reference/pretrained.md" in text and not any(word in text for word in ("cast", "partial", "skip")), text
+    assert "docs/reference/pretrained.md" in text and not any(word in text for word in ("cast", "partial", "skip")), (
+        text
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ gloo carries the leaders' messages, and also the tensors unless both jobs have G
 """
 
 import contextlib
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -25,6 +26,8 @@ from fmesh._transfer.schedule import Schedule
 
 _MOST_BYTES = 1 << 31
 """The limit on one message of a leader's."""
+_LENGTH, _FIRST_PART = struct.Struct("<q"), 4096
+"""gloo's receiver must know a size beforehand. So a message starts with a part of fixed size, which has its length."""
 
 
 class LinkLost(CheckpointError):
@@ -90,26 +93,32 @@ class Wire:
 
     def swap(self, message: object) -> Any:
         """Sends a message to the other job's leader, and returns the one that it sends. Only leaders call this."""
-        channel, peer, sent = self._channel, self._others_start, as_tensor(messages.encode(message).encode())
-
-        def exchange(data: torch.Tensor, into: torch.Tensor) -> torch.Tensor:
-            for posted in (channel.receive(into, peer), channel.send(data, peer)):
-                channel.wait(posted)
-            return into
+        data = messages.encode(message).encode()
+        sent = (_LENGTH.pack(len(data)) + data).ljust(_FIRST_PART)
 
         def both_parts() -> bytes:
-            own_size, size = torch.tensor([len(sent), 0], device="cpu")
-            if not 0 < exchange(own_size, size) < _MOST_BYTES:
-                raise RuntimeError(f"a message claims {int(size)} bytes.")
-            return bytes(memory_of(exchange(sent, torch.empty(int(size), dtype=torch.uint8, device="cpu"))))
+            first = self._exchange(sent[:_FIRST_PART], _FIRST_PART)
+            if not 0 < (size := _LENGTH.unpack_from(first)[0]) < _MOST_BYTES:
+                raise RuntimeError(f"a message claims {size} bytes.")
+            rest = self._exchange(sent[_FIRST_PART:], max(_LENGTH.size + size - _FIRST_PART, 0))
+            return (first + rest)[_LENGTH.size :][:size]
 
         with self._watching():
-            text = channel.run(both_parts)
+            text = self._channel.run(both_parts)
         try:
             return messages.decode(text.decode())
         except (ValueError, TypeError, LookupError) as error:
             self.close()
             raise LinkLost(f"cannot understand the other job: {error!r}. Use one fmesh in both.") from error
+
+    def _exchange(self, data: bytes, expected: int) -> bytes:
+        """Sends these bytes to the other leader, and receives so many. Either may be none."""
+        channel, peer, into = self._channel, self._others_start, torch.empty(expected, dtype=torch.uint8, device="cpu")
+        posted = [channel.receive(into, peer)] if expected else []
+        posted += [channel.send(as_tensor(data), peer)] if data else []
+        for each in posted:
+            channel.wait(each)
+        return bytes(memory_of(into)) if expected else b""
 
     def make_room(self, schedule: Schedule) -> None:
         self._mover.make_room(schedule)

@@ -19,7 +19,8 @@ from fmesh._storage.posix_hold import DirectoryHold
 _MOST_BUFFERS = 1024  # One `preadv` takes at most this many buffers.
 _WRITEBACK = 16 << 20
 _WHEN_WAITING = ReadLimits(gap=64 << 10, request=16 << 20, parallel=16, buffer=2 << 20, budget=10 << 20)
-_WHEN_CACHED = attrs.evolve(_WHEN_WAITING, request=4 << 20, parallel=1)
+_WHEN_CACHED = attrs.evolve(_WHEN_WAITING, request=1 << 20, parallel=1)
+"""A request of this size is still in the processor's cache when it is checksummed."""
 _THIS_THREAD: int | None = getattr(resource, "RUSAGE_THREAD", None)
 
 
