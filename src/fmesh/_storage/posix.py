@@ -167,7 +167,7 @@ class Directory:
     @contextlib.contextmanager
     def _opened(self, name: str) -> Iterator[tuple[int, int]]:
         """Opens a regular file for reading, and yields its descriptor and its size."""
-        file = self._path / name
+        file = f"{self._path}/{name}"
         with failing_to("read", file, FileNotFoundError):
             descriptor = self._open(name)
             try:
