@@ -16,13 +16,14 @@ from fmesh.integrations import _versions
 project, release = "fmesh", fmesh.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme, html_title, html_show_copyright = "furo", f"fmesh {release}", False
+html_static_path, html_css_files = ["static"], ["wide.css"]
 myst_heading_anchors = 3
 default_role = "code"  # The docstrings mark code as Markdown does.
 napoleon_use_ivar = True
 toc_object_entries_show_parents = "hide"
 
-autodoc_default_options = {"members": True, "special-members": "__getitem__, __contains__"}
-autodoc_member_order = "groupwise"
+autodoc_default_options = {"members": True, "undoc-members": True, "special-members": "__getitem__, __contains__"}
+autodoc_member_order = "bysource"
 autodoc_inherit_docstrings = False
 autodoc_typehints = "none"  # Several calls have dozens of overloads, which reference/typing.md sums up.
 
