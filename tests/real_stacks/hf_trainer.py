@@ -21,6 +21,7 @@ import fmesh
 from fmesh.integrations.transformers import TrainerMixin, save_pretrained
 
 from harness import DIED, FILE_CALLS, alone, message_of, run, run_python
+from repository import ROOT
 
 SAMPLES = [
     {"input_ids": (row := torch.arange(n + 1, n + 7) % 31), "labels": row, "attention_mask": torch.ones_like(row)}
@@ -28,6 +29,8 @@ SAMPLES = [
 ]
 """A sample's first token is its number, from 1. With four in a step, an epoch has four steps."""
 STEPS = 10
+STORED_LOSSES = [3.4347, 3.444, 3.2478, 3.0233, 2.8566, 2.6864, 2.5365, 2.6339, 2.2605, 2.3013]
+"""The losses of the unbroken run that tests/fixtures/trainer is from."""
 
 
 class Ours(TrainerMixin, transformers.Trainer):
@@ -355,6 +358,16 @@ def test_a_failed_background_save_is_raised_by_train_on_every_rank(bases, tmp_pa
 
     assert all("No space left" in each for each in on_ranks(ranks, job))
     assert not manifest(tmp_path, 4).exists()
+
+
+def test_a_stored_step_resumes(bases, tmp_path):
+    """The fixture is what `make(Ours, bases[0], out).train()` had saved at step 2."""
+    shutil.copytree(ROOT / "tests" / "fixtures" / "trainer", out := tmp_path / "ours")
+    _, losses, seen = alone(lambda: outcome(make(Ours, bases[0], out), True))
+    expected = alone(lambda: outcome(make(transformers.Trainer, bases[0], tmp_path / "stock", save_strategy="no")))[2]
+    assert seen == {step: expected[step] for step in range(2, STEPS)} and losses == pytest.approx(
+        STORED_LOSSES, abs=1e-3
+    )
 
 
 def test_a_damaged_step_is_passed_over_with_its_counters(bases, tmp_path):

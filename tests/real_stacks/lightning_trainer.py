@@ -25,6 +25,7 @@ import fmesh
 from fmesh.integrations.lightning import ModelCheckpoint, to_file
 
 from harness import DIED, FILE_CALLS, alone, message_of, run
+from repository import ROOT
 
 STEPS = 12
 MANIFEST = "fmesh-manifest.json"
@@ -423,6 +424,16 @@ def test_neither_a_stock_file_in_our_folder_nor_data_without_its_manifest_is_pas
         fmesh.verify(tmp_path / "b" / "last.ckpt")
 
     alone(job)
+
+
+@pytest.mark.filterwarnings("ignore:The dirpath has changed")
+def test_a_stored_checkpoint_resumes(tmp_path):
+    """The fixture is what `outcome(make(ModelCheckpoint(out, every_n_train_steps=2)))` had saved at step 6."""
+    stored = ROOT / "tests" / "fixtures" / "lightning"
+    found, seen = alone(lambda: outcome(make(ModelCheckpoint(tmp_path)), stored))
+    expected, samples = alone(lambda: outcome(make()))
+    assert seen == {step: samples[step] for step in range(6, STEPS)}
+    assert all(torch.tensor(found[name]).allclose(torch.tensor(each), atol=1e-5) for name, each in expected.items())
 
 
 def test_options_that_cannot_be_followed_are_refused_by_name(tmp_path):
