@@ -15,8 +15,8 @@ from fmesh._binding.unbind import unbind
 from fmesh._checkpoint.copy import copy
 from fmesh._checkpoint.delete import delete
 from fmesh._checkpoint.export import export, export_pretrained
+from fmesh._checkpoint.keep import Keep
 from fmesh._checkpoint.restore import load, metadata, restore, restore_into
-from fmesh._checkpoint.retention import Keep
 from fmesh._checkpoint.save import save, save_async
 from fmesh._checkpoint.series import Series
 from fmesh._checkpoint.series_root import Saved

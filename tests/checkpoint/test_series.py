@@ -314,3 +314,18 @@ def test_the_list_command(tmp_path, capsys):
     ]
     assert (found[0]["bytes"], found[0]["metrics"], found[2]["metrics"]) == (size, {"loss": 0.25}, {"loss": "nan"})
     assert main(["list", str(tmp_path / "typo")]) == 1 and "does not exist" in capsys.readouterr().err
+
+
+def test_a_rule_that_gives_places_for_steps_deletes_nothing(tmp_path, caplog):
+    series = fmesh.Series(tmp_path, keep=lambda saved: range(len(saved))[-3:])
+    for step in (10, 20, 30, 40):
+        series.save(step, {"step": step})
+    assert [each.step for each in series.list()] == [10, 20, 30, 40] and "not their places" in caplog.text
+
+
+def test_ranks_with_different_rules_are_refused(tmp_path):
+    def job(backend):
+        series = fmesh.Series(tmp_path, keep=fmesh.Keep(last=1 + 2 * backend.rank))
+        return message_of(CheckpointError, series.save, 1, {"step": 1}, backend)
+
+    assert "rank 1 passed step 1, rewind=False, keep=Keep(last=3" in same_on_all(bound_run(2, job))

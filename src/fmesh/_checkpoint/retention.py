@@ -1,22 +1,22 @@
-"""`Keep`, the usual rules for which steps stay, and the checks and the pruning around each save of a Series."""
+"""The checks before each save of a Series, and the pruning after it."""
 
 import functools
 import itertools
 import logging
-import math
 import os
 import random
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import SupportsIndex, TypeAlias, TypeVar, final
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import attrs
 
 from fmesh._checkpoint import series_root
+from fmesh._checkpoint.keep import Keep, KeepRule
 from fmesh._checkpoint.series_root import Saved, Step
 from fmesh._core.errors import CheckpointError
 from fmesh._core.inputs import as_int
-from fmesh._core.text import brief, did_you_mean, some
+from fmesh._core.text import brief
 from fmesh._formats.file_names import GENERATION
 from fmesh._formats.native import generations, manifest
 from fmesh._formats.native.generations import delete_checkpoint, sweep
@@ -28,7 +28,6 @@ from fmesh._storage.interface import CannotDelete, Storage, where
 from fmesh._union.copies import CopyGroup, Digests, find_difference
 
 T = TypeVar("T")
-KeepRule: TypeAlias = Callable[[tuple[Saved, ...]], Iterable[SupportsIndex | Saved]]
 
 _log = logging.getLogger("fmesh")
 _MOST_DENIALS = 3
@@ -37,103 +36,24 @@ _SPOT_CHECKS = 8
 """Each save looks for leftovers in so many of the newest folders, and in as many of the others, drawn by chance."""
 _unswept: set[str] = set()
 """The paths of the folders in which this process has found no step. Each save looks at those again."""
-_damaged: dict[str, str] = {}
+_known_damage: dict[str, str] = {}
 """The steps that `resume` has fallen back from in this process: the `stamp_of` each, by its location."""
-os.register_at_fork(after_in_child=_damaged.clear)
+os.register_at_fork(after_in_child=_known_damage.clear)
 
 
 def note_damaged(stamps: Mapping[str, str]) -> None:
-    _damaged.update(stamps)
+    _known_damage.update(stamps)
 
 
 def damaged_in(root: Storage) -> dict[str, str]:
     """Returns what `note_damaged` was told of the steps that are still in this root, by their folders."""
-    return _damaged_among(root, series_root.step_folders(root)) if _damaged else {}
+    return _damaged_among(root, series_root.step_folders(root)) if _known_damage else {}
 
 
 def _damaged_among(root: Storage, folders: Sequence[tuple[int, str]]) -> dict[str, str]:
     links = set(root.links())
     locations = {name: root.below(name).location if name in links else where(root, name) for _, name in folders}
-    return {folder: _damaged[location] for folder, location in locations.items() if location in _damaged}
-
-
-def _count(value: object, what: str) -> int:
-    count = as_int(value, what)
-    if count < 1:
-        raise ValueError(f"{what} must be at least 1, but got {count}.")
-    return count
-
-
-def _counts(given: object, what: str) -> Mapping[str, int] | None:
-    if given is None:
-        return None
-    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
-        raise TypeError(f"{what} maps metrics to how many steps stay, as in {{'loss': 2}}, but got {brief(given)}.")
-    return {name: _count(count, f"{what}[{name!r}]") for name, count in given.items()}
-
-
-def _is_nan(value: float) -> bool:
-    """Whether a metric is NaN. `math.isnan` alone fails on an int that no float can hold."""
-    return isinstance(value, float) and math.isnan(value)
-
-
-def _best(steps: Sequence[Saved], metric: str, count: int, sign: int) -> Iterable[Saved]:
-    """Returns the steps with the lowest `sign * metric`. A later step wins a tie, and a NaN is never chosen."""
-    known = list({name: None for each in steps for name in each.metrics})
-    if steps and metric not in known:
-        raise CheckpointError(
-            f"Keep ranks steps by the metric {metric!r}, but they have {some(list(map(repr, known))) or 'none'}."
-            f"{did_you_mean(metric, known)}"
-        )
-    ranked = [each for each in steps if metric in each.metrics and not _is_nan(each.metrics[metric])]
-    return sorted(ranked, key=lambda each: (sign * each.metrics[metric], -each.step))[:count]
-
-
-@final
-@attrs.frozen(init=False)
-class Keep:
-    """Which steps of a Series stay: those that any rule keeps, or all if there is no rule. Local.
-
-    Args:
-        last: so many of the newest.
-        every: each multiple of this.
-        lowest, highest: for each metric, so many of the steps where it is lowest, or highest.
-
-    >>> steps = [fmesh.Saved(n, f"step-{n}", None, {"loss": abs(n - 2)}, False) for n in range(1, 8)]
-    >>> fmesh.Keep(last=1, every=5, lowest={"loss": 1})(steps)
-    (2, 5, 7)
-    """
-
-    last: int | None
-    every: int | None
-    lowest: Mapping[str, int] | None = attrs.field(hash=False)
-    highest: Mapping[str, int] | None = attrs.field(hash=False)
-
-    def __init__(
-        self,
-        *,
-        last: SupportsIndex | None = None,
-        every: SupportsIndex | None = None,
-        lowest: Mapping[str, int] | None = None,
-        highest: Mapping[str, int] | None = None,
-    ) -> None:
-        self.__attrs_init__(
-            None if last is None else _count(last, "last"),
-            None if every is None else _count(every, "every"),
-            _counts(lowest, "lowest"),
-            _counts(highest, "highest"),
-        )
-
-    def __call__(self, saved: Sequence[Saved]) -> tuple[int, ...]:
-        """The steps that stay, ascending. A damaged one does not count."""
-        steps = sorted((each for each in saved if not each.damaged), key=lambda each: each.step)
-        kept = [] if self.last or self.every or self.lowest or self.highest else steps[:]
-        kept += steps[-self.last :] if self.last else []
-        kept += [each for each in steps if self.every and not each.step % self.every]
-        for rules, sign in ((self.lowest, 1), (self.highest, -1)):
-            for metric, count in (rules or {}).items():
-                kept += _best(steps, metric, count, sign)
-        return tuple(sorted({each.step for each in kept}))
+    return {folder: _known_damage[location] for folder, location in locations.items() if location in _known_damage}
 
 
 def _as_text(value: float) -> str:
@@ -160,11 +80,12 @@ class StepKeeper:
     _denials: int = 0
 
     def check(self, head: Head) -> bool:
+        """Raises if the step may not be saved. Returns whether it may replace a checkpoint in its folder."""
         root, may_replace = self._root, self._rewind
         folders = series_root.step_folders(root)
         committed = set()
         self._earlier = [pair for pair in folders if pair[0] < self._number]
-        noted = _damaged_among(root, folders) if _damaged else {}
+        noted = _damaged_among(root, folders) if _known_damage else {}
         self._damaged = [pair for pair in folders if pair[1] in noted and self._is_still_damaged(pair[1])]
         for step in series_root.newest_first(root, folders):
             if (step.number, step.folder) in self._damaged:
@@ -189,7 +110,7 @@ class StepKeeper:
         return may_replace
 
     def _is_still_damaged(self, folder: str) -> bool:
-        stamp = _damaged.get(self._root.below(folder).location)
+        stamp = _known_damage.get(self._root.below(folder).location)
         return stamp is not None and stamp == series_root.stamp_of(self._root, folder)
 
     def _check_is_the_folder(self, step: Step) -> None:
@@ -225,7 +146,8 @@ class StepKeeper:
         if not self._rewind:
             raise CheckpointError(
                 f"steps must not go down, but {root.location} has step {number} and this is step "
-                f"{self._number}. To go on from here and delete the later steps, pass rewind=True."
+                f"{self._number}. Call `resume` first and go on from its step, or give this run a root of its own. "
+                "Only if the later steps are to be deleted, pass rewind=True."
             )
         if why_kept is not None or series_root.is_link(root, folder):
             raise CheckpointError(
@@ -283,7 +205,7 @@ class StepKeeper:
         return self._keep is not None
 
     def tidy(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds / 2
+        deadline = time.monotonic() + seconds / 2  # The other ranks wait for only so many seconds in all.
         # The newest goes last, so after a kill `latest` is what it was before, or else the new step.
         for number, folder in sorted(self._later):
             try:
@@ -361,6 +283,11 @@ class StepKeeper:
     def _doomed(self, keep: KeepRule, steps: Sequence[Step]) -> set[int]:
         chosen = keep(tuple(step.as_saved(self._root) for step in steps))
         kept = {each.step if isinstance(each, Saved) else as_int(each, "each step that stays") for each in chosen}
+        if kept and kept.isdisjoint(step.number for step in steps):
+            raise CheckpointError(
+                f"`keep` must return steps or their numbers, and not their places in the list, but none of "
+                f"{brief(sorted(kept))} is a step here."
+            )
         return {step.number for step in steps if step.number < self._number} - kept
 
     def _in_limited_places(self, steps: Sequence[Step], doomed: set[int]) -> list[Step]:

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from fmesh._binding.backend import IN_CALLBACK
 from fmesh._binding.calls import Callers, Team, team_of
 from fmesh._checkpoint import series_root
+from fmesh._checkpoint.keep import Keep, KeepRule
 from fmesh._checkpoint.local.saving import (
     StepRequest,
     TieredSave,
@@ -24,7 +25,7 @@ from fmesh._checkpoint.local.saving import (
 from fmesh._checkpoint.local.sink import LocalTier
 from fmesh._checkpoint.one_view import seen_by_all
 from fmesh._checkpoint.resume import Resumption
-from fmesh._checkpoint.retention import KeepRule, StepKeeper
+from fmesh._checkpoint.retention import StepKeeper
 from fmesh._checkpoint.series_root import Saved
 from fmesh._core.errors import CheckpointDamaged, CheckpointError
 from fmesh._core.inputs import as_flag, as_int, plain_str
@@ -223,7 +224,8 @@ class Series:
         number, policy = as_int(step, "the step"), as_policy(on_mismatch)
         if not 0 <= number < _MAX_STEP:
             raise CheckpointError(f"a step must be from 0 to 2**63 - 1, but got {brief(number)}.")
-        options = SaveOptions(True, str(policy), number, as_flag(rewind, "rewind"), as_flag(durable, "durable"))
+        keep = repr(self.keep) if isinstance(self.keep, Keep | None) else "a function"
+        options = SaveOptions(True, str(policy), number, as_flag(rewind, "rewind"), as_flag(durable, "durable"), keep)
         if not options.durable and self.local is None:
             raise CheckpointError("durable=False saves to the local folders alone, but this Series has no `local`.")
         if options.rewind and not options.durable:

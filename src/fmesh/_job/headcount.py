@@ -22,6 +22,7 @@ os.register_at_fork(after_in_child=_watched.clear)
 
 class Headcount(abc.ABC):
     keys: tuple[str, ...]
+    """What it leaves in the store, for the leader to delete."""
 
     @abc.abstractmethod
     def count_in(self, client: Client, rank: int) -> None:

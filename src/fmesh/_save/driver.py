@@ -41,9 +41,12 @@ class SaveOptions:
     step: int | None = None
     rewind: bool = False
     durable: bool = True
+    keep: str = "None"
+    """The series' rule as text."""
 
     def __str__(self) -> str:
         own = f"overwrite={self.overwrite}" if self.step is None else f"step {self.step}, rewind={self.rewind}"
+        own += "" if self.keep == "None" else f", keep={self.keep}"
         return f"{own}{'' if self.durable else ', durable=False'}, on_mismatch={self.on_mismatch!r}"
 
 
@@ -166,7 +169,7 @@ def check_same_call(options: SaveOptions, votes: Sequence[Vote[Any]]) -> None:
     if odd := [rank for ranks, sent in votes if sent.options != options for rank in ranks]:
         by_text = ranks_by((ranks, str(sent.options)) for ranks, sent in votes)
         found = some([f"{name_ranks(ranks)} passed {text}" for text, ranks in by_text.items()], 4, "; ")
-        what = "overwrite" if options.step is None else "step, rewind, durable"
+        what = "overwrite" if options.step is None else "step, rewind, keep, durable"
         raise CheckpointError(f"all ranks must pass the same {what} and on_mismatch, but {found}.", ranks=odd)
 
 

@@ -92,7 +92,10 @@ class Report:
 
 
 class SavePlan:
-    """The leader's view of a save, from which it makes the Instructions and, after the writing, the manifest."""
+    """The leader's view of a save, from which it makes the Instructions and, after the writing, the manifest.
+
+    Later saves of the same tree use it again, so it must keep nothing of any one save.
+    """
 
     def __init__(self, offers: Mapping[str, Offer], savers: RankOrder, policy: MismatchPolicy) -> None:
         self._digests = list(offers)

@@ -1,7 +1,8 @@
 """The leader's plans of the last few saves, since a run saves the same tree again and again.
 
 Every rank still scans its tree in each call, and sends a digest of the outline. A plan is used again only if those
-digests, and the ranks that sent them, are the ones that it was made from. It holds no tensor and no plain value.
+digests, the ranks that sent them, the world size and `on_mismatch` are the ones that it was made from. It holds no
+tensor and no plain value.
 """
 
 from collections.abc import Hashable, Mapping
@@ -26,6 +27,7 @@ _recent: dict[Hashable, _Remembered] = {}
 
 
 def known_offers(world_size: int) -> dict[str, Offer]:
+    """Returns the outlines that need not be sent again, by digest. Their `ranks` are those of an earlier save."""
     found = [each.offers for each in list(_recent.values()) if each.world_size == world_size]
     return {key: offer for offers in found for key, offer in offers.items()}
 

@@ -141,7 +141,8 @@ def batches(
     if left:
         raise LayoutError(
             f"the ranks of mesh {mesh_text(bound.mesh)} must get equal shares of a batch, but batch_size {count} does "
-            f"not divide by {bound.mesh.size}. It is the size of the global batch."
+            f"not divide by {bound.mesh.size}. It is the size of the global batch. A run that resumes must keep it, or "
+            "samples repeat or are missed, so there choose a number of ranks that divides it."
         )
     index = index_along(bound, bound.mesh.axis_names)
     share = range(index * each, (index + 1) * each)
