@@ -1,17 +1,22 @@
 """Finds a model's files, on a disk or on the Hub, and opens the tensors that transformers would read."""
 
+import concurrent.futures
+import functools
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import torch
+from huggingface_hub.errors import EntryNotFoundError
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 import fmesh
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_DOWNLOADS_AT_ONCE = 8
 
 
 def as_local(folder: str | os.PathLike[str]) -> Path:
@@ -28,29 +33,37 @@ def find_folder(name_or_folder: str | os.PathLike[str], config: Any) -> Path:
     if (folder := as_local(name_or_folder)).is_dir():
         return folder
     name = os.fspath(name_or_folder)
-    wanted = [
-        CONFIG_NAME,
-        GENERATION_CONFIG_NAME,
-        SAFE_WEIGHTS_NAME,
-        SAFE_WEIGHTS_INDEX_NAME,
-        *type(config).extra_files,
-    ]
     try:
         if not isinstance(name_or_folder, str):
             raise FileNotFoundError("only a string is taken for a name")
-        folder = Path(
-            huggingface_hub.snapshot_download(name, allow_patterns=[*wanted, ADAPTER_CONFIG, ADAPTER_WEIGHTS])
-        )
+        return _downloaded(name, type(config).extra_files)
     except (OSError, ValueError) as error:
         raise fmesh.CheckpointNotFound(
             f"{name!r} is no folder, and no model of that name came from the Hub: {error}"
         ) from error
-    weights = _weights_file(folder)
-    if not weights.exists():
-        huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=[weights.name])
-    if weights.suffix == ".json" and (shards := sorted(set(read_json(weights).get("weight_map", {}).values()))):
-        huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=shards)
+
+
+def _downloaded(name: str, extra_files: Sequence[str]) -> Path:
+    """Asks for each file by its name, as `from_pretrained` does. Not every mirror of the Hub can list them."""
+    first = _file_from_hub(name, CONFIG_NAME) or Path(huggingface_hub.hf_hub_download(name, ADAPTER_CONFIG))
+    folder = first.parent  # Its name is the commit, which the other files must be from too.
+    fetch = functools.partial(_file_from_hub, name, commit=folder.name)
+    for file in (GENERATION_CONFIG_NAME, *extra_files):
+        fetch(file)
+    if fetch(ADAPTER_CONFIG):
+        fetch(ADAPTER_WEIGHTS)
+    weights = fetch(_weights_file(folder).name) or fetch(SAFE_WEIGHTS_INDEX_NAME)
+    if weights is not None and weights.suffix == ".json":
+        with concurrent.futures.ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            list(pool.map(fetch, sorted(set(read_json(weights).get("weight_map", {}).values()))))
     return folder
+
+
+def _file_from_hub(name: str, file: str, commit: str | None = None) -> Path | None:
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, file, revision=commit))
+    except EntryNotFoundError:
+        return None
 
 
 def read_json(file: Path) -> dict[str, Any]:
