@@ -41,8 +41,10 @@ def test_a_run_goes_on_from_its_last_step_after_losing_a_host(tmp_path):
     def start(host):
         torchrun = f"""-m torch.distributed.run --nnodes=2 --nproc-per-node=2 --max-restarts=3 --local-addr=127.0.0.1
             --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:{store.port} --rdzv-conf=is_host=0,keep_alive_interval=2"""
-        script = [TRAIN, tmp_path / "run", f"--steps={STEPS}", "--save-every=1000", f"--local={tmp_path / host}"]
+        script = [TRAIN, tmp_path / "run", f"--steps={STEPS}", "--save-every=1000", f"--local-folder={tmp_path / host}"]
         environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+        # Without this, an agent that stays never tells a new one the workers' address, and both time out.
+        environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         with log.open("a") as output:
             command = [sys.executable, *torchrun.split(), *script]
             agents.append(subprocess.Popen(command, env=environment, stdout=output, stderr=output))
@@ -52,7 +54,7 @@ def test_a_run_goes_on_from_its_last_step_after_losing_a_host(tmp_path):
         start("is lost")
         deadline = time.monotonic() + 240
         while "step 20:" not in log.read_text():
-            assert time.monotonic() < deadline, log.read_text()
+            assert time.monotonic() < deadline and agents[0].poll() is None, log.read_text()
             time.sleep(0.02)
         kill_with_workers(agents[1])
         shutil.rmtree(tmp_path / "is lost")
