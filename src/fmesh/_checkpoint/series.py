@@ -224,7 +224,7 @@ class Series:
         number, policy = as_int(step, "the step"), as_policy(on_mismatch)
         if not 0 <= number < _MAX_STEP:
             raise CheckpointError(f"a step must be from 0 to 2**63 - 1, but got {brief(number)}.")
-        keep = repr(self.keep) if isinstance(self.keep, Keep | None) else "a function"
+        keep = None if self.keep is None else repr(self.keep) if isinstance(self.keep, Keep) else "a function"
         options = SaveOptions(True, str(policy), number, as_flag(rewind, "rewind"), as_flag(durable, "durable"), keep)
         if not options.durable and self.local is None:
             raise CheckpointError("durable=False saves to the local folders alone, but this Series has no `local`.")

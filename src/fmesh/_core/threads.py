@@ -91,9 +91,8 @@ class Helper:
 
     def join(self, deadline: float | None = None) -> None:
         if self._thread.is_alive():
-            self._thread.join(
-                None if deadline is None else min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
-            )
+            left = None if deadline is None else min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
+            self._thread.join(left)
 
 
 def call_within(seconds: float, call: Callable[[], T]) -> T:

@@ -41,12 +41,12 @@ class SaveOptions:
     step: int | None = None
     rewind: bool = False
     durable: bool = True
-    keep: str = "None"
-    """The series' rule as text."""
+    keep: str | None = None
+    """The series' rule as text, if it has one."""
 
     def __str__(self) -> str:
         own = f"overwrite={self.overwrite}" if self.step is None else f"step {self.step}, rewind={self.rewind}"
-        own += "" if self.keep == "None" else f", keep={self.keep}"
+        own += "" if self.keep is None else f", keep={self.keep}"
         return f"{own}{'' if self.durable else ', durable=False'}, on_mismatch={self.on_mismatch!r}"
 
 

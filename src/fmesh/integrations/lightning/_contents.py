@@ -96,7 +96,8 @@ def as_tree(checkpoint: Checkpoint, own: Mapping[str, Any], *, is_first_rank: bo
 
 def read(path: str, without: Collection[str] = ()) -> Checkpoint:
     """Returns Lightning's dict, with whole tensors on the CPU."""
-    for stray in pathlib.Path(path).glob("tmp*"):  # fsspec moves its temporary file into a folder that has the name.
+    # Where a folder has the name of the file to save, fsspec moves its temporary file into that folder.
+    if (stray := next(pathlib.Path(path).glob("tmp*"), None)) is not None:
         raise fmesh.CheckpointError(
             f"Lightning has saved its own file under the name of the folder {path}, so {stray} is newer than the "
             "checkpoint there. Move that file out under a name of its own, and then load the one that you mean."

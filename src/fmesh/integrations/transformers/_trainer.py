@@ -254,9 +254,9 @@ class TrainerMixin(_Base):
         if call.source == folder.series.root or self.args.save_strategy == "no":
             return
         later = {path: number for number, path in folder.checkpoints() if number > step}
-        if not (
-            others := [path for path in later if not is_fresh or os.path.realpath(path) not in self._fmesh_own_steps]
-        ):
+        replaceable = self._fmesh_own_steps if is_fresh else frozenset()
+        others = [path for path in later if os.path.realpath(path) not in replaceable]
+        if not others:
             folder.rewinds = bool(later)
             return
         raise fmesh.CheckpointError(
