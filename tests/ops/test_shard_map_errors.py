@@ -227,9 +227,6 @@ def test_a_gradient_that_would_be_one_ranks_share_is_refused():
         for inner in (lambda axes, x: axes.psum(x, "tp"), lambda _, x: x * scale):
             reentrant = functools.partial(checkpoint, inner, use_reentrant=True)
             assert "use_reentrant=False" in refusal(BindError, bound, reentrant, x)
-        kept = []
-        y = shard_map(lambda axes, x: kept.append(axes.pmean(x, "dp")) or x, bound, in_specs=BOTH, out_specs=BOTH)(x)
-        assert "Return all that" in message_of(BindError, (y.full_tensor().sum() + kept[0].sum()).backward)
         y = shard_map(lambda _, x: x.square(), bound, in_specs=BOTH, out_specs=BOTH)(x).sum()
         assert "create_graph" in message_of(BindError, torch.autograd.grad, y, x, create_graph=True)
 
@@ -244,6 +241,57 @@ def test_a_gradient_that_would_be_one_ranks_share_is_refused():
         assert local(x).full_tensor().equal(2 * grid(4, 4))
 
     on_the_square(job)
+
+
+def keeping(kept):
+    def f(axes, x):
+        y = axes.psum(hidden := x.sin(), "tp")
+        kept[:] = [x, hidden, y, hidden.square(), y.square(), axes.pmean(x, "dp")]
+        return y * 2
+
+    return f
+
+
+def test_a_gradient_through_any_tensor_that_the_function_has_kept_is_an_error():
+    def job(bound, x):
+        mapped = shard_map(keeping(kept := []), bound, in_specs=BOTH, out_specs=P("dp"))
+        after = shard_map(lambda _, y: y * 1, bound, in_specs=P("dp"), out_specs=P("dp"))
+        for place in range(6):
+            loss = after(mapped(x)).full_tensor().sum()
+            for each in (kept[place].sum(), loss + kept[place].sum()):
+                assert "Return all that" in message_of(BindError, each.backward, retain_graph=True)
+                assert "Return all that" in message_of(BindError, torch.autograd.grad, each, x, retain_graph=True)
+            assert x.grad is None
+            (found,) = torch.autograd.grad(loss + kept[place].detach().sum(), x)
+            torch.testing.assert_close(found.full_tensor(), 2 * grid(4, 4).cos())
+
+    on_the_square(job)
+
+
+@pytest.mark.slow
+def test_compiled_code_cannot_keep_a_tensor_with_a_gradient():
+    def job(bound, x):
+        mapped = shard_map(keeping([]), bound, in_specs=BOTH, out_specs=P("dp"))
+        return message_of(Exception, torch.compile(mapped, fullgraph=True, backend="aot_eager"), x)
+
+    assert all("detach what you keep" in text for text in on_the_square(job))
+
+
+def test_different_collectives_of_one_size_are_an_error_though_each_has_been_made_before():
+    def job(bound, x):
+        def square(axes, x):
+            return axes.psum(x, "tp")
+
+        def flat(axes, x):
+            return axes.psum(x.flatten(), "tp").view_as(x)
+
+        for f in (square, flat):
+            shard_map(f, bound, in_specs=BOTH, out_specs=BOTH)(x)
+        text = refusal(BindError, bound, flat if bound.backend.rank == 3 else square, x)
+        assert shard_map(flat, bound, in_specs=BOTH, out_specs=P("dp"))(x).shape == (4, 2)
+        return text
+
+    assert "same collectives in one order" in same_on_all(on_the_square(job))
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

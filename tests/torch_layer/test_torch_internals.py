@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -16,7 +17,7 @@ from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import fmesh
-from fmesh._torch import layouts, modules
+from fmesh._torch import backward, layouts, modules
 
 from harness import TORCH, alone, message_of, run, start_fake
 from repository import OWN_NAMES, SOURCE, private_attributes
@@ -40,7 +41,8 @@ MODULE_NAMES = {
     "torch.distributed.checkpoint.filesystem": ["_StorageInfo"],
     "torch.distributed._composable_state": ["_module_state_mapping"],
     "torch.nn.utils.parametrizations": ["_WeightNorm"],
-    "torch._C": ["_disabled_torch_function_impl", "_functorch"],
+    "torch._C": ["_disabled_torch_function_impl", "_functorch", "_current_graph_task_id"],
+    "torch.autograd.graph": ["_engine_run_backward"],
     "torch.distributed._functional_collectives": ["AsyncCollectiveTensor", "_are_we_tracing"],
     "torch.distributed._local_tensor": ["enabled_local_tensor_mode"],
     "torch.distributed._mesh_layout": ["_MeshLayout"],
@@ -107,7 +109,7 @@ def test_the_lists_cover_the_source():
     listed.update(RNN_FIELDS, FSDP_FIELDS, ["_make_wrapper_subclass", "_schema", "_to_copy", "_unsafe_view"])
     listed.update(GATHER_FIELDS, *(names for _, names in LOADING_FIELDS), ["_optimizer_load_state_dict_pre_hooks"])
     listed.update(LOADER_FIELDS, NODES_LOADER_FIELDS, ZERO_FIELDS, UNTYING_NAMES, NEWER_UNTYING_NAMES)
-    listed.update(PRIVATE_NCCL_FIELDS, ["_set_sequence_number_for_group", "_linalg_check_errors"])
+    listed.update(PRIVATE_NCCL_FIELDS, ["_set_sequence_number_for_group", "_linalg_check_errors", "_current_frames"])
     used = set().union(*map(private_attributes, (SOURCE / "_torch").glob("*.py")))
     assert used - OWN_NAMES <= listed
 
@@ -124,6 +126,15 @@ def test_the_names_exist():
 def test_newer_torch_pickles_a_field_of_tensors_that_older_torch_refuses():
     state = importlib.import_module("torch.distributed.checkpoint.metadata").TensorProperties().__getstate__()
     assert state[5:] == (None,) if TORCH >= (2, 16) else state[5:] in ((), (None,))
+
+
+def test_the_roots_of_a_backward_are_found_from_its_thread_and_from_another_as_on_a_gpu():
+    x, found = torch.ones(1, requires_grad=True), []
+    with ThreadPoolExecutor(1) as pool:
+        x.register_hook(lambda _: found.append(backward.roots_of_backward()))
+        x.register_hook(lambda _: found.append(pool.submit(backward.roots_of_backward).result()))
+        (loss := x * 2).backward()
+    assert found == [[loss.grad_fn]] * 2
 
 
 def test_the_fields_of_modules_exist():

@@ -25,6 +25,7 @@ from torch.distributed.tensor import DTensor
 from fmesh._binding.handles import LiveMesh
 from fmesh._core.errors import BindError
 from fmesh._ops.collectives import Along, size_of
+from fmesh._ops.kept_tensors import Guard
 from fmesh._ops.specs import Partitioning
 from fmesh._tensors.views import laid_over
 from fmesh._torch.collectives import sum_each
@@ -71,11 +72,12 @@ def apply(function: Any, *args: object) -> Any:
 def _check_backward_may_run(ctx: Any) -> None:
     if torch.is_grad_enabled():
         raise BindError("shard_map has no gradients of gradients, so it cannot be used with create_graph=True.")
-    if not (getattr(ctx, "has_returned", False) or is_tracing()):
+    if not (ctx.guard.has_returned or is_tracing()):
         raise BindError(
             "a backward inside shard_map has reached a collective or an input, where it would give one rank's share "
             "of a gradient. Differentiate the mapped function from outside."
         )
+    ctx.guard.check_is_not_bypassed()
 
 
 def _as_dtensor(device_mesh: DeviceMesh, split: Partitioning, block: Tensor) -> DTensor:
@@ -89,6 +91,7 @@ class _Enter(torch.autograd.Function):
         ctx: Any, live: LiveMesh, splits: Sequence[Partitioning], everything: Sequence[DTensor], *inputs: DTensor
     ) -> tuple[Tensor, ...]:
         ctx.axes, ctx.splits, ctx.meshes = live.axes, splits, [each.device_mesh for each in inputs]
+        ctx.guard = Guard()
         # A block does not share its DTensor's version counter, so only this lets autograd notice a change in place.
         ctx.save_for_backward(*[each for each in everything if not each.is_inference()])
         blocks = list(map(local_of, inputs))
@@ -145,7 +148,7 @@ class _LinkInChain(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         y = _new_result(run, x)
         ctx.transpose, ctx.summed, ctx.version = transpose, summed, version_of(y)
-        ctx.leads_to_output = None  # `seal` finds out.
+        ctx.guard = Guard()
         ctx.zeros = functools.partial(torch.zeros, y.shape, dtype=y.dtype, device=y.device)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(torch.empty_like(token))
@@ -154,11 +157,6 @@ class _LinkInChain(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: Tensor | None, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         _check_backward_may_run(ctx)
-        if gradient is not None and ctx.leads_to_output is False:
-            raise BindError(
-                "a gradient has come into shard_map through a tensor that the function kept instead of returning it, "
-                "so it would count once for each rank. Return all that you differentiate, and detach what you keep."
-            )
         (nothing,) = ctx.saved_tensors
         found = ctx.transpose(ctx.zeros() if gradient is None else gradient)
         # If no rank has used the result, zeros must not flow back, since zero times an infinite slope is NaN.
@@ -201,24 +199,21 @@ def seal(token: Tensor, call: MappedCall, outputs: Sequence[Tensor]) -> str | No
     """Allows the backward of a call that has returned. Returns the reason, if any, why its gradients would be wrong."""
     if any(each.requires_grad and each.is_leaf for each in outputs):
         return _STRAY
-    # An edge is a node with the number of one of its results. A link's result 0 is the token.
-    edges: list[tuple[Any, int]] = [(each.grad_fn, each.output_nr) for each in (token, *outputs)]
+    nodes: list[Any] = [each.grad_fn for each in (token, *outputs)]
     seen = {None}
-    while edges:
-        node, number = edges.pop()
-        if hasattr(node, "leads_to_output"):
-            node.has_returned, node.leads_to_output = True, bool(node.leads_to_output or number)
-        if node in seen:
+    while nodes:
+        if (node := nodes.pop()) in seen:
             continue
         seen.add(node)
+        if isinstance(guard := getattr(node, "guard", None), Guard):
+            guard.has_returned = True
         if node is call.entry:
-            node.has_returned = True
-        elif node.name() == "CheckpointFunctionBackward":
+            continue
+        if node.name() == "CheckpointFunctionBackward":
             return "a reentrant checkpoint hides its tensors and collectives from shard_map. Pass use_reentrant=False."
-        elif all(earlier is None for earlier, _ in node.next_functions):
+        if not (earlier := [each for each, _ in node.next_functions if each is not None]):
             return _STRAY
-        else:
-            edges += node.next_functions
+        nodes += earlier
     return None
 
 
@@ -243,7 +238,7 @@ def skip_last_sum(call: MappedCall, outputs: Sequence[Tensor], splits: Sequence[
 class _Leave(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, mesh: DeviceMesh, splits: Sequence[Partitioning], token: Tensor, *blocks: Tensor) -> Any:
-        ctx.splits = splits
+        ctx.splits, ctx.fmesh_entry = splits, None if (call := call_of(token)) is None else call.entry
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(torch.empty_like(token))
         if token.requires_grad:  # The backward may need a block, and the caller may change the output in place.

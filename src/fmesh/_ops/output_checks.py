@@ -22,12 +22,13 @@ from fmesh._core.text import some
 from fmesh._mesh.queries import mesh_text
 from fmesh._ops.collectives import add_up
 from fmesh._tensors.fingerprints import fingerprint_on_device
+from fmesh._torch.collectives import take_digest
 from fmesh._torch.compiling import at_run_time
 from fmesh._torch.cuda import start_copy_to_host
 
 _SLOTS = 32
-"""The digests of a call go into this many sums for each axis. The blocks share those after the first two."""
-_CALLS, _FORMS = 0, 1
+"""The digests of a call go into this many sums for each axis. The blocks share those from `_BLOCKS` on."""
+_CALLS, _FORMS, _COLLECTIVES, _BLOCKS = range(4)
 
 
 class CheckedBlock(NamedTuple):
@@ -81,7 +82,7 @@ def _weights(sizes_and_places: tuple[tuple[int, int], ...]) -> list[int]:
 
 
 def _slot(number: int) -> int:
-    return 2 + number % (_SLOTS - 2)
+    return _BLOCKS + number % (_SLOTS - _BLOCKS)
 
 
 def _empty_evidence(handle: str, *_: object) -> Tensor:
@@ -98,15 +99,17 @@ def _evidence(handle: str, blocks: list[Tensor], described: str, facts: str) -> 
     begun = kept_by(live.backend, _CheckHistory).begun[handle]
     digests = begun, xxh3_64_intdigest(ascii((facts, forms)).encode())
     rows = [[_signed(weight * digest) for weight in weights] for digest in digests]
+    made = [take_digest(axis.group) if axis.size > 1 else 0 for axis in live.axes]
+    rows.append([_signed(weight * digest) for weight, digest in zip(weights, made, strict=True)])
     for each in outputs:
         pairs = zip(live.axes, weights, strict=True)
         rows.append([_signed(weight) if axis.name in each.equal_along else 0 for axis, weight in pairs])
     table, evidence = torch.tensor(rows, device="cpu").to(device, non_blocking=True), _empty_evidence(handle)
-    evidence[:2] = table[:2]
+    evidence[:_BLOCKS] = table[:_BLOCKS]
     for number, (each, block) in enumerate(zip(outputs, blocks, strict=True)):
         if each.equal_along:
             # The factor keeps two outputs in one slot from making up for each other.
-            evidence[_slot(number)] += table[2 + number] * fingerprint_on_device(block, device) * (2 * number + 1)
+            evidence[_slot(number)] += table[_BLOCKS + number] * fingerprint_on_device(block, device) * (2 * number + 1)
     return evidence
 
 
@@ -150,6 +153,11 @@ def _error_of(live: LiveMesh, sums: Sequence[Sequence[int]], described: str) -> 
             f"all ranks must return blocks of the same shapes and dtypes from shard_map, with the same specs and plain "
             f"values, but along {axes} of mesh {mesh} they differ, or one rank's call was refused. Pad what depends on "
             "the data, and return a number that differs between ranks as a tensor."
+        )
+    if slot == _COLLECTIVES:
+        return BindError(
+            f"the ranks along an axis must make the same collectives in one order, with blocks of one shape and dtype, "
+            f"but along {axes} of mesh {mesh} they have not. The results are wrong."
         )
     found = [name for number, (name, _) in enumerate(json.loads(described)) if _slot(number) == slot]
     if None in found:

@@ -20,16 +20,43 @@ from fmesh._torch.groups import find_group
 _ops: Any = torch.ops._c10d_functional
 
 
-_agreed: weakref.WeakKeyDictionary[Any, set[Hashable]] = weakref.WeakKeyDictionary()
-"""The kinds of collective that the ranks of each group have made together."""
+class _History:
+    """The collectives of one group."""
+
+    def __init__(self) -> None:
+        self.agreed: dict[Hashable, int] = {}
+        """The kinds that its ranks have made together, with their codes."""
+        self.digest = 0
+        """A digest of the sequence of kinds, since `take_digest`."""
+
+
+_histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
 _MOST_AGREED = 4096
+_ODD_FACTOR = 0x9E3779B97F4A7C15
+
+
+def take_digest(name: str) -> int:
+    """Returns a digest of this rank's collectives on a group since the last call. It must be equal on all its ranks."""
+    if (group := find_group(name)) is None or (history := _histories.get(group)) is None:
+        return 0
+    digest, history.digest = history.digest, 0
+    return digest
 
 
 def _check_ranks_agree(name: str, device: torch.device, *call: Hashable) -> None:
     """Compares a kind of collective the first time that it is made. A mismatch would abort gloo, and hang NCCL."""
-    group = find_group(name)
-    if group is None or device.type == "meta" or call in (agreed := _agreed.setdefault(group, set())):
+    if (group := find_group(name)) is None or device.type == "meta":
         return
+    history = _histories.get(group) or _histories.setdefault(group, _History())
+    if (code := history.agreed.get(call)) is None:
+        code = _agreed_code(name, group, device, call)
+        if len(history.agreed) >= _MOST_AGREED:
+            history.agreed.clear()
+        history.agreed[call] = code
+    history.digest = (history.digest * _ODD_FACTOR + code) % 2**64
+
+
+def _agreed_code(name: str, group: Any, device: torch.device, call: tuple[Hashable, ...]) -> int:
     code = xxh3_64_intdigest(repr(call).encode()) >> 1
     extremes = torch.tensor([code, -code], device=device)
     if _ops.wait_tensor(_ops.all_reduce(extremes, "max", name)).tolist() != [code, -code]:
@@ -38,9 +65,7 @@ def _check_ranks_agree(name: str, device: torch.device, *call: Hashable) -> None
             f"and the same whole perm, but {name_ranks(dist.get_process_group_ranks(group))} do not. This rank's is "
             f"{' '.join(map(str, call))}."
         )
-    if len(agreed) >= _MOST_AGREED:
-        agreed.clear()
-    agreed.add(call)
+    return code
 
 
 def _sendable(tensor: torch.Tensor) -> torch.Tensor:
