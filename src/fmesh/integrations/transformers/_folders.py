@@ -5,12 +5,13 @@ import functools
 import json
 import os
 from collections.abc import Sequence
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import torch
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 import fmesh
@@ -37,6 +38,8 @@ def find_folder(name_or_folder: str | os.PathLike[str], config: Any) -> Path:
         if not isinstance(name_or_folder, str):
             raise FileNotFoundError("only a string is taken for a name")
         return _downloaded(name, type(config).extra_files)
+    except ConnectionError as error:
+        raise fmesh.CheckpointError(f"{name!r} is no folder, and {error}") from error
     except (OSError, ValueError) as error:
         raise fmesh.CheckpointNotFound(
             f"{name!r} is no folder, and no model of that name came from the Hub: {error}"
@@ -60,10 +63,22 @@ def _downloaded(name: str, extra_files: Sequence[str]) -> Path:
 
 
 def _file_from_hub(name: str, file: str, commit: str | None = None) -> Path | None:
+    """Returns None only if the model has no such file. One that could not be reached may hold settings or weights."""
     try:
         return Path(huggingface_hub.hf_hub_download(name, file, revision=commit))
-    except EntryNotFoundError:
+    except RemoteEntryNotFoundError:
         return None
+    except LocalEntryNotFoundError as error:
+        # A mirror's 404 lacks the header that makes the error a remote one.
+        cause = error.__cause__
+        is_404 = isinstance(cause, HfHubHTTPError) and cause.response.status_code == HTTPStatus.NOT_FOUND
+        was_absent = huggingface_hub.try_to_load_from_cache(name, file, revision=commit) is not None
+        if is_404 or was_absent or huggingface_hub.is_offline_mode():
+            return None
+        raise ConnectionError(
+            f"the Hub did not say whether it has {file}: {cause}. Try again, or set HF_HUB_OFFLINE=1 to use only what "
+            "is in the cache."
+        ) from error
 
 
 def read_json(file: Path) -> dict[str, Any]:
