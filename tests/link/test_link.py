@@ -301,7 +301,7 @@ def test_between_gpus():
     assert run_jobs((1, job("send")), (1, job("receive_into")), device="cuda") == [[True], [True]]
 
 
-def test_another_tree_does_not_make_half_updated_weights_whole():
+def test_another_tree_or_a_skip_does_not_make_half_updated_weights_whole():
     def learner(backend, store):
         with Link(store, "engine", backend, timeout=timedelta.max) as link:
             weights = fmesh.defer({"w": grid(3), "index": (index := torch.tensor([7]))})
@@ -310,12 +310,15 @@ def test_another_tree_does_not_make_half_updated_weights_whole():
             link.send({"prompts": [1, 2]})
             index.fill_(2)
             link.send(picked)
+            link.send(picked)
         return text
 
     def engine(backend, store):
         with Link(store, "engine", backend) as link:
             text = message_of(CheckpointError, link.receive_into, target := {"w": torch.zeros(1)})
             link.receive_into({"prompts": None})
+            assert link.is_half_updated
+            link.receive_into(target, skip=["w"])
             assert link.is_half_updated
             link.receive_into(target)
             assert not link.is_half_updated and target["w"].item() == 2

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
@@ -125,6 +126,34 @@ def test_a_checkpoint_of_an_earlier_release_resumes_on_its_ranks_and_is_refused_
     bound_run(3, job)
     bound_run(2, job)
     assert fmesh.load(FIXTURE)["distributed"]["_num_yielded"] == 3
+
+
+def test_other_sources_must_show_that_the_ranks_are_as_they_were(tmp_path):
+    def save(backend):
+        take(endless(loader := distributed(backend.rank, 3)), 3)
+        dcp.save({"data": loader, "w": torch.ones(1)}, checkpoint_id=tmp_path / "torch")
+        fmesh.save(tmp_path / "ours", {"data": loader.state_dict(), "w": torch.ones(1)}, backend)
+
+    def resume(backend):
+        expected = take(endless(distributed(backend.rank, backend.world_size)), 6)[3:]
+        for source in (tmp_path / "torch", *(fmesh.load(tmp_path / name, lazy=True) for name in ("torch", "ours"))):
+            run = {"data": distributed(backend.rank, backend.world_size), "w": torch.ones(1)}
+            if backend.world_size == 3:
+                fmesh.restore_into(source, run, backend)
+                assert take(endless(run["data"]), 3) == expected
+            else:
+                assert "by 3 ranks" in assert_is_refused(source, run, backend)
+        run["data"] = distributed(backend.rank, backend.world_size)
+        for copy in (tmp_path / "from torch", tmp_path / "to torch"):
+            assert "not show how many ranks" in message_of(CheckpointError, fmesh.restore_into, copy, run, backend)
+        run["data"].load_state_dict(fmesh.load(tmp_path / "from torch")["data"])
+        assert take(endless(run["data"]), 3) == expected
+
+    bound_run(3, save)
+    fmesh.copy(tmp_path / "torch", tmp_path / "from torch")
+    fmesh.copy(tmp_path / "ours", tmp_path / "to torch", format="torch")
+    bound_run(3, resume)
+    bound_run(2, resume)
 
 
 def test_it_is_the_number_of_shares_that_counts(tmp_path):

@@ -10,7 +10,7 @@ import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import fmesh
-from fmesh import BindError, LayoutError, batches, bind, make_mesh
+from fmesh import BindError, CheckpointError, LayoutError, batches, bind, make_mesh
 
 from harness import alone, bound_run, message_of
 
@@ -127,3 +127,96 @@ def test_a_stateful_loader_does_not_count_the_start_twice(workers):
         return first(1, new)[0].tolist()
 
     assert on_one_rank(job) == [4, 5]
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+def test_a_stateful_loader_does_not_go_on_in_another_order():
+    def job(bound):
+        old, new = (StatefulDataLoader(range(40), batch_sampler=batches(40, size, bound)) for size in (2, 4))
+        first(2, old)
+        new.load_state_dict(old.state_dict())
+        return message_of(CheckpointError, first, 1, new)
+
+    assert "batch_size=2" in on_one_rank(job)
+
+
+def on_all(ranks, job):
+    return bound_run(ranks, lambda backend: job(bind(make_mesh((ranks,), ("dp",)), backend), backend))
+
+
+def restore_lazily(series, run, backend):
+    fmesh.restore_into(fmesh.load(series.latest().path, lazy=True), run, backend)
+
+
+RESUMES = {
+    "resume": lambda series, run, backend: series.resume(run, backend),
+    "restore": lambda series, run, backend: fmesh.restore(series.latest().path, backend, like=run),
+    "lazy": restore_lazily,
+    "without a backend": lambda series, run, backend: fmesh.restore_into(series.latest().path, run),
+}
+
+
+@pytest.mark.parametrize(("way", "is_local"), [*((way, False) for way in RESUMES), ("resume", True)])
+def test_a_resumed_run_must_keep_its_order_of_samples(way, is_local, tmp_path):
+    series = fmesh.Series(tmp_path / "root", local=tmp_path / "host" if is_local else None)
+
+    def train(bound, backend):
+        batches(96, 6 * backend.world_size, bound, seed=0)
+        series.save_async(3, {"step": 3, "w": torch.ones(1)}, backend, durable=not is_local).result()
+        return first(1, batches(96, 12, bound, start=3, seed=0))[0]
+
+    def resume(bound, backend):
+        RESUMES[way](series, {"step": 0, "w": torch.ones(1)}, backend)
+        for size, batch_size, seed in [(96, 6 * backend.world_size, 0), (97, 12, 0), (96, 12, 1), (96, 12, None)]:
+            text = message_of(CheckpointError, batches, size, batch_size, bound, start=3, seed=seed)
+            assert "with size=96, batch_size=12, seed=0, but" in text and "may_change=True" in text
+        return first(1, batches(96, 12, bound, start=3, seed=0))[0]
+
+    expected = list(itertools.chain(*on_all(2, train)))
+    assert list(itertools.chain(*on_all(3, resume))) == expected
+
+
+def test_a_run_may_change_its_order_on_purpose(tmp_path):
+    series = fmesh.Series(tmp_path)
+
+    def begin(bound, backend):
+        batches(96, 12, bound)
+        series.save(1, {"step": 1}, backend)
+
+    def save_without_training(bound, backend):
+        series.resume({"step": 0}, backend)
+        series.save(2, {"step": 2}, backend)
+        message_of(CheckpointError, batches, 96, 24, bound, start=2)
+
+    def change(bound, backend):
+        series.resume({"step": 0}, backend)
+        message_of(CheckpointError, batches, 96, 24, bound, start=2)
+        batches(50, 10, bound)
+        batches(96, 24, bound, start=1, may_change=True)
+        series.save(3, {"step": 3}, backend)
+        assert first(1, batches(96, 2, bound, start=3)) == [[6, 7]]
+
+    def go_on(bound, backend):
+        series.resume({"step": 0}, backend)
+        message_of(CheckpointError, batches, 96, 12, bound, start=3)
+        return first(1, batches(50, 10, bound, start=1))[0][0], first(1, batches(96, 24, bound, start=2))[0][0]
+
+    for job in (begin, save_without_training, change):
+        on_all(1, job)
+    assert on_all(1, go_on) == [(10, 48)]
+
+
+def test_each_ranks_order_is_recorded(tmp_path):
+    """Rank 0 is a stage without data, and the others train with seeds of their own."""
+
+    def job(start, backend):
+        bound = bind(make_mesh((3, 1), ("model", "dp")), backend)["dp"]
+        fmesh.Series(tmp_path).resume({"step": 0}, backend)
+        if backend.rank:
+            batches(10, 2, bound, start=start, seed=backend.rank)
+        if start:
+            return message_of(CheckpointError, batches, 10, 2, bound, start=start, seed=0)
+        return fmesh.Series(tmp_path).save(1, {"step": 1}, backend)
+
+    bound_run(3, lambda backend: job(0, backend))
+    assert all("seed=1 and with size=10" in text for text in bound_run(3, lambda backend: job(1, backend)))

@@ -137,10 +137,14 @@ def _as_node(tree: Node | dict[Any, Any]) -> Node:
     return ContainerNode(LIST, {index: _as_node(tree.get(index, {})) for index in range(max(tree) + 1)})
 
 
+def _ranks_with_files(names: Iterable[str]) -> set[int]:
+    return {int(found[1]) for name in names if (found := re.fullmatch(r"__([0-9]{1,8})[._].*", name))}
+
+
 def _each_ranks_metadata(storage: Storage) -> list[str]:
     """Returns the ranks' metadata files. Their number is not recorded, so each rank that left a file must have one."""
     names = storage.list()
-    highest = max(int(found[1]) for name in names if (found := re.fullmatch(r"__([0-9]{1,8})[._].*", name)))
+    highest = max(_ranks_with_files(names))
     listed = set(names)
     missing = next((rank for rank in range(highest + 1) if f"__{rank}.metadata" not in listed), None)
     if missing is not None:
@@ -268,6 +272,10 @@ class TorchSource(InStorage):
             with self.blaming_changes():
                 digest.update(b"".join(_digests_of(ranges, self.limits)))
         return digest.hexdigest()[:16]
+
+    def count_savers(self) -> int | None:
+        """torch's writer leaves a file for each rank, even for one that had nothing to write."""
+        return len(_ranks_with_files(self.storage.list())) or None
 
     def _renumbered(self, node: Node) -> Node:
         """Turns the keys of optimizers' states back into ints. `load_state_dict` silently ignores torch's strings."""

@@ -76,7 +76,11 @@ class Link:
     def __init__(self, store: Store, name: str, backend: Callers, *, timeout: timedelta | None = None) -> None:
         team = team_of(backend, may_be_none=False)
         self._backend = backend if isinstance(backend, Backend) else backend.backend
-        self._name, self._talk, self._half_updated = name, list[Talk](), set[Path]()
+        self._name, self._talk = name, list[Talk]()
+        self._half_sent: set[Path] = set()
+        """The sender's keys in the calls that failed halfway. They are the same on all ranks."""
+        self._half_filled: set[Path] = set()
+        """This rank's tensors in those calls. A later call may be sent them, and yet leave them out."""
         self._ends = contextlib.ExitStack()
         if threading.current_thread() is threading.main_thread():
             session = team.begin("Link")
@@ -137,7 +141,7 @@ class Link:
     @property
     def is_half_updated(self) -> bool:
         """Whether a `receive_into` has failed after it began to write, and those keys have not come since. Local."""
-        return bool(self._half_updated)
+        return bool(self._half_sent or self._half_filled)
 
     def send(self, tree: object, *, on_mismatch: OnMismatch = "error") -> None:
         """Gives `tree` to the other job's `receive_into`, and returns once that has loaded it.
@@ -174,10 +178,13 @@ class Link:
                 driver.fill_target(target)
             except BaseException as error:
                 if driver.has_begun_to_fill:
-                    self._half_updated.update(supplier.outline().union.nodes)
+                    self._half_sent.update(supplier.outline().union.nodes)
+                    self._half_filled.update(each.path for each in driver.wanted)
                     error.add_note("The target is half updated, so do not use it before another receive_into.")
                 raise
-            self._half_updated = {path for path in self._half_updated if path not in supplier.outline().union.nodes}
+            if self.is_half_updated:
+                self._half_sent.difference_update(supplier.outline().union.nodes)
+                self._half_filled.difference_update(each.path for each in driver.wanted)
             driver.log("receive", self._location)
             if talk.team.peers.rank == talk.team.peers.ranks[0]:
                 # All has arrived, so the loss of the sender is an error only of the next call.

@@ -311,6 +311,12 @@ class Outline(abc.ABC):
     words = STORED
     savers: RankOrder = first_ranks(1)
     """The ranks that saved, ascending: all of a job, or a part."""
+    sample_orders: Sequence[str] = ()
+    """The orders of samples that the job which saved had from `batches`."""
+
+    def count_savers(self) -> int | None:
+        """Returns how many ranks saved, or None if nothing shows that."""
+        return len(self.savers) if self.keeps.ranks else None
 
     @property
     @abc.abstractmethod

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import counted, dotted, name_path
 from fmesh._objects.loaders import SHARES, LoaderMember, is_keyed_by_share, is_loader_state
-from fmesh._outline.nodes import ContainerNode, Outline, PerRankNode, walk
+from fmesh._outline.nodes import ContainerNode, Node, Outline, PerRankNode, walk
 from fmesh._plan.like import Like, LikeObject, by_key, likes_in
 from fmesh._plan.optimizer_layouts import value_of
 from fmesh._plan.plan import JobRank, Reader
@@ -37,13 +37,24 @@ class LoaderCheck:
     def __init__(self, outline: Outline, reader: Reader) -> None:
         self._outline = outline
         self._ranks = len(reader.team) if isinstance(reader, JobRank) else None
-        self._has_other_ranks = outline.keeps.ranks and self._ranks not in (None, len(outline.savers))
+        is_same = outline.keeps.ranks and self._ranks == len(outline.savers)
+        self._may_have_other_ranks = self._ranks is not None and not is_same
 
-    def check_ranks(self, path: Path) -> None:
+    def check_ranks(self, node: Node, path: Path) -> None:
         """Checks a loader's state that was stored once for all ranks."""
-        if self._has_other_ranks:
-            savers = counted(len(self._outline.savers), "rank")
-            raise _refusal(path, f"was {self._outline.words.saved} by {savers} and is wanted for {self._ranks}")
+        if not self._may_have_other_ranks or (savers := self._outline.count_savers()) == self._ranks:
+            return
+        if savers is not None:
+            how = f"by {counted(savers, 'rank')} and is wanted for {self._ranks}"
+            raise _refusal(path, f"was {self._outline.words.saved} {how}")
+        if not (isinstance(node, ContainerNode) and SHARES in node.children):
+            raise CheckpointError(
+                f"a data loader's state is a place in one rank's share of the data, but {self._outline.location} does "
+                f"not show how many ranks saved {name_path(path)}. On another number, samples would repeat or be "
+                "missed. Leave it out with `skip`. If the ranks are as they were, then read it with fmesh.load, and "
+                "pass it to the loader's load_state_dict.",
+                path=path,
+            )
 
     def check_container(self, like: Like, node: ContainerNode, path: Path, *, is_inner: bool) -> None:
         """Checks any container, in case it is a loader's state. `is_inner` says that it is one rank's own."""
@@ -54,8 +65,8 @@ class LoaderCheck:
             if live is not None and type(live.given) is int and before not in (None, live.given):
                 how = f"with the data in {counted(before, 'share')}, and the loader now divides it into {live.given}"
                 raise _refusal(path, f"was {self._outline.words.saved} {how}")
-        if self._has_other_ranks and not is_inner and is_loader_state(saved):
-            self.check_ranks(path)
+        if self._may_have_other_ranks and not is_inner and is_loader_state(saved):
+            self.check_ranks(node, path)
 
     @contextlib.contextmanager
     def dealing(self, like: Like, node: PerRankNode, path: Path) -> Iterator[None]:

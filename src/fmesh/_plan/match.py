@@ -473,7 +473,7 @@ class _Matcher:
                 own = self._per_rank(like, None, node, path, scope)
                 return own.inner if isinstance(own, NewPerRank) else own
             if not isinstance(node, PerRankNode):
-                self._loaders.check_ranks(path)
+                self._loaders.check_ranks(node, path)
         if isinstance(node, PerRankNode) and not any(isinstance(state, LikePerRank) for state in like.states):
             raise self._misfit(like, node, path)
         node = self._optimizers.by_parameter(like, node, path)

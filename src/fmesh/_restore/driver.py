@@ -16,6 +16,7 @@ from fmesh._binding.calls import Team, bind_meshes
 from fmesh._binding.claims import Binds, check_within
 from fmesh._core.collector import without_collector
 from fmesh._core.errors import CheckpointDamaged, CheckpointError, CheckpointNotFound
+from fmesh._job import sample_orders
 from fmesh._job.failures import Failure
 from fmesh._job.session import Session
 from fmesh._job.timing import LoggedCall, Stopwatch, milliseconds_since
@@ -49,6 +50,8 @@ class Driver:
         """The bytes and the milliseconds of each rank's filling. Only the leader has them."""
         self.has_begun_to_fill = False
         """Whether anything of the caller's may have changed. It is the same on all ranks."""
+        self.wanted: Sequence[Wanted] = ()
+        """The boxes of this rank's latest plan."""
         self._marked: list[meta.Marked] = []
         self._half_filled: Sequence[torch.Tensor] = ()
         """The caller's tensors, from when a filling begins until it has succeeded on all ranks."""
@@ -97,11 +100,13 @@ class Driver:
 
         def steps() -> None:
             filling.plan_and_check()
+            self.wanted = filling.wanted
             self._stopwatch.lap("plan")
             if not filling.needs.allocates:
                 self._half_filled, self.has_begun_to_fill = filling.donated(), True
                 filling.fill(self._reports.extend)
                 self._half_filled = ()
+                sample_orders.note_restored(filling.sample_orders)
                 self._stopwatch.lap(self._supplier.phase)
 
         session.carry_out(steps)
@@ -130,6 +135,14 @@ class _Filling:
     _outs: Sequence[torch.Tensor] = attrs.field(init=False)
     needs: StepsNeeded = attrs.field(init=False)
     built: Built = attrs.field(init=False)
+
+    @property
+    def wanted(self) -> Sequence[Wanted]:
+        return self._plan.wanted
+
+    @property
+    def sample_orders(self) -> Sequence[str]:
+        return self._outline.sample_orders
 
     def plan_and_check(self) -> None:
         session, backend = self._session, self._team.backend

@@ -17,7 +17,7 @@ from fmesh._core.cleanup import forget_locals
 from fmesh._core.collector import without_collector
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import sentence, some
-from fmesh._job import background
+from fmesh._job import background, sample_orders
 from fmesh._job.background import BackgroundQueue, FailedWork
 from fmesh._job.failures import Failure
 from fmesh._job.messages import message
@@ -89,7 +89,7 @@ def _scanned(
         raise CheckpointError("save needs every rank's shards, but the fake backend runs only one rank.")
     scan = without_collector(scan_tree, tree, session.rank, session.world_size, session.ranks, states(session))
     stopwatch.lap("scan")
-    return RankSave(request, scan, team.job_id, stopwatch, team.device)
+    return RankSave(request, scan, team.job_id, stopwatch, team.device, sample_orders.take_for_save())
 
 
 def save_now(team: Team, tree: object, check: Callable[[], SaveRequest]) -> None:

@@ -89,6 +89,7 @@ class Report:
     digests: Digests
     metrics: Metrics = ()
     milliseconds: int = 0
+    sample_orders: Sequence[str] = ()
 
 
 class SavePlan:

@@ -1,7 +1,7 @@
 """`batches`, which says which samples each rank gets at each step, from the step's number alone."""
 
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex, TypeAlias
 
 import attrs
@@ -10,9 +10,10 @@ from xxhash import xxh3_64_intdigest
 
 from fmesh._binding.bound import BoundMesh, index_along
 from fmesh._binding.calls import kept_by, team_of
-from fmesh._core.errors import BindError, LayoutError
-from fmesh._core.inputs import as_int
-from fmesh._core.text import brief
+from fmesh._core.errors import BindError, CheckpointError, LayoutError
+from fmesh._core.inputs import as_flag, as_int
+from fmesh._core.text import brief, some
+from fmesh._job import sample_orders
 from fmesh._job.messages import digest
 from fmesh._mesh.queries import mesh_text
 
@@ -58,6 +59,20 @@ class _Batches:
     """The places in each global batch that are this rank's."""
     start: int
     seed: int | None
+    may_change: bool
+
+    @property
+    def order(self) -> str:
+        return sample_orders.order_text(self.size, self.batch_size, self.seed)
+
+    def check_goes_on_with(self, saved_orders: Sequence[str]) -> None:
+        if saved_orders and self.order not in saved_orders and not self.may_change:
+            raise CheckpointError(
+                f"the run that was restored had its batches with {some(saved_orders, 3, ' and with ')}, but this call "
+                f"has {self.order}. The number of a batch then stands for other samples, so some would repeat or be "
+                "missed. Pass what the run had: batch_size is that of the global batch, on any number of ranks. If the "
+                "change is meant, count `start` from the step at which it begins, or pass may_change=True."
+            )
 
     def batch(self, number: int) -> list[int]:
         epoch, batch = divmod(number, self.size // self.batch_size)
@@ -79,10 +94,11 @@ class _NextBatch(Iterator[list[int]]):
         self._number += 1
         return self._batches.batch(self._number - 1)
 
-    def state_dict(self) -> dict[str, int]:
-        return {"number": self._number}
+    def state_dict(self) -> dict[str, Any]:
+        return {"number": self._number, "order": self._batches.order}
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._batches.check_goes_on_with([state["order"]])
         self._number = state["number"]
 
 
@@ -114,6 +130,7 @@ def batches(
     *,
     start: SupportsIndex = 0,
     seed: SupportsIndex | None = None,
+    may_change: bool = False,
 ) -> Iterable[list[int]]:
     """An endless batch sampler with no state: the indices of this rank's share of each global batch. Local.
 
@@ -128,6 +145,10 @@ def batches(
         start: the number of the first batch, counted from 0 over all epochs.
         seed: gives each epoch a shuffle of its own. It must be the same on all those ranks. Without it, samples
             come in order.
+        may_change: allow another size, batch size or seed than the restored run had, as where the data grows.
+
+    Raises:
+        CheckpointError: if it starts late in another order of samples than that of the run which has just been restored.
     """
     if not isinstance(bound, BoundMesh):
         raise TypeError(f"batches takes the data-parallel BoundMesh, such as bound['dp'], but got {brief(bound)}.")
@@ -146,5 +167,9 @@ def batches(
         )
     index = index_along(bound, bound.mesh.axis_names)
     share = range(index * each, (index + 1) * each)
-    _check_ranks_agree(bound, made := _Batches(samples, count, share, first, shuffle))
+    made = _Batches(samples, count, share, first, shuffle, as_flag(may_change, "may_change"))
+    _check_ranks_agree(bound, made)
+    if first:
+        made.check_goes_on_with(sample_orders.expected_instead_of(made.order))
+    sample_orders.note_used(made.order)
     return made

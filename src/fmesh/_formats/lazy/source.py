@@ -124,7 +124,12 @@ class LazySource(Source):
                 self._arrays[leaf.node.name] = expressions.get(id(leaf.data), leaf.data)
         self.origins = list({id(e.source): e.source for e in self._expressions if isinstance(e, Stored)}.values())
         self.keeps = attrs.evolve(self.keeps, drops_empty_dicts=any(e.keeps.drops_empty_dicts for e in self.origins))
+        self.sample_orders = [order for origin in self.origins for order in origin.sample_orders]
         self.check_unchanged()
+
+    def count_savers(self) -> int | None:
+        counts = {origin.count_savers() for origin in self.origins} - {None}
+        return counts.pop() if len(counts) == 1 else None
 
     @property
     def limits(self) -> ReadLimits:

@@ -71,6 +71,8 @@ class Head:
     """The time of the commit, in microseconds since 1970."""
     metrics: Sequence[tuple[str, float]] = ()
     """The metrics as pairs, and not as a dict: a message takes a dict with the key "$" for a tagged value."""
+    sample_orders: Sequence[str] = ()
+    """The orders of samples that the job had from `batches`."""
 
     def is_of_another_part(self, job: str | None, savers: RankOrder, world_size: int) -> bool:
         """Returns whether these ranks are a part of the job that saved it, but not the part that did."""
@@ -104,6 +106,8 @@ def encode(head: Head, files: Mapping[int, FileRecord], tree: document.Document,
         ],
         "tree": tree,
     }
+    if head.sample_orders:
+        body["sample_orders"] = list(head.sample_orders)
     if keeps != _KEEPS_ALL:
         body |= {"version": 3, "keeps": attrs.asdict(keeps)}
     text = json_text.dumps(body | {"checksum": _checksum(body)}).encode() + b"\n"
@@ -171,7 +175,9 @@ def _head(body: dict[str, Any]) -> Head:
     require(time is None or (type(time) is int and time in _TIMES), "its time is out of range")
     metrics = {name: values.decode(value) for name, value in body.get("metrics", {}).items()}
     require(all(type(value) in (int, float) for value in metrics.values()), "a metric is not a number")
-    return Head(body["generation"], world_size, savers, job, time, list(metrics.items()))
+    orders = body.get("sample_orders", [])
+    require(type(orders) is list and all(type(each) is str for each in orders), "its orders of samples are not texts")
+    return Head(body["generation"], world_size, savers, job, time, list(metrics.items()), orders)
 
 
 def _keeps(body: dict[str, Any]) -> Keeps:
