@@ -14,6 +14,7 @@ import pytest
 import safetensors
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from xxhash import xxh3_128_hexdigest
 
 import fmesh
@@ -21,7 +22,8 @@ from fmesh import BindError, bind, make_mesh, unbind
 from fmesh._outline import nodes
 
 from compare import assert_same
-from harness import TORCH, bound_run, grid, message_of, run, same_on_all
+from data_loaders import endless, take
+from harness import TORCH, alone, bound_run, grid, message_of, run, same_on_all
 from models import MLP, parallel, train
 from repository import ROOT
 from stored import (
@@ -36,6 +38,7 @@ from stored import (
     scheduled,
     sharded,
     stepped_run,
+    training_run,
     uneven,
     write_torchs,
     zoned_times,
@@ -138,6 +141,33 @@ def test_a_local_tier_resumes(tmp_path):
     folder.rename(folder.with_name(f"series-{xxh3_128_hexdigest(json.dumps(str(tmp_path / 'root')).encode())[:16]}"))
     series, target = fmesh.Series(tmp_path / "root", local=tmp_path / "host-1"), {"w": torch.zeros(6, 2)}
     assert series.resume(target).step == 3 and target["w"].equal(grid(6, 2) + 3)
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+def test_a_training_run_resumes_with_all_its_objects_and_its_order_of_samples():
+    def what_follows(run):
+        run["model"](grid(1, 2)).sum().backward()
+        run["zero"].step()
+        draws = [generator.random() for generator in run["rng"].value]
+        return run["model"].weight.tolist(), draws, run["total"].full_tensor().item()
+
+    def job(backend):
+        fmesh.Series(FIXTURES / "training-run" / "series").resume(resumed := training_run(backend, steps=0), backend)
+        bound = bind(make_mesh((4,), ("dp",)), backend)
+        assert "batch_size=8" in message_of(fmesh.CheckpointError, fmesh.batches, 48, 4, bound, start=2, seed=3)
+        fmesh.batches(48, 8, bound, start=2, seed=3)
+        (unbroken := training_run(backend, steps=2))["model"].zero_grad()
+        assert what_follows(resumed) == what_follows(unbroken)
+        assert take(endless(resumed["loader"]), 8) == take(endless(unbroken["loader"]), 10)[2:]
+
+    bound_run(4, job)
+
+
+def test_a_copy_in_torchs_format_opens_with_fmesh_and_with_torch():
+    folder, theirs = FIXTURES / "training-run" / "for-torch", {"w": torch.zeros(6, 2)}
+    fmesh.restore_into(folder, ours := stepped_run() | {"w": torch.zeros(6, 2), "rng": torch.Generator()})
+    assert ours["w"].equal(grid(6, 2)) and ours["rng"].initial_seed() == 5
+    assert alone(lambda: dcp.load(theirs, checkpoint_id=folder) or theirs["w"]).equal(grid(6, 2))
 
 
 def test_version_3_checkpoints_open():

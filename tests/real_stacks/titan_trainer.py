@@ -354,6 +354,15 @@ def test_the_steps_of_the_example_go_on_with_the_losses_of_torchtitan_0_3(
     assert again() == {}
 
 
+STORED_LOSSES = {4: 3.8592, 5: 3.8196, 6: 3.74937}
+"""The later losses of the unbroken run that tests/fixtures/titan is from."""
+
+
+def test_a_stored_step_goes_on_with_its_data_its_average_and_its_generators(train, tmp_path):
+    shutil.copytree(ROOT / "tests" / "fixtures" / "titan", tmp_path, dirs_exist_ok=True)
+    assert train(tmp_path, edit=with_ema, hook=with_dropout) == pytest.approx(STORED_LOSSES, rel=1e-4)
+
+
 def test_an_option_that_is_not_followed_is_refused_by_name():
     later = dataclasses.make_dataclass("Later", [("keep_best", int, 0)], bases=(OURS,), kw_only=True, slots=True)
     assert later(keep_latest_k=1).keep_latest_k == 1

@@ -13,6 +13,7 @@ import enum
 import io
 import pickle
 import pstats
+import random
 import shutil
 import sys
 import types
@@ -26,13 +27,15 @@ import torch.distributed.checkpoint as dcp
 from optimizer_states import as_released
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import fmesh
 from fmesh._core.value import PICKLE_VERSION
 from fmesh._union import exchange
 
+from data_loaders import distributed, endless, take
 from harness import TORCH, bound_run, grid, put, run
 from models import MLP, adamw, parallel, train
 from subclasses import Blocks
@@ -168,6 +171,35 @@ def write_copy(backend):
         shutil.rmtree(folder / "torch")
 
 
+def training_run(backend, *, steps):
+    """The objects that release 0.2.0 is the first to save, after some steps. Their values are exact in binary."""
+    bound, rank = fmesh.bind(fmesh.make_mesh((4,), ("dp",)), backend), backend.rank
+    model = torch.nn.Linear(2, 1)
+    model.load_state_dict({"weight": grid(1, 2), "bias": grid(1)})
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.25, momentum=0.5)
+    generators = [random.Random(rank), np.random.default_rng(rank), np.random.RandomState(rank)]
+    loader = distributed(rank, 4, generator=torch.Generator().manual_seed(rank))
+    total = DTensor.from_local(torch.tensor([float(rank * steps)]), bound.device_mesh, [Partial()])
+    if steps:
+        take(endless(loader), steps)
+        fmesh.batches(48, 8, bound, seed=3)
+    for _ in range(steps):
+        model(grid(1, 2)).sum().backward()
+        optimizer.step()
+        for generator in generators:
+            generator.random()
+    return {"model": model, "zero": optimizer, "rng": fmesh.PerRank(generators), "loader": loader, "total": total}
+
+
+def write_training_run(backend):
+    folder, run = FIXTURES / "training-run", training_run(backend, steps=2)
+    fmesh.Series(folder / "series").save(2, run, backend)
+    fmesh.save(folder / "ours", {"w": put(grid(6, 2), MESH, backend, "dp"), **stepped_run()}, backend)
+    if backend.rank == 0:
+        fmesh.copy(folder / "ours", folder / "for-torch", format="torch")
+        shutil.rmtree(folder / "ours")
+
+
 def write_local_tier(backend):
     """Steps 1 to 3 on two hosts, of which 2 is durable."""
     folder = FIXTURES / "local-tier"
@@ -240,6 +272,7 @@ if __name__ == "__main__":
             "version-3": write_version_3,
             "copy": write_copy,
             "local": write_local_tier,
+            "training-run": write_training_run,
         }
         bound_run(4, (versions | {"pickles": write_pickles})[sys.argv[1]])
     else:
