@@ -261,6 +261,10 @@ def test_a_gradient_through_any_tensor_that_the_function_has_kept_is_an_error():
             for each in (kept[place].sum(), loss + kept[place].sum()):
                 assert "Return all that" in message_of(BindError, each.backward, retain_graph=True)
                 assert "Return all that" in message_of(BindError, torch.autograd.grad, each, x, retain_graph=True)
+            edge = torch.autograd.graph.get_gradient_edge(each)
+            assert "Return all that" in message_of(BindError, torch.autograd.backward, [edge], [torch.ones(())], True)
+            by_kept = [x, kept[place]]
+            assert "Return all that" in message_of(BindError, torch.autograd.grad, loss, by_kept, retain_graph=True)
             assert x.grad is None
             (found,) = torch.autograd.grad(loss + kept[place].detach().sum(), x)
             torch.testing.assert_close(found.full_tensor(), 2 * grid(4, 4).cos())

@@ -128,13 +128,15 @@ def test_newer_torch_pickles_a_field_of_tensors_that_older_torch_refuses():
     assert state[5:] == (None,) if TORCH >= (2, 16) else state[5:] in ((), (None,))
 
 
-def test_the_roots_of_a_backward_are_found_from_its_thread_and_from_another_as_on_a_gpu():
+def test_the_ends_of_a_backward_are_found_from_its_thread_and_from_another_as_on_a_gpu():
     x, found = torch.ones(1, requires_grad=True), []
     with ThreadPoolExecutor(1) as pool:
-        x.register_hook(lambda _: found.append(backward.roots_of_backward()))
-        x.register_hook(lambda _: found.append(pool.submit(backward.roots_of_backward).result()))
-        (loss := x * 2).backward()
-    assert found == [[loss.grad_fn]] * 2
+        (loss := x * 2).register_hook(lambda _: found.append(backward.ends_of_backward()))
+        loss.register_hook(lambda _: found.append(pool.submit(backward.ends_of_backward).result()))
+        loss.backward(retain_graph=True)
+        loss.backward(inputs=[x], retain_graph=True)
+        torch.autograd.grad(loss, x)
+    assert [list(map(id, ends)) for ends in found] == [[id(loss)]] * 2 + [[id(loss), id(x)]] * 4
 
 
 def test_the_fields_of_modules_exist():

@@ -197,6 +197,7 @@ def test_a_run_may_change_its_order_on_purpose(tmp_path):
         assert first(1, batches(96, 2, bound, start=3)) == [[6, 7]]
 
     def go_on(bound, backend):
+        fmesh.load(series.list()[0].path)
         series.resume({"step": 0}, backend)
         message_of(CheckpointError, batches, 96, 12, bound, start=3)
         return first(1, batches(50, 10, bound, start=1))[0][0], first(1, batches(96, 24, bound, start=2))[0][0]
@@ -206,17 +207,50 @@ def test_a_run_may_change_its_order_on_purpose(tmp_path):
     assert on_all(1, go_on) == [(10, 48)]
 
 
+def test_other_samplers_saves_and_runs_neither_hide_a_mistake_nor_cause_a_refusal(tmp_path):
+    series = fmesh.Series(tmp_path / "run")
+
+    def teacher(bound, backend):
+        batches(96, 12, bound)
+        fmesh.save(tmp_path / "teacher", {"w": torch.ones(1), "step": 9}, backend)
+
+    def mistaken(bound, backend):
+        batches(96, 12, bound)
+        series.resume({"step": 0}, backend)
+        fmesh.restore_into(tmp_path / "teacher", {"w": torch.ones(1)}, backend, partial=True)
+        message_of(CheckpointError, batches, 96, 12, bound, start=1)
+
+    def begin(bound, backend):
+        batches(96, 24, bound), batches(40, 8, bound)
+        series.save(1, {"step": 1}, backend)
+
+    def only_evaluate(bound, backend):
+        series.resume({"step": 0}, backend)
+        batches(10, 5, bound)
+        series.save(2, {"step": 2}, backend)
+        message_of(CheckpointError, batches, 96, 12, bound, start=2)
+
+    def go_on(bound, backend):
+        series.resume({"step": 0}, backend)
+        known = [batches(96, 24, bound, start=2), batches(40, 8, bound, start=1), batches(10, 5, bound)]
+        return [first(1, each)[0][0] for each in (*known, batches(96, 48, bound, start=1))]
+
+    for each in (teacher, begin, mistaken, only_evaluate):
+        on_all(1, each)
+    assert on_all(1, go_on) == [[48, 8, 0, 48]]
+
+
 def test_each_ranks_order_is_recorded(tmp_path):
     """Rank 0 is a stage without data, and the others train with seeds of their own."""
 
     def job(start, backend):
         bound = bind(make_mesh((3, 1), ("model", "dp")), backend)["dp"]
         fmesh.Series(tmp_path).resume({"step": 0}, backend)
+        text = message_of(CheckpointError, batches, 10, 2, bound, start=start, seed=0) if start else None
         if backend.rank:
             batches(10, 2, bound, start=start, seed=backend.rank)
-        if start:
-            return message_of(CheckpointError, batches, 10, 2, bound, start=start, seed=0)
-        return fmesh.Series(tmp_path).save(1, {"step": 1}, backend)
+        fmesh.Series(tmp_path).save(start + 1, {"step": 1}, backend)
+        return text
 
     bound_run(3, lambda backend: job(0, backend))
     assert all("seed=1 and with size=10" in text for text in bound_run(3, lambda backend: job(1, backend)))

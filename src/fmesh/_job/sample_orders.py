@@ -1,26 +1,24 @@
-"""The orders of samples that this process has asked `batches` for. Its checkpoints carry them to the next job.
+"""The orders of samples that a run has from `batches`. Its checkpoints carry them to the job that resumes it.
 
-A step stands for a place in the data only within one order. So between a restore and the next save, `batches` starts
-late only in an order that is known. They are noted for the process, since a save or a restore may have no Backend.
+A step stands for a place in the data only within one order. So until a resumed run has asked for each of its orders
+again, a late start in an unknown one is taken for a mistake. All this is noted for the process, since a save or a
+restore may have no Backend.
 """
 
 import os
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable
 
 _MOST_ORDERS = 256
-"""A job whose data keeps growing has ever new orders. Only the latest count."""
+"""A run whose data keeps growing has ever new orders. Only the latest are kept."""
 
-_used: list[str] = []
-_restored: set[str] = set()
-os.register_at_fork(after_in_child=_used.clear)
-os.register_at_fork(after_in_child=_restored.clear)
-
-
-class OrdersToSave(NamedTuple):
-    used: Sequence[str]
-    restored: Sequence[str]
-    """These are stored if no rank has used any, as when a job saves again before it has trained."""
+_current: list[str] = []
+"""The orders that the next save records, the latest last."""
+_recorded: set[str] = set()
+"""The orders that the run's checkpoints have."""
+_awaited: set[str] = set()
+"""The restored orders that this process has not asked for yet."""
+for _each in (_current, _recorded, _awaited):
+    os.register_at_fork(after_in_child=_each.clear)
 
 
 def order_text(size: int, batch_size: int, seed: int | None) -> str:
@@ -28,21 +26,31 @@ def order_text(size: int, batch_size: int, seed: int | None) -> str:
     return f"size={size}, batch_size={batch_size}, seed={seed}"
 
 
+def _is_same_data(first: str, second: str) -> bool:
+    """Returns whether two orders differ in their batch size at most."""
+    return first.split()[::2] == second.split()[::2]
+
+
 def note_restored(orders: Iterable[str]) -> None:
-    _restored.update(orders)
+    _recorded.update(restored := set(orders))
+    _awaited.update(restored)
 
 
-def note_used(order: str) -> None:
-    _used[:] = [*(each for each in _used if each != order), order][-_MOST_ORDERS:]
+def note_used(order: str, *, starts_late: bool) -> None:
+    """A late start in a new batch size takes the place of the old one, as in a ramp."""
+    replaced = {order}
+    if starts_late and order not in _recorded:
+        replaced |= {each for each in (*_current, *_awaited) if _is_same_data(each, order)}
+    _awaited.difference_update(replaced)
+    _current[:] = [*(each for each in _current if each not in replaced), order][-_MOST_ORDERS:]
 
 
-def expected_instead_of(order: str) -> list[str]:
-    """Returns the restored orders, unless this one is known."""
-    return [] if order in _used or order in _restored else sorted(_restored)
+def at_odds_with(order: str) -> list[str]:
+    """Returns the restored orders for which a late start in this one may be a mistake."""
+    return [] if order in _recorded else sorted(_awaited)
 
 
-def take_for_save() -> OrdersToSave:
-    """Once a job has trained and saved, the run is under way, and its program may go on to any order."""
-    if _used:
-        _restored.clear()
-    return OrdersToSave(sorted(_used), sorted(_restored))
+def record() -> list[str]:
+    """Returns the orders for a save. Those that are awaited are among them, since they may not be due yet."""
+    _recorded.update(_current)
+    return [*sorted(_awaited.difference(_current)), *_current][-_MOST_ORDERS:]

@@ -25,7 +25,7 @@ from torch.distributed.tensor import DTensor
 from fmesh._binding.handles import LiveMesh
 from fmesh._core.errors import BindError
 from fmesh._ops.collectives import Along, size_of
-from fmesh._ops.kept_tensors import Guard
+from fmesh._ops.kept_tensors import Guard, guard_of
 from fmesh._ops.specs import Partitioning
 from fmesh._tensors.views import laid_over
 from fmesh._torch.collectives import sum_each
@@ -91,7 +91,7 @@ class _Enter(torch.autograd.Function):
         ctx: Any, live: LiveMesh, splits: Sequence[Partitioning], everything: Sequence[DTensor], *inputs: DTensor
     ) -> tuple[Tensor, ...]:
         ctx.axes, ctx.splits, ctx.meshes = live.axes, splits, [each.device_mesh for each in inputs]
-        ctx.guard = Guard()
+        ctx.guard = Guard(is_entry=True)
         # A block does not share its DTensor's version counter, so only this lets autograd notice a change in place.
         ctx.save_for_backward(*[each for each in everything if not each.is_inference()])
         blocks = list(map(local_of, inputs))
@@ -205,7 +205,7 @@ def seal(token: Tensor, call: MappedCall, outputs: Sequence[Tensor]) -> str | No
         if (node := nodes.pop()) in seen:
             continue
         seen.add(node)
-        if isinstance(guard := getattr(node, "guard", None), Guard):
+        if (guard := guard_of(node)) is not None:
             guard.has_returned = True
         if node is call.entry:
             continue
@@ -238,7 +238,8 @@ def skip_last_sum(call: MappedCall, outputs: Sequence[Tensor], splits: Sequence[
 class _Leave(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, mesh: DeviceMesh, splits: Sequence[Partitioning], token: Tensor, *blocks: Tensor) -> Any:
-        ctx.splits, ctx.fmesh_entry = splits, None if (call := call_of(token)) is None else call.entry
+        ctx.splits, call = splits, call_of(token)
+        ctx.fmesh_entry = None if call is None else call.entry  # The walk in `kept_tensors` jumps there.
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(torch.empty_like(token))
         if token.requires_grad:  # The backward may need a block, and the caller may change the output in place.
@@ -247,6 +248,8 @@ class _Leave(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: DTensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.fmesh_entry is not None:
+            ctx.fmesh_entry.guard.check_is_not_bypassed()
         return None, None, *ctx.saved_tensors, *map(_share_of, gradients, ctx.splits)
 
 

@@ -312,7 +312,7 @@ class Outline(abc.ABC):
     savers: RankOrder = first_ranks(1)
     """The ranks that saved, ascending: all of a job, or a part."""
     sample_orders: Sequence[str] = ()
-    """The orders of samples that the job which saved had from `batches`."""
+    """The orders of samples that the saved run had from `batches`."""
 
     def count_savers(self) -> int | None:
         """Returns how many ranks saved, or None if nothing shows that."""

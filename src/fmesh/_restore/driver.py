@@ -106,7 +106,8 @@ class Driver:
                 self._half_filled, self.has_begun_to_fill = filling.donated(), True
                 filling.fill(self._reports.extend)
                 self._half_filled = ()
-                sample_orders.note_restored(filling.sample_orders)
+                if self._verb == "resume" or not self._options.partial:  # The rest only take a part from some run.
+                    sample_orders.note_restored(filling.sample_orders)
                 self._stopwatch.lap(self._supplier.phase)
 
         session.carry_out(steps)

@@ -16,7 +16,6 @@ from fmesh._formats.native import data_file
 from fmesh._formats.native.manifest import FileRecord, Head
 from fmesh._job.failures import ranks_by
 from fmesh._job.messages import message
-from fmesh._job.sample_orders import OrdersToSave
 from fmesh._job.session import Session
 from fmesh._job.timing import Stopwatch, milliseconds_since
 from fmesh._job.verdicts import Vote
@@ -79,7 +78,7 @@ class RankSave:
     job_id: str | None
     stopwatch: Stopwatch
     device: torch.device
-    orders: OrdersToSave
+    sample_orders: Sequence[str]
     is_snapshot: bool = False
     fingerprints: Mapping[ArrayNode, Fingerprint] = attrs.Factory(dict)
     """The fingerprints that a snapshot took before the live arrays could change."""
@@ -93,7 +92,6 @@ class _Committer:
     def __init__(self, save: RankSave, session: Session) -> None:
         self._request, self._stopwatch, self._session = save.request, save.stopwatch, session
         self._head = Head(save.request.sink.generation, session.world_size, session.ranks, job=save.job_id)
-        self._restored_orders = save.orders.restored
         self._size, self._times = 0, list[tuple[Sequence[int], int]]()
 
     def begin(self, offers: Mapping[str, Offer]) -> StartWriting:
@@ -109,7 +107,7 @@ class _Committer:
             sink.end()
             return difference
         metrics = sink.agreed_metrics([Vote(ranks, report.metrics) for ranks, report in reports])
-        orders = sorted({order for _, report in reports for order in report.sample_orders}) or self._restored_orders
+        orders = sorted({order for _, report in reports for order in report.sample_orders})
         head = attrs.evolve(self._head, time=time.time_ns() // 1000, metrics=metrics, sample_orders=orders)
         text = without_collector(self._plan.manifest, reports, head)
         ranks_with_files = [ranks[0] for ranks, report in reports if report.file is not None]
@@ -136,7 +134,9 @@ class _RankWriter:
         file = request.sink.write(self._session, start.begun, functools.partial(self._write_file, start, parts))
         report = self.duties.report(file, self.duties.copies.digests(save.device))
         milliseconds = milliseconds_since(began) if file else 0
-        return attrs.evolve(report, metrics=request.metrics, milliseconds=milliseconds, sample_orders=save.orders.used)
+        return attrs.evolve(
+            report, metrics=request.metrics, milliseconds=milliseconds, sample_orders=save.sample_orders
+        )
 
     def _write_file(self, start: StartWriting, parts: Sequence[TreePart], storage: Storage) -> FileRecord | None:
         save, rank, begun = self._save, self._session.rank, start.begun

@@ -2,9 +2,12 @@
 
 import sys
 from types import FrameType
-from typing import Any
 
 import torch
+from torch.autograd.graph import GradientEdge
+
+_INPUTS = 3
+"""The place of `inputs` among the engine's arguments after the outputs."""
 
 
 def running_backward() -> int:
@@ -12,21 +15,22 @@ def running_backward() -> int:
     return torch._C._current_graph_task_id()
 
 
-def _nearest_roots(frame: FrameType | None) -> list[Any]:
+def _nearest_ends(frame: FrameType | None) -> list[torch.Tensor | GradientEdge]:
     while frame is not None:
         if frame.f_code.co_name == "_engine_run_backward":
-            # A GradientEdge is left out: a pipeline uses those to go on from the middle of a graph.
-            return [each.grad_fn for each in frame.f_locals["t_outputs"] if isinstance(each, torch.Tensor)]
+            given = frame.f_locals
+            named = dict(enumerate(given["args"])).get(_INPUTS, given["kwargs"].get("inputs"))
+            return [*given["t_outputs"], *(named or ())]
         frame = frame.f_back
     return []
 
 
-def roots_of_backward() -> list[Any]:
-    """Returns the autograd nodes of the tensors that are being differentiated.
+def ends_of_backward() -> list[torch.Tensor | GradientEdge]:
+    """Returns what is being differentiated, and what it is differentiated by if the caller has named that.
 
     torch has no call for this, but `backward` and `grad` wait in a function that holds them. On a GPU they wait on
-    another thread, and then the roots of unrelated passes may be among these.
+    another thread, and then the ends of unrelated passes may be among these.
     """
-    return _nearest_roots(sys._getframe()) or [
-        root for frame in sys._current_frames().values() for root in _nearest_roots(frame)
+    return _nearest_ends(sys._getframe()) or [
+        end for frame in sys._current_frames().values() for end in _nearest_ends(frame)
     ]

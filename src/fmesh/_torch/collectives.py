@@ -20,7 +20,7 @@ from fmesh._torch.groups import find_group
 _ops: Any = torch.ops._c10d_functional
 
 
-class _History:
+class _GroupHistory:
     """The collectives of one group."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class _History:
         """A digest of the sequence of kinds, since `take_digest`."""
 
 
-_histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
+_histories: weakref.WeakKeyDictionary[Any, _GroupHistory] = weakref.WeakKeyDictionary()
 _MOST_AGREED = 4096
 _ODD_FACTOR = 0x9E3779B97F4A7C15
 
@@ -47,7 +47,7 @@ def _check_ranks_agree(name: str, device: torch.device, *call: Hashable) -> None
     """Compares a kind of collective the first time that it is made. A mismatch would abort gloo, and hang NCCL."""
     if (group := find_group(name)) is None or device.type == "meta":
         return
-    history = _histories.get(group) or _histories.setdefault(group, _History())
+    history = _histories.get(group) or _histories.setdefault(group, _GroupHistory())
     if (code := history.agreed.get(call)) is None:
         code = _agreed_code(name, group, device, call)
         if len(history.agreed) >= _MOST_AGREED:

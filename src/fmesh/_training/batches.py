@@ -148,7 +148,7 @@ def batches(
         may_change: allow another size, batch size or seed than the restored run had, as where the data grows.
 
     Raises:
-        CheckpointError: if it starts late in another order of samples than that of the run which has just been restored.
+        CheckpointError: if it starts late in another order of samples than the restored run had.
     """
     if not isinstance(bound, BoundMesh):
         raise TypeError(f"batches takes the data-parallel BoundMesh, such as bound['dp'], but got {brief(bound)}.")
@@ -170,6 +170,6 @@ def batches(
     made = _Batches(samples, count, share, first, shuffle, as_flag(may_change, "may_change"))
     _check_ranks_agree(bound, made)
     if first:
-        made.check_goes_on_with(sample_orders.expected_instead_of(made.order))
-    sample_orders.note_used(made.order)
+        made.check_goes_on_with(sample_orders.at_odds_with(made.order))
+    sample_orders.note_used(made.order, starts_late=first > 0)
     return made

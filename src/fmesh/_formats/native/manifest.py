@@ -72,7 +72,7 @@ class Head:
     metrics: Sequence[tuple[str, float]] = ()
     """The metrics as pairs, and not as a dict: a message takes a dict with the key "$" for a tagged value."""
     sample_orders: Sequence[str] = ()
-    """The orders of samples that the job had from `batches`."""
+    """The orders of samples that the run had from `batches`."""
 
     def is_of_another_part(self, job: str | None, savers: RankOrder, world_size: int) -> bool:
         """Returns whether these ranks are a part of the job that saved it, but not the part that did."""
