@@ -77,7 +77,8 @@ def _check_backward_may_run(ctx: Any) -> None:
             "a backward inside shard_map has reached a collective or an input, where it would give one rank's share "
             "of a gradient. Differentiate the mapped function from outside."
         )
-    ctx.guard.check_is_not_bypassed()
+    if ctx.guard.has_returned:  # A compiled part of a call gives its tensors to the rest of that call.
+        ctx.guard.check_is_not_bypassed()
 
 
 def _as_dtensor(device_mesh: DeviceMesh, split: Partitioning, block: Tensor) -> DTensor:
