@@ -36,6 +36,7 @@ def test_a_flag_that_is_no_bool_is_a_type_error(tmp_path):
             "Series.resume": lambda **flag: series.resume(tree, **flag),
             "Series.save": lambda **flag: series.save(1, tree, **flag),
             "Series.save_async": lambda **flag: series.save_async(1, tree, **flag).result(),
+            "batches": lambda **flag: fmesh.batches(4, 2, fmesh.bind(fmesh.make_mesh((1,), ("dp",)), backend), **flag),
             "tree.set": lambda **flag: fmesh.tree.set(tree, ["w"], 1, **flag),
             "GroupOptions": fmesh.GroupOptions,
         }
