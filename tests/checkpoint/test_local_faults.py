@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import fmesh
 from fmesh import CheckpointError, Series
-from fmesh._job.channel import Channel
+from fmesh._job.channel import Channel, ChannelBroken
 from fmesh._storage import locations
 from fmesh._storage.local_folder import LocalFolder
 from fmesh._storage.posix import Directory
@@ -88,8 +88,10 @@ def test_a_folder_that_hangs_for_good_stops_neither_the_run_nor_its_end_nor_a_re
         checked_resume(series, backend)
         for name in ("create", "check_is_private") if rank else ():
             held_up(LocalFolder, name, threading.Event()).start()
+        if rank == 0:  # Its channel may time out first, and then only the other rank can tell it of the hang.
+            mock.patch("fmesh._checkpoint.local.partners.swap_files", side_effect=ChannelBroken("timed out")).start()
         futures = [series.save_async(n, state(backend, n), backend, durable=False) for n in range(1, 30)]
-        assert "only durable saves" in str(futures[-1].exception(0))
+        assert all("only durable saves" in str(each.exception(0)) for each in futures[1:])
         dist.barrier()
         series.save(30, state(backend, 30), backend)
         assert checked_resume(series, backend) == 30

@@ -58,6 +58,10 @@ class LocalTierFailed(CheckpointError):
     """A save could not use a host's folder, or copy to another host. Nothing is wrong with its tree."""
 
 
+class LocalTierStuck(LocalTierFailed):
+    """On some rank, that has outlasted the timeout. All ranks must learn of it, since all stop making local saves."""
+
+
 class MissingZone(CheckpointError):
     """A saved time zone that this host does not know. That is no damage to the checkpoint."""
 

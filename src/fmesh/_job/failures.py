@@ -5,13 +5,13 @@ from typing import Any, TypeVar
 
 import attrs
 
-from fmesh._core.errors import CheckpointDamaged, CheckpointNotFound, FmeshError, LocalTierFailed
+from fmesh._core.errors import CheckpointDamaged, CheckpointNotFound, FmeshError, LocalTierFailed, LocalTierStuck
 from fmesh._core.text import name_ranks, sentence, some
 from fmesh._job.messages import message
 
 K = TypeVar("K")
 
-_KINDS = {kind.__name__: kind for kind in (CheckpointDamaged, CheckpointNotFound, LocalTierFailed)}
+_KINDS = {kind.__name__: kind for kind in (CheckpointDamaged, CheckpointNotFound, LocalTierStuck, LocalTierFailed)}
 """The error types that callers tell apart. Any other error arrives as the usual error type of its call."""
 
 
@@ -69,6 +69,9 @@ def combined(verb: str, failures: Sequence[tuple[Sequence[int], Failure]]) -> Fa
     first, failed = failures[0][1], [rank for ranks in by_text.values() for rank in ranks]
     causes = [f"{sentence(name_ranks(ranks))}: {text}" for text, ranks in by_text.items()]
     detail = first.text if len(by_text) == 1 else "\n" + some(causes, 4, "\n")
-    kind = first.kind if all(failure.kind == first.kind for _, failure in failures) else None
+    kinds = {failure.kind for _, failure in failures}
+    if LocalTierStuck.__name__ in kinds:  # The partners of a stuck rank fail because of it.
+        kinds.discard(LocalTierFailed.__name__)
+    kind = kinds.pop() if len(kinds) == 1 else None
     is_out_of_step = any(failure.is_out_of_step for _, failure in failures)
     return Failure(f"{verb} failed on {name_ranks(failed)}: {detail}", kind, first.path, failed, is_out_of_step)

@@ -20,7 +20,7 @@ from fmesh._checkpoint.local.record import Attempt
 from fmesh._checkpoint.local.sink import LocalSink, LocalTier
 from fmesh._checkpoint.local.survey import find_hosts, folder_for, take_survey
 from fmesh._checkpoint.retention import StepKeeper
-from fmesh._core.errors import CheckpointError, LocalTierFailed
+from fmesh._core.errors import CheckpointError, LocalTierFailed, LocalTierStuck
 from fmesh._job.session import Session
 from fmesh._job.timing import Stopwatch
 from fmesh._job.verdicts import Vote
@@ -185,6 +185,7 @@ class TieredSave:
             try:
                 run()
             except CheckpointError as error:
+                tier.is_stuck |= isinstance(error, LocalTierStuck)
                 if isinstance(error, LocalTierFailed) or lane.has_waited_in_vain or tier.is_stuck:
                     tier.lost_calls.append(call)
                     lane.queue.settle([call] if attempt.saves > saves else [])
@@ -202,6 +203,7 @@ class TieredSave:
             try:
                 run()
             except Exception as error:
+                self._tier.is_stuck |= isinstance(error, LocalTierStuck)
                 if lane.peers.rank == lane.peers.ranks[0]:
                     _log.warning("a durable step has not gone to the local tier too: %s", error)
 

@@ -19,7 +19,7 @@ from fmesh._checkpoint.local.record import Attempt, Reached, place_in
 from fmesh._checkpoint.local.supplier import publish_manifest
 from fmesh._checkpoint.local.survey import STEP, find_hosts, name_of, take_survey
 from fmesh._checkpoint.retention import StepKeeper
-from fmesh._core.errors import CheckpointError, LocalTierFailed
+from fmesh._core.errors import CheckpointError, LocalTierFailed, LocalTierStuck
 from fmesh._core.threads import Unanswered, call_within
 from fmesh._formats.file_names import MANIFEST, data_file
 from fmesh._formats.native import generations
@@ -103,7 +103,7 @@ class LocalSink(SaveSink):
                 links.channel.close()
             if isinstance(error, Unanswered):
                 tier.is_stuck = True
-                raise LocalTierFailed(f"a save to {tier.folder.location} has outlasted the timeout.") from None
+                raise LocalTierStuck(f"a save to {tier.folder.location} has outlasted the timeout.") from None
             if isinstance(error, CheckpointError | ChannelBroken | OSError):
                 raise LocalTierFailed(str(error)) from error
             raise
