@@ -145,7 +145,9 @@ def start_fake(world_size, rank=0):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    """A closed connection leaves the port in TIME_WAIT, so for a minute only a server that asks for it gets it."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
         return listener.getsockname()[1]
 
 

@@ -54,9 +54,9 @@ def _command(folder):
 @contextlib.contextmanager
 def server(bucket):
     """Gives the port, once the bucket takes files."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, tempfile.NamedTemporaryFile() as log:
         port, command = _command(folder)
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        quiet = {"stdout": log, "stderr": log}
         with subprocess.Popen(command, env=os.environ | environment(port), cwd=folder, **quiet) as process:
             try:
                 client, deadline = outside_client(port), time.monotonic() + 90
@@ -66,7 +66,9 @@ def server(bucket):
                     with contextlib.suppress(Exception):
                         client.put_object(Bucket=bucket, Key="ready", Body=b"yes")
                         break
-                    assert time.monotonic() < deadline and process.poll() is None, "the S3 server did not start"
+                    assert time.monotonic() < deadline and process.poll() is None, (
+                        f"the S3 server did not start: {Path(log.name).read_text()[-2000:]}"
+                    )
                     time.sleep(0.2)
                 yield port
             finally:
