@@ -40,6 +40,10 @@ def holds(tree, backend, version):
 
 def meet(fate, store):
     """A frozen rank's process lives on, with its sockets open, until another job wakes it to end."""
+    if dist.get_rank() == 0:  # It hosts its job's store, which the other rank needs until it gets here.
+        store.wait(["last rank is doomed"])
+    store.set("last rank is doomed", "")
+    store.check(["last rank is doomed"])
     if fate == "frozen":
         store.append("frozen", f"{os.getpid()} ")
         store.check(["frozen"])
