@@ -105,10 +105,11 @@ def test_losing_the_store_is_an_error():
         if backend.rank == 0:
             time.sleep(0.3)
             os._exit(1)
-        return message_of(BindError, bind, make_mesh((2,), ("x",)), backend)
+        return [message_of(BindError, bind, make_mesh((2,), ("x",)), backend) for _ in range(3)]
 
-    first, second = bound_run(2, job, may_die=[0])
-    assert first == DIED and "lost the job's store" in second
+    first, texts = bound_run(2, job, may_die=[0])
+    assert first == DIED and all("lost the job's store" in text and "likely ended" in text for text in texts)
+    assert "nothing listens at 127.0.0.1" in texts[-1]  # A new connection is not retried until the timeout.
 
 
 def test_a_group_that_cannot_be_made_fails_on_every_rank():

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from torch.distributed import PrefixStore, Store
+from torch.distributed import PrefixStore, Store, TCPStore
 
 from fmesh._core.threads import Helper, Task, Unanswered
 from fmesh._job.peers import StoreLost
@@ -47,16 +47,28 @@ class Client:
             return str(self.store.get(key).decode()) if self.store.check([key]) else None
 
 
+def _check_host_listens(store: TCPStore) -> None:
+    """The store has answered before, so a refusal means that its host has ended. torch would go on trying."""
+    try:
+        socket.create_connection((store.host, store.port)).close()
+    except ConnectionRefusedError:
+        raise RuntimeError(f"nothing listens at {store.host}:{store.port} any more") from None
+    except OSError:
+        pass  # Any other failure may be brief, so it is left to torch's retries.
+
+
 def connect(store: Any) -> Client:
     """Clones the store. An in-process store is its own clone, and one written in Python may not support cloning."""
     socket.socket().close()  # This fails at once if descriptors have run out. torch would retry until its timeout.
+    if isinstance(innermost := _innermost(store), TCPStore):
+        _check_host_listens(innermost)
     try:
         clone = store.clone()
     except RuntimeError:
-        if type(_innermost(store)).__module__.startswith("torch"):
+        if type(innermost).__module__.startswith("torch"):
             raise
         clone = store
-    return Client(clone, is_own=_innermost(clone) is not _innermost(store))
+    return Client(clone, is_own=_innermost(clone) is not innermost)
 
 
 class _Connection:
