@@ -96,7 +96,8 @@ print("ready", flush=True)
 if backend.rank == 1:
     with backend:
         fmesh.save(sys.argv[1] + "0", 1, backend)
-time.sleep(600)
+for _ in range(6000):  # A signal that lands on another thread would not end one long sleep.
+    time.sleep(0.1)
 """
 
 
