@@ -6,6 +6,7 @@ restore may have no Backend.
 """
 
 import os
+import re
 from collections.abc import Iterable
 
 _MOST_ORDERS = 256
@@ -26,9 +27,8 @@ def order_text(size: int, batch_size: int, seed: int | None) -> str:
     return f"size={size}, batch_size={batch_size}, seed={seed}"
 
 
-def _is_same_data(first: str, second: str) -> bool:
-    """Returns whether two orders differ in their batch size at most."""
-    return first.split()[::2] == second.split()[::2]
+def _without_batch_size(order: str) -> str:
+    return re.sub(r"batch_size=\d+", "", order)
 
 
 def note_restored(orders: Iterable[str]) -> None:
@@ -40,7 +40,8 @@ def note_used(order: str, *, starts_late: bool) -> None:
     """A late start in a new batch size takes the place of the old one, as in a ramp."""
     replaced = {order}
     if starts_late and order not in _recorded:
-        replaced |= {each for each in (*_current, *_awaited) if _is_same_data(each, order)}
+        data = _without_batch_size(order)
+        replaced |= {each for each in (*_current, *_awaited) if _without_batch_size(each) == data}
     _awaited.difference_update(replaced)
     _current[:] = [*(each for each in _current if each not in replaced), order][-_MOST_ORDERS:]
 

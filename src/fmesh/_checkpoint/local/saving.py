@@ -171,6 +171,14 @@ class TieredSave:
         sink = LocalSink(lane, self._tier, self._generation, step.options, step.keeper)
         return SaveRequest(sink, step.policy, step.options, step.metrics)
 
+    def _run_local(self, run: Callable[[], None]) -> None:
+        """Runs a local save. Its error is how this rank learns that another's folder has hung."""
+        try:
+            run()
+        except LocalTierStuck:
+            self._tier.is_stuck = True
+            raise
+
     def _queue_alone(self, lane: Team, snapshotter: Snapshotter) -> Queued:
         tier, attempt, saves = self._tier, self._tier.attempt, self._tier.attempt.saves
         if tier.is_stuck:
@@ -183,9 +191,8 @@ class TieredSave:
 
         def run_and_note(call: int, run: Callable[[], None]) -> None:
             try:
-                run()
+                self._run_local(run)
             except CheckpointError as error:
-                tier.is_stuck |= isinstance(error, LocalTierStuck)
                 if isinstance(error, LocalTierFailed) or lane.has_waited_in_vain or tier.is_stuck:
                     tier.lost_calls.append(call)
                     lane.queue.settle([call] if attempt.saves > saves else [])
@@ -201,9 +208,8 @@ class TieredSave:
         def run_and_log(call: int, run: Callable[[], None]) -> None:
             concurrent.futures.wait(earlier)
             try:
-                run()
+                self._run_local(run)
             except Exception as error:
-                self._tier.is_stuck |= isinstance(error, LocalTierStuck)
                 if lane.peers.rank == lane.peers.ranks[0]:
                     _log.warning("a durable step has not gone to the local tier too: %s", error)
 
