@@ -241,7 +241,15 @@ def test_a_resume_that_would_lose_its_place_in_the_data_is_refused(bases, tmp_pa
         anyway = make(Ours, bases[0], tmp_path / "ours", per_device_train_batch_size=2, ignore_data_skip=True)
         return list(outcome(anyway, True)[2])
 
+    def as_one_tensor_parallel_group():
+        options = {"per_device_train_batch_size": 4, "train_sampling_strategy": "group_by_length"}
+        trainer = make(Ours, bases[0], tmp_path / "ours", **options)
+        trainer.get_tp_size = lambda: 2
+        trainer.accelerator.prepare_data_loader = lambda loader, **_: loader  # Both ranks take all the samples.
+        assert "size of 2, and this run has 1" in message_of(fmesh.CheckpointError, trainer.train, True)
+
     on_ranks(2, first)
+    on_ranks(2, as_one_tensor_parallel_group)
     assert on_ranks(1, second) == [[6, 7, 8, 9]]
 
 

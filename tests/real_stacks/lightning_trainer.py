@@ -116,7 +116,8 @@ def make(*given, layout="ddp", **changes):
     options |= {"enable_progress_bar": False, "enable_model_summary": False}
     options["enable_checkpointing"] = any(isinstance(each, callbacks.Checkpoint) for each in given)
     if ranks > 1:
-        options["strategy"] = strategies.ModelParallelStrategy(ranks, 1) if layout == "fsdp" else "ddp"
+        sizes = {"fsdp": (ranks, 1), "tp": (1, ranks)}
+        options["strategy"] = strategies.ModelParallelStrategy(*sizes[layout]) if layout in sizes else "ddp"
         options["plugins"] = [TorchElasticEnvironment()]
     return lightning.Trainer(**options | changes)
 
@@ -194,11 +195,13 @@ def test_on_other_ranks_each_step_takes_the_same_samples(tmp_path, before, after
     ("loader", "why"), [("plain", "4 global batches of 4, shuffled"), ("stateful", "stateful loader")]
 )
 def test_where_other_ranks_would_lose_the_place_only_an_epochs_end_resumes(tmp_path, loader, why):
-    def job(out, step=None):
+    def job(out, step=None, layout="ddp"):
         checkpoint = ModelCheckpoint(tmp_path / out, "{step}", every_n_train_steps=2, save_top_k=-1)
-        return outcome(make(checkpoint), step and tmp_path / "a" / f"step={step}.ckpt", loader=loader)[1]
+        return outcome(make(checkpoint, layout=layout), step and tmp_path / "a" / f"step={step}.ckpt", loader=loader)[1]
 
     on_ranks(2, lambda: job("a"))
+    for text in on_ranks(2, lambda: message_of(fmesh.CheckpointError, job, "c", 6, "tp")):
+        assert why in text and "data-parallel size of 2, this run has 2 and 1" in text
     assert why in alone(lambda: message_of(fmesh.CheckpointError, job, "b", 6))
     seen = alone(lambda: job("b", 8))
     assert list(seen) == [8, 9, 10, 11] and sorted(itertools.chain(*seen.values())) == list(range(16))

@@ -37,6 +37,8 @@ class Progress:
     at_iter: Randomness | None
     """The generators as they were before this epoch's `iter` of the loaders."""
     at_first_batch: Randomness | None
+    shares: int = attrs.Factory(lambda self: self.ranks, takes_self=True)
+    """Into how many shares the data is divided. The ranks of a tensor-parallel group have one between them."""
 
 
 @contextlib.contextmanager
@@ -131,23 +133,28 @@ class DataPlace:
         if (batches.is_last_batch and done == batches.current.ready) or done >= self._loop.max_batches:
             done = 0
         states = self._randomness(), self._at_iter, self._at_first_batch
-        return Progress(self._trainer.world_size, done, self._order(), loader_states, draws, *states)
+        return Progress(self._trainer.world_size, done, self._order(), loader_states, draws, *states, self._shares)
 
     def resume_from(self, path: str, saved: Progress) -> None:
         """Notes the place that training is to go on from."""
         self._path, self._saved = path, saved
-        if saved.batches_done and saved.loader_states and self._has_other_ranks(saved):
+        if saved.batches_done and saved.loader_states and self.has_other_ranks(saved):
             raise self._refusal(saved, "a stateful loader's place is one in a single rank's share of the data")
 
-    def _has_other_ranks(self, saved: Progress) -> bool:
-        return bool(saved.ranks != self._trainer.world_size)
+    @property
+    def _shares(self) -> int:
+        return int((self._trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1))
+
+    def has_other_ranks(self, saved: Progress) -> bool:
+        return bool((saved.ranks, saved.shares) != (self._trainer.world_size, self._shares))
 
     def _refusal(self, saved: Progress, why: str) -> fmesh.CheckpointError:
         return fmesh.CheckpointError(
             f"a resumed run must not repeat or skip samples, but {self._path} is from the middle of an epoch with a "
-            f"world size of {saved.ranks}, this run has {self._trainer.world_size}, and {why}. Resume a checkpoint "
-            "from the end of an epoch, or keep the ranks and the global batches. To go on as stock Lightning would, "
-            "resume the file that `to_file` makes of it."
+            f"world size of {saved.ranks} and a data-parallel size of {saved.shares}, this run has "
+            f"{self._trainer.world_size} and {self._shares}, and {why}. Resume a checkpoint from the end of an epoch, "
+            "or keep the ranks and the global batches. To go on as stock Lightning would, resume the file that "
+            "`to_file` makes of it."
         )
 
     def _replays(self, saved: Progress) -> bool:
@@ -156,7 +163,7 @@ class DataPlace:
 
     def _before_first_iter(self, load_states: Callable[[], None]) -> None:
         if (saved := self._saved) is not None:
-            if saved.batches_done and saved.order and self._has_other_ranks(saved) and not self._replays(saved):
+            if saved.batches_done and saved.order and self.has_other_ranks(saved) and not self._replays(saved):
                 raise self._refusal(saved, f"its data was {saved.order}, but is now {self._order() or 'another kind'}")
             # Lightning sets the epoch only after this `iter`, which is too late for a loader that reads ahead.
             for sampler in self._samplers:

@@ -26,6 +26,8 @@ class Batching:
     samples_per_step: int
     steps_per_epoch: int | None
     """None for data without a length."""
+    shares: int = attrs.Factory(lambda self: self.ranks, takes_self=True)
+    """The data-parallel size."""
 
     @classmethod
     def of(cls, trainer: "Trainer", steps_per_epoch: int) -> Self:
@@ -33,7 +35,9 @@ class Batching:
         samples = trainer.get_total_train_batch_size(args)
         if trainer.accelerator.split_batches:
             samples = args.train_batch_size * args.gradient_accumulation_steps
-        return cls(args.world_size, samples, steps_per_epoch if isinstance(trainer.train_dataset, Sized) else None)
+        steps = steps_per_epoch if isinstance(trainer.train_dataset, Sized) else None
+        shares = args.world_size // (trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size())
+        return cls(args.world_size, samples, steps, shares)
 
 
 def check_place(trainer: "Trainer", path: str, saved: Batching, now: Batching) -> None:
@@ -52,14 +56,14 @@ def check_place(trainer: "Trainer", path: str, saved: Batching, now: Batching) -
             f"{saved.steps_per_epoch} in {path} and has {now.steps_per_epoch} now. Keep the data and "
             f"gradient_accumulation_steps as they were, {_IGNORE}"
         )
-    if saved.ranks == now.ranks:
+    if saved.shares == now.shares:
         return
     strategy = trainer.args.train_sampling_strategy
     if strategy not in _SAME_ON_ANY_RANKS and now.steps_per_epoch and trainer.state.global_step % now.steps_per_epoch:
         raise fmesh.CheckpointError(
             f"train_sampling_strategy={strategy!r} orders the samples by the number of ranks, but {path} is from the "
-            f"middle of an epoch with a world size of {saved.ranks}, and this run has {now.ranks}. Resume a step that "
-            f"ends an epoch, {_IGNORE}"
+            f"middle of an epoch with a data-parallel size of {saved.shares}, and this run has {now.shares}. Resume a "
+            f"step that ends an epoch, {_IGNORE}"
         )
 
 
