@@ -22,7 +22,7 @@ from fmesh import BindError, bind, make_mesh, unbind
 from fmesh._outline import nodes
 
 from compare import assert_same
-from data_loaders import endless, take
+from data_loaders import assert_is_refused, endless, streamed, take
 from harness import TORCH, alone, bound_run, grid, message_of, run, same_on_all
 from models import MLP, parallel, train
 from repository import ROOT
@@ -159,6 +159,18 @@ def test_a_training_run_resumes_with_all_its_objects_and_its_order_of_samples():
         (unbroken := training_run(backend, steps=2))["model"].zero_grad()
         assert what_follows(resumed) == what_follows(unbroken)
         assert take(endless(resumed["loader"]), 8) == take(endless(unbroken["loader"]), 10)[2:]
+
+    bound_run(4, job)
+
+
+def test_a_stored_loader_resumes_on_the_meshes_that_its_job_had_bound():
+    def job(backend):
+        mesh, share = make_mesh((2, 2), ("dp", "tp")), backend.rank // 2
+        bind([mesh, mesh["tp", "dp"].flatten(name="columns")], backend)
+        fmesh.restore_into(FIXTURES / "bound-axes", run := {"data": streamed(share, 2)}, backend)
+        assert take(endless(run["data"]), 8) == take(endless(streamed(share, 2)), 11)[3:]
+        bind(make_mesh((4,), ("dp",)), backend)
+        assert "dp=2 (stride 2)" in assert_is_refused(FIXTURES / "bound-axes", run, backend)
 
     bound_run(4, job)
 

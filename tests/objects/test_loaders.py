@@ -3,14 +3,25 @@
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import fmesh
 from fmesh import CheckpointError, PerRank
 
-from data_loaders import DATA, EQUAL_ON_ALL, FIXTURE, KeyedLoader, Stream, Trainer, distributed, endless, sampler, take
+from data_loaders import (
+    DATA,
+    EQUAL_ON_ALL,
+    FIXTURE,
+    KeyedLoader,
+    Stream,
+    Trainer,
+    assert_is_refused,
+    distributed,
+    endless,
+    sampler,
+    take,
+)
 from harness import bound_run, message_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:This DataLoader will create")
@@ -30,12 +41,6 @@ WITH_WORKERS = {
     "shuffled": lambda rank, ranks: shuffled(rank, ranks, num_workers=1, persistent_workers=True),
     "stream": lambda rank, ranks: StatefulDataLoader(Stream(rank, ranks), 2, num_workers=2),
 }
-
-
-def assert_is_refused(source, target, backend, key="data", **options):
-    text = message_of(CheckpointError, fmesh.restore_into, source, target, backend, **options)
-    assert "a data loader's state" in text and f"skip=['{key}" in text and "fmesh.batches" in text, text
-    return text
 
 
 def save_on_three_ranks(kinds, folder):
@@ -214,31 +219,6 @@ def test_a_loader_that_is_saved_again_before_it_starts_keeps_its_place(tmp_path)
     fmesh.save(tmp_path / "second", second)
     fmesh.restore_into(tmp_path / "second", third)
     assert take(endless(second), 30) == take(endless(third), 30) == take(batches, 30)
-
-
-class Elastic(DataLoader):
-    """Another library's loader, whose state is a place in all the data."""
-
-    samples = 0
-
-    def state_dict(self):
-        return {"samples_yielded": self.samples, "world_size": 1}
-
-    def load_state_dict(self, state):
-        self.samples = state["samples_yielded"]
-
-
-def test_other_loaders_and_counters_go_to_any_number_of_ranks(tmp_path):
-    counters, old = {"yielded": 3, "dropped": 1}, Elastic(DATA)
-    old.samples = 12
-    fmesh.save(tmp_path, {"data": old, "counters": counters})
-
-    def job(backend):
-        run = {"data": Elastic(DATA, sampler=DistributedSampler(DATA)), "counters": {}}
-        fmesh.restore_into(tmp_path, run, backend)
-        return run["data"].samples, run["counters"]
-
-    assert bound_run(2, job) == [(12, counters)] * 2
 
 
 def test_a_loader_that_was_saved_after_its_epoch_gives_the_whole_next_one(tmp_path):

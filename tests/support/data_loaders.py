@@ -15,7 +15,7 @@ from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import fmesh
 
-from harness import bound_run
+from harness import bound_run, message_of
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "loaders"
 DATA = range(48)
@@ -72,6 +72,29 @@ class Trainer:
         self.loader.load_state_dict(state["data"])
 
 
+class Cursor:
+    """Another library's loader. Its state is equal on all ranks, and says nothing of shares."""
+
+    def __init__(self, rank, ranks):
+        self.share, self.place = DATA[rank::ranks], 0
+
+    def __iter__(self):
+        while self.place < len(self.share):
+            self.place += 2
+            yield self.share[self.place - 2 : self.place]
+        self.place = 0
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+def streamed(rank, ranks):
+    return StatefulDataLoader(Stream(rank, ranks), 2)
+
+
 def distributed(rank, ranks, cls=StatefulDataLoader, **options):
     return cls(DATA, 2, sampler=DistributedSampler(DATA, ranks, rank), **options)
 
@@ -86,7 +109,7 @@ def sampler(rank, ranks):
 
 EQUAL_ON_ALL = {
     "distributed": distributed,
-    "stream": lambda rank, ranks: StatefulDataLoader(Stream(rank, ranks), 2),
+    "stream": streamed,
     "opaque": lambda rank, ranks: distributed(rank, ranks, OpaqueLoader),
     "keyed": KeyedLoader,
     "sampler": sampler,
@@ -106,6 +129,12 @@ def endless(source):
 
 def take(batches, count):
     return list(itertools.islice(batches, count))
+
+
+def assert_is_refused(source, target, backend, key="data", **options):
+    text = message_of(fmesh.CheckpointError, fmesh.restore_into, source, target, backend, **options)
+    assert "a data loader's state" in text and f"skip=['{key}" in text and "fmesh.batches" in text, text
+    return text
 
 
 def write_fixture(backend):

@@ -35,7 +35,7 @@ import fmesh
 from fmesh._core.value import PICKLE_VERSION
 from fmesh._union import exchange
 
-from data_loaders import distributed, endless, take
+from data_loaders import distributed, endless, streamed, take
 from harness import TORCH, bound_run, grid, put, run
 from models import MLP, adamw, parallel, train
 from subclasses import Blocks
@@ -200,6 +200,14 @@ def write_training_run(backend):
         shutil.rmtree(folder / "ours")
 
 
+def write_bound_axes(backend):
+    """A loader whose data set divides itself, beside no tensor that would show the job's meshes."""
+    mesh = fmesh.make_mesh((2, 2), ("dp", "tp"))
+    fmesh.bind([mesh, mesh["tp", "dp"].flatten(name="columns")], backend)
+    take(endless(loader := streamed(backend.rank // 2, 2)), 3)
+    fmesh.save(FIXTURES / "bound-axes", {"data": loader}, backend)
+
+
 def write_local_tier(backend):
     """Steps 1 to 3 on two hosts, of which 2 is durable."""
     folder = FIXTURES / "local-tier"
@@ -273,6 +281,7 @@ if __name__ == "__main__":
             "copy": write_copy,
             "local": write_local_tier,
             "training-run": write_training_run,
+            "bound-axes": write_bound_axes,
         }
         bound_run(4, (versions | {"pickles": write_pickles})[sys.argv[1]])
     else:

@@ -20,7 +20,7 @@ from fmesh._binding.bridges import Bridges
 from fmesh._binding.late_checks import LateChecks
 from fmesh._binding.live import Live
 from fmesh._binding.options import GroupOptions, UnusedOptions, check_timeout
-from fmesh._binding.pool import GroupPool, check_backend
+from fmesh._binding.pool import OWN_AXIS, GroupPool, check_backend
 from fmesh._core.errors import BindError, FmeshError
 from fmesh._core.inputs import as_name, plain_str
 from fmesh._core.text import brief
@@ -31,7 +31,7 @@ from fmesh._job.sequence import CallSequence
 from fmesh._job.session import Session
 from fmesh._job.verdicts import Vote
 from fmesh._mesh.mesh import Mesh
-from fmesh._mesh.queries import axes_of, holds, sort_key
+from fmesh._mesh.queries import axes_of, axis_texts, holds, sort_key
 from fmesh._mesh.rank_order import RankOrder, first_ranks
 from fmesh._mesh.universe import Universe
 from fmesh._tensors.staging import KEPT_SETS, BufferPool
@@ -109,6 +109,8 @@ class Backend(Live):
         self._unused_options = UnusedOptions(checked)
         self._adopted: dict[Universe, AdoptedMesh] = {}
         self._bound: set[Universe] = set()
+        self._axes: frozenset[str] = frozenset()
+        """The axes of the user's meshes that this rank lies in. They show a restore whether the job has changed."""
         self._gpus_checked: set[Mesh[Any]] = set()
         self._teams: dict[tuple[RankOrder, str], tuple[CallSequence, BackgroundQueue]] = {}
         self._sequence, self._background = self._team(first_ranks(self.world_size))
@@ -166,8 +168,8 @@ class Backend(Live):
 
     def _adopt_mesh(self, device_mesh: DeviceMesh) -> None:
         found = groups_by_axis(device_mesh, self.device.type, self.rank)
-        root, universe = root_of(device_mesh), MeshReader().read(device_mesh)[0].universe
-        earlier = self._adopted.get(universe)
+        root, mesh = root_of(device_mesh), MeshReader().read(device_mesh)[0]
+        earlier = self._adopted.get(universe := mesh.universe)
         if earlier.root is not root if earlier else universe in self._bound:
             raise BindError(
                 f"a Backend serves each universe from one DeviceMesh, but {universe} is already "
@@ -178,6 +180,11 @@ class Backend(Live):
         for group in found.values():
             self._adopt_group(group, serves_any_axis=self._pool.is_like_ours(group))
         adopted.add(found)
+        self._note_axes([mesh])
+
+    def _note_axes(self, meshes: Iterable[Mesh[Any]]) -> None:
+        own = [mesh for mesh in meshes if holds(mesh, self.rank) and OWN_AXIS not in mesh.axis_names]
+        self._axes = self._axes.union(*map(axis_texts, own))
 
     def close(self) -> None:
         """Waits for `save_async`, then frees its buffers and the groups. Closing twice is harmless.
@@ -306,6 +313,7 @@ class Backend(Live):
         for axis in axes:
             self._pool.settle(axis)
         self._bound.update(mesh.universe for mesh in meshes)
+        self._note_axes(meshes)
         self._bridges.note(needs.new)
         self._unused_options.note(needs.new, list(filter(self._is_adopted, meshes)))
 

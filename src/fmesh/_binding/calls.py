@@ -137,6 +137,10 @@ class Team:
     def buffers(self) -> BufferPool:
         return BufferPool(0) if self.backend is None else self.backend._buffers
 
+    @property
+    def bound_axes(self) -> frozenset[str]:
+        return frozenset() if self.backend is None else self.backend._axes
+
     def has_bound(self, mesh: Mesh[Any]) -> bool:
         return self.backend is not None and self.backend._has_bound(mesh)
 

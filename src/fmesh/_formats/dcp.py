@@ -367,6 +367,9 @@ class TorchSource(InStorage):
             require(_tiles(chunks, node.form.shape), f"the chunks of {node.name!r} do not make up the tensor")
         return chunks
 
+    def is_chunk(self, node: ArrayNode, box: Box) -> bool:
+        return box in self._metadata.chunks[node.name] if node.form.chunked else super().is_chunk(node, box)
+
     def smallest_read(self, node: ArrayNode) -> int:
         """A chunk is one blob, which is read whole."""
         chunks = self._metadata.chunks.get(node.name, ())

@@ -62,6 +62,20 @@ def axes_of(mesh: Mesh[Any]) -> list[Mesh[Any]]:
     return list(map(mesh.__getitem__, mesh.axis_names))
 
 
+def axis_texts(mesh: Mesh[Any]) -> set[str]:
+    """Names the axes of a mesh and of its universe that have several ranks, as in `dp=2 (stride 4)`.
+
+    Manifests hold these texts, so they must never change.
+    """
+    found = set()
+    for each in (mesh, root_mesh(mesh.universe)):
+        for name, factors in zip(each._plain_names, map(algebra.merge, each.layout._axes), strict=True):
+            if factors:
+                sizes, strides = ("x".join(map(str, column)) for column in zip(*factors, strict=True))
+                found.add(f"{name}={sizes}" if strides == "1" else f"{name}={sizes} (stride {strides})")
+    return found
+
+
 def axis_factors(mesh: Mesh[Any]) -> list[Factors]:
     return mesh.layout._axes
 

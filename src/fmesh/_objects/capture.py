@@ -26,6 +26,7 @@ from fmesh._objects.optimizers import (
     scope_of,
     scopes_by_parameter,
 )
+from fmesh._objects.other_loaders import with_loader_paths
 from fmesh._objects.zero import ZeroMember
 from fmesh._outline import values
 from fmesh._outline.scan import OwnState, States
@@ -74,9 +75,10 @@ def _members(given: Any, *, is_target: bool) -> list[Member]:
     with only_looking(given) if is_target else contextlib.nullcontext():
         if loaders.is_torchdatas(given):
             return [LoaderMember(given)]
-        state = given.state_dict()
-    is_optimizer = isinstance(given, torch.optim.Optimizer) and is_packed(given, state)
-    return [OptimizerMember(given, state) if is_optimizer else Member(given, state)]
+        if not isinstance(given, torch.optim.Optimizer):
+            return [with_loader_paths(given) if is_target else Member(given, given.state_dict())]
+    state = given.state_dict()
+    return [OptimizerMember(given, state) if is_packed(given, state) else Member(given, state)]
 
 
 class _Search:

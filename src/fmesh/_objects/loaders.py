@@ -37,9 +37,12 @@ def is_loader_state(keys: Collection[Any]) -> bool:
     )
 
 
-def is_keyed_by_share(keys: Collection[Any]) -> bool:
-    """Whether a state has a key for each share and gives their number as "world_size", as torchtitan's loader does."""
-    return "world_size" in keys and any(type(key) is str and _KEY_OF_A_SHARE.fullmatch(key) for key in keys)
+def key_of_shares(keys: Collection[Any]) -> str | None:
+    """Returns the key under which a loader's state says into how many shares the data is divided, if it has one."""
+    if SHARES in keys:
+        return SHARES
+    key = "dp_world_size" if "dp_world_size" in keys else "world_size"  # These are torchtitan's, in 0.4 and in 0.3.
+    return key if key in keys and any(type(each) is str and _KEY_OF_A_SHARE.fullmatch(each) for each in keys) else None
 
 
 def _loaders_in(given: object) -> list[Any]:
@@ -72,6 +75,11 @@ def _has_per_rank(state: object) -> bool:
     return isinstance(state, PerRank) or any(map(_has_per_rank, parts))
 
 
+def tells_ranks_apart(state: object) -> bool:
+    """Whether the state that a loader gives says by itself which part is whose."""
+    return _has_per_rank(state) or (isinstance(state, Mapping) and key_of_shares(state) is not None)
+
+
 def _own_generator(loader: object) -> torch.Generator | None:
     generator = loader.generator if isinstance(loader, DataLoader) else None
     return None if generator is torch.default_generator else generator
@@ -91,8 +99,8 @@ def _additions(loader: object) -> dict[str, object]:
 class LoaderMember(Member):
     def __init__(self, loader: Any) -> None:
         state = loaders.noted_state(loader) or loader.state_dict()
-        self.is_per_rank = not (_has_per_rank(state) or (isinstance(state, Mapping) and is_keyed_by_share(state)))
-        """False for a subclass whose state tells the ranks apart by itself."""
+        self.is_per_rank = not tells_ranks_apart(state)
+        self.loader_paths = [()] if self.is_per_rank else []
         self.restored_generators: list[torch.Generator] = []
         super().__init__(loader, state | _additions(loader) if self.is_per_rank and type(state) is dict else state)
 

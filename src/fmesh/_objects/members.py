@@ -26,7 +26,7 @@ from fmesh._tensors.subclasses import drop_caches, memory_key, storages_in, stor
 from fmesh._torch import modules
 from fmesh._torch.modules import WRAPPER_NAMES
 from fmesh._tree.containers import saved_kind_of
-from fmesh._tree.traversal import leaves_with_path
+from fmesh._tree.traversal import Path, leaves_with_path
 
 T = TypeVar("T")
 
@@ -207,6 +207,8 @@ class Member:
     """Members are loaded in ascending `order`."""
     is_closed = False
     """Whether its state has fixed keys."""
+    loader_paths: Sequence[Path] = ()
+    """Where in its state a data loader's lies, which is the empty path if it is one. Only a target's are looked for."""
 
     def __init__(self, given: Any, state: object) -> None:
         self.given, self.state = given, state

@@ -21,7 +21,7 @@ from fmesh._core.text import counted, name_ranks
 from fmesh._mesh.mesh import Mesh
 from fmesh._mesh.queries import mesh_text
 from fmesh._mesh.rank_order import RankOrder, first_ranks
-from fmesh._sharding.boxes import Shape
+from fmesh._sharding.boxes import Box, Shape, whole
 from fmesh._sharding.spec import NamedSharding
 from fmesh._tensors.dtypes import TORCH_DTYPES, Element, element, numpy_dtype
 from fmesh._tree.containers import Kind
@@ -313,6 +313,8 @@ class Outline(abc.ABC):
     """The ranks that saved, ascending: all of a job, or a part."""
     sample_orders: Sequence[str] = ()
     """The orders of samples that the saved run had from `batches`."""
+    bound_axes: Sequence[str] | None = None
+    """The axes of the meshes that the savers had bound, or None if nothing shows them."""
 
     def count_savers(self) -> int | None:
         """Returns how many ranks saved, or None if nothing shows that."""
@@ -322,6 +324,14 @@ class Outline(abc.ABC):
     @abc.abstractmethod
     def identity(self) -> str:
         """A name for the contents, which is equal for copies of one checkpoint and differs between checkpoints."""
+
+    def origin_of(self, node: ArrayNode) -> "tuple[Outline, ArrayNode] | None":
+        """Returns where an array was saved and what it is there, or None for one that has been made since."""
+        return self, node
+
+    def is_chunk(self, node: ArrayNode, box: Box) -> bool:
+        """Returns whether a rank saved just this box of an array. A format that keeps ranks shows meshes instead."""
+        return box == whole(node.form.shape)
 
     def per_rank_values(self, node: PerRankNode, indices: Sequence[int], path: Path) -> list[Node]:
         """Returns the outlines of some values of a PerRank."""

@@ -1,31 +1,38 @@
-"""Refuses a data loader's state where the data is now divided otherwise, since samples would repeat or be missed."""
+"""Refuses a data loader's state where the data may now be divided otherwise, since samples would repeat or be lost."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import counted, dotted, name_path
-from fmesh._objects.loaders import SHARES, LoaderMember, is_keyed_by_share, is_loader_state
+from fmesh._objects.loaders import SHARES, LoaderMember, is_loader_state, key_of_shares
 from fmesh._outline.nodes import ContainerNode, Node, Outline, PerRankNode, walk
-from fmesh._plan.like import Like, LikeObject, by_key, likes_in
+from fmesh._plan.like import Like, LikeObject, LikePerRank, Template, by_key, likes_in
+from fmesh._plan.mesh_change import mesh_change
 from fmesh._plan.optimizer_layouts import value_of
-from fmesh._plan.plan import JobRank, Reader
+from fmesh._plan.plan import JobRank, Wanted
 from fmesh._tree.traversal import Path
 
 
 def is_loader(like: Like) -> bool:
-    """Whether `like` is a loader whose state counts per rank."""
+    """Whether `like` is a loader of torchdata's, whose state is saved for each rank."""
     return isinstance(like, LikeObject) and any(
         isinstance(member, LoaderMember) and member.is_per_rank for member in like.members
     )
 
 
-def _refusal(path: Path, problem: str) -> CheckpointError:
+def _lies_in(path: Path, prefixes: Iterable[Path]) -> bool:
+    return any(path[: len(prefix)] == prefix for prefix in prefixes)
+
+
+def _refusal(path: Path, problem: str, *, is_certain: bool) -> CheckpointError:
     leave_out = f"pass skip=[{dotted(path)!r}]" if path else "do not restore it"
+    by_hand = " If you know that the state fits, then also read it with fmesh.load, and pass it to load_state_dict."
     return CheckpointError(
-        f"a data loader's state is a place in one rank's share of the data, but {name_path(path)} {problem}, so "
-        f"samples would repeat or be missed. Go on with the ranks as they were. Or {leave_out}, which starts the "
-        "loader's data from the beginning. For a run that can change its ranks and keep its place, take the samples "
+        f"a data loader's state {'is' if is_certain else 'may be'} a place in one rank's share of the data, but "
+        f"{name_path(path)} {problem}, so samples {'would' if is_certain else 'could'} repeat or be missed. Go on with "
+        f"the ranks as they were. Or {leave_out}, which starts the loader's data from the beginning."
+        f"{'' if is_certain else by_hand} For a run that can change its ranks and keep its place, take the samples "
         "from fmesh.batches, and keep the loader out of the tree.",
         path=path,
     )
@@ -34,20 +41,31 @@ def _refusal(path: Path, problem: str) -> CheckpointError:
 class LoaderCheck:
     """The checks of one plan. A process that only reads, as in `load`, is never refused."""
 
-    def __init__(self, outline: Outline, reader: Reader) -> None:
-        self._outline = outline
-        self._ranks = len(reader.team) if isinstance(reader, JobRank) else None
-        is_same = outline.keeps.ranks and self._ranks == len(outline.savers)
-        self._may_have_other_ranks = self._ranks is not None and not is_same
+    def __init__(self, outline: Outline, template: Template) -> None:
+        self._outline, self._saved = outline, f"was {outline.words.saved}"
+        self._reader = template.reader if isinstance(template.reader, JobRank) else None
+        self.expected: set[Path] = set()
+        """Where the target's objects have the states of loaders."""
+        self._restored: list[Path] = []
+        """Where the states of loaders are being restored."""
+        self._per_rank: list[Path] = []
+        """Where each rank or each share has a value of its own, so that the number of ranks is checked there."""
+        self._per_share: list[Path] = []
+        """Where both jobs say into how many shares they divide the data, so that their meshes do not matter."""
 
-    def check_ranks(self, node: Node, path: Path) -> None:
-        """Checks a loader's state that was stored once for all ranks."""
-        if not self._may_have_other_ranks or (savers := self._outline.count_savers()) == self._ranks:
+    def check_state(self, node: Node, path: Path) -> None:
+        """Checks the state of a loader, if that was stored once for all ranks. `check_meshes` checks it further."""
+        if self._reader is None or isinstance(node, PerRankNode):
             return
+        self._restored.append(path)
+        savers, ranks = self._outline.count_savers(), len(self._reader.team)
+        if savers == ranks or _lies_in(path, self._per_rank):
+            return
+        keys = node.children if isinstance(node, ContainerNode) else {}
         if savers is not None:
-            how = f"by {counted(savers, 'rank')} and is wanted for {self._ranks}"
-            raise _refusal(path, f"was {self._outline.words.saved} {how}")
-        if not (isinstance(node, ContainerNode) and SHARES in node.children):
+            how = f"by {counted(savers, 'rank')} and is wanted for {ranks}"
+            raise _refusal(path, f"{self._saved} {how}", is_certain=is_loader_state(keys))
+        if SHARES not in keys:
             raise CheckpointError(
                 f"a data loader's state is a place in one rank's share of the data, but {self._outline.location} does "
                 f"not show how many ranks saved {name_path(path)}. On another number, samples would repeat or be "
@@ -56,17 +74,30 @@ class LoaderCheck:
                 path=path,
             )
 
-    def check_container(self, like: Like, node: ContainerNode, path: Path, *, is_inner: bool) -> None:
-        """Checks any container, in case it is a loader's state. `is_inner` says that it is one rank's own."""
-        saved = node.children
-        if self._ranks is not None and (SHARES in saved or is_keyed_by_share(saved)):
-            key = SHARES if SHARES in saved else "world_size"
-            before, live = value_of(self._outline, saved[key]), by_key(like).get(key)
-            if live is not None and type(live.given) is int and before not in (None, live.given):
-                how = f"with the data in {counted(before, 'share')}, and the loader now divides it into {live.given}"
-                raise _refusal(path, f"was {self._outline.words.saved} {how}")
-        if self._may_have_other_ranks and not is_inner and is_loader_state(saved):
-            self.check_ranks(node, path)
+    def check_container(self, like: Like, node: ContainerNode, path: Path) -> None:
+        """Checks any container, in case its keys show that it is a loader's state."""
+        if self._reader is None:
+            return
+        if (key := key_of_shares(node.children)) is not None:
+            before, live = value_of(self._outline, node.children[key]), by_key(like).get(key)
+            if live is not None and type(live.given) is int and before is not None:
+                if before != live.given:
+                    how = f"the data in {counted(before, 'share')}, and the loader now divides it into {live.given}"
+                    raise _refusal(path, f"{self._saved} with {how}", is_certain=True)
+                self._per_share.append(path)
+                self._per_rank += [] if key == SHARES else [path]
+        if is_loader_state(node.children):
+            self.check_state(node, path)
+
+    def note_per_rank(self, like: LikePerRank, node: PerRankNode, path: Path) -> None:
+        if like.given.over is not None and node.form.over is not None:
+            self._per_share.append(path)
+
+    def check_meshes(self, wanted: Sequence[Wanted]) -> None:
+        """As many ranks may divide the data otherwise on other meshes, and a data set does not say how it does."""
+        unsure = [path for path in self._restored if not _lies_in(path, self._per_share)]
+        if unsure and self._reader is not None and (change := mesh_change(self._outline, self._reader, wanted)):
+            raise _refusal(unsure[0], f"{self._saved} on other meshes: {change}", is_certain=False)
 
     @contextlib.contextmanager
     def dealing(self, like: Like, node: PerRankNode, path: Path) -> Iterator[None]:
@@ -74,15 +105,16 @@ class LoaderCheck:
         try:
             yield
         except CheckpointError:
-            if self._ranks is None or not self._holds_loader(like, node, path):
+            if self._reader is None or not self._holds_loader(like, node, path):
                 raise
-            saved = f"was {self._outline.words.saved} for {counted(len(node.writers), 'rank')}"
-            over = "" if node.form.over is None else f" in a PerRank over {node.form.over}"
-            raise _refusal(path, f"{saved}{over}, and this call has other ranks there") from None
+            saved = f"{self._saved} for {counted(len(node.writers), 'rank')}"
+            along = "" if node.form.over is None else f" in a PerRank over {node.form.over}"
+            raise _refusal(path, f"{saved}{along}, and this call has other ranks there", is_certain=True) from None
+        self._per_rank.append(path)
 
     def _holds_loader(self, like: Like, node: PerRankNode, path: Path) -> bool:
-        objects = [each for _, each in likes_in(like) if isinstance(each, LikeObject)]
-        if any(isinstance(member, LoaderMember) for each in objects for member in each.members):
+        members = [member for _, each in likes_in(like) if isinstance(each, LikeObject) for member in each.members]
+        if path in self.expected or any(isinstance(each, LoaderMember) or each.loader_paths for each in members):
             return True
         (first,) = self._outline.per_rank_values(node, [0], path)
         return any(isinstance(each, ContainerNode) and is_loader_state(each.children) for _, each in walk(first))

@@ -136,7 +136,7 @@ class _Matcher:
         self._placement, self._classes = Placement(template, outline, options), ClassFinder(outline.words)
         self._optimizers = OptimizerPairing(outline, template, options.skips)
         self._saved_parameters = SavedParameters(outline.root)
-        self._loaders = LoaderCheck(outline, template.reader)
+        self._loaders = LoaderCheck(outline, template)
         self._uncovered: list[Node] = []
         self._uncovered_inner: list[Path] = []
         self._claimed: list[Node] = []
@@ -155,6 +155,7 @@ class _Matcher:
                 raise not_saved(self._template, self._words, like, parent, path, keys)
         placement.scales.check(placement.wanted, self._skips)
         self._optimizers.check_schedulers()
+        self._loaders.check_meshes(placement.wanted)
         if self._uncovered_inner:
             raise uncovered_error(self._template, self._words, self._uncovered_inner)
         return Plan(
@@ -223,6 +224,8 @@ class _Matcher:
 
     def _match(self, like: Like, node: Node, path: Path, scope: Scope) -> Result:
         """Each rule is one case here. Where the template insists on what no rule covers, that is an error."""
+        if self._loaders.expected and path in self._loaders.expected:
+            self._loaders.check_state(node, path)
         if isinstance(node, PickleNode):
             return self._inner(like, self._outline.unpickled(node), path, scope)
         if scope.fit is Fit.CLASSES:
@@ -236,6 +239,7 @@ class _Matcher:
             case LikeObject(), _:
                 return self._object(like, node, path, Scope(Fit.LOOSE, is_inner=scope.is_inner))
             case LikePerRank(), PerRankNode():
+                self._loaders.note_per_rank(like, node, path)
                 return self._per_rank(like.inner, like.given.over, node, path, scope)
             case LikeInfo(), ArrayNode() if is_exact:
                 return self._placement.as_info(like, node, path)
@@ -342,7 +346,7 @@ class _Matcher:
         return self._match(like, root, path, scope._replace(is_inner=True, only_own=False))
 
     def _container(self, like: Like, node: ContainerNode, path: Path, scope: Scope) -> Result:
-        self._loaders.check_container(like, node, path, is_inner=scope.is_inner)
+        self._loaders.check_container(like, node, path)
         likes: dict[Any, Like] = {}
         if isinstance(like, LikeContainer):
             node = with_names(node, like.shell.keys) if scope.fit is Fit.LOOSE else node
@@ -468,12 +472,10 @@ class _Matcher:
         return not is_own
 
     def _object(self, like: LikeObject, node: Node, path: Path, scope: Scope) -> Result:
-        if is_loader(like) and not scope.is_inner:
-            if isinstance(node, PerRankNode) and node.form.over is None:
-                own = self._per_rank(like, None, node, path, scope)
-                return own.inner if isinstance(own, NewPerRank) else own
-            if not isinstance(node, PerRankNode):
-                self._loaders.check_ranks(node, path)
+        if is_loader(like) and not scope.is_inner and isinstance(node, PerRankNode) and node.form.over is None:
+            own = self._per_rank(like, None, node, path, scope)
+            return own.inner if isinstance(own, NewPerRank) else own
+        self._loaders.expected.update(path + inner for member in like.members for inner in member.loader_paths)
         if isinstance(node, PerRankNode) and not any(isinstance(state, LikePerRank) for state in like.states):
             raise self._misfit(like, node, path)
         node = self._optimizers.by_parameter(like, node, path)

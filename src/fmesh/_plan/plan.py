@@ -62,11 +62,13 @@ class JobRank:
     """The ranks that make the call."""
     has_backend: bool = True
     """A process without a Backend is a job of one rank, which has no meshes."""
+    bound_axes: frozenset[str] = frozenset()
+    """The axes of the meshes that this rank has bound or adopted."""
 
 
 def reader_of(team: Team) -> JobRank:
     peers = team.peers
-    return JobRank(peers.rank, peers.world_size, team.device, peers.ranks, team.backend is not None)
+    return JobRank(peers.rank, peers.world_size, team.device, peers.ranks, team.backend is not None, team.bound_axes)
 
 
 Reader: TypeAlias = NoRank | OneRank | JobRank

@@ -89,7 +89,7 @@ def _scanned(
         raise CheckpointError("save needs every rank's shards, but the fake backend runs only one rank.")
     scan = without_collector(scan_tree, tree, session.rank, session.world_size, session.ranks, states(session))
     stopwatch.lap("scan")
-    return RankSave(request, scan, team.job_id, stopwatch, team.device, sample_orders.record())
+    return RankSave(request, scan, team.job_id, stopwatch, team.device, sample_orders.record(), sorted(team.bound_axes))
 
 
 def save_now(team: Team, tree: object, check: Callable[[], SaveRequest]) -> None:

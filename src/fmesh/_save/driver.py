@@ -79,6 +79,7 @@ class RankSave:
     stopwatch: Stopwatch
     device: torch.device
     sample_orders: Sequence[str]
+    bound_axes: Sequence[str]
     is_snapshot: bool = False
     fingerprints: Mapping[ArrayNode, Fingerprint] = attrs.Factory(dict)
     """The fingerprints that a snapshot took before the live arrays could change."""
@@ -108,7 +109,9 @@ class _Committer:
             return difference
         metrics = sink.agreed_metrics([Vote(ranks, report.metrics) for ranks, report in reports])
         orders = sorted({order for _, report in reports for order in report.sample_orders})
-        head = attrs.evolve(self._head, time=time.time_ns() // 1000, metrics=metrics, sample_orders=orders)
+        axes = sorted({axis for _, report in reports for axis in report.bound_axes})
+        now = time.time_ns() // 1000
+        head = attrs.evolve(self._head, time=now, metrics=metrics, sample_orders=orders, bound_axes=axes)
         text = without_collector(self._plan.manifest, reports, head)
         ranks_with_files = [ranks[0] for ranks, report in reports if report.file is not None]
         sink.commit(self._session, text, ranks_with_files, self._stopwatch)
@@ -133,9 +136,12 @@ class _RankWriter:
         save, request, began = self._save, self._save.request, time.monotonic()
         file = request.sink.write(self._session, start.begun, functools.partial(self._write_file, start, parts))
         report = self.duties.report(file, self.duties.copies.digests(save.device))
-        milliseconds = milliseconds_since(began) if file else 0
         return attrs.evolve(
-            report, metrics=request.metrics, milliseconds=milliseconds, sample_orders=save.sample_orders
+            report,
+            metrics=request.metrics,
+            milliseconds=milliseconds_since(began) if file else 0,
+            sample_orders=save.sample_orders,
+            bound_axes=save.bound_axes,
         )
 
     def _write_file(self, start: StartWriting, parts: Sequence[TreePart], storage: Storage) -> FileRecord | None:

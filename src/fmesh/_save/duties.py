@@ -90,6 +90,7 @@ class Report:
     metrics: Metrics = ()
     milliseconds: int = 0
     sample_orders: Sequence[str] = ()
+    bound_axes: Sequence[str] = ()
 
 
 class SavePlan:

@@ -125,7 +125,13 @@ class LazySource(Source):
         self.origins = list({id(e.source): e.source for e in self._expressions if isinstance(e, Stored)}.values())
         self.keeps = attrs.evolve(self.keeps, drops_empty_dicts=any(e.keeps.drops_empty_dicts for e in self.origins))
         self.sample_orders = [order for origin in self.origins for order in origin.sample_orders]
+        recorded = {tuple(origin.bound_axes) for origin in self.origins if origin.bound_axes is not None}
+        self.bound_axes = recorded.pop() if len(recorded) == 1 else None
         self.check_unchanged()
+
+    def origin_of(self, node: ArrayNode) -> tuple[Source, ArrayNode] | None:
+        array = self._arrays[node.name]
+        return (array.source, array.array) if isinstance(array, Stored) else None
 
     def count_savers(self) -> int | None:
         counts = {origin.count_savers() for origin in self.origins} - {None}

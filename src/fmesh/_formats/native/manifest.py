@@ -73,6 +73,8 @@ class Head:
     """The metrics as pairs, and not as a dict: a message takes a dict with the key "$" for a tagged value."""
     sample_orders: Sequence[str] = ()
     """The orders of samples that the run had from `batches`."""
+    bound_axes: Sequence[str] | None = None
+    """The axes of the meshes that the savers had bound, or None if that was not recorded."""
 
     def is_of_another_part(self, job: str | None, savers: RankOrder, world_size: int) -> bool:
         """Returns whether these ranks are a part of the job that saved it, but not the part that did."""
@@ -108,6 +110,8 @@ def encode(head: Head, files: Mapping[int, FileRecord], tree: document.Document,
     }
     if head.sample_orders:
         body["sample_orders"] = list(head.sample_orders)
+    if head.bound_axes is not None:
+        body["bound_axes"] = list(head.bound_axes)
     if keeps != _KEEPS_ALL:
         body |= {"version": 3, "keeps": attrs.asdict(keeps)}
     text = json_text.dumps(body | {"checksum": _checksum(body)}).encode() + b"\n"
@@ -175,9 +179,14 @@ def _head(body: dict[str, Any]) -> Head:
     require(time is None or (type(time) is int and time in _TIMES), "its time is out of range")
     metrics = {name: values.decode(value) for name, value in body.get("metrics", {}).items()}
     require(all(type(value) in (int, float) for value in metrics.values()), "a metric is not a number")
-    orders = body.get("sample_orders", [])
-    require(type(orders) is list and all(type(each) is str for each in orders), "its orders of samples are not texts")
-    return Head(body["generation"], world_size, savers, job, time, list(metrics.items()), orders)
+    orders, axes = body.get("sample_orders", []), body.get("bound_axes")
+    require(_is_texts(orders), "its orders of samples are not texts")
+    require(axes is None or _is_texts(axes), "its bound axes are not texts")
+    return Head(body["generation"], world_size, savers, job, time, list(metrics.items()), orders, axes)
+
+
+def _is_texts(value: object) -> bool:
+    return type(value) is list and all(type(each) is str for each in value)
 
 
 def _keeps(body: dict[str, Any]) -> Keeps:

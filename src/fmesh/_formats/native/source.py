@@ -50,7 +50,7 @@ class NativeSource(InStorage):
         self._manifest = manifest.read(storage, fetched)
         self.root, self.savers = self._manifest.root, self._manifest.head.savers
         self.head, self.keeps = self._manifest.head, self._manifest.keeps
-        self.sample_orders = self.head.sample_orders
+        self.sample_orders, self.bound_axes = self.head.sample_orders, self.head.bound_axes
         self.format = Format("fmesh", "an fmesh checkpoint", _CAVEATS.get(self._manifest.version, ""))
         self._files = DataFiles(storage, self._manifest)
 

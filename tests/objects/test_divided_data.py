@@ -1,0 +1,268 @@
+"""Any library's loader is refused wherever the data may be divided otherwise, and nothing else is."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.utils.data import IterableDataset
+
+import fmesh
+from fmesh import CheckpointError, PerRank
+
+from data_loaders import FIXTURE, Cursor, KeyedLoader, Trainer, assert_is_refused, distributed, endless, streamed, take
+from harness import bound_run, grid, message_of, put
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital")
+
+DP, DP_TP = fmesh.make_mesh((4,), ("dp",)), fmesh.make_mesh((2, 2), ("dp", "tp"))
+
+
+class Dataset(Cursor, IterableDataset):
+    pass
+
+
+class TokenLoader:
+    """It is not iterable, so only its name shows what it is."""
+
+    def __init__(self, rank, ranks):
+        self.share, self.place = range(rank, 999, ranks), 0
+
+    def next_batch(self):
+        self.place += 1
+        return [self.share[self.place - 1]]
+
+    state_dict, load_state_dict = Cursor.state_dict, Cursor.load_state_dict
+
+
+class Run:
+    """Keeps a loader's state in its own, in some form."""
+
+    def __init__(self, loader, pack=copy.deepcopy, unpack=copy.deepcopy):
+        self.loader, self.pack, self.unpack, self.step = loader, pack, unpack, 0
+
+    def state_dict(self):
+        return {"place": self.pack(self.loader.state_dict()), "step": self.step}
+
+    def load_state_dict(self, state):
+        self.step = state["step"]
+        self.loader.load_state_dict(self.unpack(state["place"]))
+
+
+KINDS = {
+    "iterable": Cursor,
+    "data set": Dataset,
+    "named": TokenLoader,
+    "nested": lambda rank, ranks: Trainer(Cursor(rank, ranks)),
+    "copied": lambda rank, ranks: Run(Cursor(rank, ranks)),
+    "pickled": lambda rank, ranks: Run(distributed(rank, ranks), pickle.dumps, pickle.loads),
+    "unpacked": lambda rank, ranks: Run(Cursor(rank, ranks), lambda state: state["place"], lambda n: {"place": n}),
+    "torchdata's": streamed,
+}
+
+
+def batches_of(given):
+    given = given.loader if isinstance(given, Run) else given
+    return iter(given.next_batch, None) if isinstance(given, TokenLoader) else endless(given)
+
+
+def save_kinds(folder, mesh):
+    """Saves each kind alone, and checks that it goes on in the same job."""
+
+    def job(backend):
+        dp = fmesh.bind(mesh, backend)["dp"]
+        place = dp.axis_index("dp"), dp.mesh.size
+        for name, make in KINDS.items():
+            take(batches := batches_of(loader := make(*place)), 3)
+            fmesh.save(folder / name, {"data": loader}, backend)
+            fmesh.restore_into(folder / name, {"data": (resumed := make(*place))}, backend)
+            assert take(batches_of(resumed), 8) == take(batches, 8), name
+
+    bound_run(mesh.size, job)
+
+
+def check_kinds_are_refused(folder, backend, why):
+    for name, make in KINDS.items():
+        assert why in assert_is_refused(folder / name, {"data": (loader := make(0, 2))}, backend), name
+        assert take(batches_of(loader), 2) == take(batches_of(make(0, 2)), 2), name
+
+
+def test_any_loader_is_refused_on_another_number_of_ranks(tmp_path):
+    def job(backend):
+        check_kinds_are_refused(tmp_path, backend, " 3 ranks")
+        for name in ("copied", "pickled"):
+            run = KINDS[name](backend.rank, 2)
+            run.step = 7
+            fmesh.restore_into(tmp_path / name, {"data": run}, backend, skip=["data.place"])
+            assert run.step == 0 and "state_dict" not in vars(run.loader)
+
+    save_kinds(tmp_path, fmesh.make_mesh((3,), ("dp",)))
+    bound_run(2, job)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "why"),
+    [
+        (DP, [DP_TP], "the axes dp=4, and this one has bound the axes dp=2 (stride 2), tp=2"),
+        (DP_TP, [fmesh.make_mesh((2, 2), ("tp", "dp"))], "has bound the axes dp=2, tp=2 (stride 2)"),
+        (DP_TP, [], "has bound no mesh"),
+    ],
+    ids=["gains tp", "swaps axes", "drops tp"],
+)
+def test_and_on_other_meshes_of_as_many(tmp_path, before, after, why):
+    def job(backend):
+        fmesh.bind(after, backend)
+        check_kinds_are_refused(tmp_path, backend, why)
+
+    save_kinds(tmp_path, before)
+    bound_run(4, job)
+
+
+def test_a_mesh_for_the_shares_counts_only_if_both_jobs_name_one(tmp_path):
+    def save(backend):
+        fmesh.bind(DP_TP, backend)
+        take(endless(loader := streamed(backend.rank // 2, 2)), 3)
+        fmesh.save(tmp_path / "bare", {"data": loader}, backend)
+        fmesh.save(tmp_path / "over", {"data": PerRank(loader, over=DP_TP["dp"])}, backend)
+
+    def resume(backend):
+        mesh, share = fmesh.make_mesh((2, 2), ("cp", "dp")), backend.rank % 2
+        fmesh.bind([mesh, DP], backend)
+        assert_is_refused(tmp_path / "bare", {"data": PerRank(streamed(backend.rank, 4), over=DP)}, backend)
+        assert_is_refused(tmp_path / "over", {"data": None}, backend)
+        fmesh.restore_into(tmp_path / "over", {"data": PerRank(loader := streamed(share, 2), over=mesh["dp"])}, backend)
+        assert take(endless(loader), 4) == take(endless(streamed(share, 2)), 7)[3:]
+
+    bound_run(4, save)
+    bound_run(4, resume)
+
+
+def test_a_loader_that_states_its_shares_goes_to_other_meshes_and_a_restart_may_have_bound_less(tmp_path):
+    makers = {"sampler": distributed, "keyed": KeyedLoader, "stream": streamed}
+
+    def save(backend):
+        fmesh.bind([DP, fmesh.make_mesh((2, 2), ("ep", "rest"))], backend)
+        run = {name: make(backend.rank, 4) for name, make in makers.items()}
+        for loader in run.values():
+            take(endless(loader), 3)
+        fmesh.save(tmp_path, run | {"w": put(grid(8, 2), DP, backend, "dp")}, backend)
+
+    def resume(backend):
+        hybrid = fmesh.make_mesh((2, 2), ("replicate", "shard"))
+        for mesh, axis, skip in [(DP, "dp", []), (hybrid, "shard", ["stream"])]:
+            run = {name: make(backend.rank, 4) for name, make in makers.items()}
+            weight = fmesh.reshard(put(grid(8, 2), mesh, backend, axis), backend, like=mesh.sharding(axis))
+            fmesh.restore_into(tmp_path, run | {"w": weight}, backend, skip=skip)
+            for name in run.keys() - skip:
+                assert take(endless(run[name]), 2) == take(endless(makers[name](backend.rank, 4)), 5)[3:]
+
+    bound_run(4, save)
+    bound_run(4, resume)
+
+
+def test_where_no_meshes_were_recorded_the_tensors_show_a_change(tmp_path):
+    def run_on(shape, placements):
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp")[: len(shape)])
+        return {"w": distribute_tensor(grid(8, 2), mesh, placements), "data": Cursor(0, 1)}
+
+    def job(backend):
+        old = run_on((4,), [Shard(0)])
+        old["data"].place = 6
+        fmesh.save(tmp_path / "ours", old, backend)
+        dcp.save(old, checkpoint_id=tmp_path / "torch")
+        sources = [tmp_path / "ours", tmp_path / "torch"]
+        for source in [*sources, *(fmesh.load(each, lazy=True) for each in sources)]:
+            fmesh.restore_into(source, same := run_on((4,), [Shard(0)]), backend)
+            assert same["data"].place == 6
+            for other in (run_on((2, 2), [Shard(0), Shard(1)]), run_on((2, 2), [Shard(0), Replicate()])):
+                assert "on other meshes" in assert_is_refused(source, other, backend)
+            assert_is_refused(source, {"w": grid(8, 2), "data": Cursor(0, 1)}, backend)
+        assert "on other meshes" in message_of(CheckpointError, fmesh.reshard_into, old, other, backend)
+
+    bound_run(4, job)
+
+
+def test_a_release_that_recorded_no_meshes_is_not_taken_to_have_had_none():
+    def job(backend):
+        fmesh.bind(fmesh.make_mesh((3,), ("dp",)), backend)
+        fmesh.restore_into(FIXTURE, run := {"stream": streamed(backend.rank, 3)}, backend, partial=True)
+        assert take(endless(run["stream"]), 2) == take(endless(streamed(backend.rank, 3)), 5)[3:]
+
+    bound_run(3, job)
+
+
+class Progress:
+    """It has a loader, but leaves that out of its state."""
+
+    def __init__(self, step=0):
+        self.loader, self.step = Cursor(0, 1), step
+
+    def state_dict(self):
+        return {"place": self.step}
+
+    def load_state_dict(self, state):
+        self.step = state["place"]
+
+
+class Schedulers(Progress):
+    def __init__(self, step=0):
+        optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
+        self.schedulers, self.step = [torch.optim.lr_scheduler.StepLR(optimizer, 1)], step
+
+    def __iter__(self):
+        return iter(self.schedulers)
+
+
+class Stages:
+    def __init__(self):
+        self.model = torch.nn.Linear(1, 1)
+        self.state_dict, self.load_state_dict = self.model.state_dict, self.model.load_state_dict
+
+    def __iter__(self):
+        return iter([self.model])
+
+
+class KeyedCursor(Cursor):
+    """Its state has the layout of torchtitan 0.4's loader."""
+
+    def state_dict(self):
+        return {"dp_world_size": self.share.step, f"dp_rank_{self.share.start}": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state[f"dp_rank_{self.share.start}"]
+
+
+def test_what_is_no_loader_or_is_loaded_by_hand_goes_to_any_ranks(tmp_path):
+    counters, loader, keyed, stages = {"yielded": 3, "dropped": 1}, Cursor(0, 1), KeyedCursor(0, 1), Stages()
+    loader.place = keyed.place = 12
+    old = {"progress": Progress(5), "schedulers": Schedulers(6), "stages": stages, "keyed": keyed}
+    fmesh.save(tmp_path, old | {"data": loader, "counters": counters})
+
+    def job(backend):
+        run = {"progress": Progress(), "schedulers": Schedulers(), "stages": Stages(), "keyed": KeyedCursor(0, 1)}
+        run |= {"data": None, "counters": {}}
+        fmesh.restore_into(tmp_path, run, backend)
+        assert (run["progress"].step, run["schedulers"].step, run["keyed"].place) == (5, 6, 12)
+        assert run["stages"].model.weight.equal(stages.model.weight)
+        assert (run["data"], run["counters"]) == ({"place": 12}, counters)
+        assert_is_refused(tmp_path, {"keyed": KeyedCursor(backend.rank, 2)}, backend, "keyed", partial=True)
+
+    bound_run(2, job)
+
+
+def test_an_object_may_pickle_its_whole_loader(tmp_path):
+    class Whole(Progress):
+        def state_dict(self):
+            return {"loader": pickle.dumps(self.loader)}
+
+        def load_state_dict(self, state):
+            self.loader = pickle.loads(state["loader"])
+
+    old, new = Whole(), Whole()
+    old.loader.place = 4
+    fmesh.save(tmp_path, old)
+    fmesh.restore_into(tmp_path, new)
+    assert vars(new.loader) == vars(old.loader)
