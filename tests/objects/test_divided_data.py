@@ -25,17 +25,9 @@ class Dataset(Cursor, IterableDataset):
     pass
 
 
-class TokenLoader:
-    """It is not iterable, so only its name shows what it is."""
-
-    def __init__(self, rank, ranks):
-        self.share, self.place = range(rank, 999, ranks), 0
-
-    def next_batch(self):
-        self.place += 1
-        return [self.share[self.place - 1]]
-
-    state_dict, load_state_dict = Cursor.state_dict, Cursor.load_state_dict
+class OpenCursor(Cursor):
+    def state_dict(self):
+        return {name: value for name, value in vars(self).items() if name != "share"}
 
 
 class Run:
@@ -52,21 +44,34 @@ class Run:
         self.loader.load_state_dict(self.unpack(state["place"]))
 
 
+class Task(torch.nn.Module):
+    def __init__(self, loader):
+        super().__init__()
+        self.loader = loader
+
+    def get_extra_state(self):
+        return self.loader.state_dict()
+
+    def set_extra_state(self, state):
+        self.loader.load_state_dict(state)
+
+
 KINDS = {
+    "extra state": lambda rank, ranks: Task(Cursor(rank, ranks)),
     "iterable": Cursor,
     "data set": Dataset,
-    "named": TokenLoader,
+    "attributes": lambda rank, ranks: Run(OpenCursor(rank, ranks)),
     "nested": lambda rank, ranks: Trainer(Cursor(rank, ranks)),
     "copied": lambda rank, ranks: Run(Cursor(rank, ranks)),
     "pickled": lambda rank, ranks: Run(distributed(rank, ranks), pickle.dumps, pickle.loads),
     "unpacked": lambda rank, ranks: Run(Cursor(rank, ranks), lambda state: state["place"], lambda n: {"place": n}),
     "torchdata's": streamed,
 }
+HIDDEN = ("pickled", "unpacked")
 
 
 def batches_of(given):
-    given = given.loader if isinstance(given, Run) else given
-    return iter(given.next_batch, None) if isinstance(given, TokenLoader) else endless(given)
+    return endless(given.loader if isinstance(given, Run | Task) else given)
 
 
 def save_kinds(folder, mesh):
@@ -86,14 +91,15 @@ def save_kinds(folder, mesh):
 
 def check_kinds_are_refused(folder, backend, why):
     for name, make in KINDS.items():
-        assert why in assert_is_refused(folder / name, {"data": (loader := make(0, 2))}, backend), name
+        text = message_of(CheckpointError, fmesh.restore_into, folder / name, {"data": (loader := make(0, 2))}, backend)
+        assert why in text and ("the part of this object's" if name in HIDDEN else "skip=['data") in text, text
         assert take(batches_of(loader), 2) == take(batches_of(make(0, 2)), 2), name
 
 
 def test_any_loader_is_refused_on_another_number_of_ranks(tmp_path):
     def job(backend):
         check_kinds_are_refused(tmp_path, backend, " 3 ranks")
-        for name in ("copied", "pickled"):
+        for name in ("copied", "attributes", *HIDDEN):
             run = KINDS[name](backend.rank, 2)
             run.step = 7
             fmesh.restore_into(tmp_path / name, {"data": run}, backend, skip=["data.place"])
@@ -106,9 +112,9 @@ def test_any_loader_is_refused_on_another_number_of_ranks(tmp_path):
 @pytest.mark.parametrize(
     ("before", "after", "why"),
     [
-        (DP, [DP_TP], "the axes dp=4, and this one has bound the axes dp=2 (stride 2), tp=2"),
-        (DP_TP, [fmesh.make_mesh((2, 2), ("tp", "dp"))], "has bound the axes dp=2, tp=2 (stride 2)"),
-        (DP_TP, [], "has bound no mesh"),
+        (DP, [DP_TP], "the axes dp=4, and this one has the axes dp=2 (stride 2), tp=2"),
+        (DP_TP, [fmesh.make_mesh((2, 2), ("tp", "dp"))], "has the axes dp=2, tp=2 (stride 2)"),
+        (DP_TP, [], "has no mesh"),
     ],
     ids=["gains tp", "swaps axes", "drops tp"],
 )
@@ -182,7 +188,53 @@ def test_where_no_meshes_were_recorded_the_tensors_show_a_change(tmp_path):
             assert_is_refused(source, {"w": grid(8, 2), "data": Cursor(0, 1)}, backend)
         assert "on other meshes" in message_of(CheckpointError, fmesh.reshard_into, old, other, backend)
 
+    def in_two_calls(backend):
+        run = run_on((2, 2), [Shard(0), Shard(1)])
+        fmesh.restore_into(tmp_path / "ours", {"w": run["w"]}, backend, partial=True)
+        assert_is_refused(tmp_path / "ours", {"data": run["data"]}, backend, partial=True)
+
     bound_run(4, job)
+    bound_run(4, in_two_calls)
+
+
+def test_a_run_may_bind_its_one_axis_after_a_resume_and_roll_back_once_it_has_more(tmp_path):
+    def job(backend):
+        series, loader = fmesh.Series(tmp_path), Cursor(backend.rank, 2)
+        is_resumed = series.resume({"data": loader}, backend) is not None
+        assert loader.place == 4 * is_resumed
+        fmesh.bind(fmesh.make_mesh((2,), ("dp",)), backend)
+        loader.place = 4
+        series.save(1, {"data": loader}, backend)
+        fmesh.bind(fmesh.make_mesh((2,), ("tp",)), backend)
+        series.resume({"data": (again := Cursor(backend.rank, 2))}, backend)
+        return is_resumed, again.place
+
+    assert [bound_run(2, job) for _ in range(2)] == [[(False, 4)] * 2, [(True, 4)] * 2]
+
+
+def test_a_skip_of_weights_does_not_pass_for_one_of_a_hidden_loader(tmp_path):
+    class Flat:
+        def __init__(self):
+            self.model, self.loader = torch.nn.Linear(1, 1), Cursor(0, 1)
+
+        def state_dict(self):
+            return {"model": self.model.state_dict(), **self.loader.state_dict()}
+
+        def load_state_dict(self, state):
+            self.model.load_state_dict(state["model"]), self.loader.load_state_dict(state)
+
+    (old := Flat()).loader.place = 6
+    fmesh.save(tmp_path, {"run": old, "theirs": {"examples_iterable": {"shard_idx": 0}, "epoch": 0}})
+
+    def job(backend):
+        run = {"run": Flat(), "theirs": {}}
+        text = message_of(CheckpointError, fmesh.restore_into, tmp_path, run, backend, skip=["run.model.bias"])
+        assert "the part of this object's state" in text
+        assert_is_refused(tmp_path, run, backend, "theirs", skip=["run.place"])
+        fmesh.restore_into(tmp_path, run, backend, skip=["run.place", "theirs"])
+        assert run["run"].model.weight.equal(old.model.weight) and run["run"].loader.place == 0
+
+    bound_run(2, job)
 
 
 def test_a_release_that_recorded_no_meshes_is_not_taken_to_have_had_none():

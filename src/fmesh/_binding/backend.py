@@ -110,7 +110,7 @@ class Backend(Live):
         self._adopted: dict[Universe, AdoptedMesh] = {}
         self._bound: set[Universe] = set()
         self._axes: frozenset[str] = frozenset()
-        """The axes of the user's meshes that this rank lies in. They show a restore whether the job has changed."""
+        """The axes of the meshes that this rank has bound, adopted, saved from or restored onto."""
         self._gpus_checked: set[Mesh[Any]] = set()
         self._teams: dict[tuple[RankOrder, str], tuple[CallSequence, BackgroundQueue]] = {}
         self._sequence, self._background = self._team(first_ranks(self.world_size))

@@ -141,6 +141,11 @@ class Team:
     def bound_axes(self) -> frozenset[str]:
         return frozenset() if self.backend is None else self.backend._axes
 
+    def note_meshes(self, meshes: Iterable[Mesh[Any]]) -> None:
+        """Counts the meshes of a call's tensors among the job's, since torch's own are never bound."""
+        if self.backend is not None:
+            self.backend._note_axes(meshes)
+
     def has_bound(self, mesh: Mesh[Any]) -> bool:
         return self.backend is not None and self.backend._has_bound(mesh)
 

@@ -2,7 +2,6 @@
 
 import collections
 import concurrent.futures
-import contextlib
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -68,17 +67,22 @@ def _members(given: Any, *, is_target: bool) -> list[Member]:
         return found
     if not has_state_dict(given):
         return [GeneratorMember(given)]
+    if not is_target or isinstance(given, torch.optim.Optimizer):
+        return [_member(given)]
+    with only_looking(given):
+        return [_member(given) if loaders.is_torchdatas(given) else with_loader_paths(given, lambda: _member(given))]
+
+
+def _member(given: Any) -> Member:
     if isinstance(given, torch.nn.Module):
-        return [ModuleMember(given)]
+        return ModuleMember(given)
     if isinstance(given, torch.optim.Optimizer) and (zero := zero_behind(given)) is not None:
-        return [ZeroMember(zero)]
-    with only_looking(given) if is_target else contextlib.nullcontext():
-        if loaders.is_torchdatas(given):
-            return [LoaderMember(given)]
-        if not isinstance(given, torch.optim.Optimizer):
-            return [with_loader_paths(given) if is_target else Member(given, given.state_dict())]
+        return ZeroMember(zero)
+    if loaders.is_torchdatas(given):
+        return LoaderMember(given)
     state = given.state_dict()
-    return [OptimizerMember(given, state) if is_packed(given, state) else Member(given, state)]
+    is_optimizer = isinstance(given, torch.optim.Optimizer) and is_packed(given, state)
+    return OptimizerMember(given, state) if is_optimizer else Member(given, state)
 
 
 class _Search:

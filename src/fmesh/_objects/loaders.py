@@ -24,6 +24,7 @@ _TELLING_KEYS = (
     {"dataset_node_states", "datasets_exhausted"},
     {"samples_yielded", "sampler_state"},
     {"samples_yielded", "sampler_iter_state"},
+    {"examples_iterable"},  # An IterableDataset of the library `datasets`.
 )
 _EXACT_KEYS = ({"root", "num_yielded"}, {"yielded"}, {"yielded", "generator"})
 """The states of a `nodes.Loader` and of samplers. These words are common, so only a dict with no other key counts."""
@@ -31,7 +32,7 @@ _KEY_OF_A_SHARE = re.compile(r"dp_rank_\d+")
 
 
 def is_loader_state(keys: Collection[Any]) -> bool:
-    """Whether a dict with these keys is the state of one of torchdata's objects."""
+    """Whether a dict with these keys is the state of a loader that fmesh knows."""
     return any(all(key in keys for key in telling) for telling in _TELLING_KEYS) or (
         len(keys) <= 3 and set(keys) - {SHARES} in _EXACT_KEYS
     )

@@ -3,13 +3,10 @@
 Such a state may be a place in one rank's share of the data or in all of it, and nothing in it says which.
 """
 
-import contextlib
-import io
-import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
-import attrs
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, Sampler
@@ -19,7 +16,6 @@ from fmesh._objects.members import Member, near
 from fmesh._tensors.per_rank import PerRank
 from fmesh._tree.traversal import Path
 
-_NAME_OF_A_LOADER = re.compile("[Ll]oader|Data[Ss]et")
 _STATE_METHODS = ("state_dict", "get_state")
 """An iterator of grain's has the second."""
 
@@ -32,40 +28,47 @@ def _gives_samples(given: object) -> bool:
     cls = type(given)
     if issubclass(cls, DataLoader | Dataset | Sampler):
         return True
-    is_iterable = hasattr(cls, "__iter__") or hasattr(cls, "__next__")
-    if issubclass(cls, torch.nn.Module | Mapping) or not (is_iterable or _NAME_OF_A_LOADER.search(cls.__name__)):
+    if issubclass(cls, torch.nn.Module | Mapping) or not (hasattr(cls, "__iter__") or hasattr(cls, "__next__")):
         return False
     held = [type(item) for value in getattr(given, "__dict__", {}).values() for item in _items(value)]
     return not any(issubclass(each, torch.optim.Optimizer | LRScheduler) for each in set(held))  # It groups those.
 
 
-@attrs.frozen(eq=False)
 class _Listener:
-    """Stands in for a loader's method, and notes what that returns. It pickles, since the loader may be pickled."""
+    """Notes the states that loaders give within a `with` block, by hiding their methods behind instance attributes."""
 
-    method: Any
-    answers: list[object]
+    def __init__(self, methods: Sequence[tuple[object, str]]) -> None:
+        self._methods = [(loader, name, vars(loader).get(name)) for loader, name in methods]
+        self.answers: list[object] = []
 
-    def __call__(self, *arguments: Any, **options: Any) -> object:
-        self.answers.append(answer := self.method(*arguments, **options))
+    def __enter__(self) -> Self:
+        for loader, name, _ in self._methods:
+            vars(loader)[name] = functools.partial(self._ask, loader, name)  # Unlike a closure, this pickles.
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        for loader, name, own in self._methods:
+            vars(loader).pop(name, None)
+            vars(loader).update({} if own is None else {name: own})
+
+    def _ask(self, loader: object, name: str, /, *arguments: Any, **options: Any) -> object:
+        self.__exit__()  # A loader may give all its attributes as its state.
+        try:
+            self.answers.append(answer := getattr(loader, name)(*arguments, **options))
+        finally:
+            self.__enter__()
         return answer
 
 
-@contextlib.contextmanager
-def _listening(loader: object, name: str, answers: list[object]) -> Iterator[None]:
-    attributes = vars(loader)
-    own = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = _Listener(getattr(loader, name), answers)
-    try:
-        yield
-    finally:
-        attributes.pop(name, None)
-        attributes.update(own)
+def _has_own_state(module: torch.nn.Module) -> bool:
+    cls, base = type(module), torch.nn.Module
+    return cls.get_extra_state is not base.get_extra_state or cls.state_dict is not base.state_dict
 
 
 def _loader_methods_near(given: object) -> list[tuple[object, str]]:
     """Returns the loaders that an object refers to, each with the name of a method that gives its state."""
-    others = [each for each in near(given) if each is not given]
+    start = list(map(vars, filter(_has_own_state, given.modules()))) if isinstance(given, torch.nn.Module) else given
+    others = [each for each in near(start) if each is not given]
     names = {cls: [name for name in _STATE_METHODS if hasattr(cls, name)] for cls in set(map(type, others))}
     found = [(each, name) for each in others for name in names[type(each)]]
     return [(each, name) for each, name in found if hasattr(each, "__dict__") and _gives_samples(each)]
@@ -84,22 +87,19 @@ def _parts(state: object, path: Path = ()) -> Iterator[tuple[Path, object]]:
 
 
 def _paths_of(answer: object, state: object) -> list[Path]:
-    """Returns where a loader's state has gone in an object's: to a dict like it, or into bytes, or else anywhere."""
-    parts, keys = list(_parts(state)), answer.keys() if isinstance(answer, Mapping) else None
-    copies = [path for path, part in parts if part is answer or (isinstance(part, Mapping) and part.keys() == keys)]
-    return copies or [path for path, part in parts if isinstance(part, bytes | io.BytesIO)] or [()]
+    """Returns where an object's state has a loader's, or a copy of it."""
+    keys = answer.keys() if isinstance(answer, Mapping) else None
+    return [path for path, part in _parts(state) if isinstance(part, Mapping) and part.keys() == keys]
 
 
-def with_loader_paths(given: Any) -> Member:
-    """Takes an object's state. That holds the state of each loader that the object asks for one meanwhile."""
-    answers: list[object] = []
-    with contextlib.ExitStack() as stack:
-        for loader, name in _loader_methods_near(given):
-            stack.enter_context(_listening(loader, name, answers))
-        member = Member(given, given.state_dict())
+def with_loader_paths(given: object, take_state: Callable[[], Member]) -> Member:
+    """Takes an object's state, and notes in it the state of each loader that the object asks for one meanwhile."""
+    with _Listener(_loader_methods_near(given)) as listener:
+        member = take_state()
     if _gives_samples(given) and not member.weights:
-        answers = [member.state]
-    member.loader_paths = [
-        path for answer in answers if not tells_ranks_apart(answer) for path in _paths_of(answer, member.state)
-    ]
+        member.loader_paths = [] if tells_ranks_apart(member.state) else [()]
+    else:
+        found = [_paths_of(answer, member.state) for answer in listener.answers if not tells_ranks_apart(answer)]
+        member.loader_paths = [path for paths in found for path in paths]
+        member.hides_loader = not all(found) and not tells_ranks_apart(member.state)
     return member

@@ -314,7 +314,7 @@ class Outline(abc.ABC):
     sample_orders: Sequence[str] = ()
     """The orders of samples that the saved run had from `batches`."""
     bound_axes: Sequence[str] | None = None
-    """The axes of the meshes that the savers had bound, or None if nothing shows them."""
+    """The axes of the meshes that the savers had used, or None if nothing shows them."""
 
     def count_savers(self) -> int | None:
         """Returns how many ranks saved, or None if nothing shows that."""

@@ -19,15 +19,20 @@ def _text(axes: Collection[str]) -> str:
     return f"the axes {some(sorted(axes), 8)}" if axes else "no mesh"
 
 
-def mesh_change(outline: Outline, reader: JobRank, wanted: Sequence[Wanted]) -> str | None:
-    """Returns a phrase that says what has changed, or None if nothing shows a change.
+def _is_same_job(then: set[str], now: frozenset[str]) -> bool:
+    """A job that has just begun may have only some of its axes yet. One that has run on may have gained more."""
+    if not now:
+        return len(then) <= 1  # Several axes would have told it which share of the data is whose.
+    names = [axis.rpartition("=")[0] for axis in now - then]
+    has_grown = bool(then) and then <= now and not any(axis.rpartition("=")[0] in names for axis in then)
+    return now <= then or has_grown
 
-    The job that saved may have bound more meshes since its start than this one has yet. Where its meshes were not
-    recorded, or are torch's own, the arrays that are read show them.
-    """
-    then, now = outline.bound_axes, reader.bound_axes
-    if then is not None and (not now.issubset(then) or (then and not now and not _axes_of(w.sharding for w in wanted))):
-        return f"that job had bound {_text(then)}, and this one has bound {_text(now)}"
+
+def mesh_change(outline: Outline, reader: JobRank, wanted: Sequence[Wanted]) -> str | None:
+    """Returns a phrase that says what has changed, or None if neither the jobs' axes nor the arrays show a change."""
+    then, now = outline.bound_axes, reader.bound_axes or frozenset(_axes_of(each.sharding for each in wanted))
+    if then is not None and not _is_same_job(set(then), now):
+        return f"that job had {_text(then)}, and this one has {_text(now)}"
     pairs: list[tuple[NamedSharding | None, NamedSharding | None]] = []
     for each in wanted:
         if (found := outline.origin_of(each.array)) is None:

@@ -63,7 +63,7 @@ class JobRank:
     has_backend: bool = True
     """A process without a Backend is a job of one rank, which has no meshes."""
     bound_axes: frozenset[str] = frozenset()
-    """The axes of the meshes that this rank has bound or adopted."""
+    """The axes of the meshes that this rank has had so far."""
 
 
 def reader_of(team: Team) -> JobRank:

@@ -106,6 +106,7 @@ class Driver:
                 self._half_filled, self.has_begun_to_fill = filling.donated(), True
                 filling.fill(self._reports.extend)
                 self._half_filled = ()
+                self._team.note_meshes(template.shard_meshes)
                 if self._verb == "resume" or not self._options.partial:  # The rest only take a part from some run.
                     sample_orders.note_restored(filling.sample_orders)
                 self._stopwatch.lap(self._supplier.phase)

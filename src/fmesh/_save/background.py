@@ -25,6 +25,7 @@ from fmesh._job.session import Session
 from fmesh._job.timing import Stopwatch
 from fmesh._job.verdicts import Vote
 from fmesh._objects.capture import states_or_error
+from fmesh._outline.nodes import mesh_of
 from fmesh._outline.scan import States, scan_tree
 from fmesh._save.driver import RankSave, SaveRequest, check_one_kind, run_save
 from fmesh._save.snapshot import Snapshot
@@ -88,6 +89,8 @@ def _scanned(
     if session.peers.is_one_process and session.world_size > 1:
         raise CheckpointError("save needs every rank's shards, but the fake backend runs only one rank.")
     scan = without_collector(scan_tree, tree, session.rank, session.world_size, session.ranks, states(session))
+    forms = {leaf.node.form for leaf in scan.leaves}
+    team.note_meshes({mesh for form in forms if (mesh := mesh_of(form)) is not None})
     stopwatch.lap("scan")
     return RankSave(request, scan, team.job_id, stopwatch, team.device, sample_orders.record(), sorted(team.bound_axes))
 

@@ -74,7 +74,7 @@ class Head:
     sample_orders: Sequence[str] = ()
     """The orders of samples that the run had from `batches`."""
     bound_axes: Sequence[str] | None = None
-    """The axes of the meshes that the savers had bound, or None if that was not recorded."""
+    """The axes of the meshes that the savers had used, or None if that was not recorded."""
 
     def is_of_another_part(self, job: str | None, savers: RankOrder, world_size: int) -> bool:
         """Returns whether these ranks are a part of the job that saved it, but not the part that did."""

@@ -138,14 +138,14 @@ class DataPlace:
     def resume_from(self, path: str, saved: Progress) -> None:
         """Notes the place that training is to go on from."""
         self._path, self._saved = path, saved
-        if saved.batches_done and saved.loader_states and self.has_other_ranks(saved):
+        if saved.batches_done and saved.loader_states and self.is_divided_otherwise(saved):
             raise self._refusal(saved, "a stateful loader's place is one in a single rank's share of the data")
 
     @property
     def _shares(self) -> int:
         return int((self._trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1))
 
-    def has_other_ranks(self, saved: Progress) -> bool:
+    def is_divided_otherwise(self, saved: Progress) -> bool:
         return bool((saved.ranks, saved.shares) != (self._trainer.world_size, self._shares))
 
     def _refusal(self, saved: Progress, why: str) -> fmesh.CheckpointError:
@@ -153,7 +153,7 @@ class DataPlace:
             f"a resumed run must not repeat or skip samples, but {self._path} is from the middle of an epoch with a "
             f"world size of {saved.ranks} and a data-parallel size of {saved.shares}, this run has "
             f"{self._trainer.world_size} and {self._shares}, and {why}. Resume a checkpoint from the end of an epoch, "
-            "or keep the ranks and the global batches. To go on as stock Lightning would, resume the file that "
+            "or keep both sizes and the global batches. To go on as stock Lightning would, resume the file that "
             "`to_file` makes of it."
         )
 
@@ -163,7 +163,7 @@ class DataPlace:
 
     def _before_first_iter(self, load_states: Callable[[], None]) -> None:
         if (saved := self._saved) is not None:
-            if saved.batches_done and saved.order and self.has_other_ranks(saved) and not self._replays(saved):
+            if saved.batches_done and saved.order and self.is_divided_otherwise(saved) and not self._replays(saved):
                 raise self._refusal(saved, f"its data was {saved.order}, but is now {self._order() or 'another kind'}")
             # Lightning sets the epoch only after this `iter`, which is too late for a loader that reads ahead.
             for sampler in self._samplers:

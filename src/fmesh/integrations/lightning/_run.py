@@ -137,7 +137,7 @@ class TrainerRun:
         own = fmesh.load(folder, like=like, rank=self._trainer.global_rank % ranks)[RANKS].value
         progress = Progress(**own["progress"])
         self.place.resume_from(folder, progress)
-        if self.place.has_other_ranks(progress):
+        if self.place.is_divided_otherwise(progress):
             _loop_state(checkpoint).pop("combined_loader", None)  # The epoch has ended, or that was refused above.
             return
         if progress.loader_states:
