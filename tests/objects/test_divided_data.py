@@ -1,7 +1,9 @@
 """Any library's loader is refused wherever the data may be divided otherwise, and nothing else is."""
 
 import copy
+import json
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -30,6 +32,12 @@ class OpenCursor(Cursor):
         return {name: value for name, value in vars(self).items() if name != "share"}
 
 
+class SlotCursor:
+    __slots__ = ("place", "share")
+    __init__, __iter__ = Cursor.__init__, Cursor.__iter__
+    state_dict, load_state_dict = Cursor.state_dict, Cursor.load_state_dict
+
+
 class Run:
     """Keeps a loader's state in its own, in some form."""
 
@@ -37,11 +45,11 @@ class Run:
         self.loader, self.pack, self.unpack, self.step = loader, pack, unpack, 0
 
     def state_dict(self):
-        return {"place": self.pack(self.loader.state_dict()), "step": self.step}
+        return {"where": self.pack(self.loader.state_dict()), "step": self.step, "note": b"unrelated"}
 
     def load_state_dict(self, state):
         self.step = state["step"]
-        self.loader.load_state_dict(self.unpack(state["place"]))
+        self.loader.load_state_dict(self.unpack(state["where"]))
 
 
 class Task(torch.nn.Module):
@@ -64,10 +72,10 @@ KINDS = {
     "nested": lambda rank, ranks: Trainer(Cursor(rank, ranks)),
     "copied": lambda rank, ranks: Run(Cursor(rank, ranks)),
     "pickled": lambda rank, ranks: Run(distributed(rank, ranks), pickle.dumps, pickle.loads),
-    "unpacked": lambda rank, ranks: Run(Cursor(rank, ranks), lambda state: state["place"], lambda n: {"place": n}),
+    "text": lambda rank, ranks: Run(Cursor(rank, ranks), json.dumps, json.loads),
+    "slots": lambda rank, ranks: Run(SlotCursor(rank, ranks)),
     "torchdata's": streamed,
 }
-HIDDEN = ("pickled", "unpacked")
 
 
 def batches_of(given):
@@ -91,19 +99,18 @@ def save_kinds(folder, mesh):
 
 def check_kinds_are_refused(folder, backend, why):
     for name, make in KINDS.items():
-        text = message_of(CheckpointError, fmesh.restore_into, folder / name, {"data": (loader := make(0, 2))}, backend)
-        assert why in text and ("the part of this object's" if name in HIDDEN else "skip=['data") in text, text
+        assert why in assert_is_refused(folder / name, {"data": (loader := make(0, 2))}, backend), name
         assert take(batches_of(loader), 2) == take(batches_of(make(0, 2)), 2), name
 
 
 def test_any_loader_is_refused_on_another_number_of_ranks(tmp_path):
     def job(backend):
         check_kinds_are_refused(tmp_path, backend, " 3 ranks")
-        for name in ("copied", "attributes", *HIDDEN):
+        for name in ("copied", "attributes", "pickled", "text"):
             run = KINDS[name](backend.rank, 2)
             run.step = 7
-            fmesh.restore_into(tmp_path / name, {"data": run}, backend, skip=["data.place"])
-            assert run.step == 0 and "state_dict" not in vars(run.loader)
+            fmesh.restore_into(tmp_path / name, {"data": run}, backend, skip=["data.where"])
+            assert run.step == 0 and not hasattr(run.loader.state_dict, "__wrapped__")
 
     save_kinds(tmp_path, fmesh.make_mesh((3,), ("dp",)))
     bound_run(2, job)
@@ -185,10 +192,11 @@ def test_where_no_meshes_were_recorded_the_tensors_show_a_change(tmp_path):
             assert same["data"].place == 6
             for other in (run_on((2, 2), [Shard(0), Shard(1)]), run_on((2, 2), [Shard(0), Replicate()])):
                 assert "on other meshes" in assert_is_refused(source, other, backend)
-            assert_is_refused(source, {"w": grid(8, 2), "data": Cursor(0, 1)}, backend)
         assert "on other meshes" in message_of(CheckpointError, fmesh.reshard_into, old, other, backend)
 
     def in_two_calls(backend):
+        for name in ("ours", "torch"):
+            assert_is_refused(tmp_path / name, {"w": grid(8, 2), "data": Cursor(0, 1)}, backend)
         run = run_on((2, 2), [Shard(0), Shard(1)])
         fmesh.restore_into(tmp_path / "ours", {"w": run["w"]}, backend, partial=True)
         assert_is_refused(tmp_path / "ours", {"data": run["data"]}, backend, partial=True)
@@ -212,13 +220,13 @@ def test_a_run_may_bind_its_one_axis_after_a_resume_and_roll_back_once_it_has_mo
     assert [bound_run(2, job) for _ in range(2)] == [[(False, 4)] * 2, [(True, 4)] * 2]
 
 
-def test_a_skip_of_weights_does_not_pass_for_one_of_a_hidden_loader(tmp_path):
+def test_a_loaders_keys_are_found_among_others_and_only_their_skip_counts(tmp_path):
     class Flat:
         def __init__(self):
             self.model, self.loader = torch.nn.Linear(1, 1), Cursor(0, 1)
 
         def state_dict(self):
-            return {"model": self.model.state_dict(), **self.loader.state_dict()}
+            return {"model": self.model.state_dict(), "rng": PerRank(0), **self.loader.state_dict()}
 
         def load_state_dict(self, state):
             self.model.load_state_dict(state["model"]), self.loader.load_state_dict(state)
@@ -228,10 +236,9 @@ def test_a_skip_of_weights_does_not_pass_for_one_of_a_hidden_loader(tmp_path):
 
     def job(backend):
         run = {"run": Flat(), "theirs": {}}
-        text = message_of(CheckpointError, fmesh.restore_into, tmp_path, run, backend, skip=["run.model.bias"])
-        assert "the part of this object's state" in text
-        assert_is_refused(tmp_path, run, backend, "theirs", skip=["run.place"])
-        fmesh.restore_into(tmp_path, run, backend, skip=["run.place", "theirs"])
+        assert_is_refused(tmp_path, run, backend, "run.place", skip=["run.rng"])
+        assert_is_refused(tmp_path, run, backend, "theirs", skip=["run.rng", "run.place"])
+        fmesh.restore_into(tmp_path, run, backend, skip=["run.rng", "run.place", "theirs"])
         assert run["run"].model.weight.equal(old.model.weight) and run["run"].loader.place == 0
 
     bound_run(2, job)
@@ -259,13 +266,20 @@ class Progress:
         self.step = state["place"]
 
 
-class Schedulers(Progress):
-    def __init__(self, step=0):
-        optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
-        self.schedulers, self.step = [torch.optim.lr_scheduler.StepLR(optimizer, 1)], step
+class Group:
+    def __init__(self, rate=0.5):
+        optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), rate)
+        self.parts = {"optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1)}
 
     def __iter__(self):
-        return iter(self.schedulers)
+        return iter(self.parts.values())
+
+    def state_dict(self):
+        return {name: part.state_dict() for name, part in self.parts.items()}
+
+    def load_state_dict(self, state):
+        for name, part in self.parts.items():
+            part.load_state_dict(state[name])
 
 
 class Stages:
@@ -290,14 +304,15 @@ class KeyedCursor(Cursor):
 def test_what_is_no_loader_or_is_loaded_by_hand_goes_to_any_ranks(tmp_path):
     counters, loader, keyed, stages = {"yielded": 3, "dropped": 1}, Cursor(0, 1), KeyedCursor(0, 1), Stages()
     loader.place = keyed.place = 12
-    old = {"progress": Progress(5), "schedulers": Schedulers(6), "stages": stages, "keyed": keyed}
+    old = {"progress": Progress(5), "group": Group(0.25), "stages": stages, "keyed": keyed}
     fmesh.save(tmp_path, old | {"data": loader, "counters": counters})
 
     def job(backend):
-        run = {"progress": Progress(), "schedulers": Schedulers(), "stages": Stages(), "keyed": KeyedCursor(0, 1)}
+        progress = Progress()
+        run = {"progress": weakref.proxy(progress), "group": Group(), "stages": Stages(), "keyed": KeyedCursor(0, 1)}
         run |= {"data": None, "counters": {}}
         fmesh.restore_into(tmp_path, run, backend)
-        assert (run["progress"].step, run["schedulers"].step, run["keyed"].place) == (5, 6, 12)
+        assert (progress.step, run["group"].parts["scheduler"].get_last_lr(), run["keyed"].place) == (5, [0.25], 12)
         assert run["stages"].model.weight.equal(stages.model.weight)
         assert (run["data"], run["counters"]) == ({"place": 12}, counters)
         assert_is_refused(tmp_path, {"keyed": KeyedCursor(backend.rank, 2)}, backend, "keyed", partial=True)
@@ -305,16 +320,33 @@ def test_what_is_no_loader_or_is_loaded_by_hand_goes_to_any_ranks(tmp_path):
     bound_run(2, job)
 
 
-def test_an_object_may_pickle_its_whole_loader(tmp_path):
+def test_an_object_may_take_all_its_loaders_attributes(tmp_path):
     class Whole(Progress):
         def state_dict(self):
-            return {"loader": pickle.dumps(self.loader)}
+            return {"pickled": pickle.dumps(self.loader), "attributes": dict(vars(self.loader))}
 
         def load_state_dict(self, state):
-            self.loader = pickle.loads(state["loader"])
+            self.loader = pickle.loads(state["pickled"])
+            vars(self.loader).update(state["attributes"])
 
     old, new = Whole(), Whole()
-    old.loader.place = 4
+    old.loader.place, new.stream = 4, streamed(0, 1)
+    new.stream.collate_fn = lambda batch: batch  # It is no part of the state, and does not pickle.
     fmesh.save(tmp_path, old)
     fmesh.restore_into(tmp_path, new)
     assert vars(new.loader) == vars(old.loader)
+    fmesh.restore_into(tmp_path, new, skip=["attributes"])
+    assert vars(new.loader) == vars(old.loader)
+
+
+def test_a_model_may_be_sharded_after_its_restore_if_the_mesh_is_bound_before(tmp_path):
+    def job(backend):
+        (loader := Cursor(backend.rank, 4)).place = 2
+        fmesh.save(tmp_path / "before any mesh", {"data": loader}, backend)
+        fmesh.save(tmp_path / "both", {"data": loader, "w": put(grid(8, 2), DP, backend, "dp")}, backend)
+        for name in ("both", "before any mesh"):
+            run = {"data": Cursor(backend.rank, 4)} | ({"w": torch.zeros(8, 2)} if name == "both" else {})
+            fmesh.restore_into(tmp_path / name, run, backend)
+            assert run["data"].place == 2
+
+    bound_run(4, job)

@@ -209,8 +209,6 @@ class Member:
     """Whether its state has fixed keys."""
     loader_paths: Sequence[Path] = ()
     """Where in its state a data loader's lies, which is the empty path if it is one. Only a target's are looked for."""
-    hides_loader = False
-    """Whether its state has a loader's in some other form, such as a pickle, so that nothing shows where."""
 
     def __init__(self, given: Any, state: object) -> None:
         self.given, self.state = given, state

@@ -3,12 +3,15 @@
 Such a state may be a place in one rank's share of the data or in all of it, and nothing in it says which.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+import inspect
+import io
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from fmesh._objects.loaders import tells_ranks_apart
@@ -18,46 +21,15 @@ from fmesh._tree.traversal import Path
 
 _STATE_METHODS = ("state_dict", "get_state")
 """An iterator of grain's has the second."""
+_KEYS_OF_TRAINING = ("param_groups", "last_epoch")
+"""How keys in the states of optimizers and schedulers begin. A group of those may be iterable too."""
 
 
-def _items(value: object) -> list[object]:
-    return list(value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value])
-
-
-def _gives_samples(given: object) -> bool:
-    cls = type(given)
-    if issubclass(cls, DataLoader | Dataset | Sampler):
-        return True
-    if issubclass(cls, torch.nn.Module | Mapping) or not (hasattr(cls, "__iter__") or hasattr(cls, "__next__")):
-        return False
-    held = [type(item) for value in getattr(given, "__dict__", {}).values() for item in _items(value)]
-    return not any(issubclass(each, torch.optim.Optimizer | LRScheduler) for each in set(held))  # It groups those.
-
-
-class _Listener:
-    """Notes the states that loaders give within a `with` block, by hiding their methods behind instance attributes."""
-
-    def __init__(self, methods: Sequence[tuple[object, str]]) -> None:
-        self._methods = [(loader, name, vars(loader).get(name)) for loader, name in methods]
-        self.answers: list[object] = []
-
-    def __enter__(self) -> Self:
-        for loader, name, _ in self._methods:
-            vars(loader)[name] = functools.partial(self._ask, loader, name)  # Unlike a closure, this pickles.
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        for loader, name, own in self._methods:
-            vars(loader).pop(name, None)
-            vars(loader).update({} if own is None else {name: own})
-
-    def _ask(self, loader: object, name: str, /, *arguments: Any, **options: Any) -> object:
-        self.__exit__()  # A loader may give all its attributes as its state.
-        try:
-            self.answers.append(answer := getattr(loader, name)(*arguments, **options))
-        finally:
-            self.__enter__()
-        return answer
+def _gives_samples(cls: type) -> bool:
+    is_iterable = hasattr(cls, "__iter__") or hasattr(cls, "__next__")
+    return issubclass(cls, DataLoader | Dataset | Sampler) or (
+        is_iterable and not issubclass(cls, torch.nn.Module | torch.optim.Optimizer | Mapping)
+    )
 
 
 def _has_own_state(module: torch.nn.Module) -> bool:
@@ -65,13 +37,44 @@ def _has_own_state(module: torch.nn.Module) -> bool:
     return cls.get_extra_state is not base.get_extra_state or cls.state_dict is not base.state_dict
 
 
-def _loader_methods_near(given: object) -> list[tuple[object, str]]:
-    """Returns the loaders that an object refers to, each with the name of a method that gives its state."""
+def _loader_methods_near(given: object) -> list[tuple[type, str]]:
+    """Returns the classes of the loaders that an object refers to, each with a method that gives their state."""
     start = list(map(vars, filter(_has_own_state, given.modules()))) if isinstance(given, torch.nn.Module) else given
-    others = [each for each in near(start) if each is not given]
-    names = {cls: [name for name in _STATE_METHODS if hasattr(cls, name)] for cls in set(map(type, others))}
-    found = [(each, name) for each in others for name in names[type(each)]]
-    return [(each, name) for each, name in found if hasattr(each, "__dict__") and _gives_samples(each)]
+    classes = filter(_gives_samples, {type(each) for each in near(start) if each is not given})
+    pairs = [(cls, name) for cls in classes for name in _STATE_METHODS]
+    return [(cls, name) for cls, name in pairs if inspect.isfunction(inspect.getattr_static(cls, name, None))]
+
+
+class _Listener:
+    """Notes the states that loaders give to this thread, but not those that they take from their own parts."""
+
+    def __init__(self) -> None:
+        self.answers: list[object] = []
+        self._thread: int | None = threading.get_ident()
+
+    @contextlib.contextmanager
+    def on(self, cls: type, name: str) -> Iterator[None]:
+        """Wraps the method of a class, since whatever was put on an instance could end up in a state."""
+        method, own = getattr(cls, name), vars(cls).get(name)
+
+        @functools.wraps(method)
+        def noting(*arguments: Any, **options: Any) -> object:
+            if (thread := self._thread) != threading.get_ident():
+                return method(*arguments, **options)
+            self._thread = None
+            try:
+                self.answers.append(answer := method(*arguments, **options))
+            finally:
+                self._thread = thread
+            return answer
+
+        setattr(cls, name, noting)
+        try:
+            yield
+        finally:
+            self._thread = None
+            if vars(cls).get(name) is noting:  # Otherwise another thread has wrapped it again, and it stays, idle.
+                delattr(cls, name) if own is None else setattr(cls, name, own)
 
 
 def _parts(state: object, path: Path = ()) -> Iterator[tuple[Path, object]]:
@@ -86,20 +89,38 @@ def _parts(state: object, path: Path = ()) -> Iterator[tuple[Path, object]]:
         yield from ((path, part) for item in state for _, part in _parts(item))
 
 
+def _is_a_place(state: object) -> bool:
+    """Whether the state of something iterable needs a check."""
+    keys = (key for _, part in _parts(state) if isinstance(part, Mapping) for key in part)
+    return not (tells_ranks_apart(state) or any(str(key).startswith(_KEYS_OF_TRAINING) for key in keys))
+
+
 def _paths_of(answer: object, state: object) -> list[Path]:
-    """Returns where an object's state has a loader's, or a copy of it."""
-    keys = answer.keys() if isinstance(answer, Mapping) else None
-    return [path for path, part in _parts(state) if isinstance(part, Mapping) and part.keys() == keys]
+    """Returns where an object's state has a loader's: as a dict, among other keys, or as a text or a pickle."""
+    parts = list(_parts(state))
+    packed = [(path, part) for path, part in parts if isinstance(part, str | bytes | io.BytesIO)]
+    opaque = [path for path, part in packed if not isinstance(part, str)]
+    if not isinstance(answer, Mapping):
+        return [path for path, part in parts if part is answer] or opaque
+    mappings = [(path, part) for path, part in parts if isinstance(part, Mapping) and part.keys() >= answer.keys()]
+    if mappings or not answer:
+        copies = [path for path, part in mappings if answer and len(part) == len(answer)]
+        return copies or [(*path, key) for path, _ in mappings for key in answer]
+    texts = [(path, str(part.getvalue() if isinstance(part, io.BytesIO) else part)) for path, part in packed]
+    return [path for path, text in texts if all(str(key) in text for key in answer)] or opaque
 
 
 def with_loader_paths(given: object, take_state: Callable[[], Member]) -> Member:
     """Takes an object's state, and notes in it the state of each loader that the object asks for one meanwhile."""
-    with _Listener(_loader_methods_near(given)) as listener:
+    listener = _Listener()
+    with contextlib.ExitStack() as stack:
+        for cls, name in _loader_methods_near(given):
+            stack.enter_context(listener.on(cls, name))
         member = take_state()
-    if _gives_samples(given) and not member.weights:
-        member.loader_paths = [] if tells_ranks_apart(member.state) else [()]
+    # A weak proxy's own type is always iterable, but it gives its object's `__class__`.
+    if _gives_samples(given.__class__) and not member.weights and _is_a_place(member.state):
+        member.loader_paths = [()]
     else:
-        found = [_paths_of(answer, member.state) for answer in listener.answers if not tells_ranks_apart(answer)]
-        member.loader_paths = [path for paths in found for path in paths]
-        member.hides_loader = not all(found) and not tells_ranks_apart(member.state)
+        answers = filter(_is_a_place, listener.answers)
+        member.loader_paths = [path for answer in answers for path in _paths_of(answer, member.state)]
     return member

@@ -7,11 +7,10 @@ from fmesh._core.errors import CheckpointError
 from fmesh._core.text import counted, dotted, name_path
 from fmesh._objects.loaders import SHARES, LoaderMember, is_loader_state, key_of_shares
 from fmesh._outline.nodes import ContainerNode, Node, Outline, PerRankNode, walk
-from fmesh._plan.like import Like, LikeObject, LikePerRank, LikeTensor, Template, by_key, likes_in
+from fmesh._plan.like import Like, LikeObject, LikePerRank, Template, by_key, likes_in
 from fmesh._plan.mesh_change import mesh_change
 from fmesh._plan.optimizer_layouts import value_of
 from fmesh._plan.plan import JobRank, Wanted
-from fmesh._tree.selection import Selection
 from fmesh._tree.traversal import Path
 
 
@@ -22,40 +21,41 @@ def is_loader(like: Like) -> bool:
     )
 
 
-def _has_weights(like: Like) -> bool:
-    return any(isinstance(each, LikeTensor) and each.is_strict for _, each in likes_in(like))
-
-
 def _lies_in(path: Path, prefixes: Iterable[Path]) -> bool:
     return any(path[: len(prefix)] == prefix for prefix in prefixes)
+
+
+def _refusal(path: Path, problem: str, *, is_certain: bool) -> CheckpointError:
+    leave_out = f"pass skip=[{dotted(path)!r}]" if path else "do not restore it"
+    by_hand = (
+        " If you know that the state fits, or that it is no loader's, then also read it with fmesh.load, and pass "
+        "it to load_state_dict."
+    )
+    return CheckpointError(
+        f"a data loader's state {'is' if is_certain else 'may be'} a place in one rank's share of the data, but "
+        f"{name_path(path)} {problem}, so samples {'would' if is_certain else 'could'} repeat or be missed. Go on "
+        f"with the ranks and meshes as they were, and bind or adopt those before you restore. Or {leave_out}, "
+        f"which starts the loader's data from the beginning.{'' if is_certain else by_hand} For a run that can "
+        "change its ranks and keep its place, take the samples from fmesh.batches, and keep the loader out of the "
+        "tree.",
+        path=path,
+    )
 
 
 class LoaderCheck:
     """The checks of one plan. A process that only reads, as in `load`, is never refused."""
 
-    def __init__(self, outline: Outline, template: Template, skips: Selection) -> None:
-        self._outline, self._skips, self._saved = outline, skips, f"was {outline.words.saved}"
+    def __init__(self, outline: Outline, template: Template) -> None:
+        self._outline, self._saved = outline, f"was {outline.words.saved}"
         self._reader = template.reader if isinstance(template.reader, JobRank) else None
         self.expected: set[Path] = set()
         """Where the target's objects have the states of loaders."""
-        self._hidden: set[Path] = set()
-        """Those of them that are whole objects, with a loader's state somewhere in theirs."""
         self._restored: list[Path] = []
         """Where the states of loaders are being restored."""
         self._per_rank: list[Path] = []
         """Where a PerRank or the keys say whose each value is, so that the number of savers does not matter."""
         self._per_share: list[Path] = []
         """Where both jobs say into how many shares they divide the data, so that their meshes do not matter."""
-
-    def expect(self, like: LikeObject, path: Path) -> None:
-        """Notes an object's loaders. Where one is hidden, a skip of anything but weights is taken to name it."""
-        for member, state in zip(like.members, like.states, strict=True):
-            self.expected.update(path + inner for inner in member.loader_paths)
-            if member.hides_loader and not any(
-                at in self._skips and not _has_weights(each) for at, each in likes_in(state, path)
-            ):
-                self.expected.add(path)
-                self._hidden.add(path)
 
     def check_state(self, node: Node, path: Path) -> None:
         """Checks the state of a loader, if that was stored once for all ranks. `check_meshes` checks it further."""
@@ -67,7 +67,7 @@ class LoaderCheck:
             return
         if savers is not None:
             how = f"by {counted(savers, 'rank')} and is wanted for {ranks}"
-            raise self._refusal(path, f"{self._saved} {how}", is_certain=False)
+            raise _refusal(path, f"{self._saved} {how}", is_certain=False)
         if not (isinstance(node, ContainerNode) and SHARES in node.children):
             raise CheckpointError(
                 f"a data loader's state is a place in one rank's share of the data, but {self._outline.location} does "
@@ -86,7 +86,7 @@ class LoaderCheck:
             if live is not None and type(live.given) is int and before is not None:
                 if before != live.given:
                     how = f"the data in {counted(before, 'share')}, and the loader now divides it into {live.given}"
-                    raise self._refusal(path, f"{self._saved} with {how}", is_certain=True)
+                    raise _refusal(path, f"{self._saved} with {how}", is_certain=True)
                 self._per_share.append(path)
                 if key != SHARES:  # The state then has a key for each share.
                     self._per_rank.append(path)
@@ -101,7 +101,7 @@ class LoaderCheck:
         """As many ranks may divide the data otherwise on other meshes, and a data set does not say how it does."""
         unsure = [path for path in self._restored if not _lies_in(path, self._per_share)]
         if unsure and self._reader is not None and (change := mesh_change(self._outline, self._reader, wanted)):
-            raise self._refusal(unsure[0], f"{self._saved} on other meshes: {change}", is_certain=False)
+            raise _refusal(unsure[0], f"{self._saved} on other meshes: {change}", is_certain=False)
 
     @contextlib.contextmanager
     def dealing(self, like: Like, node: PerRankNode, path: Path) -> Iterator[None]:
@@ -113,31 +113,12 @@ class LoaderCheck:
                 raise
             saved = f"{self._saved} for {counted(len(node.writers), 'rank')}"
             along = "" if node.form.over is None else f" in a PerRank over {node.form.over}"
-            raise self._refusal(path, f"{saved}{along}, and this call has other ranks there", is_certain=True) from None
+            raise _refusal(path, f"{saved}{along}, and this call has other ranks there", is_certain=True) from None
         self._per_rank.append(path)
-
-    def _refusal(self, path: Path, problem: str, *, is_certain: bool) -> CheckpointError:
-        leave_out = f"pass skip=[{dotted(path)!r}]" if path else "do not restore it"
-        if path in self._hidden:
-            leave_out = "name in `skip` the part of this object's state that is its loader's"
-        by_hand = (
-            " If you know that the state fits, or that it is no loader's, then also read it with fmesh.load, and pass "
-            "it to load_state_dict."
-        )
-        return CheckpointError(
-            f"a data loader's state {'is' if is_certain else 'may be'} a place in one rank's share of the data, but "
-            f"{name_path(path)} {problem}, so samples {'would' if is_certain else 'could'} repeat or be missed. Go on "
-            f"with the ranks and meshes as they were, and bind or adopt those before you restore. Or {leave_out}, "
-            f"which starts the loader's data from the beginning.{'' if is_certain else by_hand} For a run that can "
-            "change its ranks and keep its place, take the samples from fmesh.batches, and keep the loader out of the "
-            "tree.",
-            path=path,
-        )
 
     def _holds_loader(self, like: Like, node: PerRankNode, path: Path) -> bool:
         members = [member for _, each in likes_in(like) if isinstance(each, LikeObject) for member in each.members]
-        has_one = any(isinstance(each, LoaderMember) or each.loader_paths or each.hides_loader for each in members)
-        if has_one or path in self.expected:
+        if path in self.expected or any(isinstance(each, LoaderMember) or each.loader_paths for each in members):
             return True
         (first,) = self._outline.per_rank_values(node, [0], path)
         return any(isinstance(each, ContainerNode) and is_loader_state(each.children) for _, each in walk(first))

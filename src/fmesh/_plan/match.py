@@ -136,7 +136,7 @@ class _Matcher:
         self._placement, self._classes = Placement(template, outline, options), ClassFinder(outline.words)
         self._optimizers = OptimizerPairing(outline, template, options.skips)
         self._saved_parameters = SavedParameters(outline.root)
-        self._loaders = LoaderCheck(outline, template, options.skips)
+        self._loaders = LoaderCheck(outline, template)
         self._uncovered: list[Node] = []
         self._uncovered_inner: list[Path] = []
         self._claimed: list[Node] = []
@@ -475,7 +475,7 @@ class _Matcher:
         if is_loader(like) and not scope.is_inner and isinstance(node, PerRankNode) and node.form.over is None:
             own = self._per_rank(like, None, node, path, scope)
             return own.inner if isinstance(own, NewPerRank) else own
-        self._loaders.expect(like, path)
+        self._loaders.expected.update(path + inner for member in like.members for inner in member.loader_paths)
         if isinstance(node, PerRankNode) and not any(isinstance(state, LikePerRank) for state in like.states):
             raise self._misfit(like, node, path)
         node = self._optimizers.by_parameter(like, node, path)

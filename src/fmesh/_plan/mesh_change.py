@@ -21,10 +21,10 @@ def _text(axes: Collection[str]) -> str:
 
 def _is_same_job(then: set[str], now: frozenset[str]) -> bool:
     """A job that has just begun may have only some of its axes yet. One that has run on may have gained more."""
-    if not now:
-        return len(then) <= 1  # Several axes would have told it which share of the data is whose.
+    if not (then and now):
+        return len(then | now) <= 1  # With several axes, a job needs its mesh to know which share of the data is whose.
     names = [axis.rpartition("=")[0] for axis in now - then]
-    has_grown = bool(then) and then <= now and not any(axis.rpartition("=")[0] in names for axis in then)
+    has_grown = then <= now and not any(axis.rpartition("=")[0] in names for axis in then)
     return now <= then or has_grown
 
 
@@ -45,4 +45,7 @@ def mesh_change(outline: Outline, reader: JobRank, wanted: Sequence[Wanted]) -> 
             if not all(origin.is_chunk(node, box) for box in boxes):
                 return f"that job had {name_path(each.path)} in other shards than this one"
     before, after = _axes_of(old for old, _ in pairs), _axes_of(new for _, new in pairs)
-    return None if before == after else f"its tensors lay on {_text(before)}, and now lie on {_text(after)}"
+    is_sharded_later = not after and then is not None and before <= now
+    if before == after or is_sharded_later:
+        return None
+    return f"its tensors lay on {_text(before)}, and now lie on {_text(after)}"
