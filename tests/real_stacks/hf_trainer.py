@@ -368,14 +368,14 @@ def test_a_failed_background_save_is_raised_by_train_on_every_rank(bases, tmp_pa
     assert not manifest(tmp_path, 4).exists()
 
 
-def test_a_stored_step_resumes(bases, tmp_path):
-    """The fixture is what `make(Ours, bases[0], out).train()` had saved at step 2."""
-    shutil.copytree(ROOT / "tests" / "fixtures" / "trainer", out := tmp_path / "ours")
+@pytest.mark.parametrize(("name", "saved"), [("trainer", 2), ("trainer-shares", 4)])
+def test_a_stored_step_resumes(bases, tmp_path, name, saved):
+    """Each fixture is what `make(Ours, bases[0], out).train()` had saved at that step."""
+    shutil.copytree(ROOT / "tests" / "fixtures" / name, out := tmp_path / "ours")
     _, losses, seen = alone(lambda: outcome(make(Ours, bases[0], out), True))
     expected = alone(lambda: outcome(make(transformers.Trainer, bases[0], tmp_path / "stock", save_strategy="no")))[2]
-    assert seen == {step: expected[step] for step in range(2, STEPS)} and losses == pytest.approx(
-        STORED_LOSSES, abs=1e-3
-    )
+    assert seen == {step: expected[step] for step in range(saved, STEPS)}
+    assert losses == pytest.approx(STORED_LOSSES, abs=1e-3)
 
 
 def test_a_damaged_step_is_passed_over_with_its_counters(bases, tmp_path):

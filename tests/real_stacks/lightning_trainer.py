@@ -430,13 +430,14 @@ def test_neither_a_stock_file_in_our_folder_nor_data_without_its_manifest_is_pas
 
 
 @pytest.mark.filterwarnings("ignore:The dirpath has changed")
-def test_a_stored_checkpoint_resumes(tmp_path):
-    """The fixture is what `outcome(make(ModelCheckpoint(out, every_n_train_steps=2)))` had saved at step 6."""
-    stored = ROOT / "tests" / "fixtures" / "lightning"
+@pytest.mark.parametrize("name", ["lightning", "lightning-shares"])
+def test_a_stored_checkpoint_resumes(tmp_path, name):
+    """Each fixture is what `outcome(make(ModelCheckpoint(out, every_n_train_steps=2)))` had saved at step 6."""
+    stored = ROOT / "tests" / "fixtures" / name
     found, seen = alone(lambda: outcome(make(ModelCheckpoint(tmp_path)), stored))
     expected, samples = alone(lambda: outcome(make()))
     assert seen == {step: samples[step] for step in range(6, STEPS)}
-    assert all(torch.tensor(found[name]).allclose(torch.tensor(each), atol=1e-5) for name, each in expected.items())
+    assert all(torch.tensor(found[key]).allclose(torch.tensor(each), atol=1e-5) for key, each in expected.items())
 
 
 def test_options_that_cannot_be_followed_are_refused_by_name(tmp_path):
