@@ -95,6 +95,21 @@ def test_it_resumes_on_any_ranks_and_as_a_plain_optimizer(saved, ranks):
     bound_run(ranks, job)
 
 
+def test_one_search_tells_inner_optimizers_from_many_plain_ones(saved):
+    def job(backend):
+        runs, plain = [fresh("zero"), fresh("zero")], [fresh("plain") for _ in range(5)]
+        with mock.patch("gc.get_referrers", wraps=gc.get_referrers) as search:
+            for run in plain:
+                fmesh.restore_into(saved / "zero", run, backend)
+            for run in runs:
+                fmesh.restore_into(saved / "zero", run | {"optimizer": run["optimizer"].optim}, backend)
+        for run in (*runs, *plain):
+            assert_goes_on(run, backend)
+        return search.call_count
+
+    assert bound_run(2, job) == [1, 1]
+
+
 def test_one_process_reads_what_a_plain_optimizer_would_have_stored(saved):
     fmesh.restore_into(saved / "zero", run := fresh("plain"))
     assert_goes_on(run)

@@ -30,19 +30,25 @@ def zero_behind(optimizer: torch.optim.Optimizer) -> Any:
 
 
 def _owner_of(optimizer: torch.optim.Optimizer, cls: type) -> Any:
-    """Nothing leads from an inner optimizer to its owner, so the collector's objects are searched, once for each."""
+    """Nothing leads from an inner optimizer to its owner, so the collector's objects are searched.
+
+    A program may have an optimizer for each parameter, so one search settles all those of this one's class.
+    """
     if optimizer not in _owners:
-        owner = next((each for each in _instances(cls, optimizer) if getattr(each, "optim", None) is optimizer), None)
-        _owners[optimizer] = None if owner is None else weakref.ref(owner)
+        found = _instances(cls, optimizer)
+        owners = {id(getattr(each, "optim", None)): weakref.ref(each) for each in found if isinstance(each, cls)}
+        for each in (optimizer, *found):
+            _owners[each] = owners.get(id(each))
     return None if (reference := _owners[optimizer]) is None else reference()
 
 
 def _instances(cls: type, peer: object) -> list[Any]:
-    """Returns the instances of a class, which all refer to it. `peer` is as old as those that matter."""
+    """Returns the instances of a class and of `peer`'s, which refer to those. `peer` is as old as those that matter."""
     classes = [cls]
     for each in classes:
         classes += each.__subclasses__()
-    found = gc.get_referrers(*classes, type(peer))
+    classes.append(type(peer))
+    found = gc.get_referrers(*classes)
     if gc.get_freeze_count() and not any(each is peer for each in found):  # `gc.freeze` has hidden it.
         gc.unfreeze()
         found = gc.get_referrers(*classes)
