@@ -274,6 +274,10 @@ class TorchSource(InStorage):
         return digest.hexdigest()[:16]
 
     def count_savers(self) -> int | None:
+        return self._savers_with_files
+
+    @functools.cached_property
+    def _savers_with_files(self) -> int | None:
         """torch's writer leaves a file for each rank, even for one that had nothing to write."""
         return len(_ranks_with_files(self.storage.list())) or None
 
