@@ -2,8 +2,10 @@
 
 import copy
 import json
+import os
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -30,6 +32,26 @@ class Dataset(Cursor, IterableDataset):
 class OpenCursor(Cursor):
     def state_dict(self):
         return {name: value for name, value in vars(self).items() if name != "share"}
+
+
+class EpochCursor(Cursor):
+    """Its state has a key that schedulers have too."""
+
+    def state_dict(self):
+        return {"place": self.place, "last_epoch": 0, "shuffle": {"last_epoch": 0}}
+
+
+class Curriculum(Dataset):
+    """A data set that learns which samples to give."""
+
+    def __init__(self, rank, ranks):
+        super().__init__(rank, ranks)
+        self.scorer = torch.nn.Linear(1, 1)
+        torch.nn.init.zeros_(self.scorer.weight), torch.nn.init.zeros_(self.scorer.bias)
+        self.optimizer = torch.optim.SGD(self.scorer.parameters())
+
+    def state_dict(self):
+        return {"place": self.place, "scorer": self.scorer.state_dict(), "optimizer": self.optimizer.state_dict()}
 
 
 class SlotCursor:
@@ -68,6 +90,10 @@ KINDS = {
     "extra state": lambda rank, ranks: Task(Cursor(rank, ranks)),
     "iterable": Cursor,
     "data set": Dataset,
+    "epochs": EpochCursor,
+    "nested epochs": lambda rank, ranks: Run(EpochCursor(rank, ranks)),
+    "learning": Curriculum,
+    "nested learning": lambda rank, ranks: Run(Curriculum(rank, ranks), dict, dict),
     "attributes": lambda rank, ranks: Run(OpenCursor(rank, ranks)),
     "nested": lambda rank, ranks: Trainer(Cursor(rank, ranks)),
     "copied": lambda rank, ranks: Run(Cursor(rank, ranks)),
@@ -205,6 +231,20 @@ def test_where_no_meshes_were_recorded_the_tensors_show_a_change(tmp_path):
     bound_run(4, in_two_calls)
 
 
+def test_torchs_folder_is_listed_no_more_often_for_more_tensors(tmp_path):
+    def listings(count):
+        run = {"data": Cursor(0, 1)} | {f"w{number}": grid(2, 2) for number in range(count)}
+        dcp.save(run, checkpoint_id=tmp_path / str(count), no_dist=True)
+        with (
+            mock.patch("os.listdir", wraps=os.listdir) as listed,
+            mock.patch("os.scandir", wraps=os.scandir) as scanned,
+        ):
+            fmesh.restore_into(tmp_path / str(count), run)
+        return listed.call_count + scanned.call_count
+
+    assert 0 < listings(20) <= listings(1)
+
+
 def test_a_run_may_bind_its_one_axis_after_a_resume_and_roll_back_once_it_has_more(tmp_path):
     def job(backend):
         series, loader = fmesh.Series(tmp_path), Cursor(backend.rank, 2)
@@ -282,6 +322,23 @@ class Group:
             part.load_state_dict(state[name])
 
 
+class Epochs:
+    """A group of schedulers that keeps only their count, as torchtitan's does."""
+
+    def __init__(self, count=0):
+        self.schedulers = [Group().parts["scheduler"]]
+        self.schedulers[0].last_epoch = count
+
+    def __iter__(self):
+        return iter(self.schedulers)
+
+    def state_dict(self):
+        return {"last_epoch": self.schedulers[0].last_epoch}
+
+    def load_state_dict(self, state):
+        self.schedulers[0].last_epoch = state["last_epoch"]
+
+
 class Stages:
     def __init__(self):
         self.model = torch.nn.Linear(1, 1)
@@ -305,13 +362,14 @@ def test_what_is_no_loader_or_is_loaded_by_hand_goes_to_any_ranks(tmp_path):
     counters, loader, keyed, stages = {"yielded": 3, "dropped": 1}, Cursor(0, 1), KeyedCursor(0, 1), Stages()
     loader.place = keyed.place = 12
     old = {"progress": Progress(5), "group": Group(0.25), "stages": stages, "keyed": keyed}
-    fmesh.save(tmp_path, old | {"data": loader, "counters": counters})
+    fmesh.save(tmp_path, old | {"data": loader, "counters": counters, "epochs": Epochs(9)})
 
     def job(backend):
         progress = Progress()
         run = {"progress": weakref.proxy(progress), "group": Group(), "stages": Stages(), "keyed": KeyedCursor(0, 1)}
-        run |= {"data": None, "counters": {}}
+        run |= {"data": None, "counters": {}, "epochs": Epochs()}
         fmesh.restore_into(tmp_path, run, backend)
+        assert run["epochs"].schedulers[0].last_epoch == 9
         assert (progress.step, run["group"].parts["scheduler"].get_last_lr(), run["keyed"].place) == (5, [0.25], 12)
         assert run["stages"].model.weight.equal(stages.model.weight)
         assert (run["data"], run["counters"]) == ({"place": 12}, counters)

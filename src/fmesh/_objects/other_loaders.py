@@ -21,13 +21,14 @@ from fmesh._tree.traversal import Path
 
 _STATE_METHODS = ("state_dict", "get_state")
 """An iterator of grain's has the second."""
-_KEYS_OF_TRAINING = ("param_groups", "last_epoch")
-"""How keys in the states of optimizers and schedulers begin. A group of those may be iterable too."""
+_DATA_CLASSES = (DataLoader, Dataset, Sampler)
+_KEYS_OF_TRAINING = ("param_groups", "base_lrs", "_last_lr")
+"""How keys begin that only the states of optimizers and schedulers have."""
 
 
 def _gives_samples(cls: type) -> bool:
     is_iterable = hasattr(cls, "__iter__") or hasattr(cls, "__next__")
-    return issubclass(cls, DataLoader | Dataset | Sampler) or (
+    return issubclass(cls, _DATA_CLASSES) or (
         is_iterable and not issubclass(cls, torch.nn.Module | torch.optim.Optimizer | Mapping)
     )
 
@@ -49,7 +50,7 @@ class _Listener:
     """Notes the states that loaders give to this thread, but not those that they take from their own parts."""
 
     def __init__(self) -> None:
-        self.answers: list[object] = []
+        self.places: list[object] = []
         self._thread: int | None = threading.get_ident()
 
     @contextlib.contextmanager
@@ -63,9 +64,11 @@ class _Listener:
                 return method(*arguments, **options)
             self._thread = None
             try:
-                self.answers.append(answer := method(*arguments, **options))
+                answer = method(*arguments, **options)
             finally:
                 self._thread = thread
+            if _is_a_place(cls, answer):
+                self.places.append(answer)
             return answer
 
         setattr(cls, name, noting)
@@ -89,10 +92,22 @@ def _parts(state: object, path: Path = ()) -> Iterator[tuple[Path, object]]:
         yield from ((path, part) for item in state for _, part in _parts(item))
 
 
-def _is_a_place(state: object) -> bool:
-    """Whether the state of something iterable needs a check."""
+def _is_only_epochs(state: object) -> bool:
+    """A scheduler may keep just its `last_epoch`, as torchtitan's do. A loader has its place beside such a key."""
+    if isinstance(state, Mapping):
+        return bool(state) and all(key == "last_epoch" or _is_only_epochs(part) for key, part in state.items())
+    return isinstance(state, list | tuple) and bool(state) and all(map(_is_only_epochs, state))
+
+
+def _is_of_training(state: object) -> bool:
+    """Whether a state has that of an optimizer or a scheduler. A group of those may be iterable, as a loader is."""
     keys = (key for _, part in _parts(state) if isinstance(part, Mapping) for key in part)
-    return not (tells_ranks_apart(state) or any(str(key).startswith(_KEYS_OF_TRAINING) for key in keys))
+    return any(str(key).startswith(_KEYS_OF_TRAINING) for key in keys) or _is_only_epochs(state)
+
+
+def _is_a_place(cls: type, state: object) -> bool:
+    """Whether the state of something iterable needs a check."""
+    return not tells_ranks_apart(state) and (issubclass(cls, _DATA_CLASSES) or not _is_of_training(state))
 
 
 def _paths_of(answer: object, state: object) -> list[Path]:
@@ -114,13 +129,13 @@ def with_loader_paths(given: object, take_state: Callable[[], Member]) -> Member
     """Takes an object's state, and notes in it the state of each loader that the object asks for one meanwhile."""
     listener = _Listener()
     with contextlib.ExitStack() as stack:
-        for cls, name in _loader_methods_near(given):
-            stack.enter_context(listener.on(cls, name))
+        for owner, name in _loader_methods_near(given):
+            stack.enter_context(listener.on(owner, name))
         member = take_state()
-    # A weak proxy's own type is always iterable, but it gives its object's `__class__`.
-    if _gives_samples(given.__class__) and not member.weights and _is_a_place(member.state):
+    cls = given.__class__  # A weak proxy's own type is always iterable, but it gives its object's class.
+    is_loader = issubclass(cls, _DATA_CLASSES) or (_gives_samples(cls) and not member.weights)
+    if is_loader and _is_a_place(cls, member.state):
         member.loader_paths = [()]
     else:
-        answers = filter(_is_a_place, listener.answers)
-        member.loader_paths = [path for answer in answers for path in _paths_of(answer, member.state)]
+        member.loader_paths = [path for place in listener.places for path in _paths_of(place, member.state)]
     return member

@@ -7,10 +7,10 @@ from fmesh._core.errors import CheckpointError
 from fmesh._core.text import counted, dotted, name_path
 from fmesh._objects.loaders import SHARES, LoaderMember, is_loader_state, key_of_shares
 from fmesh._outline.nodes import ContainerNode, Node, Outline, PerRankNode, walk
-from fmesh._plan.like import Like, LikeObject, LikePerRank, Template, by_key, likes_in
+from fmesh._plan.like import Like, LikeObject, LikePerRank, by_key, likes_in
 from fmesh._plan.mesh_change import mesh_change
 from fmesh._plan.optimizer_layouts import value_of
-from fmesh._plan.plan import JobRank, Wanted
+from fmesh._plan.plan import JobRank, Reader, Wanted
 from fmesh._tree.traversal import Path
 
 
@@ -45,9 +45,9 @@ def _refusal(path: Path, problem: str, *, is_certain: bool) -> CheckpointError:
 class LoaderCheck:
     """The checks of one plan. A process that only reads, as in `load`, is never refused."""
 
-    def __init__(self, outline: Outline, template: Template) -> None:
+    def __init__(self, outline: Outline, reader: Reader) -> None:
         self._outline, self._saved = outline, f"was {outline.words.saved}"
-        self._reader = template.reader if isinstance(template.reader, JobRank) else None
+        self._reader = reader if isinstance(reader, JobRank) else None
         self.expected: set[Path] = set()
         """Where the target's objects have the states of loaders."""
         self._restored: list[Path] = []

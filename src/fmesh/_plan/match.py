@@ -136,7 +136,7 @@ class _Matcher:
         self._placement, self._classes = Placement(template, outline, options), ClassFinder(outline.words)
         self._optimizers = OptimizerPairing(outline, template, options.skips)
         self._saved_parameters = SavedParameters(outline.root)
-        self._loaders = LoaderCheck(outline, template)
+        self._loaders = LoaderCheck(outline, template.reader)
         self._uncovered: list[Node] = []
         self._uncovered_inner: list[Path] = []
         self._claimed: list[Node] = []
