@@ -160,6 +160,22 @@ def test_and_on_other_meshes_of_as_many(tmp_path, before, after, why):
     bound_run(4, job)
 
 
+@pytest.mark.parametrize("meshes", [[], [fmesh.make_mesh((2,), ("world",))]], ids=["no mesh", "one axis"])
+def test_and_in_a_job_that_begins_with_a_further_axis(tmp_path, meshes):
+    def save(backend):
+        fmesh.bind(meshes, backend)
+        fmesh.save(tmp_path, {"w": grid(2, 2), "data": Cursor(backend.rank, 2)}, backend)
+
+    def resume(backend):
+        fmesh.bind([*meshes, fmesh.make_mesh((2,), ("tp",))], backend)
+        assert "tp=2" in assert_is_refused(tmp_path, {"w": grid(2, 2), "data": Cursor(0, 1)}, backend)
+        fmesh.restore_into(tmp_path, {"w": grid(2, 2)}, backend, partial=True)
+        assert "tp=2" in assert_is_refused(tmp_path, {"data": Cursor(0, 1)}, backend, partial=True)
+
+    bound_run(2, save)
+    bound_run(2, resume)
+
+
 def test_a_mesh_for_the_shares_counts_only_if_both_jobs_name_one(tmp_path):
     def save(backend):
         fmesh.bind(DP_TP, backend)

@@ -141,10 +141,16 @@ class Team:
     def bound_axes(self) -> frozenset[str]:
         return frozenset() if self.backend is None else self.backend._axes
 
+    @property
+    def first_axes(self) -> frozenset[str] | None:
+        return None if self.backend is None else self.backend._first_axes
+
     def note_meshes(self, meshes: Iterable[Mesh[Any]]) -> None:
-        """Counts the meshes of a call's tensors among the job's, since torch's own are never bound."""
+        """Counts the meshes of a save's or a restore's tensors among the job's, since torch's own are never bound."""
         if self.backend is not None:
             self.backend._note_axes(meshes)
+            if self.backend._first_axes is None:
+                self.backend._first_axes = self.backend._axes
 
     def has_bound(self, mesh: Mesh[Any]) -> bool:
         return self.backend is not None and self.backend._has_bound(mesh)

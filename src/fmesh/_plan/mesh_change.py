@@ -19,19 +19,22 @@ def _text(axes: Collection[str]) -> str:
     return f"the axes {some(sorted(axes), 8)}" if axes else "no mesh"
 
 
-def _is_same_job(then: set[str], now: frozenset[str]) -> bool:
-    """A job that has just begun may have only some of its axes yet. One that has run on may have gained more."""
-    if not (then and now):
-        return len(then | now) <= 1  # With several axes, a job needs its mesh to know which share of the data is whose.
-    names = [axis.rpartition("=")[0] for axis in now - then]
-    has_grown = then <= now and not any(axis.rpartition("=")[0] in names for axis in then)
-    return now <= then or has_grown
+def _names(axes: Iterable[str]) -> set[str]:
+    return {axis.rpartition("=")[0] for axis in axes}
+
+
+def _is_same_job(then: set[str], now: frozenset[str], first: frozenset[str] | None) -> bool:
+    """A job that has just begun may have only some of its axes yet. One that rolls back may have gained more."""
+    if not (then and now) and len(then | now) > 1:
+        return False  # With several axes, a job needs its mesh to know which share of the data is whose.
+    rolls_back = first is not None and first <= then <= now and _names(then).isdisjoint(_names(now - then))
+    return now <= then or rolls_back
 
 
 def mesh_change(outline: Outline, reader: JobRank, wanted: Sequence[Wanted]) -> str | None:
     """Returns a phrase that says what has changed, or None if neither the jobs' axes nor the arrays show a change."""
     then, now = outline.bound_axes, reader.bound_axes or frozenset(_axes_of(each.sharding for each in wanted))
-    if then is not None and not _is_same_job(set(then), now):
+    if then is not None and not _is_same_job(set(then), now, reader.first_axes):
         return f"that job had {_text(then)}, and this one has {_text(now)}"
     pairs: list[tuple[NamedSharding | None, NamedSharding | None]] = []
     for each in wanted:

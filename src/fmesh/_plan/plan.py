@@ -64,11 +64,15 @@ class JobRank:
     """A process without a Backend is a job of one rank, which has no meshes."""
     bound_axes: frozenset[str] = frozenset()
     """The axes of the meshes that this rank has had so far."""
+    first_axes: frozenset[str] | None = None
+    """Those that it had after its first save or restore, or None if this call is that."""
 
 
 def reader_of(team: Team) -> JobRank:
-    peers = team.peers
-    return JobRank(peers.rank, peers.world_size, team.device, peers.ranks, team.backend is not None, team.bound_axes)
+    peers, has_backend = team.peers, team.backend is not None
+    return JobRank(
+        peers.rank, peers.world_size, team.device, peers.ranks, has_backend, team.bound_axes, team.first_axes
+    )
 
 
 Reader: TypeAlias = NoRank | OneRank | JobRank
