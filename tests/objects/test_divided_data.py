@@ -1,6 +1,8 @@
 """Any library's loader is refused wherever the data may be divided otherwise, and nothing else is."""
 
+import base64
 import copy
+import dataclasses
 import json
 import os
 import pickle
@@ -54,6 +56,14 @@ class Curriculum(Dataset):
         return {"place": self.place, "scorer": self.scorer.state_dict(), "optimizer": self.optimizer.state_dict()}
 
 
+class ListCursor(Cursor):
+    def state_dict(self):
+        return [0, self.place]
+
+    def load_state_dict(self, state):
+        _, self.place = state
+
+
 class SlotCursor:
     __slots__ = ("place", "share")
     __init__, __iter__ = Cursor.__init__, Cursor.__iter__
@@ -99,6 +109,12 @@ KINDS = {
     "copied": lambda rank, ranks: Run(Cursor(rank, ranks)),
     "pickled": lambda rank, ranks: Run(distributed(rank, ranks), pickle.dumps, pickle.loads),
     "text": lambda rank, ranks: Run(Cursor(rank, ranks), json.dumps, json.loads),
+    "list": lambda rank, ranks: Run(ListCursor(rank, ranks)),
+    "encoded": lambda rank, ranks: Run(
+        Cursor(rank, ranks),
+        lambda state: base64.b64encode(pickle.dumps(state)).decode(),
+        lambda text: pickle.loads(base64.b64decode(text)),
+    ),
     "slots": lambda rank, ranks: Run(SlotCursor(rank, ranks)),
     "torchdata's": streamed,
 }
@@ -167,9 +183,9 @@ def test_and_in_a_job_that_begins_with_a_further_axis(tmp_path, meshes):
         fmesh.save(tmp_path, {"w": grid(2, 2), "data": Cursor(backend.rank, 2)}, backend)
 
     def resume(backend):
+        fmesh.restore_into(tmp_path, {"w": grid(2, 2)}, backend, partial=True)
         fmesh.bind([*meshes, fmesh.make_mesh((2,), ("tp",))], backend)
         assert "tp=2" in assert_is_refused(tmp_path, {"w": grid(2, 2), "data": Cursor(0, 1)}, backend)
-        fmesh.restore_into(tmp_path, {"w": grid(2, 2)}, backend, partial=True)
         assert "tp=2" in assert_is_refused(tmp_path, {"data": Cursor(0, 1)}, backend, partial=True)
 
     bound_run(2, save)
@@ -276,6 +292,44 @@ def test_a_run_may_bind_its_one_axis_after_a_resume_and_roll_back_once_it_has_mo
     assert [bound_run(2, job) for _ in range(2)] == [[(False, 4)] * 2, [(True, 4)] * 2]
 
 
+def test_a_resumed_run_may_roll_back_before_it_has_saved(tmp_path):
+    def save(backend):
+        (loader := Cursor(backend.rank, 2)).place = 4
+        fmesh.save(tmp_path, {"data": loader}, backend)
+
+    def resume(backend):
+        for meshes in ([], [fmesh.make_mesh((2,), ("eval",))]):
+            fmesh.bind(meshes, backend)
+            fmesh.restore_into(tmp_path, run := {"data": Cursor(backend.rank, 2)}, backend)
+            assert run["data"].place == 4
+
+    bound_run(2, save)
+    bound_run(2, resume)
+
+
+@dataclasses.dataclass
+class Fields:
+    place: int = 0
+    state_dict, load_state_dict = Cursor.state_dict, Cursor.load_state_dict
+
+
+class FieldCursor(Fields):
+    __iter__ = Cursor.__iter__
+
+
+def test_a_dataclass_is_a_loader_if_it_is_iterable(tmp_path):
+    fmesh.save(tmp_path, {"data": FieldCursor(4), "counter": Fields(4)})
+    fmesh.restore_into(tmp_path, same := {"data": FieldCursor(), "counter": Fields()})
+    assert same["data"].place == 4
+
+    def job(backend):
+        assert_is_refused(tmp_path, run := {"data": FieldCursor(), "counter": Fields()}, backend)
+        fmesh.restore_into(tmp_path, run, backend, skip=["data"])
+        assert (run["data"].place, run["counter"].place) == (0, 4)
+
+    bound_run(2, job)
+
+
 def test_a_loaders_keys_are_found_among_others_and_only_their_skip_counts(tmp_path):
     class Flat:
         def __init__(self):
@@ -355,6 +409,30 @@ class Epochs:
         self.schedulers[0].last_epoch = state["last_epoch"]
 
 
+class Pair:
+    """Its state has the objects themselves, and not their states."""
+
+    def __init__(self, rate=0.5):
+        (_, self.first), (_, self.second) = Group(rate), Group(rate)
+
+    def __iter__(self):
+        return iter((self.first, self.second))
+
+    def state_dict(self):
+        return {"first": self.first, "second": self.second}
+
+    def load_state_dict(self, state):
+        pass
+
+
+class Stateless(Cursor):
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        self.place = len(state)
+
+
 class Stages:
     def __init__(self):
         self.model = torch.nn.Linear(1, 1)
@@ -378,14 +456,15 @@ def test_what_is_no_loader_or_is_loaded_by_hand_goes_to_any_ranks(tmp_path):
     counters, loader, keyed, stages = {"yielded": 3, "dropped": 1}, Cursor(0, 1), KeyedCursor(0, 1), Stages()
     loader.place = keyed.place = 12
     old = {"progress": Progress(5), "group": Group(0.25), "stages": stages, "keyed": keyed}
+    old |= {"pair": Pair(0.125), "stateless": Stateless(0, 1)}
     fmesh.save(tmp_path, old | {"data": loader, "counters": counters, "epochs": Epochs(9)})
 
     def job(backend):
         progress = Progress()
         run = {"progress": weakref.proxy(progress), "group": Group(), "stages": Stages(), "keyed": KeyedCursor(0, 1)}
-        run |= {"data": None, "counters": {}, "epochs": Epochs()}
+        run |= {"data": None, "counters": {}, "epochs": Epochs(), "pair": Pair(), "stateless": Stateless(0, 1)}
         fmesh.restore_into(tmp_path, run, backend)
-        assert run["epochs"].schedulers[0].last_epoch == 9
+        assert run["epochs"].schedulers[0].last_epoch == 9 and run["pair"].second.get_last_lr() == [0.125]
         assert (progress.step, run["group"].parts["scheduler"].get_last_lr(), run["keyed"].place) == (5, [0.25], 12)
         assert run["stages"].model.weight.equal(stages.model.weight)
         assert (run["data"], run["counters"]) == ({"place": 12}, counters)

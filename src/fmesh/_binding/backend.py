@@ -112,7 +112,7 @@ class Backend(Live):
         self._axes: frozenset[str] = frozenset()
         """The axes of the meshes that this rank has bound, adopted, saved from or restored onto."""
         self._first_axes: frozenset[str] | None = None
-        """Those that it had after its first save or restore."""
+        """Those that it had when it first saved, or first restored a data loader."""
         self._gpus_checked: set[Mesh[Any]] = set()
         self._teams: dict[tuple[RankOrder, str], tuple[CallSequence, BackgroundQueue]] = {}
         self._sequence, self._background = self._team(first_ranks(self.world_size))

@@ -146,11 +146,14 @@ class Team:
         return None if self.backend is None else self.backend._first_axes
 
     def note_meshes(self, meshes: Iterable[Mesh[Any]]) -> None:
-        """Counts the meshes of a save's or a restore's tensors among the job's, since torch's own are never bound."""
+        """Counts the meshes of a call's tensors among the job's, since torch's own are never bound."""
         if self.backend is not None:
             self.backend._note_axes(meshes)
-            if self.backend._first_axes is None:
-                self.backend._first_axes = self.backend._axes
+
+    def note_running(self) -> None:
+        """A job that has saved, or has taken up its place in the data, may later roll back with more axes."""
+        if self.backend is not None and self.backend._first_axes is None:
+            self.backend._first_axes = self.backend._axes
 
     def has_bound(self, mesh: Mesh[Any]) -> bool:
         return self.backend is not None and self.backend._has_bound(mesh)

@@ -8,14 +8,14 @@ import functools
 import inspect
 import io
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from fmesh._objects.loaders import tells_ranks_apart
-from fmesh._objects.members import Member, near
+from fmesh._objects.members import Member, ObjectGroup, has_state_dict, near
 from fmesh._tensors.per_rank import PerRank
 from fmesh._tree.traversal import Path
 
@@ -23,7 +23,7 @@ _STATE_METHODS = ("state_dict", "get_state")
 """An iterator of grain's has the second."""
 _DATA_CLASSES = (DataLoader, Dataset, Sampler)
 _KEYS_OF_TRAINING = ("param_groups", "base_lrs", "_last_lr")
-"""How keys begin that only the states of optimizers and schedulers have."""
+"""Keys that only the states of optimizers and schedulers have. A flat state has them within its own."""
 
 
 def _gives_samples(cls: type) -> bool:
@@ -59,15 +59,15 @@ class _Listener:
         method, own = getattr(cls, name), vars(cls).get(name)
 
         @functools.wraps(method)
-        def noting(*arguments: Any, **options: Any) -> object:
+        def noting(loader: object, /, *arguments: Any, **options: Any) -> object:
             if (thread := self._thread) != threading.get_ident():
-                return method(*arguments, **options)
+                return method(loader, *arguments, **options)
             self._thread = None
             try:
-                answer = method(*arguments, **options)
+                answer = method(loader, *arguments, **options)
             finally:
                 self._thread = thread
-            if _is_a_place(cls, answer):
+            if _is_a_place(loader, answer):
                 self.places.append(answer)
             return answer
 
@@ -92,37 +92,58 @@ def _parts(state: object, path: Path = ()) -> Iterator[tuple[Path, object]]:
         yield from ((path, part) for item in state for _, part in _parts(item))
 
 
-def _is_only_epochs(state: object) -> bool:
-    """A scheduler may keep just its `last_epoch`, as torchtitan's do. A loader has its place beside such a key."""
-    if isinstance(state, Mapping):
-        return bool(state) and all(key == "last_epoch" or _is_only_epochs(part) for key, part in state.items())
-    return isinstance(state, list | tuple) and bool(state) and all(map(_is_only_epochs, state))
+def _attributes(given: object) -> Mapping[str, Any]:
+    return getattr(given, "__dict__", {})
 
 
-def _is_of_training(state: object) -> bool:
-    """Whether a state has that of an optimizer or a scheduler. A group of those may be iterable, as a loader is."""
-    keys = (key for _, part in _parts(state) if isinstance(part, Mapping) for key in part)
-    return any(str(key).startswith(_KEYS_OF_TRAINING) for key in keys) or _is_only_epochs(state)
+def _is_for_optimizing(given: object) -> bool:
+    """Whether something is an optimizer or a scheduler. A scheduler need not be of torch's class."""
+    return any(isinstance(each, torch.optim.Optimizer) for each in (given, _attributes(given).get("optimizer")))
 
 
-def _is_a_place(cls: type, state: object) -> bool:
-    """Whether the state of something iterable needs a check."""
-    return not tells_ranks_apart(state) and (issubclass(cls, _DATA_CLASSES) or not _is_of_training(state))
+def _is_group(given: object) -> bool:
+    """Whether an object holds a list or a dict of nothing but optimizers and schedulers."""
+    held = [each for each in _attributes(given).values() if type(each) in (list, tuple, dict) and each]
+    return any(all(map(_is_for_optimizing, each.values() if type(each) is dict else each)) for each in held)
+
+
+def _is_of_training(part: object) -> bool:
+    """Whether a part of a state is a model, an optimizer or a scheduler, or the state of one of the last two."""
+    if isinstance(part, Mapping):
+        return any(word in str(key) for key in part for word in _KEYS_OF_TRAINING)
+    return isinstance(part, torch.nn.Module | ObjectGroup) or _is_for_optimizing(part)
+
+
+def _is_a_place(given: object, state: object) -> bool:
+    """Whether the state of something iterable needs a check. A trainer or a group of schedulers may be iterable too."""
+    if tells_ranks_apart(state):
+        return False
+    return isinstance(given, _DATA_CLASSES) or not (
+        _is_group(given) or any(_is_of_training(part) for _, part in _parts(state))
+    )
+
+
+def is_loader_with_fields(given: object, fields: Iterable[object]) -> bool:
+    """Whether a container, such as a dataclass, is a loader. Its fields then hold its place."""
+    is_like_a_loader = _gives_samples(type(given)) and not isinstance(given, Sequence) and has_state_dict(given)
+    return is_like_a_loader and _is_a_place(given, list(fields))
 
 
 def _paths_of(answer: object, state: object) -> list[Path]:
-    """Returns where an object's state has a loader's: as a dict, among other keys, or as a text or a pickle."""
+    """Returns where an object's state has a loader's: as it is, among other keys, or as a text or a pickle.
+
+    In any other form it could be anywhere, so the whole state then counts.
+    """
     parts = list(_parts(state))
-    packed = [(path, part) for path, part in parts if isinstance(part, str | bytes | io.BytesIO)]
-    opaque = [path for path, part in packed if not isinstance(part, str)]
-    if not isinstance(answer, Mapping):
-        return [path for path, part in parts if part is answer] or opaque
-    mappings = [(path, part) for path, part in parts if isinstance(part, Mapping) and part.keys() >= answer.keys()]
-    if mappings or not answer:
-        copies = [path for path, part in mappings if answer and len(part) == len(answer)]
+    if not (isinstance(answer, Mapping) and answer):
+        is_empty = answer is None or isinstance(answer, Mapping)
+        return [path for path, part in parts if part is answer] or ([] if is_empty else [()])
+    if mappings := [(path, part) for path, part in parts if isinstance(part, Mapping) and part.keys() >= answer.keys()]:
+        copies = [path for path, part in mappings if len(part) == len(answer)]
         return copies or [(*path, key) for path, _ in mappings for key in answer]
+    packed = [(path, part) for path, part in parts if isinstance(part, str | bytes | io.BytesIO)]
     texts = [(path, str(part.getvalue() if isinstance(part, io.BytesIO) else part)) for path, part in packed]
-    return [path for path, text in texts if all(str(key) in text for key in answer)] or opaque
+    return [path for path, text in texts if all(str(key) in text for key in answer)] or [()]
 
 
 def with_loader_paths(given: object, take_state: Callable[[], Member]) -> Member:
@@ -134,7 +155,7 @@ def with_loader_paths(given: object, take_state: Callable[[], Member]) -> Member
         member = take_state()
     cls = given.__class__  # A weak proxy's own type is always iterable, but it gives its object's class.
     is_loader = issubclass(cls, _DATA_CLASSES) or (_gives_samples(cls) and not member.weights)
-    if is_loader and _is_a_place(cls, member.state):
+    if is_loader and _is_a_place(given, member.state):
         member.loader_paths = [()]
     else:
         member.loader_paths = [path for place in listener.places for path in _paths_of(place, member.state)]

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from fmesh._core.errors import CheckpointError
 from fmesh._core.text import counted, dotted, name_path
 from fmesh._objects.loaders import SHARES, LoaderMember, is_loader_state, key_of_shares
+from fmesh._objects.other_loaders import is_loader_with_fields
 from fmesh._outline.nodes import ContainerNode, Node, Outline, PerRankNode, walk
-from fmesh._plan.like import Like, LikeObject, LikePerRank, by_key, likes_in
+from fmesh._plan.like import Like, LikeContainer, LikeObject, LikePerRank, by_key, likes_in
 from fmesh._plan.mesh_change import mesh_change
 from fmesh._plan.optimizer_layouts import value_of
 from fmesh._plan.plan import JobRank, Reader, Wanted
@@ -19,6 +20,10 @@ def is_loader(like: Like) -> bool:
     return isinstance(like, LikeObject) and any(
         isinstance(member, LoaderMember) and member.is_per_rank for member in like.members
     )
+
+
+def _is_container_that_loads(like: Like) -> bool:
+    return isinstance(like, LikeContainer) and is_loader_with_fields(like.given, (each.given for each in like.children))
 
 
 def _lies_in(path: Path, prefixes: Iterable[Path]) -> bool:
@@ -34,10 +39,10 @@ def _refusal(path: Path, problem: str, *, is_certain: bool) -> CheckpointError:
     return CheckpointError(
         f"a data loader's state {'is' if is_certain else 'may be'} a place in one rank's share of the data, but "
         f"{name_path(path)} {problem}, so samples {'would' if is_certain else 'could'} repeat or be missed. Go on "
-        f"with the ranks and meshes as they were, and bind or adopt those before you restore. Or {leave_out}, "
-        f"which starts the loader's data from the beginning.{'' if is_certain else by_hand} For a run that can "
-        "change its ranks and keep its place, take the samples from fmesh.batches, and keep the loader out of the "
-        "tree.",
+        "with the ranks and meshes as they were; bind or adopt meshes before you first save or restore. Or "
+        f"{leave_out}, which starts the loader's data from the beginning.{'' if is_certain else by_hand} For a run "
+        "that can change its ranks and keep its place, take the samples from fmesh.batches, and keep the loader out "
+        "of the tree.",
         path=path,
     )
 
@@ -57,9 +62,14 @@ class LoaderCheck:
         self._per_share: list[Path] = []
         """Where both jobs say into how many shares they divide the data, so that their meshes do not matter."""
 
+    @property
+    def has_found_any(self) -> bool:
+        return bool(self._restored)
+
     def check_state(self, node: Node, path: Path) -> None:
         """Checks the state of a loader, if that was stored once for all ranks. `check_meshes` checks it further."""
-        if self._reader is None or isinstance(node, PerRankNode):
+        is_empty = isinstance(node, ContainerNode) and not node.children
+        if self._reader is None or isinstance(node, PerRankNode) or is_empty:
             return
         self._restored.append(path)
         savers, ranks = self._outline.count_savers(), len(self._reader.team)
@@ -78,7 +88,7 @@ class LoaderCheck:
             )
 
     def check_container(self, like: Like, node: ContainerNode, path: Path) -> None:
-        """Checks any container, in case its keys show that it is a loader's state."""
+        """Checks any container, in case its keys or its class show that it is a loader's state."""
         if self._reader is None:
             return
         if (key := key_of_shares(node.children)) is not None:
@@ -90,7 +100,7 @@ class LoaderCheck:
                 self._per_share.append(path)
                 if key != SHARES:  # The state then has a key for each share.
                     self._per_rank.append(path)
-        if is_loader_state(node.children):
+        if is_loader_state(node.children) or _is_container_that_loads(like):
             self.check_state(node, path)
 
     def note_per_rank(self, like: LikePerRank, node: PerRankNode, path: Path) -> None:

@@ -169,6 +169,7 @@ class _Matcher:
             uncovered=self._uncovered,
             claimed=self._claimed,
             declined=self._declined,
+            has_loader=self._loaders.has_found_any,
         )
 
     def _check_reader(self) -> None:

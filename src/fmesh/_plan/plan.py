@@ -65,7 +65,7 @@ class JobRank:
     bound_axes: frozenset[str] = frozenset()
     """The axes of the meshes that this rank has had so far."""
     first_axes: frozenset[str] | None = None
-    """Those that it had after its first save or restore, or None if this call is that."""
+    """Those that it had when it first saved, or first restored a data loader. None until then."""
 
 
 def reader_of(team: Team) -> JobRank:
@@ -203,6 +203,8 @@ class Plan:
     """The optimizer state that only its owner kept, and that this rank takes."""
     declined: Sequence[Node]
     """Such state that this rank leaves. Another rank must claim it, even with `partial`."""
+    has_loader: bool
+    """Whether it restores the state of a data loader."""
 
 
 def allocate(wanted: Wanted) -> torch.Tensor:

@@ -107,6 +107,8 @@ class Driver:
                 filling.fill(self._reports.extend)
                 self._half_filled = ()
                 self._team.note_meshes(template.shard_meshes)
+                if filling.has_loader:
+                    self._team.note_running()
                 if self._verb == "resume" or not self._options.partial:  # The rest only take a part from some run.
                     sample_orders.note_restored(filling.sample_orders)
                 self._stopwatch.lap(self._supplier.phase)
@@ -141,6 +143,10 @@ class _Filling:
     @property
     def wanted(self) -> Sequence[Wanted]:
         return self._plan.wanted
+
+    @property
+    def has_loader(self) -> bool:
+        return self._plan.has_loader
 
     @property
     def sample_orders(self) -> Sequence[str]:

@@ -91,6 +91,7 @@ def _scanned(
     scan = without_collector(scan_tree, tree, session.rank, session.world_size, session.ranks, states(session))
     forms = {leaf.node.form for leaf in scan.leaves}
     team.note_meshes({mesh for form in forms if (mesh := mesh_of(form)) is not None})
+    team.note_running()
     stopwatch.lap("scan")
     return RankSave(request, scan, team.job_id, stopwatch, team.device, sample_orders.record(), sorted(team.bound_axes))
 
